@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.22)
+project(Braid VERSION 0.1.0 LANGUAGES C CXX)
+
+option(BRAID_CUDA "Build for GPUs if the CUDA toolkit is found" ON)
+option(BRAID_TESTS "Build the tests" ON)
+option(BRAID_WERROR "Treat warnings as errors" OFF)
+set(BRAID_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+# The build folder can be moved, for instance to a machine that has a GPU.
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+
+include(cmake/Cuda.cmake)
+include(cmake/Flags.cmake)
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+
+add_subdirectory(src)
+add_subdirectory(cli)
+if(BRAID_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,28 @@
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(MPI COMPONENTS C QUIET)
+
+# The benchmark opens Braid as it opens any other libnccl, so that neither library's symbols can bind to the other's.
+add_library(braid_bench STATIC
+  bench/host_workspace.cpp
+  bench/nccl_library.cpp
+  bench/options.cpp
+  bench/pattern.cpp
+  bench/report.cpp
+  bench/sweep.cpp)
+target_include_directories(braid_bench PUBLIC .)
+target_link_libraries(braid_bench PUBLIC braid_core CLI11::CLI11 PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+add_dependencies(braid_bench nccl)
+
+add_executable(braid main.cpp bench/local_ranks.cpp)
+target_link_libraries(braid PRIVATE braid_bench)
+if(BRAID_HAS_CUDA)
+  target_sources(braid PRIVATE bench/gpu_workspace.cpp)
+  target_link_libraries(braid PRIVATE CUDA::cudart_static)
+endif()
+
+if(MPI_C_FOUND AND NOT BRAID_SANITIZE)
+  add_executable(braid-bench-mpi bench/mpi_main.cpp)
+  target_link_libraries(braid-bench-mpi PRIVATE braid_bench MPI::MPI_C)
+  target_compile_definitions(braid-bench-mpi PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+endif()

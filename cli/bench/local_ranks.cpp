@@ -1,0 +1,121 @@
+#include "bench/local_ranks.hpp"
+
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+
+#include "base/settings.hpp"
+#include "base/shared_memory.hpp"
+#include "bench/nccl_library.hpp"
+#include "bootstrap/limits.hpp"
+
+namespace braid::bench {
+namespace {
+
+/// In memory that the ranks inherit.
+struct Board {
+  std::atomic<uint64_t> arrivals{0};
+  std::array<std::array<double, kMaxRanks>, 2> values{};  ///< Meetings alternate, so one barrier each is enough.
+  ncclUniqueId id{};
+};
+
+class LocalTeam : public Team {
+ public:
+  LocalTeam(Board& board, int rank, int size) : board_(board), rank_(rank), size_(size) {}
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return size_; }
+
+  double largest(double value) override {
+    auto& values = board_.values[meetings_ % 2];
+    values[rank_] = value;
+    board_.arrivals.fetch_add(1, std::memory_order_release);
+    ++meetings_;
+    // Ranks that slept would start a batch tens of microseconds apart.
+    while (board_.arrivals.load(std::memory_order_acquire) < meetings_ * size_) sched_yield();
+    return *std::max_element(values.begin(), values.begin() + size_);
+  }
+
+  void share(ncclUniqueId& id) override {
+    if (rank_ == 0) board_.id = id;
+    largest(0);
+    id = board_.id;
+    largest(0);
+  }
+
+ private:
+  Board& board_;
+  int rank_;
+  int size_;
+  uint64_t meetings_ = 0;
+};
+
+std::unique_ptr<Workspace> openWorkspace(DeviceChoice choice, [[maybe_unused]] int rank) {
+#if BRAID_HAS_CUDA
+  if (auto gpu = choice == DeviceChoice::cpu ? nullptr : makeGpuWorkspace(rank)) return gpu;
+#endif
+  if (choice == DeviceChoice::gpu) fail(ncclInvalidUsage, "a GPU was asked for, but none is usable");
+  return makeHostWorkspace();
+}
+
+int runRank(const LocalOptions& local, const Options& options, DeviceChoice device, Team& team) {
+  try {
+    const auto workspace = openWorkspace(device, team.rank());
+    const auto own = openNcclLibrary(ownLibraryPath(), team, workspace->isGpu());
+    const auto rival = local.rival.empty() ? nullptr : openNcclLibrary(local.rival, team, workspace->isGpu());
+    std::vector<Library*> libraries{own.get()};
+    if (rival) libraries.push_back(rival.get());
+    if (sweep(options, team, *workspace, libraries)) return 0;
+    fail(ncclInternalError, "some results were wrong");
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "braid: rank %d: %s\n", team.rank(), error.what());
+    return 1;
+  }
+}
+
+/// Ends the others when one fails, since they would wait for it at the board.
+int awaitRanks(std::vector<pid_t> running) {
+  int result = 0;
+  while (!running.empty()) {
+    int status = 0;
+    const pid_t ended = wait(&status);
+    if (ended < 0) failErrno("wait for the ranks");
+    std::erase(running, ended);
+    if (status == 0 || result != 0) continue;
+    if (WIFSIGNALED(status)) std::fprintf(stderr, "braid: process %d ended on signal %d\n", ended, WTERMSIG(status));
+    result = 1;
+    for (const pid_t other : running) kill(other, SIGKILL);
+  }
+  return result;
+}
+
+}  // namespace
+
+int runOnLocalRanks(const LocalOptions& local, const Options& options) {
+  checkOptions(options);
+  if (!local.device.empty()) setenv("BRAID_DEVICE", local.device.c_str(), 1);
+  const DeviceChoice device = loadSettings().device;
+  const Mapping shared(createMemoryFile(sizeof(Board)), sizeof(Board));
+  Board& board = *new (shared.data()) Board;
+
+  std::vector<pid_t> ranks;
+  for (int rank = 0; rank < local.ranks; ++rank) {
+    const pid_t child = fork();
+    if (child < 0) failErrno("start a rank");
+    if (child == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      LocalTeam team(board, rank, local.ranks);
+      return runRank(local, options, device, team);
+    }
+    ranks.push_back(child);
+  }
+  return awaitRanks(std::move(ranks));
+}
+
+}  // namespace braid::bench

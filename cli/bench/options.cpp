@@ -1,0 +1,83 @@
+#include "bench/options.hpp"
+
+#include <CLI/CLI.hpp>
+
+#include <filesystem>
+
+#include "base/element.hpp"
+#include "base/error.hpp"
+
+namespace braid::bench {
+namespace {
+
+const std::vector<std::string>& collectiveNames() {
+  static const std::vector<std::string> kNames{"all_reduce", "broadcast", "reduce",  "all_gather", "reduce_scatter",
+                                               "alltoall",   "gather",    "scatter", "sendrecv"};
+  return kNames;
+}
+
+template <class Enum>
+Enum valueNamed(const std::vector<std::string>& names, const std::string& name) {
+  return static_cast<Enum>(std::ranges::find(names, name) - names.begin());
+}
+
+void addWorkOptions(CLI::App& app, Options& options) {
+  app.add_option_function<std::vector<std::string>>(
+         "-c,--collective",
+         [&](const std::vector<std::string>& names) {
+           options.collectives.clear();
+           for (const auto& name : names) options.collectives.push_back(valueNamed<Collective>(collectiveNames(), name));
+         },
+         "What to run, as a list with commas; reductions are sums")
+      ->delimiter(',')
+      ->check(CLI::IsMember(collectiveNames()))
+      ->default_str("all_reduce");
+
+  std::vector<std::string> types(kTypes.size());
+  std::ranges::transform(kTypes, types.begin(), [](const TypeFacts& type) { return std::string(type.name); });
+  app.add_option_function<std::string>(
+         "-d,--type", [&options, types](const std::string& name) { options.type = valueNamed<ncclDataType_t>(types, name); },
+         "The element type")
+      ->check(CLI::IsMember(types))
+      ->default_str("float32");
+  app.add_option("-m,--group", options.group, "Calls in each group, on separate buffers")->check(CLI::Range(1, 4096));
+  app.add_option("--offset", options.offset, "Shift rank r's buffers by r + 1 times this many elements")->check(CLI::Range(0, 64));
+  app.add_flag("--in-place", options.inPlace, "Use one buffer for input and output");
+}
+
+}  // namespace
+
+void addOptions(CLI::App& app, Options& options) {
+  addWorkOptions(app, options);
+  const CLI::AsSizeValue size(false);
+  const CLI::Range sane(uint64_t{1}, uint64_t{1} << 40);
+  app.add_option("-b,--min-bytes", options.minBytes, "The first size, of the larger buffer")->transform(size)->check(sane)->default_str("8");
+  app.add_option("-e,--max-bytes", options.maxBytes, "The last size")->transform(size)->check(sane)->default_str("64M");
+  app.add_option("-f,--factor", options.factor, "From one size to the next")->check(CLI::Range(2, 1 << 20))->capture_default_str();
+  app.add_option("--batches", options.batches, "Timed batches; the median is reported")->check(CLI::Range(1, 1000))->capture_default_str();
+  app.add_option_function<std::string>(
+         "--launch",
+         [&](const std::string& how) {
+           options.eager = how != "graph";
+           options.graph = how != "eager";
+         },
+         "One by one, from a CUDA graph, or both")
+      ->check(CLI::IsMember({"eager", "graph", "both"}))
+      ->default_str("both");
+  app.add_option("--json", options.json, "Write the results to this new file, or with - in place of the table");
+}
+
+void checkOptions(const Options& options) {
+  if (options.minBytes > options.maxBytes) fail(ncclInvalidArgument, "--min-bytes is larger than --max-bytes");
+  if (options.inPlace && std::ranges::count(options.collectives, Collective::send) + std::ranges::count(options.collectives, Collective::allToAll) > 0) {
+    fail(ncclInvalidArgument, "sendrecv and alltoall have no in-place form");
+  }
+  if (options.json.empty() || options.json == "-") return;
+  const std::filesystem::path path = std::filesystem::absolute(options.json);
+  if (std::filesystem::exists(path)) fail(ncclInvalidArgument, "--json: '{}' exists already", options.json);
+  if (!std::filesystem::is_directory(path.parent_path())) fail(ncclInvalidArgument, "--json: the folder of '{}' does not exist", options.json);
+}
+
+std::string_view optionName(Collective collective) { return collectiveNames()[indexOf(collective)]; }
+
+}  // namespace braid::bench

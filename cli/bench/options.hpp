@@ -1,0 +1,39 @@
+// What to measure.
+#pragma once
+
+#include <nccl.h>
+
+#include <string>
+#include <vector>
+
+#include "algorithm/step.hpp"
+
+namespace CLI {  // NOLINT(readability-identifier-naming)
+class App;
+}
+
+namespace braid::bench {
+
+struct Options {
+  std::vector<Collective> collectives{Collective::allReduce};  ///< Send stands for a shift around a ring.
+  ncclDataType_t type = ncclFloat32;
+  uint64_t minBytes = 8;
+  uint64_t maxBytes = 64 * kMiB;
+  uint64_t factor = 2;
+  int group = 1;
+  int offset = 0;
+  int batches = 7;
+  bool inPlace = false;
+  bool eager = true;
+  bool graph = true;
+  std::string json;
+};
+
+void addOptions(CLI::App& app, Options& options);
+/// Throws if the options contradict each other.
+void checkOptions(const Options& options);
+
+/// As on the command line: "all_reduce".
+std::string_view optionName(Collective collective);
+
+}  // namespace braid::bench

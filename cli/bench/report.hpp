@@ -1,0 +1,56 @@
+// The results, as a table while they come and as JSON at the end.
+#pragma once
+
+#include "bench/options.hpp"
+
+namespace braid::bench {
+
+struct Outcome {
+  double microseconds = 0;
+  uint64_t wrong = 0;  ///< Elements, on the rank that had most.
+};
+
+struct Row {
+  Collective collective;
+  bool fromGraph;
+  uint64_t bytes;  ///< Of one call's larger buffer.
+  uint64_t count;
+  std::vector<Outcome> outcomes;  ///< By library.
+};
+
+struct Setup {
+  struct Named {
+    std::string name;
+    std::string version;
+  };
+  int ranks;
+  std::string device;
+  std::vector<Named> libraries;
+};
+
+class Report {
+ public:
+  Report(const Options& options, Setup setup);
+
+  void beginSeries(Collective collective, bool fromGraph);
+  void add(Row row);
+  void endSeries() const;
+  void finish() const;
+
+ private:
+  struct Bandwidths {
+    double algorithm;
+    double bus;
+  };
+
+  [[nodiscard]] Bandwidths bandwidths(const Row& row, const Outcome& outcome) const;
+  [[nodiscard]] std::string json() const;
+  void print(const std::string& line) const;
+
+  const Options& options_;
+  Setup setup_;
+  std::vector<Row> rows_;
+  size_t seriesStart_ = 0;
+};
+
+}  // namespace braid::bench

@@ -1,0 +1,54 @@
+// The `braid` command.
+#include <CLI/CLI.hpp>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "base/settings.hpp"
+#include "bench/local_ranks.hpp"
+#include "bootstrap/limits.hpp"
+
+namespace {
+
+void printSettings() {
+  for (const braid::SettingRow& row : braid::settingRows()) {
+    const char* value = std::getenv(row.name);
+    std::puts(braid::text("{}{}{}\n    {} ({}; default: {})", row.name, value != nullptr ? "=" : "",
+                          value != nullptr ? value : "", row.help, row.type, row.fallback.empty() ? "unset" : row.fallback)
+                  .c_str());
+  }
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Braid: collective communication behind NCCL's C ABI", "braid");
+  app.set_version_flag("--version", BRAID_VERSION);
+  app.require_subcommand(1);
+
+  braid::bench::Options options;
+  braid::bench::LocalOptions local;
+  CLI::App* bench = app.add_subcommand("bench", "Start ranks on this host, sweep sizes, and check every result");
+  bench->add_option("-n,--ranks", local.ranks, "How many processes")->check(CLI::Range(1, braid::kMaxRanks))->capture_default_str();
+  bench->add_option("--device", local.device, "Where the buffers live; the default follows BRAID_DEVICE")
+      ->check(CLI::IsMember({"auto", "cpu", "gpu"}));
+  bench->add_option("--vs", local.rival, "Another libnccl.so.2 to run on the same work")->check(CLI::ExistingFile);
+  braid::bench::addOptions(*bench, options);
+  const CLI::App* env = app.add_subcommand("env", "List the settings, with their defaults and values");
+
+  CLI11_PARSE(app, argc, argv);
+  if (env->parsed()) {
+    printSettings();
+    return 0;
+  }
+  return braid::bench::runOnLocalRanks(local, options);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return run(argc, argv);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "braid: %s\n", error.what());
+    return 1;
+  }
+}

@@ -1,0 +1,72 @@
+// The table of algorithms. A new one is a file, a name in Algorithm, and a row in withAlgorithm.
+#pragma once
+
+#include <string_view>
+
+#include "algorithm/one_shot.hpp"
+#include "algorithm/pair.hpp"
+#include "algorithm/ring.hpp"
+#include "algorithm/tree.hpp"
+#include "algorithm/two_shot.hpp"
+
+namespace braid {
+
+constexpr size_t kAlgorithmCount = indexOf(Algorithm::pair) + 1;
+constexpr int kMaxLanes = 2;
+
+#ifdef __NVCC__
+#pragma nv_exec_check_disable  // Host callers pass host-only visitors.
+#endif
+template <class Visitor>
+BRAID_PORTABLE auto withAlgorithm(Algorithm algorithm, Visitor&& visit) {
+  switch (algorithm) {
+    case OneShot::kId:
+      return visit(OneShot{});
+    case TwoShot::kId:
+      return visit(TwoShot{});
+    case Ring::kId:
+      return visit(Ring{});
+    case Tree::kId:
+      return visit(Tree{});
+    default:
+      return visit(Pair{});
+  }
+}
+
+BRAID_PORTABLE int laneCount(Algorithm algorithm) {
+  return withAlgorithm(algorithm, [](auto row) { return decltype(row)::kLanes; });
+}
+
+/// The number of steps in each lane of each channel.
+BRAID_PORTABLE uint64_t stepCount(const Shape& shape) {
+  return withAlgorithm(shape.algorithm, [&](auto row) { return decltype(row)::steps(shape); });
+}
+
+BRAID_PORTABLE Step stepAt(const Shape& shape, const Seat& seat, const Position& at) {
+  return withAlgorithm(shape.algorithm, [&](auto row) { return decltype(row)::step(shape, seat, at); });
+}
+
+inline std::string_view nameOf(Algorithm algorithm) {
+  return withAlgorithm(algorithm, [](auto row) { return decltype(row)::kName; });
+}
+
+/// Whether every rank talks to every other, and sums are one pairwise tree in rank order.
+inline bool isDirect(Algorithm algorithm) {
+  return withAlgorithm(algorithm, [](auto row) { return decltype(row)::kDirect; });
+}
+
+inline bool serves(Algorithm algorithm, Collective kind) {
+  return withAlgorithm(algorithm, [&](auto row) { return decltype(row)::serves(kind); });
+}
+
+/// How many chunks of the block a channel covers in one round.
+inline int partsPerRound(Algorithm algorithm, Collective kind, int ranks) {
+  return withAlgorithm(algorithm, [&](auto row) { return decltype(row)::parts(kind, ranks); });
+}
+
+/// The most links that a byte crosses one after another.
+inline int hopCount(Algorithm algorithm, Collective kind, int ranks) {
+  return withAlgorithm(algorithm, [&](auto row) { return decltype(row)::hops(kind, ranks); });
+}
+
+}  // namespace braid

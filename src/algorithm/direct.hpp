@@ -1,0 +1,38 @@
+// What the direct algorithms share. Each describes one round, whose three moves depend on each other across ranks:
+// a combine needs the peers' spreads, and a collect their combines. Steps overlap the moves of different rounds, so
+// that one fence serves all three.
+#pragma once
+
+#include "algorithm/step.hpp"
+
+namespace braid {
+
+/// How many times `lag` steps a round's combine and collect come after its spread.
+struct Delays {
+  int combine;
+  int collect;
+};
+
+template <class Rounds>
+struct Direct {
+  static constexpr bool kDirect = true;
+  static constexpr int kLanes = 1;
+
+  static BRAID_PORTABLE uint64_t steps(const Shape& shape) {
+    return shape.rounds + uint64_t{shape.lag} * Rounds::delays(shape.collective).collect;
+  }
+
+  static BRAID_PORTABLE Step step(const Shape& shape, const Seat& /*seat*/, const Position& at) {
+    const Delays delays = Rounds::delays(shape.collective);
+    // Rounds before the first wrap around to huge numbers.
+    const uint64_t combined = at.index - uint64_t{shape.lag} * delays.combine;
+    const uint64_t collected = at.index - uint64_t{shape.lag} * delays.collect;
+    Step step;
+    if (at.index < shape.rounds) step.spread = Rounds::round(shape, at.channel, at.index).spread;
+    if (combined < shape.rounds) step.combine = Rounds::round(shape, at.channel, combined).combine;
+    if (collected < shape.rounds) step.collect = Rounds::round(shape, at.channel, collected).collect;
+    return step;
+  }
+};
+
+}  // namespace braid

@@ -1,0 +1,27 @@
+// Send and receive: a message goes chunk by chunk over the links that two ranks keep for each other.
+#pragma once
+
+#include "algorithm/step.hpp"
+
+namespace braid {
+
+struct Pair {
+  static constexpr Algorithm kId = Algorithm::pair;
+  static constexpr const char* kName = "Pair";
+  static constexpr bool kDirect = false;
+  static constexpr int kLanes = 1;
+
+  static constexpr bool serves(Collective kind) { return isTransfer(kind); }
+  static constexpr int parts(Collective /*kind*/, int /*ranks*/) { return 1; }
+  static constexpr int hops(Collective /*kind*/, int /*ranks*/) { return 1; }
+
+  static BRAID_PORTABLE uint64_t steps(const Shape& shape) { return shape.rounds; }
+
+  static BRAID_PORTABLE Step step(const Shape& shape, const Seat& /*seat*/, const Position& at) {
+    const uint64_t offset = roundOffset(shape, at.channel, at.index, 1);
+    const Pieces piece{.ports = onePort(Route::pair, shape.root), .bytes = chunkBytes(shape, offset), .offset = offset};
+    return shape.collective == Collective::send ? Step{.spread = piece} : Step{.collect = piece};
+  }
+};
+
+}  // namespace braid

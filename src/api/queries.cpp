@@ -1,0 +1,55 @@
+// Questions about the library and about a communicator.
+#include <braid.h>
+
+#include "api/guard.hpp"
+#include "comm/communicator.hpp"
+
+using braid::Communicator;
+using braid::api::guarded;
+using braid::api::required;
+
+ncclResult_t ncclGetVersion(int* version) {
+  return guarded(__func__, [&] { required(version, "version") = NCCL_VERSION_CODE; });
+}
+
+const char* braidGetVersionString() { return BRAID_VERSION; }
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  constexpr std::array<const char*, ncclNumResults> kMeanings{
+      "no error",
+      "unhandled cuda error (ncclGetLastError has the cause)",
+      "unhandled system error (ncclGetLastError has the cause)",
+      "internal error (ncclGetLastError has the cause; please report it)",
+      "invalid argument (ncclGetLastError has the cause)",
+      "invalid usage (ncclGetLastError has the cause)",
+      "remote error (ncclGetLastError names the rank)",
+      "operation in progress"};
+  const auto index = static_cast<size_t>(result);
+  return index < kMeanings.size() ? kMeanings[index] : "unknown result code";
+}
+
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return braid::api::lastError(); }
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
+  return guarded(__func__, [&] {
+    Communicator& communicator = Communicator::from(comm);
+    ncclResult_t& state = required(asyncError, "asyncError");
+    state = communicator.isReady() ? ncclSuccess : ncclInProgress;
+    if (const braid::Error* error = communicator.health().error()) {
+      braid::api::setLastError(error->what());
+      state = error->code();
+    }
+  });
+}
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
+  return guarded(__func__, [&] { required(count, "count") = Communicator::from(comm).ranks(); });
+}
+
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
+  return guarded(__func__, [&] { required(rank, "rank") = Communicator::from(comm).rank(); });
+}
+
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
+  return guarded(__func__, [&] { required(device, "device") = Communicator::from(comm).deviceOrdinal(); });
+}

@@ -1,0 +1,50 @@
+// The log that NCCL_DEBUG, NCCL_DEBUG_SUBSYS and NCCL_DEBUG_FILE control.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "base/text.hpp"
+
+namespace braid::log {
+
+enum class Level : uint8_t { none, version, warn, info, trace };
+
+/// A bit for each subsystem that Braid writes about. A line may belong to several.
+using Subsystems = uint32_t;
+constexpr Subsystems kInit = 1U << 0;
+constexpr Subsystems kColl = 1U << 1;
+constexpr Subsystems kP2p = 1U << 2;
+constexpr Subsystems kShm = 1U << 3;
+constexpr Subsystems kGraph = 1U << 4;
+constexpr Subsystems kTuning = 1U << 5;
+constexpr Subsystems kEnv = 1U << 6;
+constexpr Subsystems kAlloc = 1U << 7;
+constexpr Subsystems kBootstrap = 1U << 8;
+constexpr Subsystems kReg = 1U << 9;
+
+struct Options {
+  Level level = Level::none;
+  Subsystems subsystems = 0;
+  std::string file;  ///< %h and %p stand for host and process id. Empty means standard output.
+};
+
+Level parseLevel(std::string_view value);
+Subsystems parseSubsystems(std::string_view list);
+
+void configure(const Options& options);
+bool enabled(Level level);
+bool enabled(Subsystems subsystems);
+void write(Level level, std::string_view line);
+
+template <class... Args>
+void info(Subsystems subsystems, fmt::format_string<const Args&...> pattern, const Args&... arguments) {
+  if (enabled(subsystems)) write(Level::info, text(pattern, arguments...));
+}
+
+template <class... Args>
+void warn(fmt::format_string<const Args&...> pattern, const Args&... arguments) {
+  if (enabled(Level::warn)) write(Level::warn, text(pattern, arguments...));
+}
+
+}  // namespace braid::log

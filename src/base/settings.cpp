@@ -1,0 +1,113 @@
+#include "base/settings.hpp"
+
+#include <array>
+#include <charconv>
+#include <climits>
+#include <cstdlib>
+
+#include "base/error.hpp"
+
+namespace braid {
+namespace {
+
+template <class T>
+T parseNumber(std::string_view value, T least, T most) {
+  T number{};
+  const auto [end, problem] = std::from_chars(value.begin(), value.end(), number);
+  const bool inRange = number >= least && number <= most;
+  if (problem != std::errc{} || end != value.end() || !inRange) {
+    fail(ncclInvalidArgument, "expected a number from {} to {}", least, most);
+  }
+  return number;
+}
+
+bool parseSwitch(std::string_view value) {
+  for (const std::string_view word : {"1", "true", "yes", "on"}) {
+    if (equalsIgnoringCase(value, word)) return true;
+  }
+  for (const std::string_view word : {"0", "false", "no", "off"}) {
+    if (equalsIgnoringCase(value, word)) return false;
+  }
+  fail(ncclInvalidArgument, "expected 0 or 1");
+}
+
+DeviceChoice parseDevice(std::string_view value) {
+  if (equalsIgnoringCase(value, "auto")) return DeviceChoice::automatic;
+  if (equalsIgnoringCase(value, "cpu")) return DeviceChoice::cpu;
+  if (equalsIgnoringCase(value, "gpu")) return DeviceChoice::gpu;
+  fail(ncclInvalidArgument, "expected auto, cpu or gpu");
+}
+
+void applyMinChannels(Settings& settings, std::string_view value) {
+  settings.minChannels = parseNumber(value, 0, INT_MAX);
+}
+
+void applyMaxChannels(Settings& settings, std::string_view value) {
+  settings.maxChannels = parseNumber(value, 0, INT_MAX);
+}
+
+using Row = SettingRow;
+using Value = std::string_view;
+
+// Rows apply in order, so a newer name follows the older one that it overrides.
+constexpr std::array kRows{
+    Row{"NCCL_DEBUG", "NONE, VERSION, WARN, INFO or TRACE", "NONE", "How much to log.",
+        [](Settings& s, Value value) { s.log.level = log::parseLevel(value); }},
+    Row{"NCCL_DEBUG_SUBSYS", "list", "INIT,BOOTSTRAP,ENV", "The subsystems that INFO shows; ^ excludes.",
+        [](Settings& s, Value value) { s.log.subsystems = log::parseSubsystems(value); }},
+    Row{"NCCL_DEBUG_FILE", "path", "", "Append the log to this file; %h is the host and %p the process id.",
+        [](Settings& s, Value value) { s.log.file = value; }},
+    Row{"BRAID_DEVICE", "auto, cpu or gpu", "auto", "Where buffers live; auto takes the GPU if one is usable.",
+        [](Settings& s, Value value) { s.device = parseDevice(value); }},
+    Row{"NCCL_ALGO", "list", "", "Allowed algorithms: OneShot, TwoShot, Ring, Tree; ^ excludes.",
+        [](Settings& s, Value value) { s.algorithms = value; }},
+    Row{"NCCL_PROTO", "list", "", "Allowed protocols: LL, LL128, Simple; ^ excludes.",
+        [](Settings& s, Value value) { s.protocols = value; }},
+    Row{"NCCL_MIN_NCHANNELS", "number", "", "The older name of NCCL_MIN_CTAS.", applyMinChannels},
+    Row{"NCCL_MAX_NCHANNELS", "number", "", "The older name of NCCL_MAX_CTAS.", applyMaxChannels},
+    Row{"NCCL_MIN_CTAS", "number", "", "The fewest channels that a collective is split over.", applyMinChannels},
+    Row{"NCCL_MAX_CTAS", "number", "", "The most channels, and so GPU blocks, that a rank uses.", applyMaxChannels},
+    Row{"BRAID_DETERMINISTIC", "0 or 1", "0", "Allow only algorithms whose sums have the same bits at every size.",
+        [](Settings& s, Value value) { s.deterministic = parseSwitch(value); }},
+    Row{"NCCL_P2P_DISABLE", "0 or 1", "0", "Connect GPUs through shared host memory, not each other's memory.",
+        [](Settings& s, Value value) { s.p2pDisabled = parseSwitch(value); }},
+    Row{"NCCL_GRAPH_MIXING_SUPPORT", "0 or 1", "1", "Order graph replays against calls on other streams.",
+        [](Settings& s, Value value) { s.graphMixing = parseSwitch(value); }},
+    Row{"BRAID_INIT_TIMEOUT", "seconds", "600", "How long an init waits for the other ranks.",
+        [](Settings& s, Value value) { s.initTimeout = parseNumber(value, 0.001, 1e9); }},
+    Row{"BRAID_FIRST_SEQUENCE", "number", "0", "For tests: where link counters start, to reach their wrap-around.",
+        [](Settings& s, Value value) { s.firstSequence = parseNumber<uint64_t>(value, 0, UINT64_MAX - 31); }},
+};
+
+std::string_view environmentValue(const char* name) {
+  const char* value = std::getenv(name);
+  return trim(value != nullptr ? value : "");
+}
+
+}  // namespace
+
+std::span<const SettingRow> settingRows() { return kRows; }
+
+Settings loadSettings() {
+  Settings settings;
+  for (const Row& row : kRows) {
+    const std::string_view given = environmentValue(row.name);
+    const std::string_view value = given.empty() ? row.fallback : given;
+    try {
+      if (!value.empty()) row.apply(settings, value);
+    } catch (const Error& error) {
+      fail(error.code(), "{}={}: {}", row.name, value, error.what());
+    }
+  }
+  log::configure(settings.log);
+  return settings;
+}
+
+void logSettings() {
+  for (const Row& row : kRows) {
+    const std::string_view value = environmentValue(row.name);
+    if (!value.empty()) log::info(log::kEnv, "{} set by environment to {}", row.name, value);
+  }
+}
+
+}  // namespace braid

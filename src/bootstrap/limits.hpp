@@ -1,0 +1,8 @@
+#pragma once
+
+namespace braid {
+
+/// The most ranks in a communicator.
+constexpr int kMaxRanks = 1024;
+
+}  // namespace braid

@@ -1,0 +1,39 @@
+// What an ncclUniqueId holds.
+#pragma once
+
+#include <nccl.h>
+
+#include "bootstrap/gate.hpp"
+#include "bootstrap/limits.hpp"
+
+namespace braid {
+
+struct UniqueId {
+  /// "Braid", and a number that changes whenever ranks of two builds could misread each other.
+  static constexpr uint64_t kMagic = 0x4272616964'000001;
+
+  uint64_t magic = kMagic;
+  Secret secret{};
+  Address rendezvous;
+
+  [[nodiscard]] ncclUniqueId pack() const {
+    static_assert(sizeof(UniqueId) <= sizeof(ncclUniqueId));
+    ncclUniqueId packed{};
+    std::memcpy(packed.internal, this, sizeof *this);
+    return packed;
+  }
+
+  static UniqueId unpack(const ncclUniqueId& packed) {
+    UniqueId id;
+    std::memcpy(writableBytesOf(id).data(), packed.internal, sizeof id);
+    if (id.magic != kMagic) {
+      fail(ncclInvalidArgument, "the unique id was not made by ncclGetUniqueId of this version of Braid");
+    }
+    return id;
+  }
+
+  /// Names the job in logs and orders communicators, without giving the secret away.
+  [[nodiscard]] uint64_t label() const { return secret[0] ^ secret[1]; }
+};
+
+}  // namespace braid

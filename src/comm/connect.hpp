@@ -1,0 +1,25 @@
+// Gives every pair of ranks the best transport that works between them.
+#pragma once
+
+#include "bootstrap/control_ring.hpp"
+#include "bootstrap/descriptor_exchange.hpp"
+#include "comm/rank_facts.hpp"
+
+namespace braid {
+
+struct Connector {
+  ControlRing& ring;
+  DescriptorExchange& exchange;
+  const Device& device;
+  const Settings& settings;
+  std::span<const RankFacts> ranks;
+  int rank;
+  const Patience& patience;
+  /// For waits on one peer, which must also end if any rank leaves.
+  const Patience& patienceWithPeers;
+
+  /// All ranks must call it. A transport counts for a pair only once each has mapped the other's arena.
+  [[nodiscard]] Connections connect() const;
+};
+
+}  // namespace braid

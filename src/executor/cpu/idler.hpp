@@ -1,0 +1,70 @@
+// What a CPU rank does while all its steps are blocked: spin, then yield the core, then sleep.
+#pragma once
+
+#include <sched.h>
+
+#include "base/first_error.hpp"
+#include "executor/cpu/doorbell.hpp"
+
+namespace braid::cpu {
+
+class Idler {
+ public:
+  /// `crowded` says that a peer may need this very core. `hearsAll` says that every awaited peer rings this doorbell,
+  /// which is not so in a group over several communicators.
+  Idler(Doorbell doorbell, bool crowded, bool hearsAll)
+      : doorbell_(doorbell), spinLimit_(crowded ? 0 : kSpins), napLimit_(hearsAll ? kLongNap : kShortNap) {}
+  Idler(const Idler&) = delete;
+  Idler& operator=(const Idler&) = delete;
+  ~Idler() { reset(); }
+
+  /// Whether the wait has lasted long enough to look for aborts and departed peers.
+  [[nodiscard]] bool isLong() const { return idles_ > spinLimit_; }
+
+  void reset() {
+    idles_ = 0;
+    if (armedFor_ > 0) doorbell_.disarm();
+    armedFor_ = 0;
+  }
+
+  void idle() {
+    if (++idles_ <= spinLimit_) {
+      relax();
+      return;
+    }
+    if (idles_ == spinLimit_ + 1) yieldingSince_ = Clock::now();
+    if (armedFor_ == kLooksWhileArmed) {
+      doorbell_.sleep(napLimit_);
+      doorbell_.arm();
+      armedFor_ = 1;
+      return;
+    }
+    if ((armedFor_ > 0 || Clock::now() - yieldingSince_ > kYieldTime) && armedFor_++ == 0) doorbell_.arm();
+    sched_yield();
+  }
+
+ private:
+  static constexpr uint64_t kSpins = 500;
+  static constexpr int kLooksWhileArmed = 4;
+  /// Several times what it takes to wake a sleeping core.
+  static constexpr std::chrono::microseconds kYieldTime{500};
+  static constexpr std::chrono::microseconds kShortNap{200};
+  static constexpr std::chrono::microseconds kLongNap{50'000};
+
+  static void relax() {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
+  Doorbell doorbell_;
+  uint64_t spinLimit_;
+  std::chrono::microseconds napLimit_;
+  uint64_t idles_ = 0;
+  int armedFor_ = 0;
+  Clock::time_point yieldingSince_;
+};
+
+}  // namespace braid::cpu

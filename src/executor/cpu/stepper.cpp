@@ -1,0 +1,164 @@
+#include "executor/cpu/stepper.hpp"
+
+#include "executor/cpu/lines.hpp"
+
+namespace braid::cpu {
+namespace {
+
+constexpr size_t kMaxSources = kMaxDirectCpuRanks;
+/// An output this large would only push the slots out of the cache.
+const uint64_t kStreamingBytes = (getenv("X_NT") ? atol(getenv("X_NT")) : 4096) * kKiB; // TUNE
+
+}  // namespace
+
+Stepper::Stepper(const Connections& connections, uint64_t firstSequence, Status& status)
+    : links_(connections.machine, connections.wiring, connections.rank, connections.arenas, firstSequence),
+      status_(status) {
+  for (const ArenaPair& pair : connections.arenas) doorbells_.emplace_back(pair.peer);
+  size_t largestSlot = 0;
+  for (const RouteCapacity& route : connections.machine.routes) {
+    unpackedStride_ = std::max<size_t>(
+        {unpackedStride_, route.slotPayload[indexOf(Protocol::ll)], route.slotPayload[indexOf(Protocol::ll128)]});
+    largestSlot = std::max<size_t>(largestSlot, std::ranges::max(route.slotPayload));
+  }
+  unpacked_.resize((kMaxSources + 1) * unpackedStride_);
+  scaled_.resize(largestSlot);
+}
+
+template <class Visitor>
+void Stepper::forEachLink(const Ports& ports, Direction direction, Visitor visit) {
+  if (ports.count == 0) return;
+  Link* first = &links_.ports(ports.route, context_.channel, direction)[ports.first];
+  // Each rank starts at its own neighbour, so that they do not all reach for one peer's cache lines together.
+  const int after = context_.task->shape.rank + 1 - ports.first;
+  int i = after > 0 && after < ports.count ? after : 0;
+  for (int visited = 0; visited < ports.count; ++visited) {
+    if (first[i].peer >= 0) visit(first[i], i);
+    i = i + 1 == ports.count ? 0 : i + 1;
+  }
+}
+
+Stepper::Outcome Stepper::attempt(const Step& step, const Context& context, bool thorough) {
+  context_ = context;
+  thorough_ = thorough;
+  outcome_ = Outcome::done;
+  forEachLink(step.combine.from, Direction::in, [&](Link& link, int) { awaitSlot(link, step.combine.bytes); });
+  forEachLink(step.collect.ports, Direction::in, [&](Link& link, int i) { awaitSlot(link, step.collect.bytesOf(i)); });
+  forEachLink(step.spread.ports, Direction::out, [&](Link& link, int) { awaitRoom(link); });
+  forEachLink(step.combine.to, Direction::out, [&](Link& link, int) { awaitRoom(link); });
+  if (outcome_ != Outcome::done) return outcome_;
+
+  if (step.spread.ports.count > 0) spread(step.spread);
+  if (step.combine.sources(context.task->shape.rank) > 0) combine(step.combine);
+  if (step.collect.ports.count > 0) collect(step.collect);
+  return Outcome::done;
+}
+
+void Stepper::awaitRoom(Link& link) {
+  if (link.hasRoom()) return;
+  const bool left = hasLeft(link);
+  link.creditSeen = loadAcquire(*link.credit);
+  if (link.hasRoom()) return;
+  if (left) fault(FaultKind::peerLeft, link, 0);
+  if (outcome_ == Outcome::done) outcome_ = Outcome::blocked;
+}
+
+void Stepper::awaitSlot(const Link& link, uint32_t bytes) {
+  const bool left = hasLeft(link);
+  const uint64_t header = loadAcquire(*link.header());
+  const bool linesArrived = linesHaveArrived(link, context_.task->protocol, bytes);
+  const bool agrees = header == headerWord(link.sequence, context_.digest);
+  if (agrees && linesArrived) return;
+  if (!agrees && hasArrived(header, link.sequence)) {
+    fault(FaultKind::mismatch, link, header);
+  } else if (left) {
+    fault(FaultKind::peerLeft, link, header);
+  }
+  if (outcome_ == Outcome::done) outcome_ = Outcome::blocked;
+}
+
+void Stepper::fault(FaultKind kind, const Link& link, uint64_t header) {
+  outcome_ = Outcome::faulted;
+  if (loadRelaxed(status_.hasFault) != 0) return;
+  status_.report({context_.number, headerWord(link.sequence, context_.digest), header, link.peer, kind});
+}
+
+void Stepper::spread(const Pieces& move) {
+  const bool alike = move.stride == 0;
+  const std::byte* common = alike ? readInput(move.offset, move.bytesOf(0)) : nullptr;
+  forEachLink(move.ports, Direction::out, [&](Link& link, int i) {
+    send(link, alike ? common : readInput(move.offsetOf(i), move.bytesOf(i)), move.bytesOf(i));
+  });
+  ringAll(move.ports);
+}
+
+void Stepper::combine(const Combine& move) {
+  const Task& task = *context_.task;
+  std::array<const std::byte*, kMaxSources> sources;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  if (move.input != kNowhere) sources[move.inputPlace(task.shape.rank)] = readInput(move.input, move.bytes);
+  forEachLink(move.from, Direction::in, [&](Link& link, int i) {
+    sources[i] = readSlot(link, task.protocol, move.bytes, &unpacked_[i * unpackedStride_]);
+  });
+
+  const std::byte* result = sources[0];
+  if (const size_t count = move.sources(task.shape.rank); count > 1 && move.bytes > 0) {
+    // Reduce straight into a destination, by choice one that a peer is waiting for.
+    std::byte* place = move.output != kNowhere ? task.output + move.output : &unpacked_[kMaxSources * unpackedStride_];
+    if (task.protocol == Protocol::simple) {
+      forEachLink(move.to, Direction::out, [&](Link& link, int) { place = link.area(Protocol::simple); });
+    }
+    code_.reduce(task.signature.dataType(), task.reduction, move.finishes, {sources.data(), count}, place, move.bytes);
+    result = place;
+  }
+  forEachLink(move.to, Direction::out, [&](Link& link, int) { send(link, result, move.bytes); });
+  ringAll(move.to);
+  if (move.output != kNowhere) writeOutput(move.output, result, move.bytes);
+  forEachLink(move.from, Direction::in, [&](Link& link, int) { release(link); });
+}
+
+void Stepper::collect(const Pieces& move) {
+  forEachLink(move.ports, Direction::in, [&](Link& link, int i) {
+    const uint32_t bytes = move.bytesOf(i);
+    writeOutput(move.offsetOf(i), readSlot(link, context_.task->protocol, bytes, unpacked_.data()), bytes);
+    release(link);
+  });
+}
+
+const std::byte* Stepper::readInput(uint64_t offset, uint32_t bytes) {
+  const Task& task = *context_.task;
+  if (bytes == 0) return nullptr;
+  if (task.reduction.factor == Factor::none) return task.input + offset;
+  code_.scale(task.signature.dataType(), task.reduction, task.input + offset, scaled_.data(), bytes);
+  return scaled_.data();
+}
+
+void Stepper::writeOutput(uint64_t offset, const std::byte* from, uint32_t bytes) const {
+  const Task& task = *context_.task;
+  if (bytes == 0 || task.output + offset == from) return;
+  if (task.shape.bytes >= kStreamingBytes) {
+    copyStreaming(task.output + offset, from, bytes);
+  } else {
+    std::memcpy(task.output + offset, from, bytes);
+  }
+}
+
+void Stepper::send(Link& link, const std::byte* payload, uint32_t bytes) const {
+  // The links of a CPU's fan share whole slots, so one of them writes for all.
+  if (link.writesLines) {
+    link.cleanIfDue();
+    fillSlot(link, context_.task->protocol, payload, bytes);
+    storeRelease(*link.header(), headerWord(link.sequence, context_.digest));
+  }
+  ++link.sequence;
+}
+
+void Stepper::ringAll(const Ports& ports) {
+  forEachLink(ports, Direction::out, [&](const Link& link, int) { doorbells_[link.peer].ring(); });
+}
+
+void Stepper::release(Link& link) {
+  storeRelease(*link.credit, ++link.sequence);
+  doorbells_[link.peer].ring();
+}
+
+}  // namespace braid::cpu

@@ -1,0 +1,26 @@
+// The CPU's inner loops: plain loops, compiled once for each instruction set and chosen at run time.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "base/reduction.hpp"
+
+namespace braid::cpu {
+
+struct VectorCode {
+  std::string_view name;
+  /// Combines two or more sources as one pairwise tree. The result may be one of the sources.
+  void (*reduce)(ncclDataType_t type, const Reduction& how, bool finishes, std::span<const std::byte* const> sources,
+                 std::byte* result, size_t bytes);
+  /// Multiplies by the reduction's factor.
+  void (*scale)(ncclDataType_t type, const Reduction& how, const std::byte* source, std::byte* result, size_t bytes);
+};
+
+/// All that this processor can run, best first. They give the same bits.
+std::span<const VectorCode> vectorCodes();
+
+/// Copies past the cache, for a destination that will not be read soon.
+void copyStreaming(std::byte* to, const std::byte* from, size_t bytes);
+
+}  // namespace braid::cpu

@@ -1,0 +1,110 @@
+// Puts tasks on the callers' streams, in an order that is safe for each communicator.
+#include "executor/cuda/cuda_executor.hpp"
+
+#include <algorithm>
+
+#include "executor/cuda/launches.hpp"
+
+namespace braid::gpu {
+namespace {
+
+class CudaExecutor : public Executor {
+ public:
+  CudaExecutor(const Context& context, Connections connections, const Settings& settings)
+      : resources_(Resources::make(context, std::move(connections), settings)) {
+    const SetupScope scope(context);
+    junction_ = makeEvent();
+  }
+  CudaExecutor(const CudaExecutor&) = delete;
+  CudaExecutor& operator=(const CudaExecutor&) = delete;
+  ~CudaExecutor() override { Resources::release(std::move(resources_)); }
+
+  bool run(const Task& task, cudaStream_t stream) override {
+    if (isTransfer(task.shape.collective)) {
+      Batch batch{.executor = this, .schedule = {.transfers = {task}}, .streams = {stream}};
+      runGroup({&batch, 1});
+      return true;
+    }
+    const ContextScope scope(resources_->context());
+    const Capture capture = Capture::of(stream);
+    launchCollective(enter(stream, capture), task, stream);
+    resources_->order().leave(stream, capture);
+    return true;
+  }
+
+  void runGroup(std::span<Batch> batches) override {
+    const ContextScope scope(resources_->context());
+    std::vector<std::vector<const Batch*>> jobs;
+    std::vector<const Batch*> transferring;
+    for (const Batch& batch : batches) {
+      if (!batch.schedule.transfers.empty() || !batch.schedule.copies.empty()) transferring.push_back(&batch);
+      if (batch.schedule.collectives.empty()) continue;
+      const auto known = std::ranges::find(jobs, jobOf(batch), [](const auto& job) { return jobOf(*job.front()); });
+      (known == jobs.end() ? jobs.emplace_back() : *known).push_back(&batch);
+    }
+    // Collectives come before sends and receives, as in NCCL.
+    for (const auto& job : jobs) launchTogether(job, launchCollectives);
+    if (!transferring.empty()) launchTogether(transferring, launchTransfers);
+  }
+
+  Status& status() override { return *resources_->state().status; }
+  void wake() override {}  // Kernels never sleep.
+
+  void drain() override {
+    try {
+      const SetupScope scope(resources_->context());
+      resources_->order().awaitIdle();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): CUDA has failed or shut down, so no kernel is running.
+    }
+  }
+
+ private:
+  static CudaExecutor& ownerOf(const Batch& batch) { return static_cast<CudaExecutor&>(*batch.executor); }
+  static uint64_t jobOf(const Batch& batch) { return ownerOf(batch).resources_->connections().job; }
+
+  Participant enter(cudaStream_t stream, const Capture& capture) {
+    if (capture && resources_->order().isNew(capture)) Resources::lendTo(capture.graph, resources_);
+    return {resources_.get(), resources_->order().enter(stream, capture)};
+  }
+
+  void chain(cudaStream_t earlier, cudaStream_t later) const {
+    check(cudaEventRecord(junction_.get(), earlier), "join the group's streams");
+    check(cudaStreamWaitEvent(later, junction_.get()), "join the group's streams");
+  }
+
+  /// Launches on the first of the batches' streams, after all of them and holding up all of them.
+  void launchTogether(const std::vector<const Batch*>& batches, void (*launch)(std::span<const Participant>, cudaStream_t)) {
+    cudaStream_t stream = batches.front()->streams.front();
+    const Capture capture = Capture::of(stream);
+    std::vector<cudaStream_t> others;
+    for (const Batch* batch : batches) {
+      for (cudaStream_t other : batch->streams) {
+        if (other == stream || std::ranges::count(others, other) > 0) continue;
+        if (Capture::of(other).id != capture.id) {
+          fail(ncclInvalidUsage, "the streams of a group must all be captured into one graph, or none of them");
+        }
+        others.push_back(other);
+      }
+    }
+    for (cudaStream_t other : others) chain(other, stream);
+    std::vector<Participant> ranks;
+    for (const Batch* batch : batches) {
+      ranks.push_back(ownerOf(*batch).enter(stream, capture));
+      ranks.back().schedule = &batch->schedule;
+    }
+    launch(ranks, stream);
+    for (const Participant& rank : ranks) rank.resources->order().leave(stream, capture);
+    for (cudaStream_t other : others) chain(stream, other);
+  }
+
+  std::shared_ptr<Resources> resources_;
+  Event junction_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executor> makeCudaExecutor(const Context& context, Connections connections, const Settings& settings) {
+  return std::make_unique<CudaExecutor>(context, std::move(connections), settings);
+}
+
+}  // namespace braid::gpu

@@ -1,0 +1,101 @@
+// A GPU as a rank's device.
+#include <algorithm>
+#include <optional>
+
+#include "executor/cuda/cuda_executor.hpp"
+#include "transport/cuda/gpu_memory.hpp"
+#include "transport/cuda/gpu_transports.hpp"
+
+namespace braid {
+namespace gpu {
+namespace {
+
+int gpuCount() {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "find a GPU");
+  return count;
+}
+
+decltype(DeviceFacts::uuid) uuidOf(int ordinal) {
+  CUuuid uuid{};
+  check(driver().cuDeviceGetUuid_(&uuid, ordinal), "identify a GPU");
+  return std::to_array(uuid.bytes);
+}
+
+class Gpu : public Device {
+ public:
+  explicit Gpu(int ordinal) : context_(Context::of(ordinal)) {
+    for (int visible = 0; visible < gpuCount(); ++visible) uuids_.push_back(uuidOf(visible));
+  }
+
+  [[nodiscard]] int ordinal() const override { return context_.ordinal; }
+
+  [[nodiscard]] DeviceFacts facts() const override {
+    return {.isGpu = true,
+            .sharesMemory = Allocation::isSupported(context_),
+            .usesMps = context_.attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) != 0,
+            .multiprocessors = context_.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+            .uuid = uuids_[ordinal()]};
+  }
+
+  /// Only NVLink carries atomics between GPUs. A GPU that this process cannot see is taken for the worse case.
+  [[nodiscard]] Fabric fabricTo(const DeviceFacts& peer) const override {
+    if (peer.uuid == uuids_[ordinal()]) return Fabric::sharedGpu;
+    return pairAttribute(cudaDevP2PAttrNativeAtomicSupported, peer).value_or(false) ? Fabric::nvlink : Fabric::pcie;
+  }
+
+  [[nodiscard]] std::vector<std::unique_ptr<Transport>> transports(const Settings& settings,
+                                                                   std::vector<DeviceFacts> peers) const override {
+    std::vector<std::unique_ptr<Transport>> all;
+    if (!settings.p2pDisabled && std::ranges::all_of(peers, &DeviceFacts::sharesMemory)) {
+      std::vector<bool> barred;
+      barred.reserve(peers.size());
+      for (const DeviceFacts& peer : peers) barred.push_back(!pairAttribute(cudaDevP2PAttrAccessSupported, peer).value_or(true));
+      all.push_back(makePeerMemoryTransport(context_, std::move(barred)));
+    }
+    all.push_back(makePinnedHostTransport(context_));
+    return all;
+  }
+
+  [[nodiscard]] std::unique_ptr<Executor> makeExecutor(Connections connections, const Settings& settings) const override {
+    return makeCudaExecutor(context_, std::move(connections), settings);
+  }
+
+ private:
+  /// Empty unless the peer is on another GPU that this process can see.
+  [[nodiscard]] std::optional<bool> pairAttribute(cudaDeviceP2PAttr which, const DeviceFacts& peer) const {
+    const auto other = static_cast<int>(std::ranges::find(uuids_, peer.uuid) - uuids_.begin());
+    if (other == ordinal() || other == std::ssize(uuids_)) return std::nullopt;
+    int value = 0;
+    check(cudaDeviceGetP2PAttribute(&value, which, ordinal(), other), "ask how two GPUs are connected");
+    return value != 0;
+  }
+
+  Context context_;
+  std::vector<decltype(DeviceFacts::uuid)> uuids_;
+};
+
+}  // namespace
+}  // namespace gpu
+
+std::string whyNoGpu() {
+  int count = 0;
+  const cudaError_t result = cudaGetDeviceCount(&count);
+  if (result != cudaSuccess) return text("CUDA says: {}", cudaGetErrorString(result));
+  return count == 0 ? "CUDA sees no GPU" : "";
+}
+
+int currentGpu() {
+  int ordinal = 0;
+  gpu::check(cudaGetDevice(&ordinal), "find the current GPU");
+  return ordinal;
+}
+
+std::unique_ptr<Device> openGpu(int ordinal) {
+  if (const int count = gpu::gpuCount(); ordinal < 0 || ordinal >= count) {
+    fail(ncclInvalidArgument, "there is no GPU {}: CUDA sees {}", ordinal, count);
+  }
+  return std::make_unique<gpu::Gpu>(ordinal);
+}
+
+}  // namespace braid

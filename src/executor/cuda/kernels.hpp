@@ -1,0 +1,86 @@
+// The kernels and their arguments. All arguments go by value, so a launch needs no buffer and a graph owns its own.
+#pragma once
+
+#include "executor/cuda/state.hpp"
+
+namespace braid::gpu {
+
+constexpr int kWarp = 32;
+/// Warps that move data. A block has control warps besides, which wait for links and signal on them.
+constexpr int kDataWarps = 16;
+constexpr int kBlockThreads = (kDataWarps + 2) * kWarp;
+constexpr int kShortBlockThreads = (kDataWarps + 1) * kWarp;
+
+/// For the kernel that runs one call for which isShort() holds, a block to a channel.
+struct ShortArguments {
+  RankState rank;
+  Task task;
+  bool retires = false;
+  int pdl = 0; // TUNE
+};
+
+/// For the kernel that runs any collectives of one protocol and element type. Its grid is channels by members.
+struct CollectiveArguments {
+  /// Ranks of one communicator, on one GPU and in one group, share a launch: no stream need then overtake another.
+  static constexpr int kMaxMembers = 16;
+  static constexpr int kMaxTasks = 32;
+
+  std::array<RankState, kMaxMembers> members;
+  std::array<bool, kMaxMembers> retires{};
+  int tasksEach = 0;
+  std::array<Task, kMaxTasks> tasks;  ///< Member by member.
+};
+
+/// The parts of a send's or receive's Task that are not in its queue.
+struct Transfer {
+  std::byte* buffer;
+  uint64_t bytes;
+  uint64_t rounds;
+  uint32_t chunk;
+  uint8_t channels;
+  Protocol protocol;
+};
+
+/// Transfers with one peer in one direction. Each of its channels is a strand, which advances by itself.
+struct TransferQueue {
+  RankState rank;
+  Link* links;  ///< One for each channel.
+  uint32_t firstTransfer;
+  uint32_t transfers;
+  uint32_t firstStrand;
+  bool sends;
+};
+
+/// For the kernel that runs all of a group's sends and receives on one GPU, whatever their communicators.
+struct TransferArguments {
+  static constexpr int kTeams = 2;  ///< In a block. A team's control warp follows a strand with each thread.
+  static constexpr int kStrandsPerBlock = kTeams * kWarp;
+
+  // The list holds, in this order, so many TransferQueue, LocalCopy, Transfer, and pointers to `retiredBlocks`.
+  uint32_t queues = 0;
+  uint32_t copies = 0;
+  uint32_t transfers = 0;
+  uint32_t counters = 0;
+  uint32_t strands = 0;
+  const std::byte* stashedList = nullptr;
+  alignas(16) std::array<std::byte, 3072> list;
+};
+
+/// For the kernel that writes its argument to GPU memory.
+struct StashArguments {
+  std::byte* to = nullptr;
+  alignas(16) std::array<std::byte, 16 * kKiB> bytes;
+};
+
+/// The kernels of one element type, as host symbols. Data movement uses those of 8-bit integers.
+struct TypedKernels {
+  PerProtocol<const void*> collective;
+  std::array<const void*, 2> shortCall;  ///< LL and LL128.
+};
+
+template <class Element>
+TypedKernels typedKernels();
+const void* transferKernel();
+const void* stashKernel();
+
+}  // namespace braid::gpu

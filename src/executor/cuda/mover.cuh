@@ -1,0 +1,243 @@
+// The three moves of a step, as the data warps run them. They see only addresses, which a control warp has staged.
+#pragma once
+
+#include "executor/cuda/pack_math.cuh"
+#include "executor/cuda/user_buffer.cuh"
+
+namespace braid::gpu {
+
+template <int kCapacity>
+struct EndList {
+  std::array<End, kCapacity> ends;
+  int count;
+  uint32_t longest;  ///< No piece has more bytes.
+};
+
+struct StagedCombine {
+  EndList<kMaxDirectGpuRanks> from;  ///< In the order of the reduction; the input's place in it is unused.
+  EndList<kMaxDirectGpuRanks> to;
+  std::byte* input;
+  std::byte* output;  ///< Null if there is none.
+  int bytes;
+  int inputPlace;
+  bool finishes;
+};
+
+/// The data warps that share a step.
+struct Crew {
+  int warp;
+  int warps;
+};
+
+/// `kInFlight` is how many 16-byte loads each thread keeps outstanding.
+template <Protocol kProtocol, class Element, int kInFlight>
+class Mover {
+ public:
+  BRAID_DEVICE Mover(Crew crew, const Reduction& how, Sentinel& sentinel) : crew_(crew), how_(how), sentinel_(sentinel) {}
+
+  template <int kCapacity>
+  BRAID_DEVICE void spread(const EndList<kCapacity>& list) const {
+    forEachRun(list, [&](const End& end, int tile, auto tiles) { spreadTiles<tiles()>(end, tile); });
+  }
+
+  template <int kCapacity>
+  BRAID_DEVICE void collect(const EndList<kCapacity>& list) const {
+    forEachRun(list, [&](const End& end, int tile, auto tiles) { collectTiles<tiles()>(end, tile); });
+  }
+
+  BRAID_DEVICE void combine(const StagedCombine& move) const {
+    const int sources = move.from.count;
+    if (sources == 0) return;
+    const bool tidy = isTidy<kPackBytes>(move.input, move.bytes) && isTidy<kPackBytes>(move.output, 0);
+    if (sources == 1) return tidy ? forward<kInFlight>(move) : forward<1>(move);
+    if (how_.fold == Fold::sum) {
+      if (sources == 2 && (tidy || tilesAtOnce(2) == 1)) return reduce<Fold::sum, 2>(move);
+      if (sources <= 4 && (tidy || tilesAtOnce(4) == 1)) return reduce<Fold::sum, 4>(move);
+      return reduce<Fold::sum, kWidest>(move);
+    }
+    if (how_.fold == Fold::product) return reduce<Fold::product, kWidest>(move);
+    return reduce<Fold::extremum, kWidest>(move);
+  }
+
+ private:
+  using Format = Wire<kProtocol>;
+  static constexpr int kPackBytes = Format::kPackBytes;
+  using Packs = PackMath<Element, kPackBytes>;
+  using Math = Arithmetic<Element>;
+  /// Loops over several tiles at once take only tidy pieces.
+  template <int kTiles>
+  using Piece = UserPiece<kProtocol, kTiles == 1>;
+  /// More sources than this take a second pass, which keeps the tree pairwise up to twice as many.
+  static constexpr int kWidest = 8;
+  static_assert(2 * kWidest >= kMaxDirectGpuRanks);
+
+  static constexpr BRAID_PORTABLE int tilesAtOnce(int sources) { return std::max(kInFlight / sources, 1); }
+
+  /// Deals runs of tiles from all pieces to the warps, so that small pieces move side by side.
+  template <int kCapacity, class Copy>
+  BRAID_DEVICE void forEachRun(const EndList<kCapacity>& list, Copy copy) const {
+    const int count = list.count;
+    const int runs = static_cast<int>(ceilDiv<uint32_t>(list.longest, kInFlight * Format::kTilePayload));
+    if (count == 0 || runs == 0) return;
+    int piece = 0;
+    for (int run = crew_.warp;; run += crew_.warps) {
+      for (; run >= runs; run -= runs) ++piece;
+      if (piece >= count) return;
+      const End end = list.ends[piece];
+      const int first = run * kInFlight;
+      const int packed = min(static_cast<int>(end.bytes), (first + kInFlight) * Format::kTilePayload);
+      if (kInFlight > 1 && isTidy<kPackBytes>(end.user, packed)) {
+        copy(end, first, std::integral_constant<int, kInFlight>{});
+        continue;
+      }
+#pragma unroll 1
+      for (int tile = first; tile * Format::kTilePayload < packed; ++tile) copy(end, tile, std::integral_constant<int, 1>{});
+    }
+  }
+
+  template <size_t kTiles>
+  BRAID_DEVICE void scale(std::array<Pack, kTiles>& packs) const {
+    if (how_.factor == Factor::none) return;
+    const auto factor = Math::factorOf(how_);
+#pragma unroll
+    for (Pack& pack : packs) pack = Packs::scaled(pack, factor);
+  }
+
+  template <int kTiles>
+  static BRAID_DEVICE std::array<Pack, kTiles> read(std::byte* start, int bytes, int tile) {
+    std::array<Pack, kTiles> packs;
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) packs[i] = Piece<kTiles>{start, bytes}.load(tile + i);
+    return packs;
+  }
+
+  template <size_t kTiles>
+  static BRAID_DEVICE void write(std::byte* start, int bytes, int tile, const std::array<Pack, kTiles>& packs) {
+#pragma unroll
+    for (int i = 0; i < int{kTiles}; ++i) Piece<kTiles>{start, bytes}.store(tile + i, packs[i]);
+  }
+
+  template <size_t kTiles>
+  static BRAID_DEVICE void send(const End& end, int bytes, int tile, const std::array<Pack, kTiles>& packs) {
+    if constexpr (kProtocol == Protocol::ll128) __syncwarp();
+#pragma unroll
+    for (int i = 0; i < int{kTiles}; ++i) {
+      if (Format::hasLine(tile + i, bytes)) Format::store(end, tile + i, packs[i]);
+    }
+  }
+
+  /// Fills `packs[tile][source]` from the sources that `wanted` accepts. Returns false if the rank has stopped.
+  template <size_t kTiles, size_t kSources, class Wanted>
+  BRAID_DEVICE bool receive(const End* ends, Wanted wanted, int bytes, int tile,
+                            std::array<std::array<Pack, kSources>, kTiles>& packs) const {
+    const auto forEachLine = [&](auto visit) {
+#pragma unroll
+      for (int source = 0; source < int{kSources}; ++source) {
+#pragma unroll
+        for (int i = 0; i < int{kTiles}; ++i) {
+          if (wanted(source) && Format::hasLine(tile + i, bytes)) visit(packs[i][source], ends[source], tile + i);
+        }
+      }
+    };
+    if constexpr (kProtocol == Protocol::ll128) __syncwarp();
+    const bool arrived = Format::await(sentinel_, [&] {
+      bool full = true;
+      forEachLine([](Pack& line, const End& end, int at) { line = Format::load(end.slot, at); });
+      forEachLine([&](const Pack& line, const End& end, int) { full &= Format::isFull(line, end.sequence); });
+      return full;
+    });
+#pragma unroll
+    for (auto& row : packs) {
+#pragma unroll
+      for (Pack& line : row) line = Format::packIn(line);
+    }
+    return arrived;
+  }
+
+  template <size_t kTiles>
+  BRAID_DEVICE bool receiveOne(const End& end, int bytes, int tile, std::array<Pack, kTiles>& packs) const {
+    std::array<std::array<Pack, 1>, kTiles> received{};
+    const bool arrived = receive(&end, [](int) { return true; }, bytes, tile, received);
+#pragma unroll
+    for (size_t i = 0; i < kTiles; ++i) packs[i] = received[i][0];
+    return arrived;
+  }
+
+  template <size_t kTiles>
+  static BRAID_DEVICE void deliver(const StagedCombine& move, int tile, const std::array<Pack, kTiles>& packs) {
+#pragma unroll 1
+    for (int i = 0; i < move.to.count; ++i) send(End{move.to.ends[i]}, move.bytes, tile, packs);
+    if (move.output != nullptr) write(move.output, move.bytes, tile, packs);
+  }
+
+  template <int kTiles>
+  BRAID_DEVICE void spreadTiles(const End& end, int tile) const {
+    auto packs = read<kTiles>(end.user, end.bytes, tile);
+    scale(packs);
+    send(end, end.bytes, tile, packs);
+  }
+
+  template <int kTiles>
+  BRAID_DEVICE void collectTiles(const End& end, int tile) const {
+    std::array<Pack, kTiles> packs;
+    if (receiveOne(end, end.bytes, tile, packs)) write(end.user, end.bytes, tile, packs);
+  }
+
+  /// A combine with one source, which passes on its bits unchanged.
+  template <int kTiles>
+  BRAID_DEVICE void forward(const StagedCombine& move) const {
+    for (int tile = crew_.warp * kTiles; tile * Format::kTilePayload < move.bytes; tile += crew_.warps * kTiles) {
+      std::array<Pack, kTiles> packs;
+      if (move.inputPlace == 0) {
+        packs = read<kTiles>(move.input, move.bytes, tile);
+        scale(packs);
+      } else if (!receiveOne(End{move.from.ends[0]}, move.bytes, tile, packs)) {
+        return;
+      }
+      deliver(move, tile, packs);
+    }
+  }
+
+  template <Fold kFold, int kSources>
+  BRAID_DEVICE void reduce(const StagedCombine& move) const {
+    constexpr int kTiles = tilesAtOnce(kSources);
+    const int bytes = move.bytes;
+    const int sources = move.from.count;
+    const int inputPlace = move.inputPlace;
+    const auto headroom = Math::headroom(how_);
+    const bool divides = kFold == Fold::sum && move.finishes && how_.divisor > 1;
+
+    for (int tile = crew_.warp * kTiles; tile * Format::kTilePayload < bytes; tile += crew_.warps * kTiles) {
+      auto own = read<kTiles>(move.input, inputPlace >= 0 ? bytes : 0, tile);
+      std::array<typename Packs::Values, kTiles> totals;
+#pragma unroll 1
+      for (int first = 0; first < (kSources == kWidest ? sources : 1); first += kSources) {
+        std::array<std::array<Pack, kSources>, kTiles> packs{};
+        const auto wanted = [&](int source) { return first + source < sources && first + source != inputPlace; };
+        if (!receive(&move.from.ends[first], wanted, bytes, tile, packs)) return;
+        if (first == 0) scale(own);
+#pragma unroll
+        for (int i = 0; i < kTiles; ++i) {
+#pragma unroll
+          for (int source = 0; source < kSources; ++source) {
+            if (first + source == inputPlace) packs[i][source] = own[i];
+          }
+          const auto part = Packs::template fold<kFold>(packs[i], sources - first, headroom, how_);
+#pragma unroll
+          for (int k = 0; k < Packs::kCount; ++k) {
+            totals[i][k] = first == 0 ? part[k] : Math::template fold<kFold>(totals[i][k], part[k], how_);
+          }
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kTiles; ++i) own[i] = divides ? Packs::averaged(totals[i], headroom, how_) : Packs::narrow(totals[i]);
+      deliver(move, tile, own);
+    }
+  }
+
+  Crew crew_;
+  const Reduction& how_;
+  Sentinel& sentinel_;
+};
+
+}  // namespace braid::gpu

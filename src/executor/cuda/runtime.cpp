@@ -1,0 +1,83 @@
+#include "executor/cuda/runtime.hpp"
+
+#include <algorithm>
+#include <map>
+
+namespace braid::gpu {
+namespace {
+
+CUfunction load(const void* symbol) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, symbol), "load Braid's kernels (see CMAKE_CUDA_ARCHITECTURES)");
+  cudaFunction_t function = nullptr;
+  check(cudaGetFuncBySymbol(&function, symbol), "find a kernel");
+  return function;
+}
+
+}  // namespace
+
+Runtime& Runtime::of(const Context& context) {
+  struct Known {
+    std::mutex mutex;
+    std::map<unsigned long long, Runtime> runtimes;
+  };
+  static auto& known = *new Known;  // Never destroyed: CUDA may be gone before static destructors run.
+
+  unsigned long long id = 0;  // Unlike a handle, it is not reused after a reset.
+  check(driver().cuCtxGetId_(context.handle, &id), "identify the CUDA context");
+  const std::scoped_lock lock(known.mutex);
+  return known.runtimes.try_emplace(id, context).first->second;
+}
+
+Runtime::Runtime(const Context& context)
+    : transfer_(load(gpu::transferKernel())), stash_(load(gpu::stashKernel())) {
+  for (size_t type = 0; type < typed_.size(); ++type) {
+    const TypedKernels symbols =
+        withElement(static_cast<ncclDataType_t>(type), []<class Element>(Element) { return typedKernels<Element>(); });
+    std::ranges::transform(symbols.collective, typed_[type].collective.begin(), load);
+    std::ranges::transform(symbols.shortCall, typed_[type].shortCall.begin(), load);
+  }
+  // Code built for an older GPU lacks the wait that makes an early start safe, even when it runs on a newer one.
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, gpu::stashKernel()), "inspect a kernel");
+  overlapsLaunches_ = attributes.ptxVersion >= 90 && context.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9;
+  if (getenv("X_PDL") && atoi(getenv("X_PDL")) == 0) overlapsLaunches_ = false; // TUNE
+}
+
+void Runtime::launch(CUfunction kernel, const Grid& grid, const void* arguments, cudaStream_t stream) const {
+  CUlaunchAttribute overlap{};
+  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  overlap.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(grid.blocks),
+                              .gridDimY = static_cast<unsigned>(grid.members),
+                              .gridDimZ = 1,
+                              .blockDimX = static_cast<unsigned>(grid.threads),
+                              .blockDimY = 1,
+                              .blockDimZ = 1,
+                              .hStream = stream,
+                              .attrs = &overlap,
+                              .numAttrs = overlapsLaunches_ ? 1U : 0U};
+  void* parameter = const_cast<void*>(arguments);
+  check(driver().cuLaunchKernelEx_(&config, kernel, &parameter, nullptr), "launch a kernel");
+}
+
+RankState Runtime::takeState() {
+  const std::scoped_lock lock(mutex_);
+  if (spare_.empty()) spare_.emplace_back();
+  // If the second allocation fails, the first stays here for the next attempt.
+  RankState& state = spare_.back();
+  if (state.device == nullptr) check(cudaMalloc(reinterpret_cast<void**>(&state.device), sizeof(DeviceState)), "allocate GPU memory");
+  if (state.status == nullptr) {
+    check(cudaHostAlloc(reinterpret_cast<void**>(&state.status), sizeof(Status), cudaHostAllocMapped), "allocate pinned memory");
+  }
+  const RankState taken = state;
+  spare_.pop_back();
+  return taken;
+}
+
+void Runtime::giveBack(const RankState& state) {
+  const std::scoped_lock lock(mutex_);
+  spare_.push_back(state);
+}
+
+}  // namespace braid::gpu

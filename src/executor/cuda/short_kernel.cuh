@@ -1,0 +1,84 @@
+// Runs a direct call that fits one round of flagged lines. Such a call uses each link once, so one control warp opens
+// all of them together, and the round's three moves follow each other with nothing to compute in between.
+#pragma once
+
+#include "algorithm/algorithms.hpp"
+#include "executor/cuda/control.cuh"
+
+namespace braid::gpu {
+
+/// Unlike __syncthreads, it may be reached from different places in the code.
+BRAID_DEVICE Barrier blockBarrier() { return {0, static_cast<int>(blockDim.x)}; }
+
+template <Protocol kProtocol>
+BRAID_DEVICE void controlShortCall(const ShortArguments& arguments, Stage& stage, Sentinel& sentinel) {
+  const Task& task = arguments.task;
+  DeviceState& device = *arguments.rank.device;
+  const auto channel = static_cast<int>(blockIdx.x);
+  const Step step = task.shape.algorithm == Algorithm::oneShot ? OneShot::round(task.shape, channel, 0)
+                                                               : TwoShot::round(task.shape, channel, 0);
+  awaitPreviousKernel();
+  if (arguments.pdl == 2) admitNextKernel(); // TUNE
+  const uint64_t number = device.calls[channel] + 1;
+  const uint32_t failed = device.failed;
+  Duties duties(step, device.channels[channel]);
+  const Caller caller{number, callDigest(task.hash, number)};
+  if (laneIndex() == 0) sentinel = {arguments.rank, failed};
+  if (laneIndex() == 0 && channel == 0 && arguments.pdl < 10) arguments.rank.status->logCall(number, task.signature);
+  duties.stage<kProtocol>(step, task, stage);
+  __syncwarp();
+  if (Duties::sends()) {
+    duties.early.await<kProtocol>(sentinel, caller);
+    duties.late.await<kProtocol>(sentinel, caller);
+  }
+  __syncwarp();
+  if (blockBarrier().waitForAny(sentinel.hasStopped())) return;  // Opened.
+  countCalls(device, number);
+
+  blockBarrier().wait();  // Spread.
+  if (Duties::sends()) duties.early.signal(caller).post();
+  __syncwarp();
+  if (!Duties::sends()) duties.early.await<kProtocol>(sentinel, caller);
+  __syncwarp();
+  // Reading credits now, while there is time, spares the next call from doing so.
+  if (Duties::sends() && duties.early.exists()) duties.early.link.refreshCredit();
+  if (Duties::sends() && duties.late.exists()) duties.late.link.refreshCredit();
+  if (arguments.pdl == 3) admitNextKernel(); // TUNE
+
+  blockBarrier().wait();  // Combined.
+  if (!sentinel.hasStopped()) (Duties::sends() ? duties.late.signal(caller) : duties.early.signal(caller)).post();
+  __syncwarp();
+  if (!Duties::sends()) duties.late.await<kProtocol>(sentinel, caller);
+  duties.advance();
+  __syncwarp();
+
+  blockBarrier().wait();  // Collected.
+  if (!Duties::sends() && !sentinel.hasStopped()) duties.late.signal(caller).post();
+}
+
+template <Protocol kProtocol, class Element>
+__global__ void __launch_bounds__(kShortBlockThreads, 1) shortKernel(const __grid_constant__ ShortArguments arguments) {
+  __shared__ Stage stage;
+  __shared__ alignas(Sentinel) std::byte raw[sizeof(Sentinel)];  // Shared memory can have no constructor.
+  auto& sentinel = *reinterpret_cast<Sentinel*>(raw);
+  const int warp = warpIndex();
+  if (warp == 0) {
+    controlShortCall<kProtocol>(arguments, stage, sentinel);
+    __syncwarp();
+    if (arguments.retires && threadIdx.x == 0) retire(arguments.rank.device->retiredBlocks);
+    return;
+  }
+  const Crew crew{warp - 1, static_cast<int>(blockDim.x / kWarp) - 1};
+  const Mover<kProtocol, Element, kProtocol == Protocol::ll ? 1 : 4> mover(crew, arguments.task.reduction, sentinel);
+  awaitPreviousKernel();
+  if (arguments.pdl >= 2) admitNextKernel(); // TUNE
+  if (blockBarrier().waitForAny(false)) return;
+  mover.spread(stage.spread);
+  blockBarrier().wait();  // In place, the combine overwrites what the spread has read.
+  mover.combine(stage.combine);
+  blockBarrier().wait();
+  mover.collect(stage.collect);
+  blockBarrier().wait();
+}
+
+}  // namespace braid::gpu

@@ -1,0 +1,222 @@
+// Runs a group's sends and receives. Each thread of a control warp follows one strand and only ever looks at its link,
+// never waits for it; whichever strands are ready then move together. So no order of calls can block another.
+#include "algorithm/pair.hpp"
+#include "executor/cuda/control.cuh"
+
+namespace braid::gpu {
+namespace {
+
+constexpr int kTeams = TransferArguments::kTeams;
+constexpr int kTeamWarps = kBlockThreads / kWarp / kTeams;
+
+struct List {
+  const TransferQueue* queues;
+  const LocalCopy* copies;
+  const Transfer* transfers;
+  uint32_t* const* counters;
+
+  BRAID_DEVICE explicit List(const TransferArguments& arguments)
+      : queues(reinterpret_cast<const TransferQueue*>(arguments.stashedList != nullptr ? arguments.stashedList
+                                                                                       : arguments.list.data())),
+        copies(reinterpret_cast<const LocalCopy*>(queues + arguments.queues)),
+        transfers(reinterpret_cast<const Transfer*>(copies + arguments.copies)),
+        counters(reinterpret_cast<uint32_t* const*>(transfers + arguments.transfers)) {}
+};
+
+struct Handover {
+  EndList<kWarp> spread;
+  EndList<kWarp> collect;
+  Sentinel sentinel;
+  Protocol protocol;
+};
+
+/// One channel of one queue.
+class Strand {
+ public:
+  BRAID_DEVICE Strand(const TransferArguments& arguments, uint32_t index) {
+    if (index >= arguments.strands) return;
+    const List list(arguments);
+    uint32_t found = 0;
+    for (uint32_t beyond = arguments.queues; beyond - found > 1;) {
+      const uint32_t middle = (found + beyond) / 2;
+      (list.queues[middle].firstStrand <= index ? found : beyond) = middle;
+    }
+    const TransferQueue& queue = list.queues[found];
+    rank_ = queue.rank;
+    channel_ = static_cast<int>(index - queue.firstStrand);
+    home_ = queue.links + channel_;
+    port_ = {*home_, queue.sends};
+    current_ = list.transfers + queue.firstTransfer;
+    end_ = rank_.device->failed != 0 ? current_ : current_ + queue.transfers;
+    skipUnused();
+  }
+
+  [[nodiscard]] BRAID_DEVICE bool isDone() const { return current_ == end_; }
+  [[nodiscard]] BRAID_DEVICE bool sends() const { return port_.sends; }
+  [[nodiscard]] BRAID_DEVICE Protocol protocol() const { return transfer_.protocol; }
+  [[nodiscard]] BRAID_DEVICE const RankState& rank() const { return rank_; }
+
+  BRAID_DEVICE bool isReady(bool thorough) {
+    if (isDone()) return false;
+    const Port::State state = port_.look<true>(rank_, caller(), thorough);
+    if (state == Port::State::faulted || (thorough && mustStop(rank_))) abandon();
+    return state == Port::State::ready && !isDone();
+  }
+
+  [[nodiscard]] BRAID_DEVICE End open() const {
+    if (sends()) port_.link.cleanIfDue();
+    const Shape shape{.bytes = transfer_.bytes, .chunk = transfer_.chunk, .channels = transfer_.channels,
+                      .collective = Collective::send};
+    // A receive has the same pieces as its send.
+    const Pieces piece = Pair::step(shape, {}, {channel_, 0, round_}).spread;
+    return {port_.link.area(protocol()), port_.link.sequence, transfer_.buffer + piece.offset, piece.bytes};
+  }
+
+  BRAID_DEVICE void finishStep() {
+    if (sends() && protocol() == Protocol::simple) fenceSimpleData();
+    port_.signal(caller()).post();
+    ++port_.link.sequence;
+    if (++round_ < transfer_.rounds) return;
+    round_ = 0;
+    ++current_;
+    skipUnused();
+    if (isDone()) *home_ = port_.link;
+  }
+
+  BRAID_DEVICE void abandon() { current_ = end_; }
+
+ private:
+  [[nodiscard]] BRAID_DEVICE Caller caller() const { return {0, transfer_.bytes}; }
+
+  BRAID_DEVICE void skipUnused() {
+    while (!isDone() && current_->channels <= channel_) ++current_;
+    if (!isDone()) transfer_ = *current_;
+  }
+
+  RankState rank_;
+  Port port_{};
+  Link* home_ = nullptr;
+  const Transfer* current_ = nullptr;
+  const Transfer* end_ = nullptr;
+  Transfer transfer_{};
+  uint64_t round_ = 0;
+  int channel_ = 0;
+};
+
+BRAID_DEVICE void stageList(EndList<kWarp>& list, bool included, const End& end) {
+  const unsigned mask = __ballot_sync(kAllLanes, included);
+  uint32_t longest = included ? end.bytes : 0;
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) longest = max(longest, __shfl_xor_sync(kAllLanes, longest, distance));
+  if (included) list.ends[__popc(mask & ((1U << laneIndex()) - 1))] = end;
+  if (laneIndex() != 0) return;
+  list.count = __popc(mask);
+  list.longest = longest;
+}
+
+BRAID_DEVICE void control(Strand strand, Handover& handover, Barrier barrier) {
+  for (Pacer pacer; __any_sync(kAllLanes, !strand.isDone());) {
+    const bool ready = strand.isReady(pacer.isDue());
+    const unsigned readyMask = __ballot_sync(kAllLanes, ready);
+    if (readyMask == 0) continue;
+    // One step has one protocol and one rank, whose abort can end it.
+    const int first = __ffs(static_cast<int>(readyMask)) - 1;
+    const uint64_t kind = reinterpret_cast<uintptr_t>(strand.rank().device) | indexOf(strand.protocol());
+    const bool moves = __shfl_sync(kAllLanes, kind, first) == kind && ready;
+    const End end = moves ? strand.open() : End{};
+    stageList(handover.spread, moves && strand.sends(), end);
+    stageList(handover.collect, moves && !strand.sends(), end);
+    if (laneIndex() == first) {
+      handover.sentinel = {strand.rank(), 0};
+      handover.protocol = strand.protocol();
+    }
+    __syncwarp();
+    (void)barrier.waitForAny(true);
+    barrier.wait();
+    if (moves) handover.sentinel.hasStopped() ? strand.abandon() : strand.finishStep();
+    __syncwarp();
+  }
+  (void)barrier.waitForAny(false);
+}
+
+template <Protocol kProtocol>
+BRAID_DEVICE void moveAs(Handover& handover, Crew crew) {
+  const Reduction none;
+  const Mover<kProtocol, Integer<uint8_t>, kProtocol == Protocol::ll ? 2 : 8> mover(crew, none, handover.sentinel);
+  mover.spread(handover.spread);
+  mover.collect(handover.collect);
+}
+
+BRAID_DEVICE void move(Handover& handover, Crew crew, Barrier barrier) {
+  while (barrier.waitForAny(false)) {
+    if (handover.protocol == Protocol::ll) {
+      moveAs<Protocol::ll>(handover, crew);
+    } else if (handover.protocol == Protocol::ll128) {
+      moveAs<Protocol::ll128>(handover, crew);
+    } else {
+      moveAs<Protocol::simple>(handover, crew);
+    }
+    barrier.wait();
+  }
+}
+
+/// `crew` spans the data warps of the whole grid.
+BRAID_DEVICE void copyLocally(const LocalCopy& copy, Crew crew) {
+  constexpr int kTiles = 8;
+  constexpr uint32_t kRun = kTiles * Wire<Protocol::simple>::kTilePayload;
+  for (uint64_t offset = uint64_t{kRun} * crew.warp; offset < copy.bytes; offset += uint64_t{kRun} * crew.warps) {
+    auto* from = const_cast<std::byte*>(copy.from) + offset;
+    std::byte* to = copy.to + offset;
+    const auto bytes = static_cast<int>(bytesBefore(copy.bytes, offset, kRun));
+    if (isTidy<sizeof(Pack)>(from, bytes) && isTidy<sizeof(Pack)>(to, 0)) {
+      using Piece = UserPiece<Protocol::simple, false>;
+      std::array<Pack, kTiles> packs;
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) packs[tile] = Piece{from, bytes}.load(tile);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) Piece{to, bytes}.store(tile, packs[tile]);
+    } else {
+      using Piece = UserPiece<Protocol::simple, true>;
+#pragma unroll 1
+      for (int tile = 0; tile < kTiles; ++tile) Piece{to, bytes}.store(tile, Piece{from, bytes}.load(tile));
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kBlockThreads, 1) runTransfers(const __grid_constant__ TransferArguments arguments) {
+  __shared__ alignas(16) std::byte raw[kTeams][sizeof(Handover)];  // Shared memory can have no constructor.
+  const int half = warpIndex() / kTeamWarps;
+  const int role = warpIndex() % kTeamWarps;
+  auto& handover = *reinterpret_cast<Handover*>(raw[half]);
+  const Barrier barrier{1 + half, kTeamWarps * kWarp};
+  const auto teams = static_cast<int>(kTeams * gridDim.x);
+  const auto team = static_cast<int>(half * gridDim.x + blockIdx.x);
+  const List list(arguments);
+
+  awaitPreviousKernel();
+  constexpr int kMovers = kTeamWarps - 1;
+  if (role == kMovers) {
+    control(Strand(arguments, team + laneIndex() * teams), handover, barrier);
+  } else {
+    // Counted from the last team, which is the least likely to have a strand waiting.
+    const Crew grid{(teams - 1 - team) * kMovers + role, teams * kMovers};
+    for (uint32_t i = 0; i < arguments.copies; ++i) copyLocally(list.copies[i], grid);
+    move(handover, {role, kMovers}, barrier);
+  }
+  __syncthreads();
+  for (uint32_t i = threadIdx.x; i < arguments.counters; i += blockDim.x) retire(*list.counters[i]);
+}
+
+__global__ void stash(const __grid_constant__ StashArguments arguments) {
+  const auto* from = reinterpret_cast<const uint4*>(arguments.bytes.data());
+  awaitPreviousKernel();
+  for (unsigned i = threadIdx.x; i < sizeof arguments.bytes / sizeof(uint4); i += blockDim.x) {
+    reinterpret_cast<uint4*>(arguments.to)[i] = from[i];
+  }
+}
+
+}  // namespace
+
+const void* transferKernel() { return reinterpret_cast<const void*>(runTransfers); }
+const void* stashKernel() { return reinterpret_cast<const void*>(stash); }
+
+}  // namespace braid::gpu

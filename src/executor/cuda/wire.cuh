@@ -1,0 +1,93 @@
+// How a warp fills and reads a slot under each protocol. A slot is a row of tiles of 512 bytes; each thread of a warp
+// has 16 bytes of a tile, its line, and the payload in that line is its pack.
+#pragma once
+
+#include "executor/cuda/sentinel.cuh"
+
+namespace braid::gpu {
+
+/// Under LL only x and y hold payload.
+using Pack = uint4;
+
+/// A link's slot in the current step, and the piece of a user's buffer that goes with it, if any.
+struct alignas(16) End {
+  std::byte* slot;
+  uint64_t sequence;
+  std::byte* user;
+  uint32_t bytes;
+};
+
+template <Protocol kProtocol>
+struct Wire {
+  static constexpr bool kFlagged = kProtocol != Protocol::simple;
+  static constexpr int kPackBytes = kProtocol == Protocol::ll ? 8 : 16;
+  static constexpr int kTilePayload = gpuFormat(kProtocol).payload;
+  static constexpr int kTileBytes = gpuFormat(kProtocol).wire;
+
+  /// Under LL128 eight threads store 128 bytes as one, and the last of them stores the flag.
+  static BRAID_DEVICE bool holdsFlag() { return kProtocol == Protocol::ll128 && laneIndex() % 8 == 7; }
+
+  /// Where the thread's pack lies in the payload.
+  static BRAID_DEVICE int packOffset(int tile) {
+    const int lane = laneIndex();
+    return tile * kTilePayload + (kProtocol == Protocol::ll128 ? lane - lane / 8 : lane) * kPackBytes;
+  }
+
+  static BRAID_DEVICE bool hasPack(int tile, int bytes) { return packOffset(tile) < bytes && !holdsFlag(); }
+
+  static BRAID_DEVICE bool hasLine(int tile, int bytes) {
+    if constexpr (kProtocol == Protocol::ll128) return tile * kTilePayload + laneIndex() / 8 * (7 * kPackBytes) < bytes;
+    return packOffset(tile) < bytes;
+  }
+
+  static BRAID_DEVICE uint4* lineAt(std::byte* slot, int tile) {
+    return reinterpret_cast<uint4*>(slot + tile * kTileBytes) + laneIndex();
+  }
+
+  /// The warp must be converged, so that the eight threads of an LL128 line make one access.
+  static BRAID_DEVICE void store(const End& end, int tile, Pack pack) {
+    if constexpr (!kFlagged) {
+      __stcg(lineAt(end.slot, tile), pack);
+      return;
+    }
+    uint64_t low = llWord(pack.x, end.sequence);
+    uint64_t high = llWord(pack.y, end.sequence);
+    if constexpr (kProtocol == Protocol::ll128) {
+      low = (uint64_t{pack.y} << 32) | pack.x;
+      high = holdsFlag() ? ll128Flag(end.sequence) : (uint64_t{pack.w} << 32) | pack.z;
+    }
+    // libcu++ has no atomic access to a pair of words.
+    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(lineAt(end.slot, tile)), "l"(low), "l"(high));
+  }
+
+  static BRAID_DEVICE uint4 load(std::byte* slot, int tile) {
+    if constexpr (!kFlagged) return __ldcg(lineAt(slot, tile));
+    uint64_t low;
+    uint64_t high;
+    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(lineAt(slot, tile)));
+    return {uint32_t(low), uint32_t(low >> 32), uint32_t(high), uint32_t(high >> 32)};
+  }
+
+  /// A tile has arrived once this holds in every thread that has a line.
+  static BRAID_DEVICE bool isFull(uint4 line, uint64_t sequence) {
+    if constexpr (kProtocol == Protocol::ll) return line.y == llFlag(sequence) && line.w == llFlag(sequence);
+    return !holdsFlag() || ((uint64_t{line.w} << 32) | line.z) == ll128Flag(sequence);
+  }
+
+  static BRAID_DEVICE Pack packIn(uint4 line) { return kProtocol == Protocol::ll ? Pack{line.x, line.z, 0, 0} : line; }
+
+  /// Repeats `look`, which loads lines and says whether all are full, until they are or the rank stops.
+  template <class Look>
+  static BRAID_DEVICE bool await(Sentinel& sentinel, Look look) {
+    if constexpr (!kFlagged) {
+      look();
+    } else {
+      for (Pacer pacer; !__all_sync(kAllLanes, look());) {
+        if (__any_sync(kAllLanes, sentinel.givesUp(pacer))) return false;
+      }
+    }
+    return true;
+  }
+};
+
+}  // namespace braid::gpu

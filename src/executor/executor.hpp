@@ -1,0 +1,84 @@
+// An executor runs one rank's tasks. A device says what a rank is, how it can reach others, and makes its executor.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "base/settings.hpp"
+#include "protocol/status.hpp"
+#include "transport/link_table.hpp"
+#include "transport/transport.hpp"
+
+namespace braid {
+
+class Executor;
+
+/// One communicator's part of a group.
+struct Batch {
+  Executor* executor = nullptr;
+  Schedule schedule;
+  std::vector<cudaStream_t> streams;
+  bool gaveUp = false;  ///< Set if a wait ended on an abort or a fault, where the executor can know by its return.
+};
+
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  /// Runs the task, or enqueues it on a GPU. Returns false if it gave up; status() then says why.
+  [[nodiscard]] virtual bool run(const Task& task, cudaStream_t stream) = 0;
+  /// Likewise for batches that are all on this executor's device.
+  virtual void runGroup(std::span<Batch> batches) = 0;
+
+  virtual Status& status() = 0;
+  /// Makes sleeping waits look at status() again. Any thread may call it; it never blocks.
+  virtual void wake() = 0;
+  /// Waits for all that was enqueued.
+  virtual void drain() = 0;
+};
+
+/// What ranks tell each other about their devices.
+struct DeviceFacts {
+  bool isGpu = false;
+  bool sharesMemory = false;  ///< Whether other processes can map its memory.
+  bool usesMps = false;
+  int32_t multiprocessors = 0;
+  std::array<char, 16> uuid{};
+};
+
+/// A rank's finished connections, which its executor takes over.
+struct Connections {
+  Machine machine;
+  Wiring wiring;
+  int rank = 0;
+  uint64_t job = 0;      ///< The same on all ranks of a communicator.
+  bool crowded = false;  ///< Whether the ranks outnumber the cores that they may use.
+  std::vector<std::unique_ptr<Transport>> transports;
+  std::vector<ArenaPair> arenas;
+};
+
+class Device {
+ public:
+  static constexpr int kCpu = -1;
+
+  virtual ~Device() = default;
+
+  /// The CUDA device number, or kCpu.
+  [[nodiscard]] virtual int ordinal() const = 0;
+  [[nodiscard]] virtual DeviceFacts facts() const = 0;
+  [[nodiscard]] virtual Fabric fabricTo(const DeviceFacts& peer) const = 0;
+  /// Best first. `peers` is indexed by rank.
+  [[nodiscard]] virtual std::vector<std::unique_ptr<Transport>> transports(const Settings& settings,
+                                                                           std::vector<DeviceFacts> peers) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<Executor> makeExecutor(Connections connections, const Settings& settings) const = 0;
+};
+
+std::unique_ptr<Device> openCpu();
+
+/// Why this process cannot use a GPU; empty if it can.
+std::string whyNoGpu();
+/// The calling thread's current device.
+int currentGpu();
+std::unique_ptr<Device> openGpu(int ordinal);
+
+}  // namespace braid

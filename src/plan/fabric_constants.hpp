@@ -1,0 +1,58 @@
+// The cost model's constants. Times are in microseconds and bandwidths in GB/s; arrays go LL, LL128, Simple.
+#pragma once
+
+#include "plan/machine.hpp"
+
+namespace braid {
+
+struct FabricConstants {
+  double start;                          ///< Of any call.
+  double shortStart;                     ///< Of a call that is over in one round of flagged lines.
+  PerProtocol<double> hop;               ///< From a rank's store to its peer's next one.
+  PerProtocol<double> step;              ///< What each further step adds to a full pipeline.
+  PerProtocol<double> inflation;         ///< Bytes in a slot for each byte of payload.
+  PerProtocol<double> channelBandwidth;  ///< Of one channel, counting reads and writes.
+  double memoryBandwidth;                ///< Of all ranks together, counting reads and writes; 0 if not shared.
+  double linkBandwidth;                  ///< Of one rank in one direction; 0 if there are no wires.
+  double directPenalty;                  ///< What all-to-all traffic costs beside a ring's.
+  PerProtocol<double> bytesPerChannel;   ///< Traffic that justifies another channel.
+};
+
+/// Fitted to `braid bench` on Sapphire Rapids, with each algorithm and protocol forced in turn.
+constexpr FabricConstants kCpuConstants{.start = 0.15,
+                                        .shortStart = 0.15,
+                                        .hop = {0.3, 0.4, 0.45},
+                                        .step = {0.3, 0.3, 0.3},
+                                        .inflation = {2, 64.0 / 56, 1},
+                                        .channelBandwidth = {2, 6, 12},
+                                        .memoryBandwidth = 0,
+                                        .linkBandwidth = 0,
+                                        .directPenalty = 1,
+                                        .bytesPerChannel = {1e18, 1e18, 1e18}};
+
+/// Fitted in the same way on one H100 under MPS.
+constexpr FabricConstants kSharedGpuConstants{.start = 3.5,
+                                              .shortStart = 1.5,
+                                              .hop = {1.0, 1.1, 2.5},
+                                              .step = {1.0, 1.0, 0.3},
+                                              .inflation = {2, 8.0 / 7, 1},
+                                              .channelBandwidth = {40, 50, 70},
+                                              .memoryBandwidth = 5000,
+                                              .linkBandwidth = 0,
+                                              .directPenalty = 1,
+                                              .bytesPerChannel = {8 * kKiB, 16 * kKiB, 32 * kKiB}};
+
+/// Never measured: the shared GPU's constants, with a wire's latency and bandwidth.
+constexpr FabricConstants overWires(double latency, double bandwidth, double directPenalty) {
+  FabricConstants constants = kSharedGpuConstants;
+  for (double& hop : constants.hop) hop += latency;
+  constants.memoryBandwidth = 0;
+  constants.linkBandwidth = bandwidth;
+  constants.directPenalty = directPenalty;
+  return constants;
+}
+
+/// In the order of Fabric.
+constexpr std::array kFabricConstants{kCpuConstants, kSharedGpuConstants, overWires(0.7, 240, 1), overWires(1.5, 12, 2)};
+
+}  // namespace braid

@@ -1,0 +1,222 @@
+#include "plan/planner.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <tuple>
+
+#include "algorithm/buffers.hpp"
+#include "base/error.hpp"
+
+namespace braid {
+namespace {
+
+/// In a group, a call this large for each of its channels gains nothing from sharing them out.
+constexpr uint64_t kBytesThatFillAChannel = 64 * kKiB;
+
+/// Buckets end at 5, 6, 7 and 8 times each power of two.
+size_t bucketOf(uint64_t bytes) {
+  const uint64_t last = std::max<uint64_t>(bytes, 5) - 1;
+  const size_t octave = std::bit_width(last) - 3;
+  return 4 * octave + (last >> octave) - 4;
+}
+
+uint64_t largestIn(size_t bucket) { return (5 + bucket % 4) << (bucket / 4); }
+
+size_t rowOf(Collective kind) { return std::min(indexOf(kind), kCollectiveCount); }
+
+Reduction reductionFor(const Call& call, Algorithm algorithm, int ranks) {
+  const TypeFacts& type = kTypes[call.signature.type];
+  const Operator op = call.signature.op;
+  Reduction how{.factorBits = call.factorBits, .factor = call.factor, .wantsMax = op == Operator::max,
+                .isSigned = type.isSignedInteger};
+  if (op == Operator::product) how.fold = Fold::product;
+  if (op == Operator::max || op == Operator::min) how.fold = Fold::extremum;
+  if (op != Operator::average || ranks == 1) return how;
+  if (isDirect(algorithm) || !type.isFloat) {
+    how.divisor = ranks;
+    return how;
+  }
+  // Partial sums travel in the element type here, and could overflow it unless they are scaled first.
+  how.factor = Factor::immediate;
+  how.factorBits = withElement(call.signature.dataType(), [&]<class Element>(Element) -> uint64_t {
+    return Element::narrow(static_cast<typename Element::Wide>(1.0 / ranks));
+  });
+  return how;
+}
+
+/// All-to-all, gather and scatter, where there are no direct links.
+void lowerToTransfers(const Call& call, int rank, int ranks, std::vector<Call>& transfers) {
+  const Signature& whole = call.signature;
+  const Blocks blocks = blocksOf(whole.collective, ranks, rank == whole.root);
+  const auto add = [&](Collective direction, int blockCount) {
+    for (int block = 0; block < blockCount; ++block) {
+      Call part{.signature = whole};
+      part.signature.collective = direction;
+      part.signature.root = blockCount == ranks ? block : whole.root;
+      if (direction == Collective::send) part.input = call.input + block * whole.bytes();
+      if (direction == Collective::receive) part.output = call.output + block * whole.bytes();
+      transfers.push_back(part);
+    }
+  };
+  add(Collective::send, blocks.input);
+  add(Collective::receive, blocks.output);
+}
+
+void matchOwnTransfers(const std::vector<Call>& sends, const std::vector<Call>& receives, Schedule& schedule) {
+  if (sends.size() != receives.size()) {
+    fail(ncclInvalidUsage, "a rank's sends to itself need their receives in the same group: it has {} and {}",
+         sends.size(), receives.size());
+  }
+  for (size_t i = 0; i < sends.size(); ++i) {
+    const uint64_t bytes = sends[i].signature.bytes();
+    if (bytes != receives[i].signature.bytes()) {
+      fail(ncclInvalidUsage, "a rank's send to itself has {} bytes and its receive {}", bytes,
+           receives[i].signature.bytes());
+    }
+    if (bytes > 0 && sends[i].input != receives[i].output) {
+      schedule.copies.push_back({sends[i].input, receives[i].output, bytes});
+    }
+  }
+}
+
+}  // namespace
+
+Planner::Planner(const Machine& machine, const Settings& settings, int rank)
+    : machine_(machine), rank_(rank), model_(machine), menu_(makeMenu(machine, settings)) {
+  for (size_t row = 0; row < table_.size(); ++row) {
+    const auto kind = static_cast<Collective>(row);
+    const int limit = isTransfer(kind) ? machine.routes[indexOf(Route::pair)].channels : machine.maxChannels;
+    for (size_t bucket = 0; bucket < kBuckets; ++bucket) table_[row][bucket] = choose(kind, largestIn(bucket), limit);
+  }
+}
+
+Choice Planner::choose(Collective kind, uint64_t bytes, int channelLimit) const {
+  constexpr std::array kTransferAlgorithms{Algorithm::pair};
+  const auto algorithms = isTransfer(kind) ? std::span<const Algorithm>(kTransferAlgorithms)
+                                           : std::span<const Algorithm>(menu_.algorithms[indexOf(kind)]);
+  Choice best;
+  double least = std::numeric_limits<double>::infinity();
+  for (const Algorithm algorithm : algorithms) {
+    for (const Protocol protocol : menu_.protocols[indexOf(isTransfer(kind) ? Collective::allToAll : kind)]) {
+      const Choice choice = model_.withChannels(kind, bytes, {algorithm, protocol}, channelLimit);
+      if (const double time = model_.microseconds(kind, bytes, choice); time < least) {
+        least = time;
+        best = choice;
+      }
+    }
+  }
+  return best;
+}
+
+Task Planner::build(const Call& call, const Choice& choice) const {
+  const Signature& signature = call.signature;
+  Task task{.shape = model_.cut(signature.collective, signature.bytes(), choice),
+            .input = call.input,
+            .output = call.output,
+            .reduction = reductionFor(call, choice.algorithm, machine_.ranks),
+            .signature = signature,
+            .hash = signature.hash(),
+            .protocol = choice.protocol};
+  task.shape.rank = rank_;
+  task.shape.root = signature.root;
+  return task;
+}
+
+Task Planner::plan(const Call& call) const {
+  const size_t bucket = std::min(bucketOf(call.signature.bytes()), kBuckets - 1);
+  return build(call, table_[rowOf(call.signature.collective)][bucket]);
+}
+
+Schedule Planner::schedule(std::span<const Call> calls) const {
+  std::vector<Call> collectives;
+  std::vector<Call> transfers;
+  // Lowered collectives go first on each link, wherever a rank puts them among its own sends.
+  for (const Call& call : calls) {
+    if (isTransfer(call.signature.collective)) continue;
+    if (isOneTask(call.signature)) {
+      collectives.push_back(call);
+    } else {
+      lowerToTransfers(call, rank_, machine_.ranks, transfers);
+    }
+  }
+  std::ranges::copy_if(calls, std::back_inserter(transfers),
+                       [](const Call& call) { return isTransfer(call.signature.collective); });
+  Schedule schedule;
+  planCollectives(std::move(collectives), schedule);
+  planTransfers(transfers, schedule);
+  return schedule;
+}
+
+void Planner::planCollectives(std::vector<Call> calls, Schedule& schedule) const {
+  double total = 0;
+  for (const Call& call : calls) total += static_cast<double>(call.signature.bytes());
+  schedule.collectives.reserve(calls.size());
+  Choice choice;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    Signature& signature = calls[i].signature;
+    signature.place = i;
+    signature.groupSize = calls.size();
+    const uint64_t bytes = signature.bytes();
+    if (calls.size() == 1) {
+      schedule.collectives.push_back(plan(calls[i]));  // A rank may leave a single call out of any group.
+      return;
+    }
+    if (i == 0 || signature.collective != calls[i - 1].signature.collective || bytes != calls[i - 1].signature.bytes()) {
+      const auto fairShare = static_cast<uint64_t>(machine_.maxChannels * static_cast<double>(bytes) / total);
+      const uint64_t limit = std::clamp<uint64_t>(std::max(fairShare, bytes / kBytesThatFillAChannel), 1, machine_.maxChannels);
+      choice = choose(signature.collective, bytes, static_cast<int>(limit));
+    }
+    schedule.collectives.push_back(build(calls[i], choice));
+  }
+  // Tasks that one kernel can run become neighbours, and so share a launch.
+  std::ranges::stable_sort(schedule.collectives, {}, [](const Task& task) {
+    return std::tuple(reduces(task.shape.collective) ? int{task.signature.type} : -1, task.protocol);
+  });
+  int nextChannel = 0;
+  for (Task& task : schedule.collectives) {
+    if (nextChannel + task.shape.channels > machine_.maxChannels) nextChannel = 0;
+    task.firstChannel = static_cast<uint8_t>(nextChannel);
+    nextChannel += task.shape.channels;
+  }
+}
+
+void Planner::planTransfers(std::span<const Call> calls, Schedule& schedule) const {
+  std::vector<Call> ownSends;
+  std::vector<Call> ownReceives;
+  for (const Call& call : calls) {
+    if (call.signature.root != rank_) {
+      schedule.transfers.push_back(plan(call));
+    } else {
+      (call.signature.collective == Collective::send ? ownSends : ownReceives).push_back(call);
+    }
+  }
+  matchOwnTransfers(ownSends, ownReceives, schedule);
+  // Each rank starts with its own neighbour, so that no rank is everyone's target at once.
+  std::ranges::stable_sort(schedule.transfers, {}, [&](const Task& task) {
+    const int ahead = task.shape.root - rank_;
+    const bool sends = task.shape.collective == Collective::send;
+    return std::tuple(!sends, ((sends ? ahead : -ahead) + machine_.ranks) % machine_.ranks);
+  });
+}
+
+double Planner::microseconds(const Task& task) const {
+  const Shape& shape = task.shape;
+  return model_.microseconds(shape.collective, shape.bytes, {shape.algorithm, task.protocol, shape.channels});
+}
+
+std::string Planner::describe(Collective kind) const {
+  if (!isTransfer(kind) && menu_.algorithms[indexOf(kind)].empty()) return "as sends and receives";
+  const auto& row = table_[rowOf(kind)];
+  std::vector<std::string> ranges;
+  for (size_t bucket = 0; bucket < kBuckets; ++bucket) {
+    const Choice& here = row[bucket];
+    const bool isLast = bucket + 1 == kBuckets;
+    if (!isLast && here.algorithm == row[bucket + 1].algorithm && here.protocol == row[bucket + 1].protocol) continue;
+    ranges.push_back(text("{}/{} on up to {} channel{}{}", nameOf(here.algorithm), nameOf(here.protocol), here.channels,
+                          here.channels == 1 ? "" : "s", isLast ? "" : " to " + formatBytes(largestIn(bucket))));
+  }
+  return join(ranges, ", then ");
+}
+
+}  // namespace braid

@@ -1,0 +1,47 @@
+// Turns calls into tasks. A collective's plan depends only on the communicator's collectives in the group, and a
+// send's only on its size, so all ranks reach the same plan without a word.
+#pragma once
+
+#include <span>
+
+#include "plan/cost_model.hpp"
+#include "plan/menu.hpp"
+
+namespace braid {
+
+class Planner {
+ public:
+  Planner(const Machine& machine, const Settings& settings, int rank);
+
+  /// Whether the call runs as one task. The others need schedule().
+  [[nodiscard]] bool isOneTask(const Signature& call) const {
+    return isTransfer(call.collective) ? call.root != rank_ : !menu_.algorithms[indexOf(call.collective)].empty();
+  }
+
+  /// Plans a lone call, by table.
+  [[nodiscard]] Task plan(const Call& call) const;
+  /// Plans a group's calls. Throws if its sends to this rank itself do not match its receives.
+  [[nodiscard]] Schedule schedule(std::span<const Call> calls) const;
+
+  [[nodiscard]] double microseconds(const Task& task) const;
+  /// The table for one collective, as in "to 4 KiB OneShot/LL, then TwoShot/Simple".
+  [[nodiscard]] std::string describe(Collective kind) const;
+
+ private:
+  /// Sizes share a table entry with those less than a quarter octave away.
+  static constexpr size_t kBuckets = size_t{4} * 30;
+
+  [[nodiscard]] Choice choose(Collective kind, uint64_t bytes, int channelLimit) const;
+  [[nodiscard]] Task build(const Call& call, const Choice& choice) const;
+  void planCollectives(std::vector<Call> calls, Schedule& schedule) const;
+  void planTransfers(std::span<const Call> calls, Schedule& schedule) const;
+
+  Machine machine_;
+  int rank_;
+  CostModel model_;
+  Menu menu_;
+  /// The last row serves sends and receives.
+  std::array<std::array<Choice, kBuckets>, kCollectiveCount + 1> table_{};
+};
+
+}  // namespace braid

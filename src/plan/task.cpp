@@ -1,0 +1,19 @@
+#include "plan/task.hpp"
+
+#include "algorithm/buffers.hpp"
+#include "base/text.hpp"
+
+namespace braid {
+
+std::string Signature::toString() const {
+  constexpr std::array kOperators{"sum", "prod", "max", "min", "avg", "premulsum"};
+  std::string described = text("{}(count={}, {}", nameOf(collective), count, kTypes[type].name);
+  if (reduces(collective)) described += text(", {}", kOperators[indexOf(op)]);
+  if (hasRoot(collective)) described += text(", root={}", root);
+  if (isTransfer(collective)) described += text(", peer={}", root);
+  described += ")";
+  if (groupSize > 1) described += text(" as number {} of {} in a group", place + 1, groupSize);
+  return described;
+}
+
+}  // namespace braid

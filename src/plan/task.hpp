@@ -1,0 +1,93 @@
+// A Call is what the user asked for; a Task is that call with its plan, ready for an executor.
+#pragma once
+
+#include <array>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "algorithm/step.hpp"
+#include "base/reduction.hpp"
+
+namespace braid {
+
+constexpr int kMaxChannels = 64;
+
+enum class Protocol : uint8_t { ll, ll128, simple };
+constexpr size_t kProtocolCount = 3;
+
+constexpr std::string_view nameOf(Protocol protocol) {
+  return std::array{"LL", "LL128", "Simple"}[indexOf(protocol)];
+}
+
+/// The first five are numbered as in ncclRedOp_t.
+enum class Operator : uint8_t { sum, product, max, min, average, scaledSum };
+
+/// What all ranks must agree on in a call. Fields that the collective does not take are zero.
+struct Signature {
+  uint64_t count = 0;
+  int32_t root = 0;  ///< The peer, for a send or receive.
+  uint32_t place = 0;
+  uint32_t groupSize = 1;  ///< How many collectives the group has on this communicator.
+  Collective collective = Collective::allReduce;
+  uint8_t type = 0;
+  Operator op = Operator::sum;
+
+  [[nodiscard]] ncclDataType_t dataType() const { return static_cast<ncclDataType_t>(type); }
+  [[nodiscard]] uint64_t bytes() const { return count * kTypes[type].bytes; }
+
+  [[nodiscard]] uint64_t hash() const {
+    const uint64_t kinds = (indexOf(collective) << 16) | (uint64_t{type} << 8) | indexOf(op);
+    return scramble(scramble(scramble(count) ^ ((uint64_t{place} << 32) | groupSize)) ^ ((kinds << 32) | uint32_t(root)));
+  }
+
+  /// As in "AllReduce(count=5120, float32, sum)".
+  [[nodiscard]] std::string toString() const;
+};
+
+struct Call {
+  Signature signature;
+  const std::byte* input = nullptr;
+  std::byte* output = nullptr;
+  Factor factor = Factor::none;  ///< Of a scaled sum.
+  uint64_t factorBits = 0;
+};
+
+struct Task {
+  Shape shape;
+  const std::byte* input = nullptr;
+  std::byte* output = nullptr;
+  Reduction reduction;
+  Signature signature;
+  uint64_t hash = 0;  ///< Of the signature.
+  Protocol protocol = Protocol::simple;
+  uint8_t firstChannel = 0;
+};
+
+/// A send to the rank itself, with its receive.
+struct LocalCopy {
+  const std::byte* from;
+  std::byte* to;
+  uint64_t bytes;
+};
+
+/// The calls of one group on one communicator.
+struct Schedule {
+  std::vector<Task> collectives;  ///< In the order that every rank runs them.
+  std::vector<Task> transfers;    ///< Those with one peer and direction are adjacent, in the order of the calls.
+  std::vector<LocalCopy> copies;
+};
+
+/// How many transfers at the front have the first one's peer and direction.
+inline size_t queueLength(std::span<const Task> transfers) {
+  const Shape& first = transfers.front().shape;
+  size_t length = 1;
+  while (length < transfers.size() && transfers[length].shape.collective == first.collective &&
+         transfers[length].shape.root == first.root) {
+    ++length;
+  }
+  return length;
+}
+
+}  // namespace braid

@@ -1,0 +1,67 @@
+#include "transport/arena_layout.hpp"
+
+namespace braid {
+namespace {
+
+/// A GPU's cache line, and the pair of lines that a CPU fetches together.
+constexpr uint32_t kLine = 128;
+
+}  // namespace
+
+ArenaLayout::ArenaLayout(const Machine& machine) {
+  const bool onCpu = machine.fabric == Fabric::cpu;
+  for (size_t index = 0; index < kRouteCount; ++index) {
+    const auto route = static_cast<Route>(index);
+    const RouteCapacity& capacity = machine.routes[index];
+    const auto wireBytes = [&](Protocol protocol) {
+      const LineFormat format = onCpu ? cpuFormat(protocol) : gpuFormat(protocol);
+      return ceilDiv(capacity.slotPayload[indexOf(protocol)], format.payload) * format.wire;
+    };
+    RouteLayout& layout = routes_[index];
+    Link& pattern = layout.pattern;
+    // On a CPU the first LL words share the header's cache line, so the smallest messages cost one miss.
+    pattern.llOffset = onCpu ? sizeof(uint64_t) : kLine;
+    pattern.ll128Offset = roundUp(pattern.llOffset + wireBytes(Protocol::ll), kLine);
+    pattern.lineStride = roundUp(pattern.ll128Offset + wireBytes(Protocol::ll128), kLine);
+    pattern.bulkStride = roundUp(wireBytes(Protocol::simple), kLine);
+    pattern.slots = static_cast<uint8_t>(capacity.slots);
+
+    const int links = Wiring::portCount(route, machine.ranks) - (portsAreRanks(route) ? 1 : 0);
+    layout.linksPerChannel = links;
+    layout.credits = reserve(kLine, capacity.channels, links, false);
+    layout.lines = reserve(size_t{pattern.lineStride} * pattern.slots, capacity.channels, links,
+                           capacity.storedOnce[indexOf(Protocol::ll)]);
+    layout.bulk = reserve(size_t{pattern.bulkStride} * pattern.slots, capacity.channels, links,
+                          capacity.storedOnce[indexOf(Protocol::simple)]);
+  }
+}
+
+ArenaLayout::Region ArenaLayout::reserve(size_t bytesPerLink, int channels, int linksPerChannel, bool storedOnce) {
+  const Region region{bytes_, bytesPerLink, storedOnce};
+  bytes_ += bytesPerLink * channels * (storedOnce ? 1 : linksPerChannel);
+  return region;
+}
+
+Link ArenaLayout::link(const Terminal& sender, std::byte* senderArena, const Terminal& receiver,
+                       std::byte* receiverArena) const {
+  const RouteLayout& layout = routes_[indexOf(sender.route)];
+  const auto linkIndex = [](const Terminal& end) {
+    return end.port - (portsAreRanks(end.route) && end.port > end.rank ? 1 : 0);
+  };
+  const auto at = [&](const Region& region, std::byte* arena, const Terminal& end) {
+    return arena + region.start + region.bytesPerLink * (end.channel * layout.linksPerChannel + linkIndex(end));
+  };
+  const auto slots = [&](const Region& region) {
+    return region.storedOnce ? senderArena + region.start + region.bytesPerLink * sender.channel
+                             : at(region, receiverArena, receiver);
+  };
+  Link link = layout.pattern;
+  link.credit = reinterpret_cast<uint64_t*>(at(layout.credits, senderArena, sender));
+  link.lines = slots(layout.lines);
+  link.bulk = slots(layout.bulk);
+  link.writesLines = !layout.lines.storedOnce || linkIndex(sender) == 0;
+  link.writesBulk = !layout.bulk.storedOnce || linkIndex(sender) == 0;
+  return link;
+}
+
+}  // namespace braid

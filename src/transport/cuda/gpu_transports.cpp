@@ -1,0 +1,105 @@
+#include "transport/cuda/gpu_transports.hpp"
+
+#include <list>
+#include <optional>
+
+#include "base/shared_memory.hpp"
+#include "transport/cuda/gpu_memory.hpp"
+
+namespace braid::gpu {
+namespace {
+
+class PeerMemoryTransport : public Transport {
+ public:
+  PeerMemoryTransport(const Context& context, std::vector<bool> barred) : context_(context), barred_(std::move(barred)) {}
+
+  [[nodiscard]] std::string_view name() const override { return "peer GPU memory"; }
+  [[nodiscard]] Fabric fabric() const override { return Fabric::sharedGpu; }
+
+  Descriptor create(size_t bytes) override {
+    const SetupScope scope(context_);
+    bytes_ = roundUp(bytes, Allocation::granularity(context_.ordinal));
+    const Allocation allocation(context_.ordinal, bytes_);
+    addresses_ = std::make_unique<AddressRange>(bytes_ * (1 + barred_.size()));
+    addresses_->map(0, allocation, bytes_, context_.ordinal);
+    const Stream stream = makeStream();
+    check(cudaMemsetAsync(arena(), 0, bytes_, stream.get()), "clear the arena");
+    check(cudaStreamSynchronize(stream.get()), "clear the arena");
+    return allocation.share();
+  }
+
+  [[nodiscard]] std::byte* arena() const override { return addresses_->data(); }
+
+  std::byte* attach(int peer, const Descriptor& arena) override {
+    if (barred_[peer]) fail(ncclUnhandledCudaError, "CUDA allows no peer access between their GPUs");
+    const SetupScope scope(context_);
+    return addresses_->map(bytes_ * (1 + peer), Allocation(arena), bytes_, context_.ordinal);
+  }
+
+ private:
+  Context context_;
+  std::vector<bool> barred_;
+  size_t bytes_ = 0;
+  std::unique_ptr<AddressRange> addresses_;
+};
+
+/// Each rank has a mapping of its own even within one process, since CUDA registers an address only once.
+class PinnedMapping {
+ public:
+  PinnedMapping(const Descriptor& file, size_t bytes) : mapping_(file, bytes) {
+    check(cudaHostRegister(mapping_.data(), bytes, cudaHostRegisterMapped), text("pin {} of host memory", formatBytes(bytes)));
+  }
+  PinnedMapping(const PinnedMapping&) = delete;
+  PinnedMapping& operator=(const PinnedMapping&) = delete;
+  ~PinnedMapping() { cudaHostUnregister(mapping_.data()); }
+
+  [[nodiscard]] std::byte* onGpu() const {
+    void* address = nullptr;
+    check(cudaHostGetDevicePointer(&address, mapping_.data(), 0), "map host memory for the GPU");
+    return static_cast<std::byte*>(address);
+  }
+
+ private:
+  Mapping mapping_;
+};
+
+class PinnedHostTransport : public Transport {
+ public:
+  explicit PinnedHostTransport(const Context& context) : context_(context) {}
+
+  [[nodiscard]] std::string_view name() const override { return "shared host memory"; }
+  [[nodiscard]] Fabric fabric() const override { return Fabric::pcie; }
+
+  Descriptor create(size_t bytes) override {
+    bytes_ = roundUp(bytes, static_cast<size_t>(getpagesize()));
+    Descriptor file = createMemoryFile(bytes_);
+    arena_ = pin(file);
+    return file;
+  }
+
+  [[nodiscard]] std::byte* arena() const override { return arena_; }
+  std::byte* attach(int /*peer*/, const Descriptor& arena) override { return pin(arena); }
+
+ private:
+  std::byte* pin(const Descriptor& file) {
+    const SetupScope scope(context_);
+    return mappings_.emplace_back(file, bytes_).onGpu();
+  }
+
+  Context context_;
+  size_t bytes_ = 0;
+  std::byte* arena_ = nullptr;
+  std::list<PinnedMapping> mappings_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> makePeerMemoryTransport(const Context& context, std::vector<bool> barred) {
+  return std::make_unique<PeerMemoryTransport>(context, std::move(barred));
+}
+
+std::unique_ptr<Transport> makePinnedHostTransport(const Context& context) {
+  return std::make_unique<PinnedHostTransport>(context);
+}
+
+}  // namespace braid::gpu

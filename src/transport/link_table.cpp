@@ -1,0 +1,31 @@
+#include "transport/link_table.hpp"
+
+namespace braid {
+
+LinkTable::LinkTable(const Machine& machine, const Wiring& wiring, int rank, std::span<const ArenaPair> arenas,
+                     uint64_t firstSequence)
+    : ranks_(machine.ranks) {
+  const ArenaLayout layout(machine);
+  const auto endAt = [&](const Terminal& near, Direction direction) {
+    const auto far = wiring.farEnd(near, direction);
+    if (!far) return Link{};
+    const ArenaPair& pair = arenas[far->rank];
+    Link link = direction == Direction::out ? layout.link(near, pair.own, *far, pair.peer)
+                                            : layout.link(*far, pair.peer, near, pair.own);
+    link.peer = static_cast<int16_t>(far->rank);
+    link.sequence = link.creditSeen = firstSequence;
+    return link;
+  };
+  for (size_t index = 0; index < kRouteCount; ++index) {
+    const auto route = static_cast<Route>(index);
+    for (int channel = 0; channel < machine.routes[index].channels; ++channel) {
+      for (const Direction direction : {Direction::out, Direction::in}) {
+        for (int port = 0; port < Wiring::portCount(route, ranks_); ++port) {
+          links_[index].push_back(endAt({rank, channel, route, port}, direction));
+        }
+      }
+    }
+  }
+}
+
+}  // namespace braid

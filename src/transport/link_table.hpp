@@ -1,0 +1,34 @@
+// One rank's ends of all its links.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "transport/arena_layout.hpp"
+
+namespace braid {
+
+/// The two arenas through which this rank and one peer talk, as this rank has mapped them.
+struct ArenaPair {
+  std::byte* own = nullptr;
+  std::byte* peer = nullptr;
+};
+
+class LinkTable {
+ public:
+  /// `arenas` is indexed by rank. Every counter starts at `firstSequence`.
+  LinkTable(const Machine& machine, const Wiring& wiring, int rank, std::span<const ArenaPair> arenas,
+            uint64_t firstSequence);
+
+  /// Indexed by port. A port with no link has the peer -1.
+  [[nodiscard]] std::span<Link> ports(Route route, int channel, Direction direction) {
+    const auto count = static_cast<size_t>(Wiring::portCount(route, ranks_));
+    return std::span(links_[indexOf(route)]).subspan((2 * size_t(channel) + indexOf(direction)) * count, count);
+  }
+
+ private:
+  int ranks_;
+  std::array<std::vector<Link>, kRouteCount> links_;
+};
+
+}  // namespace braid

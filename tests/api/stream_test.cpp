@@ -1,0 +1,142 @@
+// What only a GPU has: streams and graphs.
+#include <cuda_runtime_api.h>
+
+#include <list>
+
+#include "support/operation.hpp"
+
+#define ASSERT_CUDA(call) ASSERT_EQ((call), cudaSuccess)
+
+namespace braid::test {
+namespace {
+
+class StreamsGpu : public testing::Test {
+ protected:
+  void SetUp() override { requireDevice(Device::gpu); }
+};
+
+std::shared_ptr<CUstream_st> makeStream() {
+  cudaStream_t stream = nullptr;
+  EXPECT_EQ(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), cudaSuccess);
+  return {stream, cudaStreamDestroy};
+}
+
+std::shared_ptr<CUgraphExec_st> capture(cudaStream_t stream, const std::function<void()>& enqueue) {
+  EXPECT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), cudaSuccess);
+  enqueue();
+  cudaGraph_t graph = nullptr;
+  EXPECT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
+  cudaGraphExec_t replay = nullptr;
+  EXPECT_EQ(cudaGraphInstantiate(&replay, graph), cudaSuccess);
+  cudaGraphDestroy(graph);
+  return {replay, cudaGraphExecDestroy};
+}
+
+std::list<Operation> randomOperations(const Rank& rank, uint64_t seed, int count) {
+  std::mt19937_64 random(seed);
+  std::list<Operation> operations;
+  for (int i = 0; i < count; ++i) operations.emplace_back(rank, Recipe::random(random, rank.size, 4 << 20, false));
+  return operations;
+}
+
+TEST_F(StreamsGpu, ACallReturnsBeforeItsPeersArrive) {
+  runConnected({Device::gpu, 2}, [](Rank& rank, ncclComm_t comm) {
+    const Operation operation(rank, {.count = 1000});
+    if (rank.rank == 1) rank.barrier();
+    ASSERT_OK(operation.enqueue(comm, rank.stream));
+    if (rank.rank == 0) {
+      EXPECT_EQ(cudaStreamQuery(rank.stream), cudaErrorNotReady);
+      rank.barrier();
+    }
+    operation.check();
+  });
+}
+
+TEST_F(StreamsGpu, CallsOnDifferentStreamsStayInOrder) {
+  runConnected({Device::gpu, 3}, [](Rank& rank, ncclComm_t comm) {
+    const auto operations = randomOperations(rank, 1, 30);
+    // The first rank's calls all wait at once, on streams that are destroyed straight away.
+    if (rank.rank != 0) usleep(50'000);
+    int index = 0;
+    for (const Operation& operation : operations) {
+      const auto stream = makeStream();
+      ASSERT_OK(operation.enqueue(comm, ++index % 5 == 0 ? nullptr : stream.get()));
+    }
+    ASSERT_CUDA(cudaDeviceSynchronize());
+    for (const Operation& operation : operations) operation.check();
+  });
+}
+
+TEST_F(StreamsGpu, AGroupWaitsForAllItsStreamsAndHoldsThemAll) {
+  runConnected({Device::gpu, 2}, [](Rank& rank, ncclComm_t comm) {
+    const Array<uint8_t> first(rank, 64, 0);
+    const Array<uint8_t> second(rank, 64, 0);
+    const auto other = makeStream();
+    ASSERT_CUDA(cudaLaunchHostFunc(other.get(), [](void*) { usleep(50'000); }, nullptr));
+    ASSERT_CUDA(cudaMemsetAsync(second.data(), 3, 64, other.get()));
+    ncclGroupStart();
+    ncclAllReduce(first.data(), first.data(), 64, ncclUint8, ncclSum, comm, rank.stream);
+    ncclAllReduce(second.data(), second.data(), 64, ncclUint8, ncclSum, comm, other.get());
+    ASSERT_OK(ncclGroupEnd());
+    ASSERT_CUDA(cudaMemcpyAsync(first.data(), second.data(), 64, cudaMemcpyDefault, other.get()));
+    ASSERT_CUDA(cudaStreamSynchronize(other.get()));
+    EXPECT_THAT(first.values(), testing::Each(6));
+  });
+}
+
+TEST_F(StreamsGpu, GraphsReplayAmongEagerCallsAndOutliveTheCommunicator) {
+  runJob({Device::gpu, 3}, [](Rank& rank) {
+    ncclComm_t comm = rank.connect();
+    expectWorking(rank, comm);
+    const auto captured = randomOperations(rank, 2, 16);
+    const auto eager = randomOperations(rank, 3, 4);
+    const auto side = makeStream();
+    const auto replay = capture(side.get(), [&] {
+      int index = 0;
+      for (const Operation& operation : captured) {
+        if (++index == 9) ncclGroupStart();
+        EXPECT_OK(operation.enqueue(comm, side.get()));
+      }
+      EXPECT_OK(ncclGroupEnd());
+    });
+    for (int round = 0; round < 6 && !HasFailure(); ++round) {
+      for (const Operation& operation : captured) operation.reset();
+      for (const Operation& operation : eager) operation.reset();
+      // Nothing but Braid orders the two streams.
+      ASSERT_OK(eager.front().enqueue(comm, rank.stream));
+      ASSERT_CUDA(cudaGraphLaunch(replay.get(), side.get()));
+      for (auto next = ++eager.begin(); next != eager.end(); ++next) ASSERT_OK(next->enqueue(comm, rank.stream));
+      ASSERT_CUDA(cudaDeviceSynchronize());
+      for (const Operation& operation : captured) operation.check();
+      for (const Operation& operation : eager) operation.check();
+    }
+    EXPECT_OK(ncclCommDestroy(comm));
+  });
+}
+
+TEST_F(StreamsGpu, KernelsNumberReplayedCalls) {
+  runConnected({Device::gpu, 2}, [](Rank& rank, ncclComm_t comm) {
+    const Array<float> buffer(rank, 8, 0);
+    const auto call = [&](size_t count) { return ncclAllReduce(buffer.data(), buffer.data(), count, ncclFloat, ncclSum, comm, rank.stream); };
+    const auto replay = capture(rank.stream, [&] { EXPECT_OK(call(8)); });
+    for (int i = 0; i < 37; ++i) ASSERT_CUDA(cudaGraphLaunch(replay.get(), rank.stream));
+    EXPECT_ERROR(rank.outcome(call(1 + rank.rank), comm), ncclInvalidUsage, "call 38 differs");
+  });
+}
+
+TEST_F(StreamsGpu, RanksMayBeThreads) {
+  runConnected({Device::gpu, 3, true}, [](Rank& rank, ncclComm_t comm) {
+    for (uint64_t seed = 0; seed < 4; ++seed) {
+      const auto operations = randomOperations(rank, seed, 6);
+      // An allocation or a copy in one thread could wait for another's kernel, which waits for this thread's.
+      rank.barrier();
+      for (const Operation& operation : operations) ASSERT_OK(operation.enqueue(comm, rank.stream));
+      rank.synchronize();
+      rank.barrier();
+      for (const Operation& operation : operations) operation.check();
+    }
+  });
+}
+
+}  // namespace
+}  // namespace braid::test

@@ -1,0 +1,87 @@
+// Sends, receives and groups.
+#include <numeric>
+
+#include "support/memory.hpp"
+
+namespace braid::test {
+namespace {
+
+using Transfers = OnEachDevice;
+ON_EACH_DEVICE(Transfers);
+
+std::vector<int32_t> countingFrom(int32_t first, size_t count) {
+  std::vector<int32_t> values(count);
+  std::iota(values.begin(), values.end(), first);
+  return values;
+}
+
+TEST_P(Transfers, AGroupProgressesWhateverItsOrder) {
+  runJob({GetParam(), 2}, [](Rank& rank) {
+    constexpr size_t kCount = 5'000'000;  // Far more than a link holds.
+    const std::array comms{rank.connect(), rank.connect()};
+    const Array<int32_t> out(rank, countingFrom(rank.rank, kCount));
+    const Array<int32_t> in(rank, 2 * kCount, -1);
+    const int peer = 1 - rank.rank;
+    ASSERT_OK(ncclGroupStart());
+    // The ranks disagree on which communicator comes first, and both send before they receive.
+    for (const int which : {rank.rank, peer}) ASSERT_OK(ncclSend(out.data(), kCount, ncclInt32, peer, comms[which], rank.stream));
+    ASSERT_OK(ncclGroupStart());
+    for (const int which : {0, 1}) ASSERT_OK(ncclRecv(in.at(which * kCount), kCount, ncclInt32, peer, comms[which], rank.stream));
+    ASSERT_OK(ncclGroupEnd());
+    EXPECT_EQ(in.values()[0], -1) << "the inner end ran the calls";
+    ASSERT_OK(ncclGroupEnd());
+    const auto got = in.values();
+    const auto sent = countingFrom(peer, kCount);
+    EXPECT_TRUE(std::equal(sent.begin(), sent.end(), got.begin()) && std::equal(sent.begin(), sent.end(), &got[kCount]));
+    for (ncclComm_t comm : comms) EXPECT_OK(ncclCommDestroy(comm));
+  });
+}
+
+TEST_P(Transfers, ThousandsInOneGroupKeepTheirOrder) {
+  runConnected({GetParam(), 3}, [](Rank& rank, ncclComm_t comm) {
+    constexpr int kMessages = 700;
+    const auto length = [](int message) { return size_t(message % 100 == 0 ? 70'000 : message % 7 * 13); };
+    size_t total = 0;
+    for (int message = 0; message < kMessages; ++message) total += length(message);
+    const Array<int32_t> out(rank, countingFrom(rank.rank << 24, total));
+    const Array<int32_t> in(rank, rank.size * total, -1);
+    ASSERT_OK(ncclGroupStart());
+    size_t at = 0;
+    for (int message = 0; message < kMessages; at += length(message++)) {
+      for (int peer = 0; peer < rank.size; ++peer) {
+        ASSERT_OK(ncclRecv(in.at(peer * total + at), length(message), ncclInt32, peer, comm, rank.stream));
+        ASSERT_OK(ncclSend(out.at(at), length(message), ncclInt32, peer, comm, rank.stream));
+      }
+    }
+    ASSERT_OK(ncclGroupEnd());
+    const auto got = in.values();
+    for (int peer = 0; peer < rank.size; ++peer) {
+      const auto sent = countingFrom(peer << 24, total);
+      EXPECT_TRUE(std::equal(sent.begin(), sent.end(), &got[peer * total])) << "from rank " << peer;
+    }
+  });
+}
+
+TEST_P(Transfers, LoneSendsPassCollectivesByAndOutliveTheirSender) {
+  runJob({GetParam(), 2}, [](Rank& rank) {
+    ncclComm_t comm = rank.connect();
+    const Array<int32_t> buffer(rank, countingFrom(rank.rank == 0 ? 40 : 0, 100));
+    if (rank.rank == 0) {
+      ASSERT_OK(ncclSend(buffer.data(), 100, ncclInt32, 1, comm, rank.stream));
+      expectWorking(rank, comm);
+      EXPECT_OK(ncclCommDestroy(comm));
+      rank.barrier();
+      return;
+    }
+    expectWorking(rank, comm);
+    rank.barrier();
+    usleep(100'000);
+    // Only bytes are compared, as in NCCL.
+    ASSERT_OK(rank.outcome(ncclRecv(buffer.data(), 400, ncclUint8, 0, comm, rank.stream), comm));
+    EXPECT_EQ(buffer.values(), countingFrom(40, 100));
+    EXPECT_OK(ncclCommDestroy(comm));
+  });
+}
+
+}  // namespace
+}  // namespace braid::test

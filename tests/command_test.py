@@ -1,0 +1,111 @@
+"""The `braid` command, its MPI twin, and the library as a file."""
+
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+BUILD = Path(os.environ["BRAID_BUILD"])
+LIBRARY = BUILD / "lib/libnccl.so.2"
+COLLECTIVES = "all_reduce,broadcast,reduce,all_gather,reduce_scatter,alltoall,gather,scatter,sendrecv"
+QUICK = ["-b", "64", "-e", "256K", "-f", "64", "--batches", "1"]
+
+
+def run(*command, **environment):
+    words = [str(word) for word in command]
+    return subprocess.run(words, env=os.environ | environment, capture_output=True, text=True, timeout=300, check=False)
+
+
+def bench(*arguments, **environment):
+    return run(BUILD / "bin/braid", "bench", "--device", "cpu", *arguments, **environment)
+
+
+class Bench(unittest.TestCase):
+    def rows(self, result):
+        self.assertEqual(result.returncode, 0, result.stderr)
+        return json.loads(result.stdout)["rows"]
+
+    def test_every_collective_is_checked_and_timed(self):
+        rows = self.rows(bench("-n", 3, "-c", COLLECTIVES, "-d", "bfloat16", "--offset", 1, *QUICK, "--json", "-"))
+        self.assertEqual(len(rows), 27)
+        for row in rows:
+            result = row["results"][0]
+            self.assertEqual(result["wrong"], 0)
+            self.assertAlmostEqual(result["algbw_gbps"], row["bytes"] / result["time_us"] / 1e3)
+        first = rows[0]["results"][0]
+        self.assertAlmostEqual(first["busbw_gbps"], first["algbw_gbps"] * 4 / 3)
+
+    def test_in_place_groups_against_another_library(self):
+        arguments = ["-n", 2, "-c", "all_gather,reduce_scatter", "--in-place", "-m", 3, "--vs", LIBRARY]
+        for row in self.rows(bench(*arguments, *QUICK, "--json", "-")):
+            own, other = row["results"]
+            self.assertAlmostEqual(row["ratio"], other["time_us"] / own["time_us"])
+
+    def test_a_wrong_result_fails_the_run(self):
+        result = bench("-n", 2, "--vs", BUILD / "lib/libfaulty_library.so", *QUICK, "--json", "-")
+        self.assertEqual(result.returncode, 1)
+        self.assertIn("some results were wrong", result.stderr)
+        self.assertEqual([each["wrong"] > 0 for each in json.loads(result.stdout)["rows"][0]["results"]], [False, True])
+
+    def test_json_goes_to_a_new_file_only(self):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / 'a "b".json'
+            self.assertIn("busbw", bench("-n", 2, *QUICK, "--json", path).stdout)
+            written = path.read_text()
+            self.assertEqual(json.loads(written)["ranks"], 2)
+            self.assertIn("exists already", bench("-n", 1, *QUICK, "--json", path).stderr)
+            self.assertEqual(path.read_text(), written)
+
+    def test_bad_input_names_its_cause(self):
+        for arguments, environment, cause in [
+            (["-b", "1M", "-e", "1K"], {}, "--min-bytes is larger"),
+            (["-n", 0], {}, "--ranks"),
+            (["-c", "barrier"], {}, "barrier not in"),
+            (["--vs", __file__], {}, "cannot open"),
+            (["--launch", "graph"], {}, "needs a GPU"),
+            ([], {"NCCL_ALGO": "NVLS"}, "what can: OneShot"),
+        ]:
+            with self.subTest(cause):
+                result = bench(*arguments, **environment)
+                self.assertNotEqual(result.returncode, 0)
+                self.assertIn(cause, result.stderr)
+
+    @unittest.skipUnless(shutil.which("mpirun") and (BUILD / "bin/braid-bench-mpi").exists(), "MPI is not installed")
+    def test_the_mpi_twin_checks_both_libraries(self):
+        result = run(
+            *["mpirun", "-np", 2, BUILD / "bin/braid-bench-mpi", "-c", COLLECTIVES, *QUICK, "--json", "-"],
+            OMPI_ALLOW_RUN_AS_ROOT="1",
+            OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
+            OMPI_MCA_rmaps_base_oversubscribe="1",
+            OMPI_MCA_pml="ob1",
+            OMPI_MCA_btl="self,vader",
+            OMPI_MCA_oob_tcp_if_include="lo",
+        )
+        self.assertEqual([[each["wrong"] for each in row["results"]] for row in self.rows(result)], [[0, 0]] * 27)
+
+
+class Library(unittest.TestCase):
+    def test_it_exports_only_its_api(self):
+        symbols = [line.split()[-1] for line in run("nm", "-D", "--defined-only", LIBRARY).stdout.splitlines()]
+        self.assertIn("ncclAllReduce", symbols)
+        self.assertEqual([name for name in symbols if not name.startswith(("nccl", "pnccl", "braid"))], [])
+
+    def test_it_has_nccls_name_and_needs_only_the_runtimes(self):
+        entries = [line.split() for line in run("objdump", "-p", LIBRARY).stdout.splitlines()]
+        self.assertIn(["SONAME", "libnccl.so.2"], entries)
+        runtimes = ("libc.", "libm.", "libstdc++.", "libgcc_s.", "ld-linux", "libdl.", "librt.", "libpthread.")
+        self.assertEqual([each for each in entries if each[:1] == ["NEEDED"] and not each[1].startswith(runtimes)], [])
+
+    def test_the_manual_lists_every_setting(self):
+        manual = (Path(__file__).parent.parent / "docs/settings.md").read_text()
+        listing = run(BUILD / "bin/braid", "env").stdout.splitlines()
+        names = [line.split("=")[0] for line in listing if not line.startswith(" ")]
+        self.assertIn("NCCL_ALGO", names)
+        self.assertEqual([name for name in names if f"`{name}`" not in manual], [])
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,105 @@
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "algorithm/wiring.hpp"
+#include "base/error.hpp"
+#include "plan/planner.hpp"
+#include "transport/slot_sizes.hpp"
+
+namespace braid {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+Machine gpuMachine(int ranks, Fabric fabric = Fabric::sharedGpu) {
+  return {.fabric = fabric, .ranks = ranks, .maxChannels = 16, .routes = gpuRoutes(ranks, 16)};
+}
+
+Call callOf(Collective kind, uint64_t bytes, int root = 0) {
+  return {.signature = {.count = bytes, .root = root, .collective = kind, .type = ncclUint8}};
+}
+
+std::vector<Algorithm> allowed(const std::string& list, Collective kind) {
+  return makeMenu(gpuMachine(4), {.algorithms = list}).algorithms[indexOf(kind)];
+}
+
+TEST(Menu, ReadsNcclsSyntax) {
+  EXPECT_THAT(allowed(" tree , RING", Collective::allReduce), ElementsAre(Algorithm::ring, Algorithm::tree));
+  EXPECT_THAT(allowed("^oneshot,Ring", Collective::allReduce), ElementsAre(Algorithm::twoShot, Algorithm::tree));
+  EXPECT_EQ(allowed("^NVLS", Collective::allReduce).size(), 4);
+  EXPECT_THAT(allowed("ring,collnetdirect;allreduce:tree", Collective::allReduce), ElementsAre(Algorithm::tree));
+  EXPECT_THAT(allowed("ring,collnetdirect;allreduce:tree", Collective::broadcast), ElementsAre(Algorithm::ring));
+  EXPECT_THAT(allowed("Tree", Collective::allGather), ElementsAre(Algorithm::oneShot, Algorithm::ring));
+}
+
+TEST(Menu, RefusesWhatCannotRun) {
+  const auto refuses = [](const Machine& machine, const Settings& settings, const std::string& cause) {
+    EXPECT_THAT([&] { makeMenu(machine, settings); }, ThrowsMessage<Error>(HasSubstr(cause)));
+  };
+  refuses(gpuMachine(4), {.algorithms = "Rnig"}, "NCCL_ALGO=Rnig: 'Rnig' is none of OneShot, TwoShot, Ring, Tree");
+  refuses(gpuMachine(4), {.algorithms = "allgather:tree"}, "can run AllGather here; what can: OneShot, Ring");
+  refuses(gpuMachine(4), {.algorithms = "everything:ring"}, "'everything' is none of AllReduce");
+  refuses(gpuMachine(17), {.algorithms = "OneShot"}, "what can: Ring, Tree");
+  refuses(gpuMachine(4), {.algorithms = "Ring", .deterministic = true}, "what can: OneShot, TwoShot");
+  refuses(gpuMachine(17), {.deterministic = true}, "BRAID_DETERMINISTIC=1 needs the direct algorithms");
+  refuses(gpuMachine(4, Fabric::pcie), {.protocols = "LL128"}, "what can: LL, Simple");
+  refuses(gpuMachine(4), {.protocols = "^LL,LL128,Simple"}, "NCCL_PROTO=^LL,LL128,Simple leaves nothing");
+}
+
+TEST(Planner, ChoosesBySizeAndFabric) {
+  const auto choice = [](const Machine& machine, uint64_t bytes) {
+    const Task task = Planner(machine, {}, 0).plan(callOf(Collective::allReduce, bytes));
+    return std::pair(task.shape.algorithm, task.protocol);
+  };
+  EXPECT_EQ(choice(gpuMachine(8), 16), std::pair(Algorithm::oneShot, Protocol::ll));
+  EXPECT_EQ(choice(gpuMachine(8), 256 * kMiB), std::pair(Algorithm::twoShot, Protocol::simple));
+  EXPECT_EQ(choice(gpuMachine(8, Fabric::pcie), 256 * kMiB), std::pair(Algorithm::ring, Protocol::simple));
+  EXPECT_EQ(choice(gpuMachine(64, Fabric::nvlink), 16).first, Algorithm::tree);
+}
+
+TEST(Planner, EveryCutCoversItsBlockWithinTheSlots) {
+  std::mt19937_64 random(1);
+  for (const int ranks : {1, 2, 3, 8, 16}) {
+    Machine machine = gpuMachine(ranks);
+    machine.minChannels = 3;
+    const Planner planner(machine, {}, 0);
+    for (int i = 0; i < 2000; ++i) {
+      const auto kind = static_cast<Collective>(random() % kCollectiveCount);
+      const uint64_t bytes = 1 + (random() >> (24 + random() % 40));
+      const Task task = planner.plan(callOf(kind, bytes));
+      const Shape& shape = task.shape;
+      const uint64_t round = uint64_t{shape.chunk} * shape.channels * partsPerRound(shape.algorithm, kind, ranks);
+      ASSERT_TRUE(round * shape.rounds >= bytes && round * (shape.rounds - 1) < bytes) << bytes;
+      ASSERT_TRUE(shape.chunk % 16 == 0 && shape.channels >= 3 && shape.channels <= 16) << bytes;
+      const Step step = stepAt(shape, Wiring(ranks).seat(0, 0), {});
+      for (const Ports& ports : {step.spread.ports, step.combine.to}) {
+        ASSERT_TRUE(ports.count == 0 || shape.chunk <= machine.routes[indexOf(ports.route)].slotPayload[indexOf(task.protocol)]);
+      }
+    }
+  }
+}
+
+TEST(Planner, SpreadsAGroupOverTheChannels) {
+  const Schedule schedule = Planner(gpuMachine(4), {}, 1).schedule(std::vector(32, callOf(Collective::allGather, 4096)));
+  std::vector<int> load(16);
+  for (const Task& task : schedule.collectives) {
+    for (int channel = 0; channel < task.shape.channels; ++channel) ++load.at(task.firstChannel + channel);
+  }
+  EXPECT_THAT(load, testing::Each(2));
+}
+
+TEST(Planner, NoRankIsEveryonesFirstTarget) {
+  std::vector<Call> calls(4);
+  for (int peer = 0; peer < 4; ++peer) calls[peer] = callOf(Collective::send, 8, peer);
+  for (int rank = 0; rank < 4; ++rank) {
+    std::vector<Call> own = calls;
+    own.erase(own.begin() + rank);
+    EXPECT_EQ(Planner(gpuMachine(4), {}, rank).schedule(own).transfers.front().shape.root, (rank + 1) % 4);
+  }
+}
+
+}  // namespace
+}  // namespace braid
