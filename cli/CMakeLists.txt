@@ -2,6 +2,9 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(MPI COMPONENTS C QUIET)
 
+# Parsing and printing need no speed, and their libraries are slow to optimise.
+set_source_files_properties(main.cpp bench/options.cpp bench/report.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
 # The benchmark opens Braid as it opens any other libnccl, so that neither library's symbols can bind to the other's.
 add_library(braid_bench STATIC
   bench/host_workspace.cpp

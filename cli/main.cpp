@@ -14,7 +14,8 @@ void printSettings() {
   for (const braid::SettingRow& row : braid::settingRows()) {
     const char* value = std::getenv(row.name);
     std::puts(braid::text("{}{}{}\n    {} ({}; default: {})", row.name, value != nullptr ? "=" : "",
-                          value != nullptr ? value : "", row.help, row.type, row.fallback.empty() ? "unset" : row.fallback)
+                          value != nullptr ? value : "", row.help, row.type,
+                          row.fallback.empty() ? "unset" : row.fallback)
                   .c_str());
   }
 }
@@ -27,7 +28,9 @@ int run(int argc, char** argv) {
   braid::bench::Options options;
   braid::bench::LocalOptions local;
   CLI::App* bench = app.add_subcommand("bench", "Start ranks on this host, sweep sizes, and check every result");
-  bench->add_option("-n,--ranks", local.ranks, "How many processes")->check(CLI::Range(1, braid::kMaxRanks))->capture_default_str();
+  bench->add_option("-n,--ranks", local.ranks, "How many processes")
+      ->check(CLI::Range(1, braid::kMaxRanks))
+      ->capture_default_str();
   bench->add_option("--device", local.device, "Where the buffers live; the default follows BRAID_DEVICE")
       ->check(CLI::IsMember({"auto", "cpu", "gpu"}));
   bench->add_option("--vs", local.rival, "Another libnccl.so.2 to run on the same work")->check(CLI::ExistingFile);

@@ -40,17 +40,22 @@ typedef struct {
   char internal[NCCL_UNIQUE_ID_BYTES];
 } ncclUniqueId;
 
-typedef BRAID_ENUM{ncclSuccess = 0, ncclUnhandledCudaError = 1, ncclSystemError = 2, ncclInternalError = 3,
-                   ncclInvalidArgument = 4, ncclInvalidUsage = 5, ncclRemoteError = 6, ncclInProgress = 7,
-                   ncclNumResults = 8} ncclResult_t;
+typedef BRAID_ENUM{ncclSuccess = 0,       ncclUnhandledCudaError = 1, ncclSystemError = 2,
+                   ncclInternalError = 3, ncclInvalidArgument = 4,    ncclInvalidUsage = 5,
+                   ncclRemoteError = 6,   ncclInProgress = 7,         ncclNumResults = 8} ncclResult_t;
 
-typedef BRAID_ENUM{ncclSum = 0, ncclProd = 1, ncclMax = 2, ncclMin = 3, ncclAvg = 4, ncclNumOps = 5,
+typedef BRAID_ENUM{ncclSum = 0,
+                   ncclProd = 1,
+                   ncclMax = 2,
+                   ncclMin = 3,
+                   ncclAvg = 4,
+                   ncclNumOps = 5,
                    ncclMaxRedOp = 0x7fffffff} ncclRedOp_t;
 
-typedef BRAID_ENUM{ncclInt8 = 0, ncclChar = 0, ncclUint8 = 1, ncclInt32 = 2, ncclInt = 2, ncclUint32 = 3, ncclInt64 = 4,
-                   ncclUint64 = 5, ncclFloat16 = 6, ncclHalf = 6, ncclFloat32 = 7, ncclFloat = 7, ncclFloat64 = 8,
-                   ncclDouble = 8, ncclBfloat16 = 9, ncclFloat8e4m3 = 10, ncclFloat8e5m2 = 11,
-                   ncclNumTypes = 12} ncclDataType_t;
+typedef BRAID_ENUM{ncclInt8 = 0,        ncclChar = 0,        ncclUint8 = 1,    ncclInt32 = 2,   ncclInt = 2,
+                   ncclUint32 = 3,      ncclInt64 = 4,       ncclUint64 = 5,   ncclFloat16 = 6, ncclHalf = 6,
+                   ncclFloat32 = 7,     ncclFloat = 7,       ncclFloat64 = 8,  ncclDouble = 8,  ncclBfloat16 = 9,
+                   ncclFloat8e4m3 = 10, ncclFloat8e5m2 = 11, ncclNumTypes = 12} ncclDataType_t;
 
 /* The library */
 
@@ -85,7 +90,8 @@ ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count, n
                            ncclComm_t comm, cudaStream_t stream);
 ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, int root,
                            ncclComm_t comm, cudaStream_t stream);
-ncclResult_t ncclBcast(void* buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclBcast(void* buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm,
+                       cudaStream_t stream);
 ncclResult_t ncclReduce(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                         int root, ncclComm_t comm, cudaStream_t stream);
 ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount, ncclDataType_t datatype,

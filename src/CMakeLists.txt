@@ -47,16 +47,18 @@ target_link_options(nccl PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_
 
 if(BRAID_HAS_CUDA)
   target_sources(nccl PRIVATE
+    executor/cuda/collective_ll.cu
+    executor/cuda/collective_ll128.cu
+    executor/cuda/collective_simple.cu
     executor/cuda/cuda_executor.cpp
     executor/cuda/gpu.cpp
-    executor/cuda/kernels_float.cu
-    executor/cuda/kernels_float8.cu
-    executor/cuda/kernels_half.cu
-    executor/cuda/kernels_integer.cu
     executor/cuda/launches.cpp
     executor/cuda/resources.cpp
     executor/cuda/runtime.cpp
+    executor/cuda/short_ll.cu
+    executor/cuda/short_ll128.cu
     executor/cuda/stream_order.cpp
+    executor/cuda/tiny_kernel.cu
     executor/cuda/transfer_kernel.cu
     transport/cuda/driver.cpp
     transport/cuda/gpu_memory.cpp
@@ -64,4 +66,9 @@ if(BRAID_HAS_CUDA)
   target_link_libraries(nccl PRIVATE CUDA::cudart_static)
 else()
   target_sources(nccl PRIVATE executor/no_cuda.cpp)
+endif()
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # Vector loops for the remainders would double a long compile, for the last few elements of a call.
+  set_source_files_properties(executor/cpu/vector_code.cpp PROPERTIES COMPILE_OPTIONS --param=vect-epilogues-nomask=0)
 endif()

@@ -12,7 +12,9 @@ class HostWorkspace : public Workspace {
   [[nodiscard]] bool isGpu() const override { return false; }
   [[nodiscard]] cudaStream_t stream() const override { return nullptr; }
 
-  std::byte* allocate(size_t bytes) override { return blocks_.emplace_back(ceilDiv(bytes, sizeof(Line))).front().bytes.data(); }
+  std::byte* allocate(size_t bytes) override {
+    return blocks_.emplace_back(ceilDiv(bytes, sizeof(Line))).front().bytes.data();
+  }
   void copy(std::byte* to, const std::byte* from, size_t bytes) override { std::memcpy(to, from, bytes); }
   void synchronize() override {}  // A CPU call has ended when it returns.
   std::function<void()> record(const std::function<void()>& enqueue) override { return enqueue; }

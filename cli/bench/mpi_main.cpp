@@ -1,11 +1,10 @@
 // `braid bench` against MPI, on host memory. Start it with mpirun.
 #include <mpi.h>
 
-#include <CLI/CLI.hpp>
-
 #include <climits>
 #include <cstdio>
 #include <cstring>
+#include <map>
 
 #include "base/element.hpp"
 #include "base/error.hpp"
@@ -88,7 +87,8 @@ class MpiLibrary : public Library {
         MPI_Allgather(input, count, type_, work.output, count, type_, all);
         break;
       case Collective::reduceScatter:
-        if (inPlace_) fail(ncclInvalidArgument, "MPI's in-place reduce_scatter leaves its result elsewhere than NCCL's");
+        if (inPlace_)
+          fail(ncclInvalidArgument, "MPI's in-place reduce_scatter leaves its result elsewhere than NCCL's");
         MPI_Reduce_scatter_block(input, work.output, count, type_, MPI_SUM, all);
         break;
       case Collective::allToAll:
@@ -98,11 +98,12 @@ class MpiLibrary : public Library {
         MPI_Gather(inputAtRoot, count, type_, work.output, count, type_, 0, all);
         break;
       case Collective::scatter:
-        MPI_Scatter(work.input, count, type_, inPlace_ && rank_ == 0 ? MPI_IN_PLACE : work.output, count, type_, 0, all);
+        MPI_Scatter(work.input, count, type_, inPlace_ && rank_ == 0 ? MPI_IN_PLACE : work.output, count, type_, 0,
+                    all);
         break;
       default:
-        MPI_Sendrecv(input, count, type_, (rank_ + 1) % ranks_, 0, work.output, count, type_, (rank_ + ranks_ - 1) % ranks_, 0,
-                     all, MPI_STATUS_IGNORE);
+        MPI_Sendrecv(input, count, type_, (rank_ + 1) % ranks_, 0, work.output, count, type_,
+                     (rank_ + ranks_ - 1) % ranks_, 0, all, MPI_STATUS_IGNORE);
     }
   }
 
@@ -113,10 +114,9 @@ class MpiLibrary : public Library {
 };
 
 int run(int argc, char** argv) {
-  CLI::App app("Braid against MPI on host memory; start it with mpirun", "braid-bench-mpi");
   Options options;
-  addOptions(app, options);
-  CLI11_PARSE(app, argc, argv);
+  if (const auto status = parseAlone("Braid against MPI on host memory; start it with mpirun", argc, argv, options))
+    return *status;
   checkOptions(options);
 
   MpiTeam team;

@@ -94,7 +94,8 @@ class NcclLibrary : public Library {
   ncclComm_t comm_ = nullptr;
 
   // NOLINTNEXTLINE(bugprone-macro-parentheses)
-#define BRAID_BIND(member, symbol, isRequired) decltype(&symbol) member = reinterpret_cast<decltype(&symbol)>(find(#symbol, isRequired))
+#define BRAID_BIND(member, symbol, isRequired) \
+  decltype(&symbol) member = reinterpret_cast<decltype(&symbol)>(find(#symbol, isRequired))
   BRAID_BIND(getVersion_, ncclGetVersion, true);
   BRAID_BIND(errorString_, ncclGetErrorString, true);
   BRAID_BIND(lastError_, ncclGetLastError, true);

@@ -26,7 +26,8 @@ void addWorkOptions(CLI::App& app, Options& options) {
          "-c,--collective",
          [&](const std::vector<std::string>& names) {
            options.collectives.clear();
-           for (const auto& name : names) options.collectives.push_back(valueNamed<Collective>(collectiveNames(), name));
+           for (const auto& name : names)
+             options.collectives.push_back(valueNamed<Collective>(collectiveNames(), name));
          },
          "What to run, as a list with commas; reductions are sums")
       ->delimiter(',')
@@ -36,12 +37,14 @@ void addWorkOptions(CLI::App& app, Options& options) {
   std::vector<std::string> types(kTypes.size());
   std::ranges::transform(kTypes, types.begin(), [](const TypeFacts& type) { return std::string(type.name); });
   app.add_option_function<std::string>(
-         "-d,--type", [&options, types](const std::string& name) { options.type = valueNamed<ncclDataType_t>(types, name); },
+         "-d,--type",
+         [&options, types](const std::string& name) { options.type = valueNamed<ncclDataType_t>(types, name); },
          "The element type")
       ->check(CLI::IsMember(types))
       ->default_str("float32");
   app.add_option("-m,--group", options.group, "Calls in each group, on separate buffers")->check(CLI::Range(1, 4096));
-  app.add_option("--offset", options.offset, "Shift rank r's buffers by r + 1 times this many elements")->check(CLI::Range(0, 64));
+  app.add_option("--offset", options.offset, "Shift rank r's buffers by r + 1 times this many elements")
+      ->check(CLI::Range(0, 64));
   app.add_flag("--in-place", options.inPlace, "Use one buffer for input and output");
 }
 
@@ -51,10 +54,17 @@ void addOptions(CLI::App& app, Options& options) {
   addWorkOptions(app, options);
   const CLI::AsSizeValue size(false);
   const CLI::Range sane(uint64_t{1}, uint64_t{1} << 40);
-  app.add_option("-b,--min-bytes", options.minBytes, "The first size, of the larger buffer")->transform(size)->check(sane)->default_str("8");
+  app.add_option("-b,--min-bytes", options.minBytes, "The first size, of the larger buffer")
+      ->transform(size)
+      ->check(sane)
+      ->default_str("8");
   app.add_option("-e,--max-bytes", options.maxBytes, "The last size")->transform(size)->check(sane)->default_str("64M");
-  app.add_option("-f,--factor", options.factor, "From one size to the next")->check(CLI::Range(2, 1 << 20))->capture_default_str();
-  app.add_option("--batches", options.batches, "Timed batches; the median is reported")->check(CLI::Range(1, 1000))->capture_default_str();
+  app.add_option("-f,--factor", options.factor, "From one size to the next")
+      ->check(CLI::Range(2, 1 << 20))
+      ->capture_default_str();
+  app.add_option("--batches", options.batches, "Timed batches; the median is reported")
+      ->check(CLI::Range(1, 1000))
+      ->capture_default_str();
   app.add_option_function<std::string>(
          "--launch",
          [&](const std::string& how) {
@@ -67,15 +77,25 @@ void addOptions(CLI::App& app, Options& options) {
   app.add_option("--json", options.json, "Write the results to this new file, or with - in place of the table");
 }
 
+std::optional<int> parseAlone(const std::string& description, int argc, char** argv, Options& options) {
+  CLI::App app(description, std::filesystem::path(argv[0]).filename());
+  addOptions(app, options);
+  CLI11_PARSE(app, argc, argv);
+  return std::nullopt;
+}
+
 void checkOptions(const Options& options) {
   if (options.minBytes > options.maxBytes) fail(ncclInvalidArgument, "--min-bytes is larger than --max-bytes");
-  if (options.inPlace && std::ranges::count(options.collectives, Collective::send) + std::ranges::count(options.collectives, Collective::allToAll) > 0) {
+  if (options.inPlace && std::ranges::count(options.collectives, Collective::send) +
+                                 std::ranges::count(options.collectives, Collective::allToAll) >
+                             0) {
     fail(ncclInvalidArgument, "sendrecv and alltoall have no in-place form");
   }
   if (options.json.empty() || options.json == "-") return;
   const std::filesystem::path path = std::filesystem::absolute(options.json);
   if (std::filesystem::exists(path)) fail(ncclInvalidArgument, "--json: '{}' exists already", options.json);
-  if (!std::filesystem::is_directory(path.parent_path())) fail(ncclInvalidArgument, "--json: the folder of '{}' does not exist", options.json);
+  if (!std::filesystem::is_directory(path.parent_path()))
+    fail(ncclInvalidArgument, "--json: the folder of '{}' does not exist", options.json);
 }
 
 std::string_view optionName(Collective collective) { return collectiveNames()[indexOf(collective)]; }

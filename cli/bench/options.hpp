@@ -3,6 +3,7 @@
 
 #include <nccl.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,6 +31,8 @@ struct Options {
 };
 
 void addOptions(CLI::App& app, Options& options);
+/// For a program with no other options. Returns its exit status if it is to end here.
+std::optional<int> parseAlone(const std::string& description, int argc, char** argv, Options& options);
 /// Throws if the options contradict each other.
 void checkOptions(const Options& options);
 

@@ -35,7 +35,11 @@ std::vector<std::byte> encodeTwice(ncclDataType_t type, const std::vector<uint64
 }  // namespace
 
 Pattern::Pattern(ncclDataType_t type, int rank, int ranks, Workspace& workspace)
-    : size_(kTypes[type].bytes), rank_(rank), ranks_(ranks), workspace_(workspace), spoiled_(2 * kPeriod * size_, std::byte{0xff}) {
+    : size_(kTypes[type].bytes),
+      rank_(rank),
+      ranks_(ranks),
+      workspace_(workspace),
+      spoiled_(2 * kPeriod * size_, std::byte{0xff}) {
   const uint64_t limit = exactUpTo(type);
   const uint64_t largest = std::max<uint64_t>(limit / ranks, 1);
   std::vector<uint64_t> sums(kPeriod);
@@ -86,7 +90,8 @@ uint64_t Pattern::check(const Work& work, size_t salt) const {
   const size_t phase = salt + (blocksOf(kind, ranks_, true).input > 1 ? rank_ * work.count : 0);
   uint64_t wrong = 0;
   for (int block = 0; block < blocksOf(kind, ranks_, rank_ == 0).output; ++block) {
-    wrong += compare(work.output + block * work.count * size_, work.count, reduces(kind) ? sum_ : inputs_[block], phase);
+    wrong +=
+        compare(work.output + block * work.count * size_, work.count, reduces(kind) ? sum_ : inputs_[block], phase);
   }
   return wrong;
 }

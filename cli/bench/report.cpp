@@ -13,7 +13,8 @@ namespace {
 
 /// The share of the larger buffer that crosses a rank's links, as nccl-tests counts it.
 double busFactor(Collective collective, int ranks) {
-  if (collective == Collective::broadcast || collective == Collective::reduce || collective == Collective::send) return 1;
+  if (collective == Collective::broadcast || collective == Collective::reduce || collective == Collective::send)
+    return 1;
   return (collective == Collective::allReduce ? 2.0 : 1.0) * (ranks - 1) / ranks;
 }
 
@@ -39,8 +40,10 @@ void Report::print(const std::string& line) const {
 void Report::beginSeries(Collective collective, bool fromGraph) {
   seriesStart_ = rows_.size();
   print(text("#\n# {}, {}", optionName(collective), fromGraph ? "replayed from a graph" : "launched one by one"));
-  std::string heads = text("#{:>11} {:>11} {:>11} {:>11} {:>11} {:>6}", "size (B)", "count", "time (us)", "algbw GB/s", "busbw GB/s", "wrong");
-  if (setup_.libraries.size() > 1) heads += text(" {:>14} {:>6} {:>7}", setup_.libraries[1].name + " (us)", "wrong", "ratio");
+  std::string heads = text("#{:>11} {:>11} {:>11} {:>11} {:>11} {:>6}", "size (B)", "count", "time (us)", "algbw GB/s",
+                           "busbw GB/s", "wrong");
+  if (setup_.libraries.size() > 1)
+    heads += text(" {:>14} {:>6} {:>7}", setup_.libraries[1].name + " (us)", "wrong", "ratio");
   print(heads);
 }
 
@@ -54,7 +57,8 @@ void Report::add(Row row) {
   const Bandwidths rates = bandwidths(row, own);
   std::string line = text("{:>12} {:>11} {:>11.2f} {:>11.2f} {:>11.2f} {:>6}", row.bytes, row.count, own.microseconds,
                           rates.algorithm, rates.bus, own.wrong);
-  if (row.outcomes.size() > 1) line += text(" {:>14.2f} {:>6} {:>7.2f}", row.outcomes[1].microseconds, row.outcomes[1].wrong, ratio(row));
+  if (row.outcomes.size() > 1)
+    line += text(" {:>14.2f} {:>6} {:>7.2f}", row.outcomes[1].microseconds, row.outcomes[1].wrong, ratio(row));
   print(line);
   rows_.push_back(std::move(row));
 }
@@ -76,14 +80,19 @@ std::string Report::json() const {
   Json all{{"ranks", setup_.ranks},        {"device", setup_.device}, {"type", kTypes[options_.type].name},
            {"in_place", options_.inPlace}, {"group", options_.group}, {"libraries", Json::array()},
            {"rows", Json::array()}};
-  for (const auto& library : setup_.libraries) all["libraries"].push_back({{"name", library.name}, {"version", library.version}});
+  for (const auto& library : setup_.libraries)
+    all["libraries"].push_back({{"name", library.name}, {"version", library.version}});
   for (const Row& row : rows_) {
-    Json entry{{"collective", optionName(row.collective)}, {"launch", row.fromGraph ? "graph" : "eager"},
-               {"bytes", row.bytes}, {"count", row.count}};
+    Json entry{{"collective", optionName(row.collective)},
+               {"launch", row.fromGraph ? "graph" : "eager"},
+               {"bytes", row.bytes},
+               {"count", row.count}};
     for (const Outcome& outcome : row.outcomes) {
       const Bandwidths rates = bandwidths(row, outcome);
-      entry["results"].push_back({{"time_us", outcome.microseconds}, {"algbw_gbps", rates.algorithm},
-                                  {"busbw_gbps", rates.bus}, {"wrong", outcome.wrong}});
+      entry["results"].push_back({{"time_us", outcome.microseconds},
+                                  {"algbw_gbps", rates.algorithm},
+                                  {"busbw_gbps", rates.bus},
+                                  {"wrong", outcome.wrong}});
     }
     if (row.outcomes.size() > 1) entry["ratio"] = ratio(row);
     all["rows"].push_back(std::move(entry));

@@ -61,7 +61,8 @@ class Sweep {
     const size_t ownBlock = options_.inPlace ? team_.rank() * count * size_ : 0;
     calls_.clear();
     for (int i = 0; i < options_.group; ++i) {
-      calls_.push_back({collective, options_.type, count, input_ + i * stride + (blocks.output > blocks.input ? ownBlock : 0),
+      calls_.push_back({collective, options_.type, count,
+                        input_ + i * stride + (blocks.output > blocks.input ? ownBlock : 0),
                         output_ + i * stride + (blocks.input > blocks.output ? ownBlock : 0)});
     }
   }

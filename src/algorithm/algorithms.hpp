@@ -14,9 +14,7 @@ namespace braid {
 constexpr size_t kAlgorithmCount = indexOf(Algorithm::pair) + 1;
 constexpr int kMaxLanes = 2;
 
-#ifdef __NVCC__
-#pragma nv_exec_check_disable  // Host callers pass host-only visitors.
-#endif
+BRAID_ANY_VISITOR
 template <class Visitor>
 BRAID_PORTABLE auto withAlgorithm(Algorithm algorithm, Visitor&& visit) {
   switch (algorithm) {

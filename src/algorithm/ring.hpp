@@ -18,7 +18,9 @@ struct Ring {
     return reduces(kind) || kind == Collective::broadcast || kind == Collective::allGather;
   }
   static constexpr int parts(Collective kind, int ranks) { return kind == Collective::allReduce ? ranks : 1; }
-  static constexpr int hops(Collective kind, int ranks) { return (kind == Collective::allReduce ? 2 : 1) * (ranks - 1); }
+  static constexpr int hops(Collective kind, int ranks) {
+    return (kind == Collective::allReduce ? 2 : 1) * (ranks - 1);
+  }
 
   static BRAID_PORTABLE uint64_t steps(const Shape& shape) {
     return roundUp<uint64_t>(shape.rounds, shape.lag) * turns(shape);

@@ -32,8 +32,9 @@ struct Tree {
 
     if (!seat.hasParent) {
       if (at.lane != kUpLane) return {};
-      return {.combine = {
-                  .from = children, .to = children, .bytes = bytes, .input = offset, .output = offset, .finishes = true}};
+      return {
+          .combine = {
+              .from = children, .to = children, .bytes = bytes, .input = offset, .output = offset, .finishes = true}};
     }
     if (at.lane == kUpLane) return {.combine = {.from = children, .to = parent, .bytes = bytes, .input = offset}};
     return {.combine = {.from = parent, .to = children, .bytes = bytes, .output = offset}};

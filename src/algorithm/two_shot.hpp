@@ -25,11 +25,14 @@ struct TwoShot : Direct<TwoShot> {
     const Ports mesh = allRanks(Route::mesh, shape);
     const Ports fan = allRanks(Route::fan, shape);
 
-    Step step{
-        .spread = {.ports = mesh, .bytes = shape.chunk, .offset = at, .stride = shape.chunk, .end = shape.bytes},
-        .combine = {.from = mesh, .to = fan, .bytes = chunkBytes(shape, owned), .input = owned, .output = owned,
-                    .finishes = reduces(shape.collective)},
-        .collect = {.ports = fan, .bytes = shape.chunk, .offset = at, .stride = shape.chunk, .end = shape.bytes}};
+    Step step{.spread = {.ports = mesh, .bytes = shape.chunk, .offset = at, .stride = shape.chunk, .end = shape.bytes},
+              .combine = {.from = mesh,
+                          .to = fan,
+                          .bytes = chunkBytes(shape, owned),
+                          .input = owned,
+                          .output = owned,
+                          .finishes = reduces(shape.collective)},
+              .collect = {.ports = fan, .bytes = shape.chunk, .offset = at, .stride = shape.chunk, .end = shape.bytes}};
     if (shape.collective == Collective::broadcast) {
       step.combine.from = isRoot ? Ports{} : onePort(Route::mesh, shape.root);
       if (!isRoot) {

@@ -68,7 +68,8 @@ Memory prepare(const SymbolicCall& call, int rank) {
 
 Symbol expectedOutput(const Shape& shape, uint64_t offset) {
   const Collective kind = shape.collective;
-  const bool takesOwnBlock = kind == Collective::reduceScatter || kind == Collective::scatter || kind == Collective::allToAll;
+  const bool takesOwnBlock =
+      kind == Collective::reduceScatter || kind == Collective::scatter || kind == Collective::allToAll;
   Symbol symbol{.offset = (takesOwnBlock ? shape.rank * shape.bytes : 0) + offset % shape.bytes,
                 .finished = reduces(kind)};
   if (reduces(kind)) {
@@ -148,8 +149,8 @@ class Simulation {
       uint64_t& index = worker.next[worker.lane];
       if (index == stepCount(memory.shape)) continue;
       finished = false;
-      const Step step =
-          options_.stepAt(memory.shape, wiring_.seat(worker.rank, worker.channel), {worker.channel, worker.lane, index});
+      const Step step = options_.stepAt(memory.shape, wiring_.seat(worker.rank, worker.channel),
+                                        {worker.channel, worker.lane, index});
       if (!isReady(worker, step)) continue;
       execute(worker, step);
       ++index;

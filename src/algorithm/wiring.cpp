@@ -14,7 +14,8 @@ std::vector<int32_t> rankOrder(int ranks) {
   return order;
 }
 
-/// The parent in a tree rooted at node 0, where a node's height is its count of trailing zero bits: odd nodes are leaves.
+/// The parent in a tree rooted at node 0, where a node's height is its count of trailing zero bits: odd nodes are
+/// leaves.
 int parentOf(int node, int nodes) {
   const int lowestBit = node & -node;
   const int above = (node - lowestBit) | (lowestBit << 1);

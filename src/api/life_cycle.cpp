@@ -22,7 +22,8 @@ void initRank(ncclComm_t* comm, int ranks, const UniqueId& id, int rank, const P
 
 void initAll(ncclComm_t* comms, int count, const int* devices) {
   required(comms, "comm");
-  if (count < 1 || count > kMaxRanks) fail(ncclInvalidArgument, "ndev is {}; it must be from 1 to {}", count, kMaxRanks);
+  if (count < 1 || count > kMaxRanks)
+    fail(ncclInvalidArgument, "ndev is {}; it must be from 1 to {}", count, kMaxRanks);
   std::fill_n(comms, count, nullptr);
   const UniqueId id = newId();
   group::start();
@@ -57,7 +58,8 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId,
 
 ncclResult_t braidCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank, braidDevice_t device) {
   return guarded(__func__, [&] {
-    if (device != braidDeviceCpu && device != braidDeviceGpu) braid::fail(ncclInvalidArgument, "device is neither CPU nor GPU");
+    if (device != braidDeviceCpu && device != braidDeviceGpu)
+      braid::fail(ncclInvalidArgument, "device is neither CPU nor GPU");
     const auto choice = device == braidDeviceCpu ? braid::DeviceChoice::cpu : braid::DeviceChoice::gpu;
     braid::api::initRank(comm, nranks, UniqueId::unpack(commId), rank, {.choice = choice});
   });

@@ -82,7 +82,8 @@ ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count, n
   return submit(__func__, {Collective::broadcast, sendbuff, recvbuff, count, datatype, ncclSum, root}, comm, stream);
 }
 
-ncclResult_t ncclBcast(void* buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm, cudaStream_t stream) {
+ncclResult_t ncclBcast(void* buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm,
+                       cudaStream_t stream) {
   return submit(__func__, {Collective::broadcast, buff, buff, count, datatype, ncclSum, root}, comm, stream);
 }
 

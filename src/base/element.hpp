@@ -146,8 +146,9 @@ using Float8E4M3 = Float8<3, 0x7e, false>;
 using Float8E5M2 = Float8<2, 0x7b, true>;
 
 /// Calls `visit` with a value of the element type that serves `type`.
+BRAID_ANY_VISITOR
 template <class Visitor>
-decltype(auto) withElement(ncclDataType_t type, Visitor&& visit) {
+BRAID_PORTABLE auto withElement(ncclDataType_t type, Visitor&& visit) {
   switch (type) {
     case ncclInt32:
     case ncclUint32:

@@ -27,7 +27,8 @@ template <class... Args>
 
 /// An error code that came from another process, kept to the codes that every client knows.
 constexpr ncclResult_t errorCode(int32_t received) {
-  return received > ncclSuccess && received <= ncclRemoteError ? static_cast<ncclResult_t>(received) : ncclInternalError;
+  return received > ncclSuccess && received <= ncclRemoteError ? static_cast<ncclResult_t>(received)
+                                                               : ncclInternalError;
 }
 
 /// The system's words for an errno value, with the limit and its mend where a limit is the cause.

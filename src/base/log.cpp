@@ -64,9 +64,9 @@ std::string expandPath(std::string_view pattern) {
 
 Level parseLevel(std::string_view value) {
   using Row = Named<Level>;
-  constexpr std::array kLevels{Row{"NONE", Level::none},    Row{"OFF", Level::none},   Row{"0", Level::none},
+  constexpr std::array kLevels{Row{"NONE", Level::none},       Row{"OFF", Level::none},   Row{"0", Level::none},
                                Row{"VERSION", Level::version}, Row{"ERROR", Level::warn}, Row{"WARN", Level::warn},
-                               Row{"WARNING", Level::warn}, Row{"INFO", Level::info},  Row{"ABORT", Level::info},
+                               Row{"WARNING", Level::warn},    Row{"INFO", Level::info},  Row{"ABORT", Level::info},
                                Row{"TRACE", Level::trace}};
   return lookUp(kLevels, value);
 }
@@ -74,11 +74,16 @@ Level parseLevel(std::string_view value) {
 Subsystems parseSubsystems(std::string_view list) {
   using Row = Named<Subsystems>;
   // NCCL's other subsystems are accepted and select nothing.
-  constexpr std::array kSubsystems{
-      Row{"ALL", ~0U},    Row{"INIT", kInit},     Row{"COLL", kColl},  Row{"P2P", kP2p},     Row{"SHM", kShm},
-      Row{"GRAPH", kGraph}, Row{"TUNING", kTuning}, Row{"ENV", kEnv},    Row{"ALLOC", kAlloc}, Row{"BOOTSTRAP", kBootstrap},
-      Row{"REG", kReg},   Row{"DESTROY", kInit},  Row{"CALL", kColl},  Row{"NET", 0},        Row{"PROXY", 0},
-      Row{"NVLS", 0},     Row{"PROFILE", 0},      Row{"RAS", 0},       Row{"ALLOC_HOST", 0}};
+  constexpr std::array kSubsystems{Row{"ALL", ~0U},        Row{"INIT", kInit},
+                                   Row{"COLL", kColl},     Row{"P2P", kP2p},
+                                   Row{"SHM", kShm},       Row{"GRAPH", kGraph},
+                                   Row{"TUNING", kTuning}, Row{"ENV", kEnv},
+                                   Row{"ALLOC", kAlloc},   Row{"BOOTSTRAP", kBootstrap},
+                                   Row{"REG", kReg},       Row{"DESTROY", kInit},
+                                   Row{"CALL", kColl},     Row{"NET", 0},
+                                   Row{"PROXY", 0},        Row{"NVLS", 0},
+                                   Row{"PROFILE", 0},      Row{"RAS", 0},
+                                   Row{"ALLOC_HOST", 0}};
   const bool inverted = list.starts_with('^');
   Subsystems named = 0;
   for (const auto name : split(list.substr(inverted ? 1 : 0), ',')) named |= lookUp(kSubsystems, name);

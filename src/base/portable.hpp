@@ -11,6 +11,13 @@
 #define BRAID_PORTABLE inline __attribute__((always_inline))
 #endif
 
+/// Lets a portable template take a visitor that exists only on the host, or only on the device.
+#ifdef __NVCC__
+#define BRAID_ANY_VISITOR _Pragma("nv_exec_check_disable")
+#else
+#define BRAID_ANY_VISITOR
+#endif
+
 namespace braid {
 
 constexpr size_t kKiB = 1024;

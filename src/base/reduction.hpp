@@ -14,11 +14,14 @@ enum class Factor : uint8_t { none, immediate, pointer };
 
 struct Reduction {
   uint64_t factorBits = 0;  ///< One element, or the address of one.
-  uint32_t divisor = 1;     ///< Divides the finished sum.
+  uint16_t divisor = 1;     ///< Divides the finished sum.
+  uint8_t type = ncclUint8;
   Fold fold = Fold::sum;
   Factor factor = Factor::none;
   bool wantsMax = false;
   bool isSigned = false;
+
+  [[nodiscard]] BRAID_PORTABLE ncclDataType_t dataType() const { return static_cast<ncclDataType_t>(type); }
 };
 
 template <class Element>
@@ -83,7 +86,7 @@ struct Arithmetic {
     using Order = std::conditional_t<sizeof(Wide) == 4, int32_t, int64_t>;
     const auto order = [flip = wantsMax ? Order{-1} : Order{0}](Wide value) {
       const auto bits = std::bit_cast<Order>(value);
-      constexpr auto kLast = static_cast<Order>(kOneNan<std::make_unsigned_t<Order>>);
+      constexpr auto kLast = static_cast<Order>(kOneNan<std::make_unsigned_t<Order> >);
       return value != value ? kLast : (bits < 0 ? bits ^ kLast : bits) ^ flip;
     };
     return order(left) < order(right) ? left : right;

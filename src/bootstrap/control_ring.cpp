@@ -18,7 +18,11 @@ constexpr Seconds kSendLimit{10};
 }  // namespace
 
 ControlRing::ControlRing(const UniqueId& id, int rank, int ranks, Observer& observer)
-    : id_(id), rank_(rank), ranks_(ranks), observer_(observer), gate_(std::in_place, Address::loopback(), 0, id.secret) {}
+    : id_(id),
+      rank_(rank),
+      ranks_(ranks),
+      observer_(observer),
+      gate_(std::in_place, Address::loopback(), 0, id.secret) {}
 
 void ControlRing::join(const Patience& patience) {
   const Address successor = checkIn(id_, rank_, ranks_, gate_.value().address(), patience);

@@ -34,9 +34,9 @@ void Gate::watch(std::vector<pollfd>& watched) const {
 Gate::Progress Gate::hear(Stranger& stranger) const {
   Guest& guest = stranger.guest;
   while (stranger.received < sizeof(Secret) + greetingBytes_) {
-    const auto got = guest.socket.receiveSome(stranger.received < sizeof(Secret)
-                                                  ? writableBytesOf(guest.secret).subspan(stranger.received)
-                                                  : std::span(guest.greeting).subspan(stranger.received - sizeof(Secret)));
+    const auto got = guest.socket.receiveSome(
+        stranger.received < sizeof(Secret) ? writableBytesOf(guest.secret).subspan(stranger.received)
+                                           : std::span(guest.greeting).subspan(stranger.received - sizeof(Secret)));
     if (!got) return Progress::refused;
     if (*got == 0) return Progress::waiting;
     stranger.received += *got;
@@ -52,7 +52,8 @@ std::optional<Gate::Guest> Gate::admit() {
       if (!socket) return std::nullopt;
       if (strangers_.size() == kMaxStrangers) strangers_.pop_front();
       next = strangers_.size();
-      strangers_.push_back({.guest = {.socket = std::move(socket), .greeting = std::vector<std::byte>(greetingBytes_)}});
+      strangers_.push_back(
+          {.guest = {.socket = std::move(socket), .greeting = std::vector<std::byte>(greetingBytes_)}});
     }
     const Progress progress = hear(strangers_[next]);
     if (progress == Progress::waiting) {

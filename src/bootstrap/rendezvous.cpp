@@ -74,7 +74,8 @@ class Meeting {
       if (!got) {
         callOff({ncclRemoteError, text("rank {} left before all ranks had arrived", number)});
       } else if (*got > 0) {
-        callOff({ncclRemoteError, text("BRAID_INIT_TIMEOUT passed on rank {}, and {} never arrived", number, absent())});
+        callOff(
+            {ncclRemoteError, text("BRAID_INIT_TIMEOUT passed on rank {}, and {} never arrived", number, absent())});
       }
       return;
     }
@@ -232,7 +233,8 @@ Address checkIn(const UniqueId& id, int rank, int ranks, const Address& listenin
     reply = awaitReply(id, {.rank = rank, .ranks = ranks, .listening = listening}, patience);
   } catch (const Error& error) {
     if (error.code() != ncclRemoteError) throw;
-    fail(ncclRemoteError, "{}. An id serves one communicator, on its maker's host, while its maker lives", error.what());
+    fail(ncclRemoteError, "{}. An id serves one communicator, on its maker's host, while its maker lives",
+         error.what());
   }
   if (reply.code == ncclSuccess) return reply.successor;
   Venue::ofThisProcess().linger(id.secret);

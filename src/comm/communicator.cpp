@@ -21,7 +21,8 @@ std::unique_ptr<Device> openDevice(const Placement& placement, const Settings& s
 
 }  // namespace
 
-std::shared_ptr<Communicator> Communicator::create(const UniqueId& id, int rank, int ranks, const Placement& placement) {
+std::shared_ptr<Communicator> Communicator::create(const UniqueId& id, int rank, int ranks,
+                                                   const Placement& placement) {
   try {
     raiseOpenFileLimit();
     Settings settings = loadSettings();
@@ -83,7 +84,8 @@ void Communicator::connect() {
 void Communicator::logPlan(const Machine& machine, std::span<const RankFacts> ranks) const {
   if (rank_ != 0) return;
   if (log::enabled(log::Level::version)) {
-    log::write(log::Level::version, text("Braid {}, for NCCL {}.{}.{}", BRAID_VERSION, NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH));
+    log::write(log::Level::version,
+               text("Braid {}, for NCCL {}.{}.{}", BRAID_VERSION, NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH));
   }
   if (const int sharers = mostRanksOnAGpu(ranks); machine.fabric != Fabric::cpu && sharers > 1) {
     log::info(log::kInit, "up to {} ranks share a GPU", sharers);

@@ -45,8 +45,11 @@ class Pairs {
 
 Connections Connector::connect() const {
   const auto count = static_cast<int>(ranks.size());
-  Connections result{.machine = sizeMachine(ranks, settings), .wiring = Wiring(count), .rank = rank,
-                     .crowded = outnumberCores(ranks), .arenas = std::vector<ArenaPair>(count)};
+  Connections result{.machine = sizeMachine(ranks, settings),
+                     .wiring = Wiring(count),
+                     .rank = rank,
+                     .crowded = outnumberCores(ranks),
+                     .arenas = std::vector<ArenaPair>(count)};
   Machine& machine = result.machine;
   const size_t bytes = ArenaLayout(machine).bytes();
   std::vector<Address> addresses;

@@ -37,7 +37,8 @@ void runInits(const std::vector<Init>& inits, FirstError& failure) {
   };
   std::vector<std::thread> threads;
   try {
-    for (size_t i = 1; i < inits.size(); ++i) threads.push_back(startThread("braid-init", [&, i] { attempt(inits[i]); }));
+    for (size_t i = 1; i < inits.size(); ++i)
+      threads.push_back(startThread("braid-init", [&, i] { attempt(inits[i]); }));
     attempt(inits.front());
   } catch (const std::exception&) {
     failure.set(currentError());
@@ -102,8 +103,10 @@ void finish(Group& group) {
 }
 
 void enqueue(Group& group, Communicator& communicator, const Call& call, cudaStream_t stream) {
-  auto queue = std::ranges::find(group.queues, &communicator, [](const Queue& each) { return each.communicator.get(); });
-  if (queue == group.queues.end()) queue = group.queues.insert(queue, {.communicator = communicator.shared_from_this()});
+  auto queue =
+      std::ranges::find(group.queues, &communicator, [](const Queue& each) { return each.communicator.get(); });
+  if (queue == group.queues.end())
+    queue = group.queues.insert(queue, {.communicator = communicator.shared_from_this()});
   queue->calls.push_back(call);
   if (std::ranges::count(queue->streams, stream) == 0) queue->streams.push_back(stream);
 }

@@ -90,11 +90,12 @@ Error Health::explain(const Status& status) const {
                                   fault.call == 0 ? "a send or receive" : text("call {}, {}", fault.call, version))};
   }
   if (fault.call == 0) {
-    return {ncclInvalidUsage, text("a send and its receive differ: rank {} sent {} bytes; rank {} expected {}", fault.peer,
-                                   fault.header >> kHeaderFlagBits, rank_, fault.expectedHeader >> kHeaderFlagBits)};
+    return {ncclInvalidUsage,
+            text("a send and its receive differ: rank {} sent {} bytes; rank {} expected {}", fault.peer,
+                 fault.header >> kHeaderFlagBits, rank_, fault.expectedHeader >> kHeaderFlagBits)};
   }
-  return {ncclInvalidUsage, text("call {} differs: rank {} {}; {} sent data for another call", fault.call, rank_, version,
-                                 describe(fault.peer))};
+  return {ncclInvalidUsage, text("call {} differs: rank {} {}; {} sent data for another call", fault.call, rank_,
+                                 version, describe(fault.peer))};
 }
 
 }  // namespace braid

@@ -28,21 +28,23 @@ uint64_t hashIgnoringCase(std::string_view value) {
 }  // namespace
 
 RankFacts RankFacts::ofThisRank(const DeviceFacts& device, const Address& exchange, const Settings& settings) {
-  RankFacts facts{.host = FixedText<64>(hostName()),
-                  .process = getpid(),
-                  .device = device,
-                  .exchange = exchange,
-                  .settingHashes = {hashIgnoringCase(settings.algorithms), hashIgnoringCase(settings.protocols),
-                                    uint64_t(settings.minChannels), uint64_t(settings.maxChannels),
-                                    uint64_t{settings.deterministic}, uint64_t{settings.p2pDisabled},
-                                    settings.firstSequence}};
+  RankFacts facts{
+      .host = FixedText<64>(hostName()),
+      .process = getpid(),
+      .device = device,
+      .exchange = exchange,
+      .settingHashes = {hashIgnoringCase(settings.algorithms), hashIgnoringCase(settings.protocols),
+                        uint64_t(settings.minChannels), uint64_t(settings.maxChannels),
+                        uint64_t{settings.deterministic}, uint64_t{settings.p2pDisabled}, settings.firstSequence}};
   cpu_set_t allowed;
   const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
   for (size_t core = 0; core < facts.cores.size(); ++core) facts.cores[core] = !known || CPU_ISSET(core, &allowed);
   return facts;
 }
 
-std::string RankFacts::describe(int rank) const { return text("rank {} (host {}, process {})", rank, host.view(), process); }
+std::string RankFacts::describe(int rank) const {
+  return text("rank {} (host {}, process {})", rank, host.view(), process);
+}
 
 void checkAgreement(std::span<const RankFacts> ranks) {
   std::array<std::vector<int>, 2> byKind;
@@ -54,8 +56,8 @@ void checkAgreement(std::span<const RankFacts> ranks) {
   for (int rank = 1; rank < std::ssize(ranks); ++rank) {
     for (size_t setting = 0; setting < kSharedSettingNames.size(); ++setting) {
       if (ranks[rank].settingHashes[setting] == ranks[0].settingHashes[setting]) continue;
-      fail(ncclInvalidUsage, "{} differs between {} and {}; all ranks need the same value", kSharedSettingNames[setting],
-           ranks[0].describe(0), ranks[rank].describe(rank));
+      fail(ncclInvalidUsage, "{} differs between {} and {}; all ranks need the same value",
+           kSharedSettingNames[setting], ranks[0].describe(0), ranks[rank].describe(rank));
     }
   }
 }
@@ -87,7 +89,8 @@ Machine sizeMachine(std::span<const RankFacts> ranks, const Settings& settings) 
   machine.minChannels = std::clamp(settings.minChannels, 1, limit);
   // One thread serves a CPU rank, so further channels only help where the user asks for them.
   machine.maxChannels = std::clamp(onGpu ? gpuChannels : 1, machine.minChannels, limit);
-  machine.routes = onGpu ? gpuRoutes(machine.ranks, machine.maxChannels) : cpuRoutes(machine.ranks, machine.maxChannels);
+  machine.routes =
+      onGpu ? gpuRoutes(machine.ranks, machine.maxChannels) : cpuRoutes(machine.ranks, machine.maxChannels);
   return machine;
 }
 

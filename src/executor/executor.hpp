@@ -70,7 +70,8 @@ class Device {
   /// Best first. `peers` is indexed by rank.
   [[nodiscard]] virtual std::vector<std::unique_ptr<Transport>> transports(const Settings& settings,
                                                                            std::vector<DeviceFacts> peers) const = 0;
-  [[nodiscard]] virtual std::unique_ptr<Executor> makeExecutor(Connections connections, const Settings& settings) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<Executor> makeExecutor(Connections connections,
+                                                               const Settings& settings) const = 0;
 };
 
 std::unique_ptr<Device> openCpu();

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "algorithm/wiring.hpp"
+#include "plan/call_class.hpp"
 #include "plan/fabric_constants.hpp"
 
 namespace braid {
@@ -53,8 +54,15 @@ CostModel::Profile CostModel::measure(Algorithm algorithm, Collective kind) cons
   // The root, a leaf and an inner node of the tree, and both ends and the middle of a chain, stand for all ranks.
   const int sampled = std::min(ranks, 3);
   for (int rank = 0; rank < sampled; ++rank) {
-    const Shape shape{.bytes = uint64_t(result.parts), .rounds = 1, .chunk = 1, .rank = rank, .ranks = ranks,
-                      .channels = 1, .lag = 1, .collective = kind, .algorithm = algorithm};
+    const Shape shape{.bytes = uint64_t(result.parts),
+                      .rounds = 1,
+                      .chunk = 1,
+                      .rank = rank,
+                      .ranks = ranks,
+                      .channels = 1,
+                      .lag = 1,
+                      .collective = kind,
+                      .algorithm = algorithm};
     Traffic traffic;
     const uint64_t steps = stepCount(shape);
     for (uint64_t i = 0; i < steps * laneCount(algorithm); ++i) {
@@ -131,14 +139,17 @@ double CostModel::microseconds(Collective kind, uint64_t bytes, const Choice& ch
   }
   if (fabric.linkBandwidth > 0) {
     const double wire = std::max(round.busiest.sent, round.busiest.received) * fabric.inflation[protocol];
-    moving = std::max(moving, size * wire * (isDirect(choice.algorithm) ? fabric.directPenalty : 1) / fabric.linkBandwidth);
+    moving =
+        std::max(moving, size * wire * (isDirect(choice.algorithm) ? fabric.directPenalty : 1) / fabric.linkBandwidth);
   }
   // A chain or tree is not full until the first chunk has reached its end.
   const int fillingSteps = isDirect(choice.algorithm) ? 0 : std::max(round.hops - round.busySteps, 0);
   const double filling = fillingSteps * moving / (rounds * round.busySteps);
 
-  return (isShort(shape, choice.protocol) ? fabric.shortStart : fabric.start) + round.hops * fabric.hop[protocol] +
-         (rounds - 1) * round.busySteps * fabric.step[protocol] + filling + moving;
+  double start = isShort(shape, choice.protocol) ? fabric.shortStart : fabric.start;
+  if (isTiny(shape, choice.protocol)) start = fabric.tinyStart;
+  return start + round.hops * fabric.hop[protocol] + (rounds - 1) * round.busySteps * fabric.step[protocol] + filling +
+         moving;
 }
 
 }  // namespace braid

@@ -12,12 +12,6 @@ struct Choice {
   uint8_t channels = 1;
 };
 
-/// Whether a direct call is over in one round of flagged lines. GPUs have a leaner kernel for those.
-BRAID_PORTABLE bool isShort(const Shape& shape, Protocol protocol) {
-  return shape.rounds == 1 && protocol != Protocol::simple &&
-         (shape.algorithm == Algorithm::oneShot || shape.algorithm == Algorithm::twoShot);
-}
-
 class CostModel {
  public:
   explicit CostModel(const Machine& machine);

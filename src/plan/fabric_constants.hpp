@@ -6,8 +6,9 @@
 namespace braid {
 
 struct FabricConstants {
-  double start;                          ///< Of any call.
-  double shortStart;                     ///< Of a call that is over in one round of flagged lines.
+  double start;       ///< Of any call.
+  double shortStart;  ///< Of the classes in call_class.hpp.
+  double tinyStart;
   PerProtocol<double> hop;               ///< From a rank's store to its peer's next one.
   PerProtocol<double> step;              ///< What each further step adds to a full pipeline.
   PerProtocol<double> inflation;         ///< Bytes in a slot for each byte of payload.
@@ -21,6 +22,7 @@ struct FabricConstants {
 /// Fitted to `braid bench` on Sapphire Rapids, with each algorithm and protocol forced in turn.
 constexpr FabricConstants kCpuConstants{.start = 0.15,
                                         .shortStart = 0.15,
+                                        .tinyStart = 0.15,
                                         .hop = {0.3, 0.4, 0.45},
                                         .step = {0.3, 0.3, 0.3},
                                         .inflation = {2, 64.0 / 56, 1},
@@ -31,8 +33,9 @@ constexpr FabricConstants kCpuConstants{.start = 0.15,
                                         .bytesPerChannel = {1e18, 1e18, 1e18}};
 
 /// Fitted in the same way on one H100 under MPS.
-constexpr FabricConstants kSharedGpuConstants{.start = 3.5,
-                                              .shortStart = 1.5,
+constexpr FabricConstants kSharedGpuConstants{.start = 6,
+                                              .shortStart = 4.2,
+                                              .tinyStart = 2,
                                               .hop = {1.0, 1.1, 2.5},
                                               .step = {1.0, 1.0, 0.3},
                                               .inflation = {2, 8.0 / 7, 1},
@@ -53,6 +56,7 @@ constexpr FabricConstants overWires(double latency, double bandwidth, double dir
 }
 
 /// In the order of Fabric.
-constexpr std::array kFabricConstants{kCpuConstants, kSharedGpuConstants, overWires(0.7, 240, 1), overWires(1.5, 12, 2)};
+constexpr std::array kFabricConstants{kCpuConstants, kSharedGpuConstants, overWires(0.7, 240, 1),
+                                      overWires(1.5, 12, 2)};
 
 }  // namespace braid

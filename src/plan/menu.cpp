@@ -62,7 +62,8 @@ class Override {
  private:
   template <class Named>
   [[nodiscard]] Named parseName(std::string_view name, const std::vector<Named>& values) const {
-    const auto found = std::ranges::find_if(values, [&](Named value) { return equalsIgnoringCase(nameOf(value), name); });
+    const auto found =
+        std::ranges::find_if(values, [&](Named value) { return equalsIgnoringCase(nameOf(value), name); });
     if (found == values.end()) fail(ncclInvalidArgument, "{}: '{}' is none of {}", setting_, name, listNames(values));
     return *found;
   }

@@ -28,7 +28,10 @@ size_t rowOf(Collective kind) { return std::min(indexOf(kind), kCollectiveCount)
 Reduction reductionFor(const Call& call, Algorithm algorithm, int ranks) {
   const TypeFacts& type = kTypes[call.signature.type];
   const Operator op = call.signature.op;
-  Reduction how{.factorBits = call.factorBits, .factor = call.factor, .wantsMax = op == Operator::max,
+  Reduction how{.factorBits = call.factorBits,
+                .type = call.signature.type,
+                .factor = call.factor,
+                .wantsMax = op == Operator::max,
                 .isSigned = type.isSignedInteger};
   if (op == Operator::product) how.fold = Fold::product;
   if (op == Operator::max || op == Operator::min) how.fold = Fold::extremum;
@@ -162,17 +165,17 @@ void Planner::planCollectives(std::vector<Call> calls, Schedule& schedule) const
       schedule.collectives.push_back(plan(calls[i]));  // A rank may leave a single call out of any group.
       return;
     }
-    if (i == 0 || signature.collective != calls[i - 1].signature.collective || bytes != calls[i - 1].signature.bytes()) {
+    if (i == 0 || signature.collective != calls[i - 1].signature.collective ||
+        bytes != calls[i - 1].signature.bytes()) {
       const auto fairShare = static_cast<uint64_t>(machine_.maxChannels * static_cast<double>(bytes) / total);
-      const uint64_t limit = std::clamp<uint64_t>(std::max(fairShare, bytes / kBytesThatFillAChannel), 1, machine_.maxChannels);
+      const uint64_t limit =
+          std::clamp<uint64_t>(std::max(fairShare, bytes / kBytesThatFillAChannel), 1, machine_.maxChannels);
       choice = choose(signature.collective, bytes, static_cast<int>(limit));
     }
     schedule.collectives.push_back(build(calls[i], choice));
   }
-  // Tasks that one kernel can run become neighbours, and so share a launch.
-  std::ranges::stable_sort(schedule.collectives, {}, [](const Task& task) {
-    return std::tuple(reduces(task.shape.collective) ? int{task.signature.type} : -1, task.protocol);
-  });
+  // A GPU has a kernel for each protocol, so neighbours that share one share a launch.
+  std::ranges::stable_sort(schedule.collectives, {}, &Task::protocol);
   int nextChannel = 0;
   for (Task& task : schedule.collectives) {
     if (nextChannel + task.shape.channels > machine_.maxChannels) nextChannel = 0;

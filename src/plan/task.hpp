@@ -17,9 +17,7 @@ constexpr int kMaxChannels = 64;
 enum class Protocol : uint8_t { ll, ll128, simple };
 constexpr size_t kProtocolCount = 3;
 
-constexpr std::string_view nameOf(Protocol protocol) {
-  return std::array{"LL", "LL128", "Simple"}[indexOf(protocol)];
-}
+constexpr std::string_view nameOf(Protocol protocol) { return std::array{"LL", "LL128", "Simple"}[indexOf(protocol)]; }
 
 /// The first five are numbered as in ncclRedOp_t.
 enum class Operator : uint8_t { sum, product, max, min, average, scaledSum };
@@ -39,7 +37,8 @@ struct Signature {
 
   [[nodiscard]] uint64_t hash() const {
     const uint64_t kinds = (indexOf(collective) << 16) | (uint64_t{type} << 8) | indexOf(op);
-    return scramble(scramble(scramble(count) ^ ((uint64_t{place} << 32) | groupSize)) ^ ((kinds << 32) | uint32_t(root)));
+    return scramble(scramble(scramble(count) ^ ((uint64_t{place} << 32) | groupSize)) ^
+                    ((kinds << 32) | uint32_t(root)));
   }
 
   /// As in "AllReduce(count=5120, float32, sum)".

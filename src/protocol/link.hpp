@@ -33,7 +33,9 @@ constexpr LineFormat cpuFormat(Protocol protocol) {
 
 BRAID_PORTABLE uint32_t llFlag(uint64_t sequence) { return static_cast<uint32_t>(sequence + 1); }
 BRAID_PORTABLE uint64_t ll128Flag(uint64_t sequence) { return sequence | (uint64_t{1} << 63); }
-BRAID_PORTABLE uint64_t llWord(uint32_t payload, uint64_t sequence) { return (uint64_t{llFlag(sequence)} << 32) | payload; }
+BRAID_PORTABLE uint64_t llWord(uint32_t payload, uint64_t sequence) {
+  return (uint64_t{llFlag(sequence)} << 32) | payload;
+}
 
 /// The digest of a collective: its signature's hash and its number on the communicator.
 BRAID_PORTABLE uint64_t callDigest(uint64_t hash, uint64_t number) { return hash + number * 0x9e3779b97f4a7c15; }
@@ -81,16 +83,19 @@ struct alignas(16) Link {
   [[nodiscard]] BRAID_PORTABLE bool hasRoom() const { return sequence - creditSeen < slots; }
 
   /// Before the first credit comes, the word is zero wherever the sequence started.
-  BRAID_PORTABLE void refreshCredit() {
-    const uint64_t seen = loadRelaxed(*credit);
+  BRAID_PORTABLE void noteCredit(uint64_t seen) {
     if (seen != 0) creditSeen = seen;
   }
 
   /// LL's flags have 32 bits, so a word left alone for 2^32 slots would pass for new. In a short window before each
   /// multiple of 2^31, the sender gives every word of each slot a recent flag, whatever protocol the slot then carries.
-  BRAID_PORTABLE void cleanIfDue() const {
+  [[nodiscard]] BRAID_PORTABLE bool isDueForCleaning() const {
     constexpr uint32_t kWindow = 16;  // At least as many as any link has slots.
-    if (((static_cast<uint32_t>(sequence) + 2 * kWindow) & 0x7fffffff) >= kWindow || !writesLines) return;
+    return ((static_cast<uint32_t>(sequence) + 2 * kWindow) & 0x7fffffff) < kWindow;
+  }
+
+  BRAID_PORTABLE void cleanIfDue() const {
+    if (!isDueForCleaning() || !writesLines) return;
     auto* words = reinterpret_cast<uint64_t*>(area(Protocol::ll));
     for (uint32_t i = 0; i < (ll128Offset - llOffset) / sizeof(uint64_t); ++i) {
       storeRelaxed(words[i], llWord(0, sequence - 1));

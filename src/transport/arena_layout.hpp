@@ -1,5 +1,6 @@
 // Where each link's slots and credit lie. Every rank of a communicator has one arena, and all have the same layout.
-// A rank's arena holds the slots that it receives, the credits that come back to it, and its fan if that is stored once.
+// A rank's arena holds the slots that it receives, the credits that come back to it, and its fan if that is stored
+// once.
 #pragma once
 
 #include "algorithm/wiring.hpp"

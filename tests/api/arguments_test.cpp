@@ -16,12 +16,15 @@ TEST_P(Arguments, BadOnesAreNamed) {
     cudaStream_t stream = rank.stream;
     constexpr auto kBad = ncclInvalidArgument;
     EXPECT_ERROR(ncclAllReduce(data, data, 1, ncclFloat, ncclSum, nullptr, stream), kBad, "communicator is NULL");
-    EXPECT_ERROR(ncclAllReduce(nullptr, data, 1, ncclFloat, ncclSum, comm, stream), kBad, "ncclAllReduce: sendbuff is NULL");
+    EXPECT_ERROR(ncclAllReduce(nullptr, data, 1, ncclFloat, ncclSum, comm, stream), kBad,
+                 "ncclAllReduce: sendbuff is NULL");
     EXPECT_ERROR(ncclAllGather(data, nullptr, 1, ncclFloat, comm, stream), kBad, "recvbuff is NULL");
     EXPECT_ERROR(ncclAllReduce(data + 2, data, 1, ncclFloat, ncclSum, comm, stream), kBad, "not aligned");
     EXPECT_ERROR(ncclAllReduce(data, data, 1, ncclNumTypes, ncclSum, comm, stream), kBad, "12 is not a data type");
-    EXPECT_ERROR(ncclAllReduce(data, data, 1, ncclFloat, ncclNumOps, comm, stream), kBad, "5 is not a reduction operator");
-    EXPECT_ERROR(ncclAllReduce(data, data, SIZE_MAX / 2, ncclFloat, ncclSum, comm, stream), kBad, "more than any buffer");
+    EXPECT_ERROR(ncclAllReduce(data, data, 1, ncclFloat, ncclNumOps, comm, stream), kBad,
+                 "5 is not a reduction operator");
+    EXPECT_ERROR(ncclAllReduce(data, data, SIZE_MAX / 2, ncclFloat, ncclSum, comm, stream), kBad,
+                 "more than any buffer");
     EXPECT_ERROR(ncclBroadcast(data, data, 1, ncclFloat, 2, comm, stream), kBad, "root 2 is out of range for 2 ranks");
     EXPECT_ERROR(ncclSend(data, 1, ncclFloat, -1, comm, stream), kBad, "peer -1 is out of range");
     EXPECT_ERROR(ncclSend(data, 1, ncclFloat, rank.rank, comm, stream), ncclInvalidUsage, "receives in the same group");
@@ -83,7 +86,8 @@ TEST_P(Arguments, ACpuCommunicatorCanBeAskedFor) {
     EXPECT_EQ(value, 3);
     EXPECT_OK(ncclCommDestroy(comm));
     if (!rank.onGpu) return;
-    EXPECT_NE(braidCommInitRank(&comm, 2, rank.freshId(), rank.rank, rank.rank == 0 ? braidDeviceCpu : braidDeviceGpu), ncclSuccess);
+    EXPECT_NE(braidCommInitRank(&comm, 2, rank.freshId(), rank.rank, rank.rank == 0 ? braidDeviceCpu : braidDeviceGpu),
+              ncclSuccess);
     EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr("cannot mix CPU ranks (0) and GPU ranks (1)"));
   });
 }

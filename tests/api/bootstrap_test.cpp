@@ -38,7 +38,9 @@ TEST(Bootstrap, ARankOutOfRangeFailsAll) {
   expectAllRefused({{0, 2}, {-1, 2}}, ncclInvalidArgument, "rank -1 is out of range");
 }
 
-TEST(Bootstrap, UnequalCountsFailAll) { expectAllRefused({{0, 3}, {1, 4}, {2, 3}}, ncclInvalidUsage, "rank counts differ"); }
+TEST(Bootstrap, UnequalCountsFailAll) {
+  expectAllRefused({{0, 3}, {1, 4}, {2, 3}}, ncclInvalidUsage, "rank counts differ");
+}
 
 TEST(Bootstrap, AnImpossibleCountIsRefused) {
   expectAllRefused({{0, 0}}, ncclInvalidArgument, "must be from 1 to 1024");
@@ -48,7 +50,8 @@ TEST(Bootstrap, AnImpossibleCountIsRefused) {
 TEST(Bootstrap, RanksThatNeverComeAreNamed) {
   runJob({.ranks = 2, .environment = {{"BRAID_INIT_TIMEOUT", "1"}}}, [](Rank& rank) {
     ncclComm_t comm = nullptr;
-    EXPECT_ERROR(ncclCommInitRank(&comm, 6, rank.freshId(), rank.rank * 2), ncclRemoteError, "ranks 1,3-5 never arrived");
+    EXPECT_ERROR(ncclCommInitRank(&comm, 6, rank.freshId(), rank.rank * 2), ncclRemoteError,
+                 "ranks 1,3-5 never arrived");
     rank.barrier();
   });
 }
@@ -100,7 +103,8 @@ TEST(Bootstrap, StrayClientsDelayNobody) {
     const ncclUniqueId id = rank.freshId();
     if (rank.rank == 0) {
       close(connectToOwnMeeting());
-      for (const std::string& words : {std::string(), std::string("abc"), std::string("GET / HTTP/1.1\r\n\r\n"), std::string(600, '\0')}) {
+      for (const std::string& words :
+           {std::string(), std::string("abc"), std::string("GET / HTTP/1.1\r\n\r\n"), std::string(600, '\0')}) {
         EXPECT_EQ(write(connectToOwnMeeting(), words.data(), words.size()), std::ssize(words));
       }
     }
@@ -130,7 +134,9 @@ TEST(Bootstrap, RunningOutOfDescriptorsNamesTheLimit) {
 }
 
 std::array<ptrdiff_t, 3> descriptorsThreadsAndArenas() {
-  const auto entries = [](const char* folder) { return std::distance(std::filesystem::directory_iterator(folder), {}); };
+  const auto entries = [](const char* folder) {
+    return std::distance(std::filesystem::directory_iterator(folder), {});
+  };
   ptrdiff_t arenas = 0;
   std::ifstream maps("/proc/self/maps");
   for (std::string line; std::getline(maps, line);) arenas += line.find("memfd:braid") != std::string::npos ? 1 : 0;

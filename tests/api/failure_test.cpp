@@ -22,12 +22,14 @@ TEST_P(Failure, UnequalCountsFailEveryRankAndStayInBounds) {
         const Array<float> buffer(rank, count, kUntouched);
         rank.barrier();
         const size_t own = rank.rank == 0 ? count / 2 : count;
-        EXPECT_ERROR(rank.outcome(ncclAllReduce(buffer.data(), buffer.data(), own, ncclFloat, ncclSum, comm, rank.stream), comm),
-                     ncclInvalidUsage, "call 2 differs");
+        EXPECT_ERROR(
+            rank.outcome(ncclAllReduce(buffer.data(), buffer.data(), own, ncclFloat, ncclSum, comm, rank.stream), comm),
+            ncclInvalidUsage, "call 2 differs");
         EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr("AllReduce(count="));
         const auto values = buffer.values();
         EXPECT_EQ(std::count(values.begin() + static_cast<ptrdiff_t>(own), values.end(), kUntouched), count - own);
-        EXPECT_EQ(ncclAllReduce(buffer.data(), buffer.data(), 1, ncclFloat, ncclSum, comm, rank.stream), ncclInvalidUsage);
+        EXPECT_EQ(ncclAllReduce(buffer.data(), buffer.data(), 1, ncclFloat, ncclSum, comm, rank.stream),
+                  ncclInvalidUsage);
         rank.barrier();
         EXPECT_OK(ncclCommDestroy(comm));
       }
@@ -41,8 +43,12 @@ TEST_P(Failure, EveryPartOfTheSignatureIsCompared) {
     void* data = buffer.data();
     const bool odd = rank.rank == 1;
     const std::vector<std::function<ncclResult_t(ncclComm_t)>> calls{
-        [&](ncclComm_t comm) { return ncclAllReduce(data, data, 4, odd ? ncclInt32 : ncclFloat, ncclSum, comm, rank.stream); },
-        [&](ncclComm_t comm) { return ncclAllReduce(data, data, 4, ncclFloat, odd ? ncclMax : ncclSum, comm, rank.stream); },
+        [&](ncclComm_t comm) {
+          return ncclAllReduce(data, data, 4, odd ? ncclInt32 : ncclFloat, ncclSum, comm, rank.stream);
+        },
+        [&](ncclComm_t comm) {
+          return ncclAllReduce(data, data, 4, ncclFloat, odd ? ncclMax : ncclSum, comm, rank.stream);
+        },
         [&](ncclComm_t comm) {
           return odd ? ncclAllGather(data, buffer.at(16), 4, ncclFloat, comm, rank.stream)
                      : ncclAllReduce(data, data, 4, ncclFloat, ncclSum, comm, rank.stream);
@@ -82,8 +88,9 @@ TEST_P(Failure, APeerThatIsGoneIsNamed) {
         Rank::die();
       }
       const Array<float> buffer(rank, 4, 1);
-      EXPECT_ERROR(rank.outcome(ncclAllReduce(buffer.data(), buffer.data(), 4, ncclFloat, ncclSum, comm, rank.stream), comm),
-                   ncclRemoteError, "rank 1 (host ");
+      EXPECT_ERROR(
+          rank.outcome(ncclAllReduce(buffer.data(), buffer.data(), 4, ncclFloat, ncclSum, comm, rank.stream), comm),
+          ncclRemoteError, "rank 1 (host ");
       EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr(crashes ? "died" : "left the communicator"));
       EXPECT_OK(ncclCommAbort(comm));
     });
@@ -111,7 +118,8 @@ TEST_P(Failure, AbortEndsEveryKindOfWait) {
             usleep(rank.onGpu ? 50'000 : 200'000);
             EXPECT_OK(ncclCommAbort(comm));
           });
-          EXPECT_EQ(callAlone(rank, comm, buffer, kind), rank.onGpu ? ncclSuccess : ncclInvalidUsage) << protocol << kind;
+          EXPECT_EQ(callAlone(rank, comm, buffer, kind), rank.onGpu ? ncclSuccess : ncclInvalidUsage)
+              << protocol << kind;
           rank.synchronize();
         }
         rank.barrier();

@@ -39,7 +39,8 @@ TEST_P(Numbers, DeterministicSumsHaveTheSameBitsAtEverySize) {
   runConnected({GetParam(), 5, false, {{"BRAID_DETERMINISTIC", "1"}}}, [](Rank& rank, ncclComm_t comm) {
     for (const Kind kind : {Kind::allReduce, Kind::reduce, Kind::reduceScatter}) {
       for (size_t count = 100; count < 2'000'000; count *= 11) {
-        const Operation operation(rank, {.kind = kind, .count = count, .root = 3, .aligned = false, .pairwise = true, .seed = 1});
+        const Operation operation(
+            rank, {.kind = kind, .count = count, .root = 3, .aligned = false, .pairwise = true, .seed = 1});
         ASSERT_OK(operation.enqueue(comm, rank.stream));
         operation.check();
       }

@@ -46,7 +46,8 @@ void forEachForced(Rank& rank, const std::function<void(Environment, bool pairwi
     for (const std::string protocol : kProtocols) {
       if (protocol == "LL128" && !withLl128) continue;
       const bool direct = algorithm.ends_with("Shot");
-      body({{"NCCL_ALGO", algorithm}, {"NCCL_PROTO", protocol}, {"BRAID_DETERMINISTIC", direct ? "1" : "0"}}, direct, ++seed);
+      body({{"NCCL_ALGO", algorithm}, {"NCCL_PROTO", protocol}, {"BRAID_DETERMINISTIC", direct ? "1" : "0"}}, direct,
+           ++seed);
     }
   }
 }
@@ -62,22 +63,26 @@ TEST_P(Suite, EveryAlgorithmAndProtocol) {
     forEachForced(rank, [&](Environment environment, bool pairwise, uint64_t seed) {
       // Few channels on a GPU, and several on a CPU, are the cases that the defaults would miss.
       environment[rank.onGpu ? "NCCL_MAX_CTAS" : "NCCL_MIN_CTAS"] = std::to_string(1 + seed % 5);
-      runWith(rank, environment, [&](ncclComm_t comm) { runRandomOperations(rank, comm, seed, 3 * kEffort, maxBytes, pairwise); });
+      runWith(rank, environment,
+              [&](ncclComm_t comm) { runRandomOperations(rank, comm, seed, 3 * kEffort, maxBytes, pairwise); });
     });
-    runWith(rank, {}, [&](ncclComm_t comm) { runRandomOperations(rank, comm, rank.size, 5 * kEffort, 8 * maxBytes, false); });
+    runWith(rank, {},
+            [&](ncclComm_t comm) { runRandomOperations(rank, comm, rank.size, 5 * kEffort, 8 * maxBytes, false); });
   });
 }
 
 std::string jobName(const testing::TestParamInfo<JobOptions>& info) {
   const JobOptions& job = info.param;
-  return (job.device == Device::cpu ? "Cpu" : "Gpu") + std::to_string(job.ranks) + (job.asThreads ? "Threads" : "Processes");
+  return (job.device == Device::cpu ? "Cpu" : "Gpu") + std::to_string(job.ranks) +
+         (job.asThreads ? "Threads" : "Processes");
 }
 
 INSTANTIATE_TEST_SUITE_P(, Suite,
-                         testing::Values(JobOptions{Device::cpu, 1}, JobOptions{Device::cpu, 2}, JobOptions{Device::cpu, 3, true},
-                                         JobOptions{Device::cpu, 4, true}, JobOptions{Device::cpu, 5},
-                                         JobOptions{Device::cpu, 8, true}, JobOptions{Device::gpu, 1},
-                                         JobOptions{Device::gpu, 2}, JobOptions{Device::gpu, 3}, JobOptions{Device::gpu, 4},
+                         testing::Values(JobOptions{Device::cpu, 1}, JobOptions{Device::cpu, 2},
+                                         JobOptions{Device::cpu, 3, true}, JobOptions{Device::cpu, 4, true},
+                                         JobOptions{Device::cpu, 5}, JobOptions{Device::cpu, 8, true},
+                                         JobOptions{Device::gpu, 1}, JobOptions{Device::gpu, 2},
+                                         JobOptions{Device::gpu, 3}, JobOptions{Device::gpu, 4},
                                          JobOptions{Device::gpu, 8}),
                          jobName);
 
@@ -88,10 +93,12 @@ TEST_P(Operations, EveryTypeAndOperator) {
   runJob({GetParam(), 3}, [](Rank& rank) {
     forEachForced(rank, [&](const Environment& environment, bool pairwise, uint64_t seed) {
       runWith(rank, environment, [&](ncclComm_t comm) {
-        for (int i = 0; i < ncclNumTypes * ncclNumOps; ++i) {
+        for (int i = 0; i < int{ncclNumTypes} * ncclNumOps; ++i) {
           const Operation operation(rank, {.type = static_cast<ncclDataType_t>(i / ncclNumOps),
-                                           .op = static_cast<ncclRedOp_t>(i % ncclNumOps), .count = 1600 + seed % 2,
-                                           .pairwise = pairwise, .seed = seed + i});
+                                           .op = static_cast<ncclRedOp_t>(i % ncclNumOps),
+                                           .count = 1600 + seed % 2,
+                                           .pairwise = pairwise,
+                                           .seed = seed + i});
           ASSERT_OK(operation.enqueue(comm, rank.stream));
           operation.check();
         }
@@ -109,7 +116,8 @@ TEST_P(Operations, CountersAndFlagsWrapAround) {
       runWith(rank, environment, [&](ncclComm_t comm) {
         // Each call reaches further into its slots than any before, into words that only cleaning has touched.
         for (size_t call = 1; call <= 60; ++call) {
-          const Operation operation(rank, {.type = ncclInt32, .count = call * (rank.onGpu ? 8 : 1), .seed = seed + call});
+          const Operation operation(rank,
+                                    {.type = ncclInt32, .count = call * (rank.onGpu ? 8 : 1), .seed = seed + call});
           if (rank.rank == 1) usleep(200);
           ASSERT_OK(operation.enqueue(comm, rank.stream));
           operation.check();
@@ -207,7 +215,8 @@ class HugePattern {
 TEST_P(Operations, CountsPast32Bits) {
   constexpr size_t kCount = (size_t{1} << 32) + 5;
   const size_t memory = size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-  if (GetParam() == Device::cpu && (BRAID_SANITIZED || memory < 3 * kCount)) GTEST_SKIP() << "needs 12 GiB and no sanitizer";
+  if (GetParam() == Device::cpu && (BRAID_SANITIZED || memory < 3 * kCount))
+    GTEST_SKIP() << "needs 12 GiB and no sanitizer";
   runConnected({GetParam(), 2}, [](Rank& rank, ncclComm_t comm) {
     const Memory buffer(rank, kCount);
     HugePattern(rank.rank + 1).fill(buffer);
@@ -230,7 +239,8 @@ TEST(OperationsGpu, ThroughHostMemory) {
     uint64_t seed = 0;
     for (const char* algorithm : kAlgorithms) {
       for (const char* protocol : {"LL", "Simple"}) {
-        runWith(rank, {{"NCCL_P2P_DISABLE", "1"}, {"NCCL_ALGO", algorithm}, {"NCCL_PROTO", protocol}, {"NCCL_MAX_CTAS", "4"}},
+        runWith(rank,
+                {{"NCCL_P2P_DISABLE", "1"}, {"NCCL_ALGO", algorithm}, {"NCCL_PROTO", protocol}, {"NCCL_MAX_CTAS", "4"}},
                 [&](ncclComm_t comm) { runRandomOperations(rank, comm, ++seed, 4, 2 * kMiB, false); });
       }
     }
@@ -244,7 +254,8 @@ TEST(OperationsGpu, Brief) {
   runJob({Device::gpu, 2}, [](Rank& rank) {
     forEachForced(rank, [&](Environment environment, bool pairwise, uint64_t seed) {
       environment["NCCL_MAX_CTAS"] = "2";
-      runWith(rank, environment, [&](ncclComm_t comm) { runRandomOperations(rank, comm, seed, 2, 600 * kKiB, pairwise); });
+      runWith(rank, environment,
+              [&](ncclComm_t comm) { runRandomOperations(rank, comm, seed, 2, 600 * kKiB, pairwise); });
     });
   });
 }

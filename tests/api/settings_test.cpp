@@ -80,7 +80,8 @@ TEST_P(Log, InfoShowsTransportsChannelsAndAlgorithms) {
 }
 
 TEST_P(Log, LevelsAndSubsystemsSelect) {
-  const std::string calls = logOf({{"NCCL_DEBUG", "INFO"}, {"NCCL_DEBUG_SUBSYS", "coll"}, {"NCCL_ALGO", "tree"}, {"NCCL_PROTO", "^LL,ll128"}});
+  const std::string calls = logOf(
+      {{"NCCL_DEBUG", "INFO"}, {"NCCL_DEBUG_SUBSYS", "coll"}, {"NCCL_ALGO", "tree"}, {"NCCL_PROTO", "^LL,ll128"}});
   EXPECT_THAT(calls, HasSubstr("AllReduce(count=5, int32, sum): Tree/Simple"));
   EXPECT_THAT(calls, Not(HasSubstr("reaches")));
   const std::string warnings = logOf({{"NCCL_DEBUG", "WARN"}});

@@ -117,7 +117,9 @@ TEST_F(StreamsGpu, GraphsReplayAmongEagerCallsAndOutliveTheCommunicator) {
 TEST_F(StreamsGpu, KernelsNumberReplayedCalls) {
   runConnected({Device::gpu, 2}, [](Rank& rank, ncclComm_t comm) {
     const Array<float> buffer(rank, 8, 0);
-    const auto call = [&](size_t count) { return ncclAllReduce(buffer.data(), buffer.data(), count, ncclFloat, ncclSum, comm, rank.stream); };
+    const auto call = [&](size_t count) {
+      return ncclAllReduce(buffer.data(), buffer.data(), count, ncclFloat, ncclSum, comm, rank.stream);
+    };
     const auto replay = capture(rank.stream, [&] { EXPECT_OK(call(8)); });
     for (int i = 0; i < 37; ++i) ASSERT_CUDA(cudaGraphLaunch(replay.get(), rank.stream));
     EXPECT_ERROR(rank.outcome(call(1 + rank.rank), comm), ncclInvalidUsage, "call 38 differs");

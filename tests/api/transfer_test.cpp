@@ -24,15 +24,18 @@ TEST_P(Transfers, AGroupProgressesWhateverItsOrder) {
     const int peer = 1 - rank.rank;
     ASSERT_OK(ncclGroupStart());
     // The ranks disagree on which communicator comes first, and both send before they receive.
-    for (const int which : {rank.rank, peer}) ASSERT_OK(ncclSend(out.data(), kCount, ncclInt32, peer, comms[which], rank.stream));
+    for (const int which : {rank.rank, peer})
+      ASSERT_OK(ncclSend(out.data(), kCount, ncclInt32, peer, comms[which], rank.stream));
     ASSERT_OK(ncclGroupStart());
-    for (const int which : {0, 1}) ASSERT_OK(ncclRecv(in.at(which * kCount), kCount, ncclInt32, peer, comms[which], rank.stream));
+    for (const int which : {0, 1})
+      ASSERT_OK(ncclRecv(in.at(which * kCount), kCount, ncclInt32, peer, comms[which], rank.stream));
     ASSERT_OK(ncclGroupEnd());
     EXPECT_EQ(in.values()[0], -1) << "the inner end ran the calls";
     ASSERT_OK(ncclGroupEnd());
     const auto got = in.values();
     const auto sent = countingFrom(peer, kCount);
-    EXPECT_TRUE(std::equal(sent.begin(), sent.end(), got.begin()) && std::equal(sent.begin(), sent.end(), &got[kCount]));
+    EXPECT_TRUE(std::equal(sent.begin(), sent.end(), got.begin()) &&
+                std::equal(sent.begin(), sent.end(), &got[kCount]));
     for (ncclComm_t comm : comms) EXPECT_OK(ncclCommDestroy(comm));
   });
 }

@@ -89,7 +89,11 @@ bool hasGpu() {
 }  // namespace
 
 Rank::Rank(const JobOptions& options, Board& board, int number)
-    : rank(number), size(options.ranks), onGpu(options.device == Device::gpu), board_(board), asThreads_(options.asThreads) {
+    : rank(number),
+      size(options.ranks),
+      onGpu(options.device == Device::gpu),
+      board_(board),
+      asThreads_(options.asThreads) {
 #if BRAID_HAS_CUDA
   if (!onGpu) return;
   int gpus = 1;

@@ -11,9 +11,9 @@
 
 #define ASSERT_OK(call) ASSERT_EQ((call), ncclSuccess) << ncclGetLastError(nullptr)
 #define EXPECT_OK(call) EXPECT_EQ((call), ncclSuccess) << ncclGetLastError(nullptr)
-#define EXPECT_ERROR(call, code, cause)                         \
-  do {                                                          \
-    EXPECT_EQ((call), (code)) << ncclGetLastError(nullptr);     \
+#define EXPECT_ERROR(call, code, cause)                                \
+  do {                                                                 \
+    EXPECT_EQ((call), (code)) << ncclGetLastError(nullptr);            \
     EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr(cause)); \
   } while (false)
 

@@ -20,7 +20,8 @@ Memory::Memory(const Rank& rank, size_t bytes) : rank_(rank), bytes_(bytes) {
   }
 #endif
   constexpr std::align_val_t kAlignment{256};
-  data_ = {static_cast<std::byte*>(operator new(bytes, kAlignment)), [=](std::byte* held) { operator delete(held, kAlignment); }};
+  data_ = {static_cast<std::byte*>(operator new(bytes, kAlignment)),
+           [=](std::byte* held) { operator delete(held, kAlignment); }};
 }
 
 void Memory::copy(void* to, const void* from, size_t bytes) const {
@@ -41,7 +42,8 @@ void expectWorking(const Rank& rank, ncclComm_t comm) {
   ASSERT_OK(ncclCommUserRank(comm, &own));
   ASSERT_OK(ncclCommCount(comm, &size));
   const Array<int32_t> numbers(rank, 5, own + 1);
-  ASSERT_OK(rank.outcome(ncclAllReduce(numbers.data(), numbers.data(), 5, ncclInt32, ncclSum, comm, rank.stream), comm));
+  ASSERT_OK(
+      rank.outcome(ncclAllReduce(numbers.data(), numbers.data(), 5, ncclInt32, ncclSum, comm, rank.stream), comm));
   EXPECT_THAT(numbers.values(), testing::Each(size * (size + 1) / 2));
 }
 

@@ -17,7 +17,9 @@ class Memory {
   [[nodiscard]] size_t size() const { return bytes_; }
 
   /// Both come after the work on the rank's stream, and return when done.
-  void write(size_t offset, std::span<const std::byte> bytes) const { copy(data() + offset, bytes.data(), bytes.size()); }
+  void write(size_t offset, std::span<const std::byte> bytes) const {
+    copy(data() + offset, bytes.data(), bytes.size());
+  }
   void read(size_t offset, std::span<std::byte> bytes) const { copy(bytes.data(), data() + offset, bytes.size()); }
 
  private:

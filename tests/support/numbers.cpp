@@ -43,7 +43,8 @@ template <class Real>
 uint64_t reduceFloats(ncclDataType_t type, ncclRedOp_t op, const std::vector<uint64_t>& terms) {
   const auto headroom = static_cast<Real>(op == ncclAvg ? std::bit_ceil(terms.size()) : 1);
   std::vector<Real> values(terms.size());
-  std::ranges::transform(terms, values.begin(), [&](uint64_t bits) { return static_cast<Real>(decode(type, bits)) / headroom; });
+  std::ranges::transform(terms, values.begin(),
+                         [&](uint64_t bits) { return static_cast<Real>(decode(type, bits)) / headroom; });
   const Real result = pairwise(values, [op](Real left, Real right) {
     if (op == ncclProd) return left * right;
     if (op == ncclSum || op == ncclAvg) return left + right;
@@ -60,18 +61,20 @@ uint64_t reduceIntegers(ncclDataType_t type, ncclRedOp_t op, const std::vector<u
   const auto signedValue = [&](uint64_t bits) { return static_cast<int64_t>(bits << unused) >> unused; };
   const uint64_t mask = lowBits(64 - unused);
   const uint64_t result = mask & pairwise(terms, [&](uint64_t left, uint64_t right) {
-    if (op == ncclProd) return left * right;
-    if (op == ncclSum || op == ncclAvg) return left + right;
-    const bool leftIsLess = isSigned ? signedValue(left) < signedValue(right) : left < right;
-    return leftIsLess == (op == ncclMin) ? left : right;
-  });
+                            if (op == ncclProd) return left * right;
+                            if (op == ncclSum || op == ncclAvg) return left + right;
+                            const bool leftIsLess = isSigned ? signedValue(left) < signedValue(right) : left < right;
+                            return leftIsLess == (op == ncclMin) ? left : right;
+                          });
   if (op != ncclAvg) return result;
   return isSigned ? mask & static_cast<uint64_t>(signedValue(result) / std::ssize(terms)) : result / terms.size();
 }
 
 }  // namespace
 
-size_t sizeOf(ncclDataType_t type) { return std::array<size_t, ncclNumTypes>{1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1}.at(type); }
+size_t sizeOf(ncclDataType_t type) {
+  return std::array<size_t, ncclNumTypes>{1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1}.at(type);
+}
 
 bool isFloat(ncclDataType_t type) { return type >= ncclFloat16; }
 
@@ -83,7 +86,8 @@ double decode(ncclDataType_t type, uint64_t bits) {
   const double sign = magnitude == bits ? 1 : -1;
   if (magnitude > format.largest) return magnitude == format.infinity ? sign * HUGE_VAL : std::nan("");
   const auto exponent = static_cast<int>(magnitude >> format.mantissa);
-  const uint64_t significand = (magnitude & lowBits(format.mantissa)) | (exponent > 0 ? uint64_t{1} << format.mantissa : 0);
+  const uint64_t significand =
+      (magnitude & lowBits(format.mantissa)) | (exponent > 0 ? uint64_t{1} << format.mantissa : 0);
   return sign * std::ldexp(static_cast<double>(significand), std::max(exponent, 1) - format.bias - format.mantissa);
 }
 

@@ -16,7 +16,9 @@ constexpr size_t kGuardBytes = 256;
 constexpr std::byte kGuard{0xa5};
 
 bool reduces(Kind kind) { return kind == Kind::allReduce || kind == Kind::reduce || kind == Kind::reduceScatter; }
-bool inputHasAllBlocks(Kind kind) { return kind == Kind::reduceScatter || kind == Kind::allToAll || kind == Kind::scatter; }
+bool inputHasAllBlocks(Kind kind) {
+  return kind == Kind::reduceScatter || kind == Kind::allToAll || kind == Kind::scatter;
+}
 bool outputHasAllBlocks(Kind kind) { return kind == Kind::allGather || kind == Kind::allToAll || kind == Kind::gather; }
 
 uint64_t mix(uint64_t seed, uint64_t value) {
@@ -48,14 +50,21 @@ Recipe Recipe::random(std::mt19937_64& random, int ranks, size_t bytes, bool pai
 }
 
 std::string Recipe::toString() const {
-  constexpr std::array kNames{"allReduce", "broadcast", "reduce", "allGather", "reduceScatter", "allToAll", "gather", "scatter", "shift"};
-  return (testing::Message() << kNames.at(static_cast<size_t>(kind)) << " type " << type << " op " << op << " count " << count
-                             << " root " << root << (inPlace ? " in place" : "") << (aligned ? "" : " unaligned"))
+  constexpr std::array kNames{"allReduce", "broadcast", "reduce",  "allGather", "reduceScatter",
+                              "allToAll",  "gather",    "scatter", "shift"};
+  return (testing::Message() << kNames.at(static_cast<size_t>(kind)) << " type " << type << " op " << op << " count "
+                             << count << " root " << root << (inPlace ? " in place" : "")
+                             << (aligned ? "" : " unaligned"))
       .GetString();
 }
 
 Operation::Operation(const Rank& rank, int own, int ranks, const Recipe& recipe)
-    : recipe_(recipe), own_(own), ranks_(ranks), size_(sizeOf(recipe.type)), before_(layOut(), kGuard), memory_(rank, before_.size()) {
+    : recipe_(recipe),
+      own_(own),
+      ranks_(ranks),
+      size_(sizeOf(recipe.type)),
+      before_(layOut(), kGuard),
+      memory_(rank, before_.size()) {
   repeat(periodOf([&](size_t i) { return element(own_, i); }), 0, &before_[input_.start], input_.blocks * recipe.count);
   reset();
 }
@@ -69,7 +78,9 @@ size_t Operation::layOut() {
   if (!isRoot && (kind == Kind::reduce || kind == Kind::gather)) output_.blocks = 0;
 
   const size_t block = recipe_.count * size_;
-  const auto shift = [&](int buffer) { return recipe_.aligned ? 0 : mix(recipe_.seed, 2 * own_ + buffer) % 16 * size_; };
+  const auto shift = [&](int buffer) {
+    return recipe_.aligned ? 0 : mix(recipe_.seed, 2 * own_ + buffer) % 16 * size_;
+  };
   input_.start = output_.start = kGuardBytes + shift(0);
   if (!recipe_.inPlace) {
     output_.start = (input_.start + input_.blocks * block) / kGuardBytes * kGuardBytes + 2 * kGuardBytes + shift(1);
@@ -93,7 +104,8 @@ uint64_t Operation::element(int owner, size_t index) const {
   const size_t place = (owner + index) % ranks_;
   if (recipe_.op == ncclProd) return encode(type, (random % 2 == 0 ? 1 : -1) * (place < 4 ? 1 << (random / 2 % 3) : 1));
   const size_t exactUpTo = size_t{2} << std::min(mantissaBits(type), 12);
-  return encode(type, place < exactUpTo ? static_cast<double>(random % (std::max<size_t>(exactUpTo / ranks_, 1) + 1)) : 0);
+  return encode(type,
+                place < exactUpTo ? static_cast<double>(random % (std::max<size_t>(exactUpTo / ranks_, 1) + 1)) : 0);
 }
 
 Operation::Period Operation::periodOf(const std::function<uint64_t(size_t)>& value) const {
@@ -154,7 +166,8 @@ void Operation::expectOutput(std::vector<std::byte>& image) const {
       for (int owner = 0; owner < ranks_; ++owner) terms[owner] = element(owner, i);
       return reduceElements(recipe_.type, recipe_.op, terms);
     });
-    repeat(period, inputHasAllBlocks(kind) ? own_ * recipe_.count : 0, &image[output_.start + block * recipe_.count * size_], recipe_.count);
+    repeat(period, inputHasAllBlocks(kind) ? own_ * recipe_.count : 0,
+           &image[output_.start + block * recipe_.count * size_], recipe_.count);
   }
 }
 
@@ -165,7 +178,8 @@ bool Operation::isCloseEnough(const std::byte* actual, const std::byte* expected
   std::memcpy(bits.data(), actual, size_);
   std::memcpy(&bits[1], expected, size_);
   const double exact = decode(recipe_.type, bits[1]);
-  return std::abs(decode(recipe_.type, bits[0]) - exact) <= exact * std::ldexp(ranks_ + 2, -1 - mantissaBits(recipe_.type));
+  return std::abs(decode(recipe_.type, bits[0]) - exact) <=
+         exact * std::ldexp(ranks_ + 2, -1 - mantissaBits(recipe_.type));
 }
 
 void Operation::check() const {
@@ -180,12 +194,14 @@ void Operation::check() const {
     const bool inOutput = at >= output_.start && at < outputEnd;
     if (inOutput && isCloseEnough(&actual[at], &expected[at])) continue;
     FAIL() << recipe_.toString() << ": " << (inOutput ? "wrong output" : "a write outside the output") << " at byte "
-           << static_cast<ptrdiff_t>(at - output_.start) << ": " << testing::PrintToString(std::vector(&actual[at], &actual[at] + size_))
-           << " for " << testing::PrintToString(std::vector(&expected[at], &expected[at] + size_));
+           << static_cast<ptrdiff_t>(at - output_.start) << ": "
+           << testing::PrintToString(std::vector(&actual[at], &actual[at] + size_)) << " for "
+           << testing::PrintToString(std::vector(&expected[at], &expected[at] + size_));
   }
 }
 
-void runRandomOperations(const Rank& rank, ncclComm_t comm, uint64_t seed, int batches, size_t maxBytes, bool pairwise) {
+void runRandomOperations(const Rank& rank, ncclComm_t comm, uint64_t seed, int batches, size_t maxBytes,
+                         bool pairwise) {
   std::mt19937_64 shared(seed);
   std::mt19937_64 own(mix(seed, rank.rank));
   for (int batch = 0; batch < batches && !testing::Test::HasFailure(); ++batch) {

@@ -27,10 +27,13 @@ void checkEveryValue(ncclDataType_t type) {
   for (uint32_t bits = 0; bits <= std::numeric_limits<Stored>::max(); ++bits) {
     const auto value = static_cast<float>(test::decode(type, bits));
     const float widened = Element::widen(static_cast<Stored>(bits));
-    ASSERT_TRUE(std::isnan(value) ? std::isnan(widened) : std::bit_cast<uint32_t>(value) == std::bit_cast<uint32_t>(widened)) << bits;
+    ASSERT_TRUE(std::isnan(value) ? std::isnan(widened)
+                                  : std::bit_cast<uint32_t>(value) == std::bit_cast<uint32_t>(widened))
+        << bits;
     // The value itself, the tie with the one below, both sides of the tie, and what overflows.
     const float tie = value / 2 + static_cast<float>(test::decode(type, static_cast<Stored>(bits - 1))) / 2;
-    for (const float probe : {value, tie, std::nextafter(tie, 0.0F), std::nextafter(tie, 2 * value), value * 1.07F, value * 1e4F}) {
+    for (const float probe :
+         {value, tie, std::nextafter(tie, 0.0F), std::nextafter(tie, 2 * value), value * 1.07F, value * 1e4F}) {
       ASSERT_EQ(Element::narrow(probe), test::encode(type, probe)) << probe;
     }
   }
@@ -60,13 +63,16 @@ void checkVectorCode(ncclDataType_t type, ncclRedOp_t op, size_t sourceCount, st
   }
   std::vector<const std::byte*> sources(sourceCount);
   std::ranges::transform(buffers, sources.begin(), [](const auto& buffer) { return buffer.data(); });
-  const Reduction how{.divisor = op == ncclAvg ? uint32_t(sourceCount) : 1,
+  const Reduction how{.divisor = op == ncclAvg ? uint16_t(sourceCount) : uint16_t{1},
+                      .type = uint8_t(type),
                       .fold = std::array{Fold::sum, Fold::product, Fold::extremum, Fold::extremum, Fold::sum}.at(op),
-                      .wantsMax = op == ncclMax, .isSigned = kTypes[type].isSignedInteger};
+                      .wantsMax = op == ncclMax,
+                      .isSigned = kTypes[type].isSignedInteger};
   for (const cpu::VectorCode& code : cpu::vectorCodes()) {
     std::vector<std::byte> actual(kCount * size);
-    code.reduce(type, how, true, sources, actual.data(), actual.size());
-    EXPECT_TRUE(actual == expected) << code.name << ", " << kTypes[type].name << ", operator " << op << ", " << sourceCount << " sources";
+    code.reduce(how, true, sources, actual.data(), actual.size());
+    EXPECT_TRUE(actual == expected) << code.name << ", " << kTypes[type].name << ", operator " << op << ", "
+                                    << sourceCount << " sources";
   }
 }
 

@@ -76,14 +76,16 @@ TEST(Planner, EveryCutCoversItsBlockWithinTheSlots) {
       ASSERT_TRUE(shape.chunk % 16 == 0 && shape.channels >= 3 && shape.channels <= 16) << bytes;
       const Step step = stepAt(shape, Wiring(ranks).seat(0, 0), {});
       for (const Ports& ports : {step.spread.ports, step.combine.to}) {
-        ASSERT_TRUE(ports.count == 0 || shape.chunk <= machine.routes[indexOf(ports.route)].slotPayload[indexOf(task.protocol)]);
+        ASSERT_TRUE(ports.count == 0 ||
+                    shape.chunk <= machine.routes[indexOf(ports.route)].slotPayload[indexOf(task.protocol)]);
       }
     }
   }
 }
 
 TEST(Planner, SpreadsAGroupOverTheChannels) {
-  const Schedule schedule = Planner(gpuMachine(4), {}, 1).schedule(std::vector(32, callOf(Collective::allGather, 4096)));
+  const Schedule schedule =
+      Planner(gpuMachine(4), {}, 1).schedule(std::vector(32, callOf(Collective::allGather, 4096)));
   std::vector<int> load(16);
   for (const Task& task : schedule.collectives) {
     for (int channel = 0; channel < task.shape.channels; ++channel) ++load.at(task.firstChannel + channel);

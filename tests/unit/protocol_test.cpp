@@ -82,7 +82,8 @@ TEST(Arena, NoTwoLinksOverlap) {
       LinkTable table(machine, Wiring(kRanks), rank, pairs, 0);
       for (size_t route = 0; route < kRouteCount; ++route) {
         for (int channel = 0; channel < machine.routes[route].channels; ++channel) {
-          for (const Link& link : table.ports(static_cast<Route>(route), channel, Direction::out)) claimWrites(link, written);
+          for (const Link& link : table.ports(static_cast<Route>(route), channel, Direction::out))
+            claimWrites(link, written);
         }
       }
     }

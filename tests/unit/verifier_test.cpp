@@ -13,8 +13,14 @@ namespace {
 /// A call whose last round is ragged.
 SymbolicCall callOf(Algorithm algorithm, Collective kind, int ranks, int channels, int rounds, int lag) {
   const uint64_t whole = uint64_t(channels) * rounds * partsPerRound(algorithm, kind, ranks) * 2;
-  return {.shape = {.bytes = whole - std::min<uint64_t>(whole - 1, 3), .rounds = uint64_t(rounds), .chunk = 2, .ranks = ranks,
-                    .channels = uint8_t(channels), .lag = uint8_t(std::min(lag, rounds)), .collective = kind, .algorithm = algorithm}};
+  return {.shape = {.bytes = whole - std::min<uint64_t>(whole - 1, 3),
+                    .rounds = uint64_t(rounds),
+                    .chunk = 2,
+                    .ranks = ranks,
+                    .channels = uint8_t(channels),
+                    .lag = uint8_t(std::min(lag, rounds)),
+                    .collective = kind,
+                    .algorithm = algorithm}};
 }
 
 Wiring shuffledRings(int ranks, std::mt19937_64& random) {
@@ -41,7 +47,8 @@ std::vector<SymbolicCall> everyCall(int ranks, int channels, int rounds, int lag
 }
 
 using EveryAlgorithm = testing::TestWithParam<int>;
-INSTANTIATE_TEST_SUITE_P(Ranks, EveryAlgorithm, testing::Range(1, BRAID_SANITIZED ? 10 : 34), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Ranks, EveryAlgorithm, testing::Range(1, BRAID_SANITIZED ? 10 : 34),
+                         testing::PrintToStringParamName());
 
 TEST_P(EveryAlgorithm, IsProvedInSequencesOfUnlikeCalls) {
   const int ranks = GetParam();
@@ -85,7 +92,8 @@ void expectRejected(Algorithm algorithm, const std::string& flaw, const Sabotage
     sabotage(step, shape, at);
     return step;
   };
-  EXPECT_THAT([&] { verify(Wiring(4), {call}, {.stepAt = broken}); }, testing::ThrowsMessage<Error>(testing::HasSubstr(flaw)));
+  EXPECT_THAT([&] { verify(Wiring(4), {call}, {.stepAt = broken}); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr(flaw)));
 }
 
 TEST(Verifier, RejectsBrokenSchedules) {
@@ -101,8 +109,12 @@ TEST(Verifier, RejectsBrokenSchedules) {
   expectRejected(Algorithm::tree, "counted twice", [](Step& step, const Shape&, const Position& at) {
     if (at.lane == 1 && step.combine.bytes > 0) step.combine.input = step.combine.output;
   });
-  expectRejected(Algorithm::tree, "wrong output", [](Step& step, const Shape&, const Position&) { step.combine.finishes = false; });
-  expectRejected(Algorithm::twoShot, "outside the output", [](Step& step, const Shape&, const Position&) { step.collect.offset += 64; step.collect.end += 64; });
+  expectRejected(Algorithm::tree, "wrong output",
+                 [](Step& step, const Shape&, const Position&) { step.combine.finishes = false; });
+  expectRejected(Algorithm::twoShot, "outside the output", [](Step& step, const Shape&, const Position&) {
+    step.collect.offset += 64;
+    step.collect.end += 64;
+  });
   expectRejected(Algorithm::oneShot, "race", [](Step& step, const Shape&, const Position& at) {
     if (at.index == 1) step.combine.output = step.spread.offset;
   });

@@ -14,7 +14,7 @@ class CpuExecutor : public Executor {
       : connections_(std::move(connections)),
         stepper_(connections_, settings.firstSequence, status_),
         doorbell_(connections_.transports.empty() ? reinterpret_cast<std::byte*>(&unheardBell_)
- : connections_.transports.front()->arena()) {
+                                                  : connections_.transports.front()->arena()) {
     for (int channel = 0; channel < connections_.machine.maxChannels; ++channel) {
       seats_.push_back(connections_.wiring.seat(connections_.rank, channel));
     }
@@ -157,7 +157,8 @@ class Cpu : public Device {
     return all;
   }
 
-  [[nodiscard]] std::unique_ptr<Executor> makeExecutor(Connections connections, const Settings& settings) const override {
+  [[nodiscard]] std::unique_ptr<Executor> makeExecutor(Connections connections,
+                                                       const Settings& settings) const override {
     return std::make_unique<CpuExecutor>(std::move(connections), settings);
   }
 };

@@ -68,7 +68,8 @@ inline const std::byte* readSlot(const Link& link, Protocol protocol, uint32_t b
       std::memcpy(room + offset, &word, size);
     });
   } else {
-    forEachLine<kLl128>(area, bytes, [&](std::byte* line, uint32_t offset, uint32_t size) { std::memcpy(room + offset, line, size); });
+    forEachLine<kLl128>(
+        area, bytes, [&](std::byte* line, uint32_t offset, uint32_t size) { std::memcpy(room + offset, line, size); });
   }
   return room;
 }

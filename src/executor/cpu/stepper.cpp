@@ -7,7 +7,7 @@ namespace {
 
 constexpr size_t kMaxSources = kMaxDirectCpuRanks;
 /// An output this large would only push the slots out of the cache.
-const uint64_t kStreamingBytes = (getenv("X_NT") ? atol(getenv("X_NT")) : 4096) * kKiB; // TUNE
+const uint64_t kStreamingBytes = (getenv("X_NT") ? atol(getenv("X_NT")) : 4096) * kKiB;  // TUNE
 
 }  // namespace
 
@@ -107,7 +107,7 @@ void Stepper::combine(const Combine& move) {
     if (task.protocol == Protocol::simple) {
       forEachLink(move.to, Direction::out, [&](Link& link, int) { place = link.area(Protocol::simple); });
     }
-    code_.reduce(task.signature.dataType(), task.reduction, move.finishes, {sources.data(), count}, place, move.bytes);
+    code_.reduce(task.reduction, move.finishes, {sources.data(), count}, place, move.bytes);
     result = place;
   }
   forEachLink(move.to, Direction::out, [&](Link& link, int) { send(link, result, move.bytes); });
@@ -128,7 +128,7 @@ const std::byte* Stepper::readInput(uint64_t offset, uint32_t bytes) {
   const Task& task = *context_.task;
   if (bytes == 0) return nullptr;
   if (task.reduction.factor == Factor::none) return task.input + offset;
-  code_.scale(task.signature.dataType(), task.reduction, task.input + offset, scaled_.data(), bytes);
+  code_.scale(task.reduction, task.input + offset, scaled_.data(), bytes);
   return scaled_.data();
 }
 

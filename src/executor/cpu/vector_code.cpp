@@ -23,7 +23,9 @@ template <class Element>
 struct InlineConversion {
   using Operand = Element;
 
-  static BRAID_PORTABLE const std::byte* read(const std::byte* source, size_t /*count*/, void* /*room*/) { return source; }
+  static BRAID_PORTABLE const std::byte* read(const std::byte* source, size_t /*count*/, void* /*room*/) {
+    return source;
+  }
 
   static BRAID_PORTABLE void write(const typename Element::Wide* values, std::byte* result, size_t count) {
     for (size_t i = 0; i < count; ++i) {
@@ -80,7 +82,9 @@ struct Reducer {
   Reduction how;
   Wide headroom = Math::headroom(how);
 
-  [[nodiscard]] BRAID_PORTABLE Wide fold(Wide left, Wide right) const { return Math::template fold<kFold>(left, right, how); }
+  [[nodiscard]] BRAID_PORTABLE Wide fold(Wide left, Wide right) const {
+    return Math::template fold<kFold>(left, right, how);
+  }
 
   [[nodiscard]] BRAID_PORTABLE Wide term(const std::byte* source, size_t i) const {
     using Operand = typename Conversion::Operand;
@@ -102,7 +106,8 @@ struct Reducer {
     }
   }
 
-  BRAID_PORTABLE void run(bool finishes, std::span<const std::byte* const> sources, std::byte* result, size_t bytes) const {
+  BRAID_PORTABLE void run(bool finishes, std::span<const std::byte* const> sources, std::byte* result,
+                          size_t bytes) const {
     constexpr size_t kSize = sizeof(typename Element::Stored);
     // NOLINTBEGIN(cppcoreguidelines-pro-type-member-init): clearing these would cost more than a small call.
     alignas(64) std::array<Tile, kLevels> partials;
@@ -114,7 +119,8 @@ struct Reducer {
       for (size_t first = 0; first < sources.size(); first += kLeaf) {
         const size_t width = std::min(kLeaf, sources.size() - first);
         Leaf leaf{};
-        for (size_t i = 0; i < width; ++i) leaf[i] = Conversion::read(sources[first + i] + offset, count, &converted[i]);
+        for (size_t i = 0; i < width; ++i)
+          leaf[i] = Conversion::read(sources[first + i] + offset, count, &converted[i]);
         combineLeaf(leaf, width, partials[held++].data(), count);
         // Subtrees of equal size merge as a binary counter carries; after the last leaf, all do.
         const size_t keep = first + width == sources.size() ? 1 : std::popcount(first / kLeaf + 1);
@@ -145,19 +151,19 @@ BRAID_PORTABLE void scaleAll(const Reduction& how, const std::byte* source, std:
 
 // A target attribute cannot be a template argument, so each instruction set spells its two entry points.
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define BRAID_INSTRUCTION_SET(Name, HalfConversion, ...)                                                             \
-  struct Name {                                                                                                      \
-    template <class Element, Fold kFold>                                                                             \
-    [[gnu::flatten, __VA_ARGS__]] static void reduce(const Reduction& how, bool finishes,                            \
-                                                     std::span<const std::byte* const> sources, std::byte* result,   \
-                                                     size_t bytes) {                                                 \
-      Reducer<Element, ConversionFor<Element, HalfConversion>, kFold>{how}.run(finishes, sources, result, bytes);    \
-    }                                                                                                                \
-    template <class Element>                                                                                         \
+#define BRAID_INSTRUCTION_SET(Name, HalfConversion, ...)                                                              \
+  struct Name {                                                                                                       \
+    template <class Element, Fold kFold>                                                                              \
+    [[gnu::flatten, __VA_ARGS__]] static void reduce(const Reduction& how, bool finishes,                             \
+                                                     std::span<const std::byte* const> sources, std::byte* result,    \
+                                                     size_t bytes) {                                                  \
+      Reducer<Element, ConversionFor<Element, HalfConversion>, kFold>{how}.run(finishes, sources, result, bytes);     \
+    }                                                                                                                 \
+    template <class Element>                                                                                          \
     [[gnu::flatten, __VA_ARGS__]] static void scale(const Reduction& how, const std::byte* source, std::byte* result, \
-                                                    size_t bytes) {                                                  \
-      scaleAll<Element>(how, source, result, bytes);                                                                 \
-    }                                                                                                                \
+                                                    size_t bytes) {                                                   \
+      scaleAll<Element>(how, source, result, bytes);                                                                  \
+    }                                                                                                                 \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
@@ -169,16 +175,18 @@ BRAID_INSTRUCTION_SET(Avx512, F16cConversion, gnu::target("avx512f,avx512bw,avx5
 
 template <class Set>
 VectorCode entryPoints(std::string_view name) {
-  const auto reduce = [](ncclDataType_t type, const Reduction& how, bool finishes,
-                         std::span<const std::byte* const> sources, std::byte* result, size_t bytes) {
-    withElement(type, [&]<class Element>(Element) {
-      constexpr std::array kByFold{&Set::template reduce<Element, Fold::sum>, &Set::template reduce<Element, Fold::product>,
+  const auto reduce = [](const Reduction& how, bool finishes, std::span<const std::byte* const> sources,
+                         std::byte* result, size_t bytes) {
+    withElement(how.dataType(), [&]<class Element>(Element) {
+      constexpr std::array kByFold{&Set::template reduce<Element, Fold::sum>,
+                                   &Set::template reduce<Element, Fold::product>,
                                    &Set::template reduce<Element, Fold::extremum>};
       kByFold[indexOf(how.fold)](how, finishes, sources, result, bytes);
     });
   };
-  const auto scale = [](ncclDataType_t type, const Reduction& how, const std::byte* source, std::byte* result, size_t bytes) {
-    withElement(type, [&]<class Element>(Element) { Set::template scale<Element>(how, source, result, bytes); });
+  const auto scale = [](const Reduction& how, const std::byte* source, std::byte* result, size_t bytes) {
+    withElement(how.dataType(),
+                [&]<class Element>(Element) { Set::template scale<Element>(how, source, result, bytes); });
   };
   return {name, reduce, scale};
 }
@@ -190,7 +198,8 @@ std::span<const VectorCode> vectorCodes() {
     std::vector<VectorCode> usable;
 #ifdef __x86_64__
     // Every processor with AVX2 has F16C.
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) usable.push_back(entryPoints<Avx512>("AVX-512"));
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+      usable.push_back(entryPoints<Avx512>("AVX-512"));
     if (__builtin_cpu_supports("avx2")) usable.push_back(entryPoints<Avx2>("AVX2"));
 #endif
     usable.push_back(entryPoints<Baseline>("baseline"));

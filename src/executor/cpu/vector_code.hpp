@@ -11,10 +11,10 @@ namespace braid::cpu {
 struct VectorCode {
   std::string_view name;
   /// Combines two or more sources as one pairwise tree. The result may be one of the sources.
-  void (*reduce)(ncclDataType_t type, const Reduction& how, bool finishes, std::span<const std::byte* const> sources,
-                 std::byte* result, size_t bytes);
+  void (*reduce)(const Reduction& how, bool finishes, std::span<const std::byte* const> sources, std::byte* result,
+                 size_t bytes);
   /// Multiplies by the reduction's factor.
-  void (*scale)(ncclDataType_t type, const Reduction& how, const std::byte* source, std::byte* result, size_t bytes);
+  void (*scale)(const Reduction& how, const std::byte* source, std::byte* result, size_t bytes);
 };
 
 /// All that this processor can run, best first. They give the same bits.

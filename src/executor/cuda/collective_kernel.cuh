@@ -21,11 +21,15 @@ struct BlockMemory {
   std::array<std::array<Handover, 2>, kMaxLanes> handovers;
 };
 
-template <Protocol kProtocol, class Element>
+template <Protocol kProtocol>
 class Team {
  public:
   BRAID_DEVICE Team(BlockMemory& memory, const Task& task, int lane, int warps)
-      : memory_(memory), task_(task), lane_(lane), opened_{1 + 2 * lane, warps * kWarp}, moved_{2 + 2 * lane, warps * kWarp} {}
+      : memory_(memory),
+        task_(task),
+        lane_(lane),
+        opened_{1 + 2 * lane, warps * kWarp},
+        moved_{2 + 2 * lane, warps * kWarp} {}
 
   BRAID_DEVICE void open(const Caller& caller) const {
     Sentinel& sentinel = memory_.sentinel;
@@ -63,7 +67,7 @@ class Team {
   }
 
   BRAID_DEVICE void move(Crew crew) const {
-    const Mover<kProtocol, Element, kProtocol == Protocol::ll ? 2 : 8> mover(crew, task_.reduction, memory_.sentinel);
+    const Mover<kProtocol, kProtocol == Protocol::ll ? 2 : 8> mover(crew, task_.reduction, memory_.sentinel);
     for (unsigned index = 0;; ++index) {
       const Handover& handover = handoverAt(index);
       opened_.wait();
@@ -121,8 +125,9 @@ BRAID_DEVICE void copyChannel(ChannelState& to, const ChannelState& from) {
   }
 }
 
-template <Protocol kProtocol, class Element>
-__global__ void __launch_bounds__(kBlockThreads, 1) collectiveKernel(const __grid_constant__ CollectiveArguments arguments) {
+template <Protocol kProtocol>
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    runCollectives(const __grid_constant__ CollectiveArguments arguments) {
   __shared__ alignas(16) std::byte raw[sizeof(BlockMemory)];  // Shared memory can have no constructor.
   auto& memory = *reinterpret_cast<BlockMemory*>(raw);
   const RankState rank = arguments.members[blockIdx.y];
@@ -141,7 +146,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) collectiveKernel(const __gri
     const int warps = kBlockThreads / kWarp / laneCount(task.shape.algorithm);
     const int lane = warp >= warps ? 1 : 0;
     const int role = warp - lane * warps;
-    const Team<kProtocol, Element> team(memory, task, lane, warps);
+    const Team<kProtocol> team(memory, task, lane, warps);
     const uint64_t number = earlierCalls + i + 1;
     if (role < warps - 2) {
       if (threadIdx.x == 0 && blockIdx.x == task.firstChannel) rank.status->logCall(number, task.signature);
@@ -159,6 +164,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1) collectiveKernel(const __gri
   if (!arguments.retires[blockIdx.y]) return;
   __syncthreads();
   if (threadIdx.x == 0) retire(rank.device->retiredBlocks);
+}
+
+template <Protocol kProtocol>
+const void* collectiveKernel() {
+  return reinterpret_cast<const void*>(runCollectives<kProtocol>);
 }
 
 }  // namespace braid::gpu

@@ -1,5 +1,6 @@
-// What a control warp does for a step: it turns the step's ports into addresses for the data warps, waits for the links,
-// and signals on them afterwards. The lower half of the warp sends and the upper half receives, a thread to a port.
+// What a control warp does for a step: it turns the step's ports into addresses for the data warps, waits for the
+// links, and signals on them afterwards. The lower half of the warp sends and the upper half receives, a thread to a
+// port.
 #pragma once
 
 #include "executor/cuda/mover.cuh"
@@ -25,7 +26,9 @@ struct Signal {
 };
 
 /// After a barrier, one thread's fence orders the stores of all the data warps.
-BRAID_DEVICE void fenceSimpleData() { cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_system); }
+BRAID_DEVICE void fenceSimpleData() {
+  cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_system);
+}
 
 /// The call that a wait belongs to.
 struct Caller {
@@ -72,9 +75,20 @@ struct Port {
     if (sends) link.cleanIfDue();
   }
 
+  /// Moves the link that this is a copy of on to its next slot.
+  BRAID_DEVICE void advance(Link* home) const {
+    if (!exists()) return;
+    home->sequence = link.sequence + 1;
+    home->creditSeen = link.creditSeen;
+  }
+
+  /// Reading the credit while a call waits anyway spares the next call from doing so.
+  [[nodiscard]] BRAID_DEVICE uint64_t peekCredit() const { return sends && exists() ? loadRelaxed(*link.credit) : 0; }
+
   [[nodiscard]] BRAID_DEVICE Signal signal(const Caller& caller) const {
     if (!exists()) return {};
-    return sends ? Signal{link.header(), headerWord(link.sequence, caller.digest)} : Signal{link.credit, link.sequence + 1};
+    return sends ? Signal{link.header(), headerWord(link.sequence, caller.digest)}
+                 : Signal{link.credit, link.sequence + 1};
   }
 };
 
@@ -101,7 +115,8 @@ class Duties {
     const unsigned before = ((1U << laneIndex()) - 1) & (sends() ? kSenders : ~kSenders);
     if (usesEarly) {
       End& end = sends() ? stage.spread.ends[__popc(earlyMask & before)] : stage.combine.from.ends[port()];
-      end = {early.link.area(kProtocol), early.link.sequence, input + step.spread.offsetOf(port()), step.spread.bytesOf(port())};
+      end = {early.link.area(kProtocol), early.link.sequence, input + step.spread.offsetOf(port()),
+             step.spread.bytesOf(port())};
     }
     if (usesLate) {
       (sends() ? stage.combine.to : stage.collect).ends[__popc(lateMask & before)] = {
@@ -131,8 +146,8 @@ class Duties {
 
   /// Moves both links on to their next slots.
   BRAID_DEVICE void advance() const {
-    advance(early, earlyHome_);
-    advance(late, lateHome_);
+    early.advance(earlyHome_);
+    late.advance(lateHome_);
   }
 
  private:
@@ -142,13 +157,8 @@ class Duties {
 
   static BRAID_DEVICE Link* find(Ports ports, ChannelState& channel) {
     if (port() >= ports.count) return nullptr;
-    return &channel.links[indexOf(sends() ? Direction::out : Direction::in)][firstPortOf(ports.route) + ports.first + port()];
-  }
-
-  static BRAID_DEVICE void advance(const Port& port, Link* home) {
-    if (!port.exists()) return;
-    home->sequence = port.link.sequence + 1;
-    home->creditSeen = port.link.creditSeen;
+    return &channel.links[indexOf(sends() ? Direction::out : Direction::in)]
+                         [firstPortOf(ports.route) + ports.first + port()];
   }
 
   Link* earlyHome_;
@@ -176,7 +186,9 @@ struct Barrier {
   [[nodiscard]] BRAID_DEVICE bool waitForAny(bool flag) const {
     uint32_t any;
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; barrier.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(any) : "r"(id), "r"(threads), "r"(uint32_t{flag}) : "memory");
+                 : "=r"(any)
+                 : "r"(id), "r"(threads), "r"(uint32_t{flag})
+                 : "memory");
     return any != 0;
   }
   BRAID_DEVICE void arrive() const { asm volatile("barrier.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }

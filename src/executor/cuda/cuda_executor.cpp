@@ -21,7 +21,9 @@ class CudaExecutor : public Executor {
 
   bool run(const Task& task, cudaStream_t stream) override {
     if (isTransfer(task.shape.collective)) {
-      Batch batch{.executor = this, .schedule = {.transfers = {task}}, .streams = {stream}};
+      Batch batch{.executor = this};
+      batch.schedule.transfers.push_back(task);
+      batch.streams.push_back(stream);
       runGroup({&batch, 1});
       return true;
     }
@@ -73,7 +75,8 @@ class CudaExecutor : public Executor {
   }
 
   /// Launches on the first of the batches' streams, after all of them and holding up all of them.
-  void launchTogether(const std::vector<const Batch*>& batches, void (*launch)(std::span<const Participant>, cudaStream_t)) {
+  void launchTogether(const std::vector<const Batch*>& batches,
+                      void (*launch)(std::span<const Participant>, cudaStream_t)) {
     cudaStream_t stream = batches.front()->streams.front();
     const Capture capture = Capture::of(stream);
     std::vector<cudaStream_t> others;

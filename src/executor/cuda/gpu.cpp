@@ -50,14 +50,16 @@ class Gpu : public Device {
     if (!settings.p2pDisabled && std::ranges::all_of(peers, &DeviceFacts::sharesMemory)) {
       std::vector<bool> barred;
       barred.reserve(peers.size());
-      for (const DeviceFacts& peer : peers) barred.push_back(!pairAttribute(cudaDevP2PAttrAccessSupported, peer).value_or(true));
+      for (const DeviceFacts& peer : peers)
+        barred.push_back(!pairAttribute(cudaDevP2PAttrAccessSupported, peer).value_or(true));
       all.push_back(makePeerMemoryTransport(context_, std::move(barred)));
     }
     all.push_back(makePinnedHostTransport(context_));
     return all;
   }
 
-  [[nodiscard]] std::unique_ptr<Executor> makeExecutor(Connections connections, const Settings& settings) const override {
+  [[nodiscard]] std::unique_ptr<Executor> makeExecutor(Connections connections,
+                                                       const Settings& settings) const override {
     return makeCudaExecutor(context_, std::move(connections), settings);
   }
 

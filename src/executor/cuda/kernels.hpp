@@ -2,6 +2,7 @@
 #pragma once
 
 #include "executor/cuda/state.hpp"
+#include "plan/call_class.hpp"
 
 namespace braid::gpu {
 
@@ -11,15 +12,40 @@ constexpr int kDataWarps = 16;
 constexpr int kBlockThreads = (kDataWarps + 2) * kWarp;
 constexpr int kShortBlockThreads = (kDataWarps + 1) * kWarp;
 
+/// For the kernel that runs one call for which isTiny() holds. It is the first channel's only round, with the moves
+/// resolved to addresses; each further channel is a chunk further into the buffers.
+struct TinyArguments {
+  static constexpr int kMaxRanks = kMaxTinyRanks;
+
+  struct Side {
+    std::byte* start;  ///< Of the first port's piece.
+    uint64_t stride;
+    int firstPort;  ///< In ChannelState::links.
+    int ports;
+  };
+
+  RankState rank;
+  Side sent;
+  Side received;
+  std::byte* own;     ///< The rank's own piece of the input, if it is used.
+  std::byte* result;  ///< Where that goes, after it is reduced with the received ones if `reduces`.
+  uint32_t bytes;
+  uint32_t chunk;
+  Reduction reduction;
+  uint64_t hash;
+  Signature signature;
+  bool reduces;
+  bool retires;
+};
+
 /// For the kernel that runs one call for which isShort() holds, a block to a channel.
 struct ShortArguments {
   RankState rank;
   Task task;
   bool retires = false;
-  int pdl = 0; // TUNE
 };
 
-/// For the kernel that runs any collectives of one protocol and element type. Its grid is channels by members.
+/// For the kernel that runs any collectives of one protocol. Its grid is channels by members.
 struct CollectiveArguments {
   /// Ranks of one communicator, on one GPU and in one group, share a launch: no stream need then overtake another.
   static constexpr int kMaxMembers = 16;
@@ -72,14 +98,12 @@ struct StashArguments {
   alignas(16) std::array<std::byte, 16 * kKiB> bytes;
 };
 
-/// The kernels of one element type, as host symbols. Data movement uses those of 8-bit integers.
-struct TypedKernels {
-  PerProtocol<const void*> collective;
-  std::array<const void*, 2> shortCall;  ///< LL and LL128.
-};
-
-template <class Element>
-TypedKernels typedKernels();
+// The kernels' host symbols. Each has a file of its own, so that they compile side by side.
+template <Protocol kProtocol>
+const void* collectiveKernel();
+template <Protocol kProtocol>
+const void* shortKernel();
+const void* tinyKernel();
 const void* transferKernel();
 const void* stashKernel();
 

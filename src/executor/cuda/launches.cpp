@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "plan/cost_model.hpp"
+#include "algorithm/one_shot.hpp"
 
 namespace braid::gpu {
 namespace {
@@ -13,14 +13,41 @@ constexpr uint64_t kCopyBytesPerBlock = 64 * kKiB;
 
 /// Enough warps for a tile each; more would only slow the launch and the barriers.
 int shortThreads(const Task& task) {
-  const uint64_t tiles = ceilDiv(task.shape.chunk, gpuFormat(task.protocol).payload) * std::max(task.shape.ranks - 1, 1);
+  const uint64_t tiles =
+      ceilDiv(task.shape.chunk, gpuFormat(task.protocol).payload) * std::max(task.shape.ranks - 1, 1);
   return kWarp * (1 + static_cast<int>(std::min<uint64_t>(tiles, kDataWarps)));
+}
+
+TinyArguments resolveTinyCall(const Participant& rank, const Task& task) {
+  static_assert(kMaxTinyChunk <= kDataWarps * gpuFormat(Protocol::ll).payload);
+  const auto [spread, combine, collect] = OneShot::round(task.shape, 0, 0);
+  auto* input = const_cast<std::byte*>(task.input);
+  std::byte* own = combine.input != kNowhere ? input + combine.input : nullptr;
+  const auto side = [](const Ports& ports, std::byte* start, uint64_t stride) {
+    return TinyArguments::Side{start, stride, firstPortOf(ports.route) + ports.first, ports.count};
+  };
+  // In one-shot, at most one move sends and one receives.
+  return {.rank = rank.resources->state(),
+          .sent = spread.ports.count > 0 ? side(spread.ports, input + spread.offset, spread.stride)
+                                         : side(combine.to, own, 0),
+          .received = collect.ports.count > 0 ? side(collect.ports, task.output + collect.offset, collect.stride)
+                                              : side(combine.from, nullptr, 0),
+          .own = own,
+          .result = combine.output != kNowhere ? task.output + combine.output : nullptr,
+          .bytes = static_cast<uint32_t>(task.shape.bytes),
+          .chunk = task.shape.chunk,
+          .reduction = task.reduction,
+          .hash = task.hash,
+          .signature = task.signature,
+          .reduces = combine.from.count > 1,
+          .retires = rank.retires};
 }
 
 void requireSameCalls(std::span<const Participant> ranks) {
   const auto describe = [](const Participant& rank, size_t i) {
     const auto& tasks = rank.schedule->collectives;
-    return text("rank {} {}", rank.resources->connections().rank, i < tasks.size() ? tasks[i].signature.toString() : "none");
+    return text("rank {} {}", rank.resources->connections().rank,
+                i < tasks.size() ? tasks[i].signature.toString() : "none");
   };
   const auto& first = ranks.front().schedule->collectives;
   for (const Participant& rank : ranks.subspan(1)) {
@@ -50,8 +77,9 @@ class TransferList {
   [[nodiscard]] int blocks(int limit) const {
     const uint32_t most = static_cast<uint32_t>(limit) * TransferArguments::kStrandsPerBlock;
     if (strands_ > most) {
-      fail(ncclInvalidUsage, "the group's sends and receives use {} links at once, and {} blocks serve at most {}; split it",
-           strands_, limit, most);
+      fail(ncclInvalidUsage,
+           "the group's sends and receives use {} links at once, and {} blocks serve at most {}; split it", strands_,
+           limit, most);
     }
     return static_cast<int>(std::clamp<uint64_t>(strands_ + ceilDiv(copyBytes_, kCopyBytesPerBlock), 1, limit));
   }
@@ -115,13 +143,17 @@ class TransferList {
 void launchCollective(const Participant& rank, const Task& task, cudaStream_t stream) {
   const Runtime& runtime = rank.resources->runtime();
   const int blocks = task.shape.channels;
-  static const int pdl = getenv("X_PDL") ? atoi(getenv("X_PDL")) : 1; // TUNE
-  if (isShort(task.shape, task.protocol)) {
-    const ShortArguments arguments{rank.resources->state(), task, rank.retires, pdl};
-    runtime.launch(runtime.shortKernel(task), {.blocks = blocks, .threads = shortThreads(task)}, &arguments, stream);
+  if (isTiny(task.shape, task.protocol) && task.reduction.factor == Factor::none) {
+    const TinyArguments arguments = resolveTinyCall(rank, task);
+    const auto tiles = static_cast<int>(ceilDiv(task.shape.chunk, gpuFormat(Protocol::ll).payload));
+    runtime.launch(runtime.tinyKernel(), {.blocks = blocks, .threads = kWarp * (1 + tiles)}, &arguments, stream);
+  } else if (isShort(task.shape, task.protocol)) {
+    const ShortArguments arguments{rank.resources->state(), task, rank.retires};
+    runtime.launch(runtime.shortKernel(task.protocol), {.blocks = blocks, .threads = shortThreads(task)}, &arguments,
+                   stream);
   } else {
     const CollectiveArguments arguments{{rank.resources->state()}, {rank.retires}, 1, {task}};
-    runtime.launch(runtime.collectiveKernel(task), {.blocks = blocks}, &arguments, stream);
+    runtime.launch(runtime.collectiveKernel(task.protocol), {.blocks = blocks}, &arguments, stream);
   }
   rank.launched(blocks);
 }
@@ -137,9 +169,9 @@ void launchCollectives(std::span<const Participant> ranks, cudaStream_t stream) 
   const Runtime& runtime = ranks.front().resources->runtime();
   const size_t most = CollectiveArguments::kMaxTasks / ranks.size();
   for (size_t first = 0, last = 0; first < tasks.size(); first = last) {
-    CUfunction kernel = runtime.collectiveKernel(tasks[first]);
+    const Protocol protocol = tasks[first].protocol;
     int blocks = 0;
-    for (; last < tasks.size() && last - first < most && runtime.collectiveKernel(tasks[last]) == kernel; ++last) {
+    for (; last < tasks.size() && last - first < most && tasks[last].protocol == protocol; ++last) {
       blocks = std::max(blocks, tasks[last].firstChannel + tasks[last].shape.channels);
     }
     CollectiveArguments arguments{.tasksEach = static_cast<int>(last - first)};
@@ -148,7 +180,8 @@ void launchCollectives(std::span<const Participant> ranks, cudaStream_t stream) 
       arguments.retires[member] = ranks[member].retires;
       std::copy_n(&ranks[member].schedule->collectives[first], last - first, &arguments.tasks[member * (last - first)]);
     }
-    runtime.launch(kernel, {.blocks = blocks, .members = static_cast<int>(ranks.size())}, &arguments, stream);
+    runtime.launch(runtime.collectiveKernel(protocol), {.blocks = blocks, .members = static_cast<int>(ranks.size())},
+                   &arguments, stream);
     for (const Participant& rank : ranks) rank.launched(blocks);
   }
 }
@@ -160,7 +193,8 @@ void launchTransfers(std::span<const Participant> ranks, cudaStream_t stream) {
     list.add(rank);
     // The ranks of one communicator were promised room side by side; those of different ones were not.
     const Connections& own = rank.resources->connections();
-    const auto siblings = std::ranges::count(ranks, own.job, [](const Participant& other) { return other.resources->connections().job; });
+    const auto siblings =
+        std::ranges::count(ranks, own.job, [](const Participant& other) { return other.resources->connections().job; });
     limit = std::max(limit, own.machine.maxChannels * static_cast<int>(siblings));
   }
   const int blocks = list.blocks(limit);

@@ -30,10 +30,11 @@ struct Crew {
 };
 
 /// `kInFlight` is how many 16-byte loads each thread keeps outstanding.
-template <Protocol kProtocol, class Element, int kInFlight>
+template <Protocol kProtocol, int kInFlight>
 class Mover {
  public:
-  BRAID_DEVICE Mover(Crew crew, const Reduction& how, Sentinel& sentinel) : crew_(crew), how_(how), sentinel_(sentinel) {}
+  BRAID_DEVICE Mover(Crew crew, const Reduction& how, Sentinel& sentinel)
+      : crew_(crew), how_(how), sentinel_(sentinel) {}
 
   template <int kCapacity>
   BRAID_DEVICE void spread(const EndList<kCapacity>& list) const {
@@ -50,20 +51,19 @@ class Mover {
     if (sources == 0) return;
     const bool tidy = isTidy<kPackBytes>(move.input, move.bytes) && isTidy<kPackBytes>(move.output, 0);
     if (sources == 1) return tidy ? forward<kInFlight>(move) : forward<1>(move);
-    if (how_.fold == Fold::sum) {
-      if (sources == 2 && (tidy || tilesAtOnce(2) == 1)) return reduce<Fold::sum, 2>(move);
-      if (sources <= 4 && (tidy || tilesAtOnce(4) == 1)) return reduce<Fold::sum, 4>(move);
-      return reduce<Fold::sum, kWidest>(move);
-    }
-    if (how_.fold == Fold::product) return reduce<Fold::product, kWidest>(move);
-    return reduce<Fold::extremum, kWidest>(move);
+    withElement(how_.dataType(), [&]<class Element>(Element) {
+      // Training sums floats of 16 bits and more, so only they earn the extra code.
+      if constexpr (Arithmetic<Element>::kIsFloat && sizeof(typename Element::Stored) > 1) {
+        if (how_.fold == Fold::sum && sources == 2 && (tidy || tilesAtOnce(2) == 1)) return sumFew<Element, 2>(move);
+        if (how_.fold == Fold::sum && sources <= 4 && (tidy || tilesAtOnce(4) == 1)) return sumFew<Element, 4>(move);
+      }
+      reduceAny<Element>(move);
+    });
   }
 
  private:
   using Format = Wire<kProtocol>;
   static constexpr int kPackBytes = Format::kPackBytes;
-  using Packs = PackMath<Element, kPackBytes>;
-  using Math = Arithmetic<Element>;
   /// Loops over several tiles at once take only tidy pieces.
   template <int kTiles>
   using Piece = UserPiece<kProtocol, kTiles == 1>;
@@ -91,16 +91,16 @@ class Mover {
         continue;
       }
 #pragma unroll 1
-      for (int tile = first; tile * Format::kTilePayload < packed; ++tile) copy(end, tile, std::integral_constant<int, 1>{});
+      for (int tile = first; tile * Format::kTilePayload < packed; ++tile)
+        copy(end, tile, std::integral_constant<int, 1>{});
     }
   }
 
   template <size_t kTiles>
   BRAID_DEVICE void scale(std::array<Pack, kTiles>& packs) const {
     if (how_.factor == Factor::none) return;
-    const auto factor = Math::factorOf(how_);
 #pragma unroll
-    for (Pack& pack : packs) pack = Packs::scaled(pack, factor);
+    for (Pack& pack : packs) pack = scaled(pack, how_);
   }
 
   template <int kTiles>
@@ -198,40 +198,60 @@ class Mover {
     }
   }
 
-  template <Fold kFold, int kSources>
-  BRAID_DEVICE void reduce(const StagedCombine& move) const {
-    constexpr int kTiles = tilesAtOnce(kSources);
-    const int bytes = move.bytes;
-    const int sources = move.from.count;
-    const int inputPlace = move.inputPlace;
-    const auto headroom = Math::headroom(how_);
-    const bool divides = kFold == Fold::sum && move.finishes && how_.divisor > 1;
-
-    for (int tile = crew_.warp * kTiles; tile * Format::kTilePayload < bytes; tile += crew_.warps * kTiles) {
-      auto own = read<kTiles>(move.input, inputPlace >= 0 ? bytes : 0, tile);
-      std::array<typename Packs::Values, kTiles> totals;
-#pragma unroll 1
-      for (int first = 0; first < (kSources == kWidest ? sources : 1); first += kSources) {
-        std::array<std::array<Pack, kSources>, kTiles> packs{};
-        const auto wanted = [&](int source) { return first + source < sources && first + source != inputPlace; };
-        if (!receive(&move.from.ends[first], wanted, bytes, tile, packs)) return;
-        if (first == 0) scale(own);
+  /// Receives the sources from `first` on, with the input in its place among them.
+  template <size_t kTiles, size_t kSources>
+  BRAID_DEVICE bool gather(const StagedCombine& move, int first, int tile,
+                           std::array<std::array<Pack, kSources>, kTiles>& packs) const {
+    const int sources = move.from.count - first;
+    const int inputPlace = move.inputPlace - first;
+    const bool hasInput = inputPlace >= 0 && inputPlace < int{kSources};
+    auto own = read<kTiles>(move.input, hasInput ? move.bytes : 0, tile);
+    const auto isLink = [&](int source) { return source < sources && source != inputPlace; };
+    if (!receive(&move.from.ends[first], isLink, move.bytes, tile, packs)) return false;
+    scale(own);
 #pragma unroll
-        for (int i = 0; i < kTiles; ++i) {
+    for (int i = 0; i < int{kTiles}; ++i) {
 #pragma unroll
-          for (int source = 0; source < kSources; ++source) {
-            if (first + source == inputPlace) packs[i][source] = own[i];
-          }
-          const auto part = Packs::template fold<kFold>(packs[i], sources - first, headroom, how_);
-#pragma unroll
-          for (int k = 0; k < Packs::kCount; ++k) {
-            totals[i][k] = first == 0 ? part[k] : Math::template fold<kFold>(totals[i][k], part[k], how_);
-          }
-        }
+      for (int source = 0; source < int{kSources}; ++source) {
+        packs[i][source] = select(source == inputPlace, own[i], packs[i][source]);
       }
+    }
+    return true;
+  }
+
+  /// Sums of few sources, the common case, with as many loads in flight as the others have.
+  template <class Element, int kSources>
+  BRAID_DEVICE void sumFew(const StagedCombine& move) const {
+    using Packs = PackMath<Element, kPackBytes>;
+    constexpr int kTiles = tilesAtOnce(kSources);
+    const auto headroom = Arithmetic<Element>::headroom(how_);
+    for (int tile = crew_.warp * kTiles; tile * Format::kTilePayload < move.bytes; tile += crew_.warps * kTiles) {
+      std::array<std::array<Pack, kSources>, kTiles> packs{};
+      if (!gather(move, 0, tile, packs)) return;
+      std::array<Pack, kTiles> sums;
 #pragma unroll
-      for (int i = 0; i < kTiles; ++i) own[i] = divides ? Packs::averaged(totals[i], headroom, how_) : Packs::narrow(totals[i]);
-      deliver(move, tile, own);
+      for (int i = 0; i < kTiles; ++i) {
+        const int sources = kSources == 2 ? 2 : move.from.count;
+        sums[i] = Packs::finish(Packs::template fold<Fold::sum>(packs[i], sources, headroom, how_), move.finishes,
+                                headroom, how_);
+      }
+      deliver(move, tile, sums);
+    }
+  }
+
+  template <class Element>
+  BRAID_DEVICE void reduceAny(const StagedCombine& move) const {
+    using Packs = PackMath<Element, kPackBytes>;
+    const auto headroom = Arithmetic<Element>::headroom(how_);
+    for (int tile = crew_.warp; tile * Format::kTilePayload < move.bytes; tile += crew_.warps) {
+      typename Packs::Values total{};
+#pragma unroll 1
+      for (int first = 0; first < move.from.count; first += kWidest) {
+        std::array<std::array<Pack, kWidest>, 1> packs{};
+        if (!gather(move, first, tile, packs)) return;
+        Packs::foldInto(total, first == 0, packs[0], move.from.count - first, headroom, how_);
+      }
+      deliver(move, tile, std::array{Packs::finish(total, move.finishes, headroom, how_)});
     }
   }
 

@@ -54,8 +54,9 @@ void Resources::upload(uint64_t firstSequence) const {
     }
   }
   const Stream stream = makeStream();
-  check(cudaMemcpyAsync(state_->device, image.get(), offsetof(DeviceState, stash), cudaMemcpyHostToDevice, stream.get()),
-        "upload the links");
+  check(
+      cudaMemcpyAsync(state_->device, image.get(), offsetof(DeviceState, stash), cudaMemcpyHostToDevice, stream.get()),
+      "upload the links");
   check(cudaStreamSynchronize(stream.get()), "upload the links");
 }
 

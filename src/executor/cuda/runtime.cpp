@@ -1,6 +1,5 @@
 #include "executor/cuda/runtime.hpp"
 
-#include <algorithm>
 #include <map>
 
 namespace braid::gpu {
@@ -30,18 +29,18 @@ Runtime& Runtime::of(const Context& context) {
 }
 
 Runtime::Runtime(const Context& context)
-    : transfer_(load(gpu::transferKernel())), stash_(load(gpu::stashKernel())) {
-  for (size_t type = 0; type < typed_.size(); ++type) {
-    const TypedKernels symbols =
-        withElement(static_cast<ncclDataType_t>(type), []<class Element>(Element) { return typedKernels<Element>(); });
-    std::ranges::transform(symbols.collective, typed_[type].collective.begin(), load);
-    std::ranges::transform(symbols.shortCall, typed_[type].shortCall.begin(), load);
-  }
+    : collective_{load(gpu::collectiveKernel<Protocol::ll>()), load(gpu::collectiveKernel<Protocol::ll128>()),
+                  load(gpu::collectiveKernel<Protocol::simple>())},
+      short_{load(gpu::shortKernel<Protocol::ll>()), load(gpu::shortKernel<Protocol::ll128>())},
+      tiny_(load(gpu::tinyKernel())),
+      transfer_(load(gpu::transferKernel())),
+      stash_(load(gpu::stashKernel())) {
   // Code built for an older GPU lacks the wait that makes an early start safe, even when it runs on a newer one.
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, gpu::stashKernel()), "inspect a kernel");
-  overlapsLaunches_ = attributes.ptxVersion >= 90 && context.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9;
-  if (getenv("X_PDL") && atoi(getenv("X_PDL")) == 0) overlapsLaunches_ = false; // TUNE
+  overlapsLaunches_ =
+      attributes.ptxVersion >= 90 && context.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9;
+  if (getenv("X_PDL") && atoi(getenv("X_PDL")) == 0) overlapsLaunches_ = false;  // TUNE
 }
 
 void Runtime::launch(CUfunction kernel, const Grid& grid, const void* arguments, cudaStream_t stream) const {
@@ -66,9 +65,11 @@ RankState Runtime::takeState() {
   if (spare_.empty()) spare_.emplace_back();
   // If the second allocation fails, the first stays here for the next attempt.
   RankState& state = spare_.back();
-  if (state.device == nullptr) check(cudaMalloc(reinterpret_cast<void**>(&state.device), sizeof(DeviceState)), "allocate GPU memory");
+  if (state.device == nullptr)
+    check(cudaMalloc(reinterpret_cast<void**>(&state.device), sizeof(DeviceState)), "allocate GPU memory");
   if (state.status == nullptr) {
-    check(cudaHostAlloc(reinterpret_cast<void**>(&state.status), sizeof(Status), cudaHostAllocMapped), "allocate pinned memory");
+    check(cudaHostAlloc(reinterpret_cast<void**>(&state.status), sizeof(Status), cudaHostAllocMapped),
+          "allocate pinned memory");
   }
   const RankState taken = state;
   spare_.pop_back();

@@ -22,9 +22,9 @@ class Runtime {
   static Runtime& of(const Context& context);
   explicit Runtime(const Context& context);
 
-  /// `task` stands for all that may share its launch.
-  [[nodiscard]] CUfunction collectiveKernel(const Task& task) const { return typed(task).collective[indexOf(task.protocol)]; }
-  [[nodiscard]] CUfunction shortKernel(const Task& task) const { return typed(task).shortCall[indexOf(task.protocol)]; }
+  [[nodiscard]] CUfunction collectiveKernel(Protocol protocol) const { return collective_[indexOf(protocol)]; }
+  [[nodiscard]] CUfunction shortKernel(Protocol protocol) const { return short_[indexOf(protocol)]; }
+  [[nodiscard]] CUfunction tinyKernel() const { return tiny_; }
   [[nodiscard]] CUfunction transferKernel() const { return transfer_; }
   [[nodiscard]] CUfunction stashKernel() const { return stash_; }
 
@@ -37,16 +37,9 @@ class Runtime {
   void giveBack(const RankState& state);
 
  private:
-  struct Typed {
-    PerProtocol<CUfunction> collective;
-    std::array<CUfunction, 2> shortCall;
-  };
-
-  [[nodiscard]] const Typed& typed(const Task& task) const {
-    return typed_[reduces(task.shape.collective) ? task.signature.type : int{ncclUint8}];
-  }
-
-  std::array<Typed, ncclNumTypes> typed_{};
+  PerProtocol<CUfunction> collective_;
+  std::array<CUfunction, 2> short_;
+  CUfunction tiny_;
   CUfunction transfer_;
   CUfunction stash_;
   bool overlapsLaunches_;

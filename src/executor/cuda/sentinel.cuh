@@ -65,15 +65,11 @@ struct Sentinel {
 };
 
 /// Lets the kernel start while the one before it in the stream drains. Nothing that kernels write may be read earlier.
+/// No kernel of ours admits its successor early: on a shared GPU that one could take the place of a peer's, and
+/// deadlock.
 BRAID_DEVICE void awaitPreviousKernel() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
-#endif
-}
-
-BRAID_DEVICE void admitNextKernel() {
-#if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 

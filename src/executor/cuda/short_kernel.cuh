@@ -18,13 +18,11 @@ BRAID_DEVICE void controlShortCall(const ShortArguments& arguments, Stage& stage
   const Step step = task.shape.algorithm == Algorithm::oneShot ? OneShot::round(task.shape, channel, 0)
                                                                : TwoShot::round(task.shape, channel, 0);
   awaitPreviousKernel();
-  if (arguments.pdl == 2) admitNextKernel(); // TUNE
   const uint64_t number = device.calls[channel] + 1;
   const uint32_t failed = device.failed;
   Duties duties(step, device.channels[channel]);
   const Caller caller{number, callDigest(task.hash, number)};
   if (laneIndex() == 0) sentinel = {arguments.rank, failed};
-  if (laneIndex() == 0 && channel == 0 && arguments.pdl < 10) arguments.rank.status->logCall(number, task.signature);
   duties.stage<kProtocol>(step, task, stage);
   __syncwarp();
   if (Duties::sends()) {
@@ -34,21 +32,21 @@ BRAID_DEVICE void controlShortCall(const ShortArguments& arguments, Stage& stage
   __syncwarp();
   if (blockBarrier().waitForAny(sentinel.hasStopped())) return;  // Opened.
   countCalls(device, number);
+  if (laneIndex() == 0 && channel == 0) arguments.rank.status->logCall(number, task.signature);
 
   blockBarrier().wait();  // Spread.
   if (Duties::sends()) duties.early.signal(caller).post();
   __syncwarp();
+  const std::array credits{duties.early.peekCredit(), duties.late.peekCredit()};
   if (!Duties::sends()) duties.early.await<kProtocol>(sentinel, caller);
   __syncwarp();
-  // Reading credits now, while there is time, spares the next call from doing so.
-  if (Duties::sends() && duties.early.exists()) duties.early.link.refreshCredit();
-  if (Duties::sends() && duties.late.exists()) duties.late.link.refreshCredit();
-  if (arguments.pdl == 3) admitNextKernel(); // TUNE
 
   blockBarrier().wait();  // Combined.
   if (!sentinel.hasStopped()) (Duties::sends() ? duties.late.signal(caller) : duties.early.signal(caller)).post();
   __syncwarp();
   if (!Duties::sends()) duties.late.await<kProtocol>(sentinel, caller);
+  duties.early.link.noteCredit(credits[0]);
+  duties.late.link.noteCredit(credits[1]);
   duties.advance();
   __syncwarp();
 
@@ -56,8 +54,9 @@ BRAID_DEVICE void controlShortCall(const ShortArguments& arguments, Stage& stage
   if (!Duties::sends() && !sentinel.hasStopped()) duties.late.signal(caller).post();
 }
 
-template <Protocol kProtocol, class Element>
-__global__ void __launch_bounds__(kShortBlockThreads, 1) shortKernel(const __grid_constant__ ShortArguments arguments) {
+template <Protocol kProtocol>
+__global__ void __launch_bounds__(kShortBlockThreads, 1)
+    runShortCall(const __grid_constant__ ShortArguments arguments) {
   __shared__ Stage stage;
   __shared__ alignas(Sentinel) std::byte raw[sizeof(Sentinel)];  // Shared memory can have no constructor.
   auto& sentinel = *reinterpret_cast<Sentinel*>(raw);
@@ -69,9 +68,8 @@ __global__ void __launch_bounds__(kShortBlockThreads, 1) shortKernel(const __gri
     return;
   }
   const Crew crew{warp - 1, static_cast<int>(blockDim.x / kWarp) - 1};
-  const Mover<kProtocol, Element, kProtocol == Protocol::ll ? 1 : 4> mover(crew, arguments.task.reduction, sentinel);
+  const Mover<kProtocol, kProtocol == Protocol::ll ? 1 : 4> mover(crew, arguments.task.reduction, sentinel);
   awaitPreviousKernel();
-  if (arguments.pdl >= 2) admitNextKernel(); // TUNE
   if (blockBarrier().waitForAny(false)) return;
   mover.spread(stage.spread);
   blockBarrier().wait();  // In place, the combine overwrites what the spread has read.
@@ -79,6 +77,11 @@ __global__ void __launch_bounds__(kShortBlockThreads, 1) shortKernel(const __gri
   blockBarrier().wait();
   mover.collect(stage.collect);
   blockBarrier().wait();
+}
+
+template <Protocol kProtocol>
+const void* shortKernel() {
+  return reinterpret_cast<const void*>(runShortCall<kProtocol>);
 }
 
 }  // namespace braid::gpu

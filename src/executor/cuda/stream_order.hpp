@@ -1,8 +1,8 @@
 // Keeps a communicator's kernels from overlapping when they are issued on different streams; they share links.
 //
 // While the stream stays the same this costs no CUDA call. Blocks count themselves out in GPU memory, and a new stream
-// waits for that count; the old stream is never touched again, for it may be gone. The host cannot see graph replays, so
-// once a communicator has been captured, graphs and eager calls all wait for one event and record it.
+// waits for that count; the old stream is never touched again, for it may be gone. The host cannot see graph replays,
+// so once a communicator has been captured, graphs and eager calls all wait for one event and record it.
 #pragma once
 
 #include <deque>
@@ -29,7 +29,8 @@ class StreamOrder {
 
   /// Whether this graph has not had a call of the communicator before.
   [[nodiscard]] bool isNew(const Capture& capture) const;
-  /// Makes the stream wait for the communicator's earlier kernels. Returns whether the next ones must count their blocks.
+  /// Makes the stream wait for the communicator's earlier kernels. Returns whether the next ones must count their
+  /// blocks.
   bool enter(cudaStream_t stream, const Capture& capture);
   /// After each launch that counts.
   void expect(int blocks) { expectedBlocks_ += blocks; }

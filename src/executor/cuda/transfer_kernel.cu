@@ -65,7 +65,9 @@ class Strand {
 
   [[nodiscard]] BRAID_DEVICE End open() const {
     if (sends()) port_.link.cleanIfDue();
-    const Shape shape{.bytes = transfer_.bytes, .chunk = transfer_.chunk, .channels = transfer_.channels,
+    const Shape shape{.bytes = transfer_.bytes,
+                      .chunk = transfer_.chunk,
+                      .channels = transfer_.channels,
                       .collective = Collective::send};
     // A receive has the same pieces as its send.
     const Pieces piece = Pair::step(shape, {}, {channel_, 0, round_}).spread;
@@ -106,7 +108,8 @@ class Strand {
 BRAID_DEVICE void stageList(EndList<kWarp>& list, bool included, const End& end) {
   const unsigned mask = __ballot_sync(kAllLanes, included);
   uint32_t longest = included ? end.bytes : 0;
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) longest = max(longest, __shfl_xor_sync(kAllLanes, longest, distance));
+  for (int distance = kWarp / 2; distance > 0; distance /= 2)
+    longest = max(longest, __shfl_xor_sync(kAllLanes, longest, distance));
   if (included) list.ends[__popc(mask & ((1U << laneIndex()) - 1))] = end;
   if (laneIndex() != 0) return;
   list.count = __popc(mask);
@@ -141,7 +144,7 @@ BRAID_DEVICE void control(Strand strand, Handover& handover, Barrier barrier) {
 template <Protocol kProtocol>
 BRAID_DEVICE void moveAs(Handover& handover, Crew crew) {
   const Reduction none;
-  const Mover<kProtocol, Integer<uint8_t>, kProtocol == Protocol::ll ? 2 : 8> mover(crew, none, handover.sentinel);
+  const Mover<kProtocol, kProtocol == Protocol::ll ? 2 : 8> mover(crew, none, handover.sentinel);
   mover.spread(handover.spread);
   mover.collect(handover.collect);
 }

@@ -8,8 +8,10 @@ namespace {
 void* findFunction(const char* name, unsigned version) {
   void* function = nullptr;
   cudaDriverEntryPointQueryResult found{};
-  check(cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableLegacyStream, &found), "open the CUDA driver");
-  if (found != cudaDriverEntryPointSuccess) fail(ncclUnhandledCudaError, "the CUDA driver is too old: it lacks {}", name);
+  check(cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableLegacyStream, &found),
+        "open the CUDA driver");
+  if (found != cudaDriverEntryPointSuccess)
+    fail(ncclUnhandledCudaError, "the CUDA driver is too old: it lacks {}", name);
   return function;
 }
 

@@ -35,7 +35,8 @@ bool Allocation::isSupported(const Context& context) {
 
 Allocation::Allocation(int ordinal, size_t bytes) {
   const CUmemAllocationProp properties = shareableOn(ordinal);
-  check(driver().cuMemCreate_(&handle_, bytes, &properties, 0), text("allocate {} on GPU {}", formatBytes(bytes), ordinal));
+  check(driver().cuMemCreate_(&handle_, bytes, &properties, 0),
+        text("allocate {} on GPU {}", formatBytes(bytes), ordinal));
 }
 
 Allocation::Allocation(const Descriptor& shared) {

@@ -11,7 +11,8 @@ namespace {
 
 class PeerMemoryTransport : public Transport {
  public:
-  PeerMemoryTransport(const Context& context, std::vector<bool> barred) : context_(context), barred_(std::move(barred)) {}
+  PeerMemoryTransport(const Context& context, std::vector<bool> barred)
+      : context_(context), barred_(std::move(barred)) {}
 
   [[nodiscard]] std::string_view name() const override { return "peer GPU memory"; }
   [[nodiscard]] Fabric fabric() const override { return Fabric::sharedGpu; }
@@ -47,7 +48,8 @@ class PeerMemoryTransport : public Transport {
 class PinnedMapping {
  public:
   PinnedMapping(const Descriptor& file, size_t bytes) : mapping_(file, bytes) {
-    check(cudaHostRegister(mapping_.data(), bytes, cudaHostRegisterMapped), text("pin {} of host memory", formatBytes(bytes)));
+    check(cudaHostRegister(mapping_.data(), bytes, cudaHostRegisterMapped),
+          text("pin {} of host memory", formatBytes(bytes)));
   }
   PinnedMapping(const PinnedMapping&) = delete;
   PinnedMapping& operator=(const PinnedMapping&) = delete;
