@@ -17,7 +17,7 @@ target_include_directories(braid_bench PUBLIC .)
 target_link_libraries(braid_bench PUBLIC braid_core CLI11::CLI11 PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 add_dependencies(braid_bench nccl)
 
-add_executable(braid main.cpp bench/local_ranks.cpp)
+add_executable(braid main.cpp processes.cpp run.cpp bench/local_ranks.cpp)
 target_link_libraries(braid PRIVATE braid_bench)
 if(BRAID_HAS_CUDA)
   target_sources(braid PRIVATE bench/gpu_workspace.cpp)

@@ -7,6 +7,7 @@
 #include "base/settings.hpp"
 #include "bench/local_ranks.hpp"
 #include "bootstrap/limits.hpp"
+#include "run.hpp"
 
 namespace {
 
@@ -20,7 +21,7 @@ void printSettings() {
   }
 }
 
-int run(int argc, char** argv) {
+int dispatch(int argc, char** argv) {
   CLI::App app("Braid: collective communication behind NCCL's C ABI", "braid");
   app.set_version_flag("--version", BRAID_VERSION);
   app.require_subcommand(1);
@@ -35,9 +36,22 @@ int run(int argc, char** argv) {
       ->check(CLI::IsMember({"auto", "cpu", "gpu"}));
   bench->add_option("--vs", local.rival, "Another libnccl.so.2 to run on the same work")->check(CLI::ExistingFile);
   braid::bench::addOptions(*bench, options);
+
+  int copies = 0;
+  CLI::App* run = app.add_subcommand("run", "Run a command with Braid in NCCL's place: braid run [-n N] -- COMMAND");
+  run->add_option("-n,--ranks", copies, "Start this many, with RANK, WORLD_SIZE and the like set")
+      ->check(CLI::Range(1, braid::kMaxRanks));
   const CLI::App* env = app.add_subcommand("env", "List the settings, with their defaults and values");
 
-  CLI11_PARSE(app, argc, argv);
+  // The command's words must reach it untouched, so the parser never sees them.
+  char** const end = argv + argc;
+  char** const dashes = std::find(argv, end, std::string_view("--"));
+  CLI11_PARSE(app, static_cast<int>(dashes - argv), argv);
+  if (run->parsed()) {
+    if (end - dashes < 2) throw std::invalid_argument("run needs a command after --");
+    return braid::cli::runCommand({dashes + 1, end}, copies);
+  }
+  if (dashes != end) throw std::invalid_argument("only run takes a command after --");
   if (env->parsed()) {
     printSettings();
     return 0;
@@ -49,7 +63,7 @@ int run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   try {
-    return run(argc, argv);
+    return dispatch(argc, argv);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "braid: %s\n", error.what());
     return 1;

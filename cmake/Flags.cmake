@@ -2,6 +2,10 @@
 set(cxx_flags -Wall -Wextra -Wshadow -Wno-missing-field-initializers -ffp-contract=off -fno-trapping-math
               -fno-semantic-interposition)
 set(cuda_flags --expt-relaxed-constexpr --fmad=false -Xcompiler=-Wall,-Wextra,-Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  # GCC clears small structs with "rep stos", whose start-up is a large part of a small CPU call.
+  list(APPEND cxx_flags "$<$<CONFIG:Release>:-mmemset-strategy=vector_loop:256:noalign$<COMMA>libcall:-1:noalign>")
+endif()
 if(BRAID_WERROR)
   list(APPEND cxx_flags -Werror)
   list(APPEND cuda_flags -Werror=all-warnings)

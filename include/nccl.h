@@ -33,6 +33,7 @@ extern "C" {
 #endif
 
 typedef struct ncclComm* ncclComm_t;
+typedef struct ncclWindow_vidmem* ncclWindow_t;
 #define NCCL_COMM_NULL NULL
 
 #define NCCL_UNIQUE_ID_BYTES 128
@@ -57,6 +58,60 @@ typedef BRAID_ENUM{ncclInt8 = 0,        ncclChar = 0,        ncclUint8 = 1,    n
                    ncclFloat32 = 7,     ncclFloat = 7,       ncclFloat64 = 8,  ncclDouble = 8,  ncclBfloat16 = 9,
                    ncclFloat8e4m3 = 10, ncclFloat8e5m2 = 11, ncclNumTypes = 12} ncclDataType_t;
 
+typedef BRAID_ENUM{ncclScalarDevice = 0, ncclScalarHostImmediate = 1} ncclScalarResidence_t;
+
+#define NCCL_CONFIG_UNDEF_INT INT_MIN
+#define NCCL_CONFIG_UNDEF_PTR NULL
+#define NCCL_SPLIT_NOCOLOR -1
+#define NCCL_UNDEF_FLOAT -1.0f
+#define NCCL_WIN_DEFAULT 0x00
+#define NCCL_WIN_COLL_SYMMETRIC 0x01
+#define NCCL_WIN_REQUIRED_ALIGNMENT 4096
+#define NCCL_CTA_POLICY_DEFAULT 0x00
+#define NCCL_CTA_POLICY_EFFICIENCY 0x01
+#define NCCL_CTA_POLICY_ZERO 0x02
+
+/* Start from NCCL_CONFIG_INITIALIZER. Braid uses blocking, minCTAs and maxCTAs, and accepts the rest as hints. */
+typedef struct ncclConfig_v22800 {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  int blocking;
+  int cgaClusterSize;
+  int minCTAs;
+  int maxCTAs;
+  const char* netName;
+  int splitShare;
+  int trafficClass;
+  const char* commName;
+  int collnetEnable;
+  int CTAPolicy;
+  int shrinkShare;
+  int nvlsCTAs;
+  int nChannelsPerNetPeer;
+  int nvlinkCentricSched;
+} ncclConfig_t;
+
+#define NCCL_CONFIG_INITIALIZER                  \
+  {sizeof(ncclConfig_t),  0xcafebeef,            \
+   NCCL_VERSION_CODE,     NCCL_CONFIG_UNDEF_INT, \
+   NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, \
+   NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR, \
+   NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, \
+   NCCL_CONFIG_UNDEF_PTR, NCCL_CONFIG_UNDEF_INT, \
+   NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, \
+   NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, \
+   NCCL_CONFIG_UNDEF_INT}
+
+typedef struct ncclSimInfo_v22200 {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  float estimatedTime; /* In microseconds. */
+} ncclSimInfo_t;
+
+#define NCCL_SIM_INFO_INITIALIZER {sizeof(ncclSimInfo_t), 0x74685283, NCCL_VERSION_CODE, NCCL_UNDEF_FLOAT}
+
 /* The library */
 
 ncclResult_t ncclGetVersion(int* version);
@@ -64,14 +119,26 @@ const char* ncclGetErrorString(ncclResult_t result);
 /* The cause of the process's latest error. `comm` is ignored and may be NULL. */
 const char* ncclGetLastError(ncclComm_t comm);
 
+/* Reads NCCL_DEBUG and its companions again. */
+void ncclResetDebugInit(void);
+
 /* Communicators */
 
 /* One process makes an id and hands it to all ranks. It must stay alive until they have called ncclCommInitRank. */
 ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId);
 /* Joins on the current CUDA device, or on the CPU if there is none. A thread that holds several ranks needs a group. */
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank);
+/* With config->blocking = 0, init, split and finalize return ncclInProgress, and ncclCommGetAsyncError tells the end.
+ */
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank, ncclConfig_t* config);
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* newcomm, int nranks, int myrank, int nId, ncclUniqueId* commIds,
+                                      ncclConfig_t* config);
+/* Ranks of one colour form a communicator, ordered by key and then by rank. A NULL config means the parent's. */
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm, ncclConfig_t* config);
 /* Makes `ndev` ranks in this process, on the listed devices or, for NULL, on the first `ndev`. */
 ncclResult_t ncclCommInitAll(ncclComm_t* comm, int ndev, const int* devlist);
+/* Waits for this rank's enqueued work, and refuses any more. */
+ncclResult_t ncclCommFinalize(ncclComm_t comm);
 /* Waits for this rank's enqueued work, then frees the communicator. */
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 /* Ends this rank's work at once, from any thread, and frees the communicator. */
@@ -82,6 +149,22 @@ ncclResult_t ncclCommCount(ncclComm_t comm, int* count);
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank);
 /* Gives -1 for a CPU communicator. */
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device);
+
+/* Memory. It lies where a new communicator would. Registration is accepted, gives a NULL handle and has no effect. */
+
+ncclResult_t ncclMemAlloc(void** ptr, size_t size);
+ncclResult_t ncclMemFree(void* ptr);
+ncclResult_t ncclCommRegister(ncclComm_t comm, void* buff, size_t size, void** handle);
+ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle);
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t size, ncclWindow_t* win, int winFlags);
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win);
+
+/* A sum in which each rank first multiplies its input by its own scalar: a host value, copied now, or one in the
+ * communicator's memory, read when the call runs. The operator may be destroyed as soon as its calls have returned. */
+
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t datatype,
+                                      ncclScalarResidence_t residence, ncclComm_t comm);
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
 
 /* Operations. On a GPU they are enqueued on `stream`; on a CPU they ignore it and return when done.
  * A call is in place when the smaller buffer is the rank's own part of the larger. */
@@ -115,6 +198,8 @@ ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int
 
 ncclResult_t ncclGroupStart(void);
 ncclResult_t ncclGroupEnd(void);
+/* Ends the group without running its calls, and gives the cost model's time for them. */
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* simInfo);
 
 #ifdef __cplusplus
 }

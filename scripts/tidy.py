@@ -12,7 +12,7 @@ from pathlib import Path
 def clang_flags(command: str) -> list[str]:
     """Keeps what says how to read the file. The rest is for g++ or nvcc, and clang would reject it."""
     words = shlex.split(command.replace("-isystem=", "-isystem "))
-    flags = ["-std=c++20"]
+    flags = ["-std=c++20", "-Wno-deprecated-declarations"]  # libstdc++ 12 warns of its own stable_sort.
     for before, word in zip(words, words[1:], strict=False):
         if word.startswith(("-I", "-D")):
             flags.append(word)
@@ -22,6 +22,7 @@ def clang_flags(command: str) -> list[str]:
         toolkit = Path(words[0]).resolve().parent.parent
         flags += ["-xcuda", f"--cuda-path={toolkit}", "--cuda-gpu-arch=sm_90", "--cuda-device-only", "-nocudalib"]
         flags += ["-isystem", f"{toolkit}/include/cccl", "-Wno-unknown-cuda-version"]
+        flags += ["-include", str(Path(__file__).with_name("clang_cuda_gaps.cuh"))]
     return flags
 
 

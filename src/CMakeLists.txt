@@ -21,20 +21,25 @@ target_include_directories(braid_core SYSTEM PUBLIC $<TARGET_PROPERTY:fmt::fmt-h
 target_link_libraries(braid_core PUBLIC Threads::Threads)
 
 add_library(nccl SHARED
+  api/config.cpp
   api/guard.cpp
   api/life_cycle.cpp
+  api/memory.cpp
   api/operations.cpp
   api/queries.cpp
+  api/unsupported.cpp
   bootstrap/control_ring.cpp
   bootstrap/descriptor_exchange.cpp
   bootstrap/gate.cpp
   bootstrap/rendezvous.cpp
   bootstrap/socket.cpp
   comm/communicator.cpp
+  comm/config.cpp
   comm/connect.cpp
   comm/group.cpp
   comm/health.cpp
   comm/rank_facts.cpp
+  comm/setup.cpp
   executor/cpu/cpu_executor.cpp
   executor/cpu/stepper.cpp
   transport/shared_memory_transport.cpp)

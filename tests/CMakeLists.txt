@@ -15,6 +15,7 @@ add_executable(api_tests
   api/arguments_test.cpp
   api/bootstrap_test.cpp
   api/failure_test.cpp
+  api/life_cycle_test.cpp
   api/numbers_test.cpp
   api/operations_test.cpp
   api/settings_test.cpp

@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
+import sys
 import tempfile
 import unittest
 from pathlib import Path
@@ -87,11 +89,54 @@ class Bench(unittest.TestCase):
         self.assertEqual([[each["wrong"] for each in row["results"]] for row in self.rows(result)], [[0, 0]] * 27)
 
 
+class Run(unittest.TestCase):
+    def python(self, options, program, *arguments):
+        return [BUILD / "bin/braid", "run", *options, "--", sys.executable, "-c", program, *arguments]
+
+    def test_the_command_gets_braid_and_its_words_untouched(self):
+        program = "import ctypes, sys; ctypes.CDLL(None).braidGetVersionString; print(sys.argv[1:])"
+        words = ["a b", "$HOME;", "--", "-n", "[1,2]", ""]
+        self.assertEqual(run(*self.python([], program, *words)).stdout.strip(), str(words))
+
+    def test_ranks_get_their_variables(self):
+        script = 'echo "$RANK/$LOCAL_RANK/$WORLD_SIZE/${MASTER_PORT:+port}"'
+        result = run(BUILD / "bin/braid", "run", "-n", 2, "--", "sh", "-c", script)
+        self.assertEqual(sorted(result.stdout.split()), ["0/0/2/port", "1/1/2/port"])
+
+    def test_the_first_failure_ends_the_others(self):
+        result = run(
+            *self.python(["-n", 3], "import os, time; os.environ['RANK'] == '1' and os._exit(7); time.sleep(999)")
+        )
+        self.assertEqual(result.returncode, 7)
+        self.assertIn("rank 1 ended with status 7", result.stderr)
+
+    def test_signals_are_passed_on(self):
+        program = (
+            "import os, signal, time; signal.signal(signal.SIGUSR1, lambda *_: os._exit(0));"
+            "os.write(1, b'.'); time.sleep(200); os._exit(1)"
+        )
+        with subprocess.Popen([str(word) for word in self.python(["-n", 2], program)], stdout=subprocess.PIPE) as job:
+            self.assertEqual(job.stdout.read(2), b"..")
+            job.send_signal(signal.SIGUSR1)
+            self.assertEqual(job.wait(), 0)
+
+    def test_a_missing_command_is_named(self):
+        result = run(BUILD / "bin/braid", "run", "--", "no-such-command")
+        self.assertEqual(result.returncode, 127)
+        self.assertIn("cannot run 'no-such-command'", result.stderr)
+        self.assertIn("needs a command", run(BUILD / "bin/braid", "run").stderr)
+
+
 class Library(unittest.TestCase):
     def test_it_exports_only_its_api(self):
         symbols = [line.split()[-1] for line in run("nm", "-D", "--defined-only", LIBRARY).stdout.splitlines()]
         self.assertIn("ncclAllReduce", symbols)
         self.assertEqual([name for name in symbols if not name.startswith(("nccl", "pnccl", "braid"))], [])
+
+    def test_every_nccl_function_has_its_twin(self):
+        symbols = {line.split()[-1] for line in run("nm", "-D", "--defined-only", LIBRARY).stdout.splitlines()}
+        lonely = {name for name in symbols if name.startswith("nccl") and "p" + name not in symbols}
+        self.assertEqual(lonely, {"ncclResetDebugInitInternal"})
 
     def test_it_has_nccls_name_and_needs_only_the_runtimes(self):
         entries = [line.split() for line in run("objdump", "-p", LIBRARY).stdout.splitlines()]

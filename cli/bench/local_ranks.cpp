@@ -1,19 +1,17 @@
 #include "bench/local_ranks.hpp"
 
 #include <sched.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 
 #include <algorithm>
 #include <atomic>
-#include <csignal>
 #include <cstdio>
-#include <cstring>
+#include <cstdlib>
 
 #include "base/settings.hpp"
 #include "base/shared_memory.hpp"
 #include "bench/nccl_library.hpp"
 #include "bootstrap/limits.hpp"
+#include "processes.hpp"
 
 namespace braid::bench {
 namespace {
@@ -79,22 +77,6 @@ int runRank(const LocalOptions& local, const Options& options, DeviceChoice devi
   }
 }
 
-/// Ends the others when one fails, since they would wait for it at the board.
-int awaitRanks(std::vector<pid_t> running) {
-  int result = 0;
-  while (!running.empty()) {
-    int status = 0;
-    const pid_t ended = wait(&status);
-    if (ended < 0) failErrno("wait for the ranks");
-    std::erase(running, ended);
-    if (status == 0 || result != 0) continue;
-    if (WIFSIGNALED(status)) std::fprintf(stderr, "braid: process %d ended on signal %d\n", ended, WTERMSIG(status));
-    result = 1;
-    for (const pid_t other : running) kill(other, SIGKILL);
-  }
-  return result;
-}
-
 }  // namespace
 
 int runOnLocalRanks(const LocalOptions& local, const Options& options) {
@@ -104,18 +86,10 @@ int runOnLocalRanks(const LocalOptions& local, const Options& options) {
   const Mapping shared(createMemoryFile(sizeof(Board)), sizeof(Board));
   Board& board = *new (shared.data()) Board;
 
-  std::vector<pid_t> ranks;
-  for (int rank = 0; rank < local.ranks; ++rank) {
-    const pid_t child = fork();
-    if (child < 0) failErrno("start a rank");
-    if (child == 0) {
-      prctl(PR_SET_PDEATHSIG, SIGKILL);
-      LocalTeam team(board, rank, local.ranks);
-      return runRank(local, options, device, team);
-    }
-    ranks.push_back(child);
-  }
-  return awaitRanks(std::move(ranks));
+  return cli::runProcesses(local.ranks, [&](int rank) {
+    LocalTeam team(board, rank, local.ranks);
+    return runRank(local, options, device, team);
+  });
 }
 
 }  // namespace braid::bench

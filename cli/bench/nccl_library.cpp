@@ -93,9 +93,10 @@ class NcclLibrary : public Library {
   int ranks_;
   ncclComm_t comm_ = nullptr;
 
-  // NOLINTNEXTLINE(bugprone-macro-parentheses)
+  // NOLINTBEGIN(bugprone-macro-parentheses)
 #define BRAID_BIND(member, symbol, isRequired) \
   decltype(&symbol) member = reinterpret_cast<decltype(&symbol)>(find(#symbol, isRequired))
+  // NOLINTEND(bugprone-macro-parentheses)
   BRAID_BIND(getVersion_, ncclGetVersion, true);
   BRAID_BIND(errorString_, ncclGetErrorString, true);
   BRAID_BIND(lastError_, ncclGetLastError, true);

@@ -24,6 +24,7 @@ double ratio(const Row& row) { return row.outcomes[1].microseconds / row.outcome
 
 Report::Report(const Options& options, Setup setup) : options_(options), setup_(std::move(setup)) {
   std::vector<std::string> names;
+  names.reserve(setup_.libraries.size());
   for (const auto& library : setup_.libraries) names.push_back(library.name + " " + library.version);
   print(text("# {}: {} ranks on {}, {}, {}", join(names, " against "), setup_.ranks, setup_.device,
              kTypes[options.type].name, options.inPlace ? "in place" : "out of place"));

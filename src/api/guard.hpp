@@ -5,6 +5,7 @@
 
 #include <exception>
 #include <string_view>
+#include <type_traits>
 
 #include "base/error.hpp"
 
@@ -18,11 +19,16 @@ const char* lastError();
 /// Records, logs and returns the exception being handled, and poisons the open group with it.
 ncclResult_t reportCurrentError(const char* function) noexcept;
 
+/// A body that returns a bool says with it whether its work is still in progress.
 template <class Body>
 ncclResult_t guarded(const char* function, Body&& body) {
   try {
-    body();
-    return ncclSuccess;
+    if constexpr (std::is_void_v<decltype(body())>) {
+      body();
+      return ncclSuccess;
+    } else {
+      return body() ? ncclInProgress : ncclSuccess;
+    }
   } catch (const std::exception&) {
     return reportCurrentError(function);
   }

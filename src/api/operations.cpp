@@ -1,13 +1,14 @@
 // The collectives, send and receive, and groups.
+#include <cstring>
+
 #include "algorithm/buffers.hpp"
+#include "api/config.hpp"
 #include "api/guard.hpp"
+#include "api/twins.hpp"
 #include "comm/group.hpp"
 
 namespace braid::api {
 namespace {
-
-/// Far beyond any memory, and small enough for a slot's header to hold.
-constexpr uint64_t kMaxBufferBytes = uint64_t{1} << 48;
 
 /// The enums are kept as integers: a caller may pass any value.
 struct Arguments {
@@ -27,15 +28,38 @@ void checkBuffer(const void* buffer, std::string_view name, const TypeFacts& typ
   }
 }
 
-Call check(const Arguments& given, const Communicator& communicator) {
+const TypeFacts& checkType(int type) {
+  if (type < 0 || type >= ncclNumTypes) fail(ncclInvalidArgument, "{} is not a data type", type);
+  return kTypes[type];
+}
+
+void resolveScaledSum(const ScaledSums::Entry& sum, Call& call) {
+  if (sum.type != call.signature.type) {
+    fail(ncclInvalidArgument, "the operator was made for {}, not {}", kTypes[sum.type].name,
+         kTypes[call.signature.type].name);
+  }
+  call.signature.op = Operator::scaledSum;
+  call.factor = sum.factor;
+  call.factorBits = sum.factorBits;
+}
+
+ScaledSums::Entry describeScaledSum(const void* scalar, ncclDataType_t type, ncclScalarResidence_t residence) {
+  checkBuffer(scalar, "scalar", checkType(type));
+  if (residence == ncclScalarDevice) return {type, Factor::pointer, reinterpret_cast<uintptr_t>(scalar)};
+  if (residence != ncclScalarHostImmediate) fail(ncclInvalidArgument, "{} is not a scalar residence", int{residence});
+  uint64_t bits = 0;
+  std::memcpy(&bits, scalar, kTypes[type].bytes);
+  return {type, Factor::immediate, bits};
+}
+
+Call check(const Arguments& given, Communicator& communicator) {
   const int ranks = communicator.ranks();
-  if (given.type < 0 || given.type >= ncclNumTypes) fail(ncclInvalidArgument, "{} is not a data type", given.type);
-  if (given.op < 0 || given.op >= ncclNumOps) fail(ncclInvalidArgument, "{} is not a reduction operator", given.op);
+  const TypeFacts& type = checkType(given.type);
   if (given.root < 0 || given.root >= ranks) {
     fail(ncclInvalidArgument, "{} {} is out of range for {} ranks", isTransfer(given.collective) ? "peer" : "root",
          given.root, ranks);
   }
-  const TypeFacts& type = kTypes[given.type];
+
   if (given.count > kMaxBufferBytes || given.count * type.bytes * ranks > kMaxBufferBytes) {
     fail(ncclInvalidArgument, "a count of {} is more than any buffer can hold", given.count);
   }
@@ -44,6 +68,7 @@ Call check(const Arguments& given, const Communicator& communicator) {
                           .collective = given.collective,
                           .type = static_cast<uint8_t>(given.type),
                           .op = static_cast<Operator>(given.op)}};
+  if (given.op < 0 || given.op >= ncclNumOps) resolveScaledSum(communicator.scaledSums().find(given.op), call);
   const Blocks blocks = blocksOf(given.collective, ranks, given.root == communicator.rank());
   if (given.count > 0 && blocks.input > 0) {
     checkBuffer(given.input, "sendbuff", type);
@@ -130,3 +155,41 @@ ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int
 ncclResult_t ncclGroupStart() { return guarded(__func__, braid::group::start); }
 
 ncclResult_t ncclGroupEnd() { return guarded(__func__, braid::group::end); }
+
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* simInfo) {
+  return guarded(__func__, [&] {
+    const double microseconds = braid::group::endAndPredict();
+    braid::api::checkSimInfo(simInfo);
+    simInfo->estimatedTime = static_cast<float>(microseconds);
+  });
+}
+
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t datatype,
+                                      ncclScalarResidence_t residence, ncclComm_t comm) {
+  return guarded(__func__, [&] {
+    ncclRedOp_t& result = braid::api::required(op, "op");
+    result =
+        braid::Communicator::from(comm).scaledSums().add(braid::api::describeScaledSum(scalar, datatype, residence));
+  });
+}
+
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
+  return guarded(__func__, [&] { braid::Communicator::from(comm).scaledSums().remove(op); });
+}
+
+BRAID_TWIN(ncclAllReduce);
+BRAID_TWIN(ncclBroadcast);
+BRAID_TWIN(ncclBcast);
+BRAID_TWIN(ncclReduce);
+BRAID_TWIN(ncclAllGather);
+BRAID_TWIN(ncclReduceScatter);
+BRAID_TWIN(ncclAlltoAll);
+BRAID_TWIN(ncclGather);
+BRAID_TWIN(ncclScatter);
+BRAID_TWIN(ncclSend);
+BRAID_TWIN(ncclRecv);
+BRAID_TWIN(ncclGroupStart);
+BRAID_TWIN(ncclGroupEnd);
+BRAID_TWIN(ncclGroupSimulateEnd);
+BRAID_TWIN(ncclRedOpCreatePreMulSum);
+BRAID_TWIN(ncclRedOpDestroy);

@@ -2,6 +2,7 @@
 #include <braid.h>
 
 #include "api/guard.hpp"
+#include "api/twins.hpp"
 #include "comm/communicator.hpp"
 
 using braid::Communicator;
@@ -11,6 +12,12 @@ using braid::api::required;
 ncclResult_t ncclGetVersion(int* version) {
   return guarded(__func__, [&] { required(version, "version") = NCCL_VERSION_CODE; });
 }
+
+void ncclResetDebugInit() {
+  guarded(__func__, [] { braid::loadSettings(); });
+}
+
+extern "C" void ncclResetDebugInitInternal() { ncclResetDebugInit(); }
 
 const char* braidGetVersionString() { return BRAID_VERSION; }
 
@@ -34,7 +41,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   return guarded(__func__, [&] {
     Communicator& communicator = Communicator::from(comm);
     ncclResult_t& state = required(asyncError, "asyncError");
-    state = communicator.isReady() ? ncclSuccess : ncclInProgress;
+    state = communicator.isReady() && !communicator.isBusy() ? ncclSuccess : ncclInProgress;
     if (const braid::Error* error = communicator.health().error()) {
       braid::api::setLastError(error->what());
       state = error->code();
@@ -53,3 +60,12 @@ ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
   return guarded(__func__, [&] { required(device, "device") = Communicator::from(comm).deviceOrdinal(); });
 }
+
+BRAID_TWIN(ncclGetVersion);
+BRAID_TWIN(ncclResetDebugInit);
+BRAID_TWIN(ncclGetErrorString);
+BRAID_TWIN(ncclGetLastError);
+BRAID_TWIN(ncclCommGetAsyncError);
+BRAID_TWIN(ncclCommCount);
+BRAID_TWIN(ncclCommUserRank);
+BRAID_TWIN(ncclCommCuDevice);

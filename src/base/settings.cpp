@@ -73,6 +73,8 @@ constexpr std::array kRows{
         [](Settings& s, Value value) { s.p2pDisabled = parseSwitch(value); }},
     Row{"NCCL_GRAPH_MIXING_SUPPORT", "0 or 1", "1", "Order graph replays against calls on other streams.",
         [](Settings& s, Value value) { s.graphMixing = parseSwitch(value); }},
+    Row{"NCCL_COMM_BLOCKING", "0 or 1", "", "Overrides ncclConfig_t: whether init, split and finalize wait.",
+        [](Settings& s, Value value) { s.blocking = parseSwitch(value); }},
     Row{"BRAID_INIT_TIMEOUT", "seconds", "600", "How long an init waits for the other ranks.",
         [](Settings& s, Value value) { s.initTimeout = parseNumber(value, 0.001, 1e9); }},
     Row{"BRAID_FIRST_SEQUENCE", "number", "0", "For tests: where link counters start, to reach their wrap-around.",

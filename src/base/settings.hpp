@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -21,6 +22,7 @@ struct Settings {
   bool deterministic = false;
   bool p2pDisabled = false;
   bool graphMixing = false;
+  std::optional<bool> blocking;
   double initTimeout = 0;
   uint64_t firstSequence = 0;
 };

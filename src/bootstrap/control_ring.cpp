@@ -22,10 +22,10 @@ ControlRing::ControlRing(const UniqueId& id, int rank, int ranks, Observer& obse
       rank_(rank),
       ranks_(ranks),
       observer_(observer),
-      gate_(std::in_place, Address::loopback(), 0, id.secret) {}
+      gate_(std::make_unique<Gate>(Address::loopback(), 0, id.secret)) {}
 
 void ControlRing::join(const Patience& patience) {
-  const Address successor = checkIn(id_, rank_, ranks_, gate_.value().address(), patience);
+  const Address successor = checkIn(id_, rank_, ranks_, gate_->address(), patience);
   blocks_.resize(ranks_);
   if (ranks_ == 1) {
     gate_.reset();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <memory>
 #include <thread>
 
 #include "bootstrap/unique_id.hpp"
@@ -79,7 +80,7 @@ class ControlRing {
   const int rank_;
   const int ranks_;
   Observer& observer_;
-  std::optional<Gate> gate_;
+  std::unique_ptr<Gate> gate_;
   Waker stop_;
   std::array<Connection, 2> connections_;
   std::mutex sending_;

@@ -7,46 +7,45 @@
 #include "comm/connect.hpp"
 
 namespace braid {
-namespace {
 
-std::unique_ptr<Device> openDevice(const Placement& placement, const Settings& settings) {
-  const DeviceChoice choice = placement.choice == DeviceChoice::automatic ? settings.device : placement.choice;
-  if (choice == DeviceChoice::cpu) return openCpu();
-  const std::string obstacle = whyNoGpu();
-  if (obstacle.empty()) return openGpu(placement.gpu ? *placement.gpu : currentGpu());
-  if (choice == DeviceChoice::gpu) fail(ncclUnhandledCudaError, "a GPU was asked for, but {}", obstacle);
-  log::info(log::kInit, "running on CPUs, since {}", obstacle);
-  return openCpu();
+std::shared_ptr<Communicator> Communicator::create(const UniqueId& id, int rank, int ranks, const Placement& placement,
+                                                   const Config& config) {
+  raiseOpenFileLimit();
+  Settings settings = loadSettings();
+  logSettings();
+  if (settings.minChannels == 0) settings.minChannels = config.minChannels;
+  if (settings.maxChannels == 0) settings.maxChannels = config.maxChannels;
+  Config effective = config;
+  effective.blocking = settings.blocking.value_or(config.blocking);
+  auto device = openDevice(placement, settings);
+  auto communicator =
+      std::make_shared<Communicator>(id, rank, ranks, std::move(settings), effective, std::move(device));
+  communicator->ring_ = std::make_unique<ControlRing>(id, rank, ranks, communicator->health_);
+  communicator->self_ = communicator;
+  return communicator;
 }
 
-}  // namespace
+Communicator::Communicator(const UniqueId& id, int rank, int ranks, Settings settings, const Config& config,
+                           std::unique_ptr<Device> device)
+    : id_(id),
+      rank_(rank),
+      ranks_(ranks),
+      settings_(std::move(settings)),
+      config_(config),
+      device_(std::move(device)),
+      health_(rank) {}
 
-std::shared_ptr<Communicator> Communicator::create(const UniqueId& id, int rank, int ranks,
-                                                   const Placement& placement) {
-  try {
-    raiseOpenFileLimit();
-    Settings settings = loadSettings();
-    logSettings();
-    auto device = openDevice(placement, settings);
-    auto communicator = std::make_shared<Communicator>(id, rank, ranks, std::move(settings), std::move(device));
-    communicator->ring_ = std::make_unique<ControlRing>(id, rank, ranks, communicator->health_);
-    communicator->self_ = communicator;
-    return communicator;
-  } catch (const std::exception&) {
-    callOffMeeting(id, rank, ranks, currentError());
-    throw;
-  }
+Placement Communicator::placement() const {
+  if (deviceOrdinal() == Device::kCpu) return {.choice = DeviceChoice::cpu};
+  return {.choice = DeviceChoice::gpu, .gpu = deviceOrdinal()};
 }
-
-Communicator::Communicator(const UniqueId& id, int rank, int ranks, Settings settings, std::unique_ptr<Device> device)
-    : id_(id), rank_(rank), ranks_(ranks), settings_(std::move(settings)), device_(std::move(device)), health_(rank) {}
 
 void Communicator::rejectHandle(ncclComm_t handle) {
   fail(ncclInvalidArgument, "the communicator is {}", handle == nullptr ? "NULL" : "destroyed, or not one of Braid's");
 }
 
 void Communicator::init() {
-  const auto lock = use();
+  const auto lock = hold();
   try {
     connect();
     ready_.store(true, std::memory_order_release);
@@ -104,11 +103,47 @@ void Communicator::logTask(const Task& task) const {
             task.shape.rounds, formatBytes(task.shape.chunk));
 }
 
+void Communicator::claimFinalize() {
+  if (std::exchange(finalizeClaimed_, true)) fail(ncclInvalidArgument, "the communicator was finalized already");
+}
+
+void Communicator::finalize() {
+  const auto lock = hold();
+  requireOpen();
+  finalized_ = true;
+  executor_->drain();
+}
+
+void Communicator::runInBackground(std::function<void()> work) {
+  const auto ended = std::make_shared<std::promise<void>>();
+  const auto job = [self = shared_from_this(), earlier = lastJob_, work = std::move(work), ended] {
+    if (earlier.valid()) earlier.wait();
+    try {
+      work();
+    } catch (const std::exception&) {
+      self->health_.fail(currentError());
+    }
+    self->backgroundJobs_.fetch_sub(1, std::memory_order_release);
+    ended->set_value();
+  };
+  backgroundJobs_.fetch_add(1, std::memory_order_relaxed);
+  try {
+    startThread("braid-setup", job).detach();
+  } catch (const std::exception&) {
+    backgroundJobs_.fetch_sub(1, std::memory_order_relaxed);
+    health_.fail(currentError());
+    throw;
+  }
+  lastJob_ = ended->get_future();
+}
+
 void Communicator::abort() { health_.stop({ncclInvalidUsage, "the communicator was aborted"}); }
 
 void Communicator::close() {
   if (magic_.exchange(0, std::memory_order_relaxed) != kMagic) return;
   const std::shared_ptr<Communicator> lastOwner = std::move(self_);
+  // A non-blocking init that is to be destroyed, not aborted, must end first: the other ranks count on it.
+  if (isBusy() && health_.error() == nullptr) lastJob_.wait();
   const std::scoped_lock lock(inUse_);
   if (executor_ && health_.error() == nullptr) executor_->drain();
   health_.tick();
@@ -119,7 +154,21 @@ void Communicator::close() {
   executor_.reset();
 }
 
+void Communicator::requireOpen() const {
+  if (!isReady()) fail(ncclInvalidUsage, "the communicator's init has not finished");
+  if (finalized_) fail(ncclInvalidUsage, "the communicator was finalized");
+}
+
 std::unique_lock<std::mutex> Communicator::use() {
+  // An abort may free the communicator while this waits.
+  const auto keeper = isBusy() ? shared_from_this() : nullptr;
+  if (keeper) lastJob_.wait();
+  auto lock = hold();
+  requireOpen();
+  return lock;
+}
+
+std::unique_lock<std::mutex> Communicator::hold() {
   std::unique_lock lock(inUse_);
   health_.throwIfFailed();
   return lock;
@@ -133,7 +182,6 @@ void Communicator::run(const Call& call, cudaStream_t stream) {
 }
 
 Batch Communicator::batchOf(std::span<const Call> calls) const {
-  if (!isReady()) fail(ncclInvalidUsage, "the communicator's init has not finished");
   Batch batch{.executor = executor_.get(), .schedule = planner_->schedule(calls)};
   if (log::enabled(log::kColl | log::kTuning)) {
     for (const Task& task : batch.schedule.collectives) logTask(task);

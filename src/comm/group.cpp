@@ -1,7 +1,5 @@
 #include "comm/group.hpp"
 
-#include "base/system.hpp"
-
 namespace braid::group {
 namespace {
 
@@ -11,41 +9,16 @@ struct Queue {
   std::vector<cudaStream_t> streams;
 };
 
-struct Init {
-  std::shared_ptr<Communicator> communicator;
-  ncclComm_t* handle;
-};
-
 struct Group {
   int depth = 0;
   std::optional<Error> error;
-  std::vector<Init> inits;
+  std::vector<Setup> setups;
   std::vector<Queue> queues;
   std::vector<std::shared_ptr<Communicator>> closing;
 };
 
 /// A plain pointer, so that a lone call pays one load and calls from static destructors stay safe.
 thread_local Group* current = nullptr;
-
-void runInits(const std::vector<Init>& inits, FirstError& failure) {
-  const auto attempt = [&](const Init& init) {
-    try {
-      init.communicator->init();
-    } catch (const std::exception&) {
-      failure.set(currentError());
-    }
-  };
-  std::vector<std::thread> threads;
-  try {
-    for (size_t i = 1; i < inits.size(); ++i)
-      threads.push_back(startThread("braid-init", [&, i] { attempt(inits[i]); }));
-    attempt(inits.front());
-  } catch (const std::exception&) {
-    failure.set(currentError());
-    for (const Init& init : inits) init.communicator->abort();
-  }
-  for (std::thread& thread : threads) thread.join();
-}
 
 /// Locks in one order, whatever the order of the calls.
 std::vector<std::unique_lock<std::mutex>> useAll(const std::vector<Queue>& queues) {
@@ -76,30 +49,36 @@ void runQueues(std::vector<Queue>& queues) {
   }
 }
 
-void finish(Group& group) {
-  FirstError failure;
-  if (group.error) failure.set(*group.error);
-  if (!group.inits.empty()) {
-    if (group.error) {
-      for (const Init& init : group.inits) init.communicator->withdraw(*group.error);
-    } else {
-      runInits(group.inits, failure);
-    }
+double predict(const std::vector<Queue>& queues) {
+  double longest = 0;
+  for (const Queue& queue : queues) {
+    const auto lock = queue.communicator->use();
+    longest = std::max(longest, queue.communicator->microseconds(queue.communicator->batchOf(queue.calls).schedule));
   }
-  if (failure.get() != nullptr) {
-    for (const Init& init : group.inits) {
-      *init.handle = nullptr;
-      init.communicator->close();
-    }
+  return longest;
+}
+
+bool finish(Group& group, const std::function<void(std::vector<Queue>&)>& handleCalls = runQueues) {
+  bool inProgress = false;
+  if (group.error) {
+    for (const Setup& setup : group.setups) setup.undo(*group.error, false);
   } else {
     try {
-      runQueues(group.queues);
+      inProgress = runSetups(group.setups);
+      handleCalls(group.queues);
     } catch (const std::exception&) {
-      failure.set(currentError());
+      group.error = currentError();
     }
   }
   for (const auto& communicator : group.closing) communicator->close();
-  failure.throwIfSet();
+  if (group.error) throw Error(*group.error);
+  return inProgress;
+}
+
+/// Null unless it was the outermost.
+std::unique_ptr<Group> leave() {
+  if (current == nullptr) fail(ncclInvalidUsage, "no group is open on this thread");
+  return std::unique_ptr<Group>(--current->depth > 0 ? nullptr : std::exchange(current, nullptr));
 }
 
 void enqueue(Group& group, Communicator& communicator, const Call& call, cudaStream_t stream) {
@@ -118,11 +97,15 @@ void start() {
   ++current->depth;
 }
 
-void end() {
-  if (current == nullptr) fail(ncclInvalidUsage, "no group is open on this thread");
-  if (--current->depth > 0) return;
-  const std::unique_ptr<Group> group(std::exchange(current, nullptr));
-  finish(*group);
+bool end() {
+  const auto group = leave();
+  return group && finish(*group);
+}
+
+double endAndPredict() {
+  double microseconds = 0;
+  if (const auto group = leave()) finish(*group, [&](const auto& queues) { microseconds = predict(queues); });
+  return microseconds;
 }
 
 void poison(const Error& error) {
@@ -141,11 +124,9 @@ void submit(Communicator& communicator, const Call& call, cudaStream_t stream) {
   }
 }
 
-void init(const std::shared_ptr<Communicator>& communicator, ncclComm_t* handle) {
-  *handle = communicator->handle();
-  Group alone;
-  (current != nullptr ? *current : alone).inits.push_back({communicator, handle});
-  finish(alone);
+bool submit(Setup setup) {
+  if (current == nullptr) return runSetups({setup});
+  return !current->setups.emplace_back(std::move(setup)).owner->config().blocking;
 }
 
 void close(Communicator& communicator) {

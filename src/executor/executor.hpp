@@ -66,6 +66,8 @@ class Device {
   /// The CUDA device number, or kCpu.
   [[nodiscard]] virtual int ordinal() const = 0;
   [[nodiscard]] virtual DeviceFacts facts() const = 0;
+  /// Memory for a user's buffers. It does not need this object to live on.
+  [[nodiscard]] virtual std::shared_ptr<std::byte> allocate(size_t bytes) const = 0;
   [[nodiscard]] virtual Fabric fabricTo(const DeviceFacts& peer) const = 0;
   /// Best first. `peers` is indexed by rank.
   [[nodiscard]] virtual std::vector<std::unique_ptr<Transport>> transports(const Settings& settings,

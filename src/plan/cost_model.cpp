@@ -34,7 +34,10 @@ CostModel::CostModel(const Machine& machine) : machine_(machine) {
 CostModel::Profile CostModel::measure(Algorithm algorithm, Collective kind) const {
   const int ranks = machine_.ranks;
   Profile result{.parts = partsPerRound(algorithm, kind, ranks), .hops = hopCount(algorithm, kind, ranks), .slots = 64};
-  result.slotPayload.fill(kMiB);
+  // A lone rank may use no link, yet executors size their own buffers by the slots.
+for (const RouteCapacity& route : machine_.routes) {
+std::ranges::transform(result.slotPayload, route.slotPayload, result.slotPayload.begin(), std::ranges::max);
+}
   const Wiring wiring(ranks);
   const double share = 1.0 / result.parts;
 

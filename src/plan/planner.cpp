@@ -203,9 +203,25 @@ void Planner::planTransfers(std::span<const Call> calls, Schedule& schedule) con
   });
 }
 
-double Planner::microseconds(const Task& task) const {
-  const Shape& shape = task.shape;
-  return model_.microseconds(shape.collective, shape.bytes, {shape.algorithm, task.protocol, shape.channels});
+double Planner::microseconds(const Schedule& schedule) const {
+  const auto timeOf = [&](const Task& task) {
+    const Shape& shape = task.shape;
+    return model_.microseconds(shape.collective, shape.bytes, {shape.algorithm, task.protocol, shape.channels});
+  };
+  std::array<double, kMaxChannels> busy{};
+  for (const Task& task : schedule.collectives) {
+    const auto channels = std::span(busy).subspan(task.firstChannel, task.shape.channels);
+    std::ranges::fill(channels, std::ranges::max(channels) + timeOf(task));
+  }
+  double longestQueue = 0;
+  for (std::span<const Task> rest = schedule.transfers; !rest.empty();) {
+    const size_t length = queueLength(rest);
+    double queue = 0;
+    for (const Task& task : rest.first(length)) queue += timeOf(task);
+    longestQueue = std::max(longestQueue, queue);
+    rest = rest.subspan(length);
+  }
+  return std::ranges::max(busy) + longestQueue;
 }
 
 std::string Planner::describe(Collective kind) const {

@@ -23,7 +23,8 @@ class Planner {
   /// Plans a group's calls. Throws if its sends to this rank itself do not match its receives.
   [[nodiscard]] Schedule schedule(std::span<const Call> calls) const;
 
-  [[nodiscard]] double microseconds(const Task& task) const;
+  /// The predicted time.
+  [[nodiscard]] double microseconds(const Schedule& schedule) const;
   /// The table for one collective, as in "to 4 KiB OneShot/LL, then TwoShot/Simple".
   [[nodiscard]] std::string describe(Collective kind) const;
 

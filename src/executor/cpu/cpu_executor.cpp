@@ -51,12 +51,17 @@ class CpuExecutor : public Executor {
  private:
   /// Tasks that run one after another on one channel.
   struct Strand {
+    Strand(CpuExecutor* executor, std::span<const Task> queue, bool* flag, const Stepper::Context& start)
+        : owner(executor), tasks(queue), gaveUp(flag), context(start) {}
+
     CpuExecutor* owner;
     std::span<const Task> tasks;
     bool* gaveUp;
     Stepper::Context context;
     uint64_t steps = 0;
+    int lanes = 0;
     std::array<uint64_t, kMaxLanes> next{};
+    std::array<Step, kMaxLanes> pending;  ///< Kept, since a blocked step is tried many times.
   };
 
   void addStrands(std::span<const Task> tasks, bool& gaveUp, std::vector<Strand>& strands) {
@@ -64,8 +69,8 @@ class CpuExecutor : public Executor {
     for (const Task& task : tasks) channels = std::max(channels, task.firstChannel + task.shape.channels);
     const bool numbered = channels > 0 && !isTransfer(tasks.front().shape.collective);
     for (int channel = 0; channel < channels; ++channel) {
-      strands.push_back({this, tasks, &gaveUp, {.channel = channel, .number = numbered ? calls_ + 1 : 0}});
-      begin(strands.back());
+      begin(strands.emplace_back(this, tasks, &gaveUp,
+                                 Stepper::Context{.channel = channel, .number = numbered ? calls_ + 1 : 0}));
     }
     if (numbered) calls_ += tasks.size();
   }
@@ -86,23 +91,33 @@ class CpuExecutor : public Executor {
       context.task = &task;
       context.digest = context.number != 0 ? callDigest(task.hash, context.number) : task.shape.bytes;
       strand.steps = stepCount(task.shape);
+      strand.lanes = laneCount(task.shape.algorithm);
       strand.next = {};
+      for (int lane = 0; lane < strand.lanes; ++lane) prepare(strand, lane);
       return;
     }
   }
 
-  /// Tries one step in each lane. Returns whether anything changed.
-  bool advance(Strand& strand, bool thorough) {
+  void prepare(Strand& strand, int lane) const {
     const Task& task = strand.tasks.front();
     const int channel = strand.context.channel;
+    // Built in place: a copy would wait for the stores of its small fields.
+    new (&strand.pending[lane])
+        Step(stepAt(task.shape, seats_[channel], {channel - task.firstChannel, lane, strand.next[lane]}));
+  }
+
+  /// Tries one step in each lane. Returns whether anything changed.
+  bool advance(Strand& strand, bool thorough) {
     bool progressed = false;
     bool finished = true;
-    for (int lane = 0; lane < laneCount(task.shape.algorithm); ++lane) {
+    for (int lane = 0; lane < strand.lanes; ++lane) {
       uint64_t& index = strand.next[lane];
       if (index == strand.steps) continue;
-      const Step step = stepAt(task.shape, seats_[channel], {channel - task.firstChannel, lane, index});
-      const Stepper::Outcome outcome = stepper_.attempt(step, strand.context, thorough);
-      if (outcome == Stepper::Outcome::done) ++index;
+      const Stepper::Outcome outcome = stepper_.attempt(strand.pending[lane], strand.context, thorough);
+      if (outcome == Stepper::Outcome::done) {
+        ++index;
+        if (index < strand.steps) prepare(strand, lane);
+      }
       progressed |= outcome == Stepper::Outcome::done;
       finished &= index == strand.steps;
       *strand.gaveUp |= outcome == Stepper::Outcome::faulted;
@@ -148,6 +163,13 @@ class Cpu : public Device {
  public:
   [[nodiscard]] int ordinal() const override { return kCpu; }
   [[nodiscard]] DeviceFacts facts() const override { return {}; }
+
+  [[nodiscard]] std::shared_ptr<std::byte> allocate(size_t bytes) const override {
+    constexpr std::align_val_t kPage{4096};
+    return {static_cast<std::byte*>(operator new(bytes, kPage)),
+            [=](std::byte* block) { operator delete(block, kPage); }};
+  }
+
   [[nodiscard]] Fabric fabricTo(const DeviceFacts& /*peer*/) const override { return Fabric::cpu; }
 
   [[nodiscard]] std::vector<std::unique_ptr<Transport>> transports(const Settings& /*settings*/,

@@ -39,7 +39,12 @@ class Idler {
       armedFor_ = 1;
       return;
     }
-    if ((armedFor_ > 0 || Clock::now() - yieldingSince_ > kYieldTime) && armedFor_++ == 0) doorbell_.arm();
+    if (armedFor_ > 0) {
+      ++armedFor_;
+    } else if (Clock::now() - yieldingSince_ > kYieldTime) {
+      doorbell_.arm();
+      armedFor_ = 1;
+    }
     sched_yield();
   }
 

@@ -38,6 +38,18 @@ class Gpu : public Device {
             .uuid = uuids_[ordinal()]};
   }
 
+  [[nodiscard]] std::shared_ptr<std::byte> allocate(size_t bytes) const override {
+    const SetupScope scope(context_);
+    if (!Allocation::isSupported(context_)) {
+      void* block = nullptr;
+      check(cudaMalloc(&block, bytes), text("allocate {}", formatBytes(bytes)));
+      return {static_cast<std::byte*>(block), cudaFree};
+    }
+    const size_t whole = roundUp(bytes, Allocation::granularity(ordinal()));
+    const auto addresses = std::make_shared<AddressRange>(whole);
+    return {addresses, addresses->map(0, Allocation(ordinal(), whole), whole, ordinal())};
+  }
+
   /// Only NVLink carries atomics between GPUs. A GPU that this process cannot see is taken for the worse case.
   [[nodiscard]] Fabric fabricTo(const DeviceFacts& peer) const override {
     if (peer.uuid == uuids_[ordinal()]) return Fabric::sharedGpu;

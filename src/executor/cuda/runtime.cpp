@@ -40,7 +40,6 @@ Runtime::Runtime(const Context& context)
   check(cudaFuncGetAttributes(&attributes, gpu::stashKernel()), "inspect a kernel");
   overlapsLaunches_ =
       attributes.ptxVersion >= 90 && context.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9;
-  if (getenv("X_PDL") && atoi(getenv("X_PDL")) == 0) overlapsLaunches_ = false;  // TUNE
 }
 
 void Runtime::launch(CUfunction kernel, const Grid& grid, const void* arguments, cudaStream_t stream) const {

@@ -57,12 +57,12 @@ ContextScope::ContextScope(const Context& context) {
   check(driver().cuCtxGetCurrent_(&current), "find the CUDA context");
   if (current == context.handle) return;
   check(driver().cuCtxPushCurrent_(context.handle), "select the communicator's GPU");
-  pushed_ = true;
+  pop_ = driver().cuCtxPopCurrent_;
 }
 
 ContextScope::~ContextScope() {
   CUcontext popped = nullptr;
-  if (pushed_) driver().cuCtxPopCurrent_(&popped);
+  if (pop_ != nullptr) pop_(&popped);
 }
 
 SetupScope::SetupScope(const Context& context) : context_(context) {

@@ -78,7 +78,7 @@ class ContextScope {
   ~ContextScope();
 
  private:
-  bool pushed_ = false;
+  PFN_cuCtxPopCurrent_v4000 pop_ = nullptr;  ///< Null if the context was current already.
 };
 
 /// A ContextScope for work of our own, such as allocation, which must not disturb a graph capture on any thread.

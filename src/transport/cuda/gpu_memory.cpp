@@ -44,7 +44,7 @@ Allocation::Allocation(const Descriptor& shared) {
   check(driver().cuMemImportFromShareableHandle_(&handle_, number, kHandleType), "import a peer's GPU memory");
 }
 
-Allocation::~Allocation() { driver().cuMemRelease_(handle_); }
+Allocation::~Allocation() { driver_.cuMemRelease_(handle_); }
 
 Descriptor Allocation::share() const {
   int number = -1;
@@ -58,8 +58,8 @@ AddressRange::AddressRange(size_t bytes) : bytes_(bytes) {
 }
 
 AddressRange::~AddressRange() {
-  for (const Mapped& part : mapped_) driver().cuMemUnmap_(start_ + part.offset, part.bytes);
-  driver().cuMemAddressFree_(start_, bytes_);
+  for (const Mapped& part : mapped_) driver_.cuMemUnmap_(start_ + part.offset, part.bytes);
+  driver_.cuMemAddressFree_(start_, bytes_);
 }
 
 std::byte* AddressRange::map(size_t offset, const Allocation& allocation, size_t bytes, int ordinal) {

@@ -25,6 +25,7 @@ class Allocation {
   [[nodiscard]] CUmemGenericAllocationHandle handle() const { return handle_; }
 
  private:
+  const Driver& driver_ = driver();
   CUmemGenericAllocationHandle handle_ = 0;
 };
 
@@ -46,6 +47,7 @@ class AddressRange {
     size_t bytes;
   };
 
+  const Driver& driver_ = driver();
   CUdeviceptr start_ = 0;
   size_t bytes_;
   std::vector<Mapped> mapped_;

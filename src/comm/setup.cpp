@@ -1,0 +1,124 @@
+#include "comm/setup.hpp"
+
+#include <tuple>
+
+#include "base/system.hpp"
+#include "bootstrap/rendezvous.hpp"
+
+namespace braid {
+namespace {
+
+struct Wish {
+  int color;
+  int key;
+};
+
+/// The parent's ranks that share this one's colour, in the child's order.
+std::vector<int> siblingsOf(int rank, const std::vector<Wish>& wishes) {
+  std::vector<int> siblings;
+  for (int other = 0; other < std::ssize(wishes); ++other) {
+    if (wishes[other].color == wishes[rank].color) siblings.push_back(other);
+  }
+  std::ranges::sort(siblings, {}, [&](int other) { return std::tuple(wishes[other].key, other); });
+  return siblings;
+}
+
+std::shared_ptr<Communicator> makeChild(Communicator& parent, const Wish& wish, const Config& config) {
+  const std::vector<int> siblings = siblingsOf(parent.rank(), parent.allGather(wish));
+  const bool joins = wish.color != NCCL_SPLIT_NOCOLOR;
+  const auto ids = parent.allGather(joins && siblings.front() == parent.rank() ? openMeeting() : UniqueId{});
+  if (!joins) return nullptr;
+  const UniqueId& id = ids[siblings.front()];
+  const auto ranks = static_cast<int>(siblings.size());
+  const auto rank = static_cast<int>(std::ranges::find(siblings, parent.rank()) - siblings.begin());
+  return createOrCallOff(id, rank, ranks,
+                         [&] { return Communicator::create(id, rank, ranks, parent.placement(), config); });
+}
+
+void closeAndClear(ncclComm_t* handle) {
+  if (ncclComm_t made = std::exchange(*handle, nullptr)) Communicator::from(made).close();
+}
+
+void runBlocking(const std::vector<const Setup*>& setups) {
+  FirstError failure;
+  const auto attempt = [&](const Setup* setup) {
+    try {
+      setup->run();
+    } catch (const std::exception&) {
+      failure.set(currentError());
+    }
+  };
+  std::vector<std::thread> threads;
+  try {
+    for (size_t i = 1; i < setups.size(); ++i)
+      threads.push_back(startThread("braid-setup", [&, i] { attempt(setups[i]); }));
+    attempt(setups.front());
+  } catch (const std::exception&) {
+    failure.set(currentError());
+    for (const Setup* setup : setups) setup->owner->abort();
+  }
+  for (std::thread& thread : threads) thread.join();
+  if (const Error* error = failure.get()) {
+    for (const Setup* setup : setups) setup->undo(*error, true);
+    throw Error(*error);
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Communicator> createOrCallOff(const UniqueId& id, int rank, int ranks,
+                                              const std::function<std::shared_ptr<Communicator>()>& create) {
+  try {
+    return create();
+  } catch (const std::exception&) {
+    callOffMeeting(id, rank, ranks, currentError());
+    throw;
+  }
+}
+
+Setup initSetup(const std::shared_ptr<Communicator>& communicator, ncclComm_t* handle) {
+  *handle = communicator->handle();
+  return {communicator, [communicator] { communicator->init(); },
+          [communicator, handle](const Error& cause, bool hasRun) {
+            if (!hasRun) communicator->withdraw(cause);
+            *handle = nullptr;
+            communicator->close();
+          }};
+}
+
+Setup splitSetup(Communicator& parent, int color, int key, const Config& config, ncclComm_t* handle) {
+  *handle = nullptr;
+  const auto run = [&parent, wish = Wish{color, key}, config, handle] {
+    const std::shared_ptr<Communicator> child = makeChild(parent, wish, config);
+    if (!child) return;
+    try {
+      child->init();
+      // Once the parent has been aborted, the caller's variable may be gone.
+      const auto lock = parent.hold();
+      storeRelease(*handle, child->handle());
+    } catch (const std::exception&) {
+      child->close();
+      throw;
+    }
+  };
+  return {parent.shared_from_this(), run, [handle](const Error&, bool) { closeAndClear(handle); }};
+}
+
+Setup finalizeSetup(Communicator& communicator) {
+  return {communicator.shared_from_this(), [&communicator] { communicator.finalize(); }, [](const Error&, bool) {}};
+}
+
+bool runSetups(const std::vector<Setup>& setups) {
+  std::vector<const Setup*> blocking;
+  for (const Setup& setup : setups) {
+    if (setup.owner->config().blocking) {
+      blocking.push_back(&setup);
+    } else {
+      setup.owner->runInBackground(setup.run);
+    }
+  }
+  if (!blocking.empty()) runBlocking(blocking);
+  return blocking.size() < setups.size();
+}
+
+}  // namespace braid

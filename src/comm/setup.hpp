@@ -1,0 +1,32 @@
+// Work that may wait for other ranks: an init, a split or a finalize. It runs in the background for a non-blocking
+// communicator, and side by side with the rest of its group otherwise.
+#pragma once
+
+#include <functional>
+
+#include "comm/communicator.hpp"
+
+namespace braid {
+
+struct Setup {
+  /// Whose state shows the work's progress and errors.
+  std::shared_ptr<Communicator> owner;
+  std::function<void()> run;
+  /// Called if a blocking setup's group fails, or any setup's group is refused before `run`.
+  std::function<void(const Error& cause, bool hasRun)> undo;
+};
+
+/// Returns what `create` does. If that throws, the other ranks fail too, with its cause.
+std::shared_ptr<Communicator> createOrCallOff(const UniqueId& id, int rank, int ranks,
+                                              const std::function<std::shared_ptr<Communicator>()>& create);
+
+/// Stores the handle now, and clears it if a blocking init fails.
+Setup initSetup(const std::shared_ptr<Communicator>& communicator, ncclComm_t* handle);
+/// Stores the handle when the child is ready, or null for NCCL_SPLIT_NOCOLOR.
+Setup splitSetup(Communicator& parent, int color, int key, const Config& config, ncclComm_t* handle);
+Setup finalizeSetup(Communicator& communicator);
+
+/// Returns whether some of the work goes on in the background.
+bool runSetups(const std::vector<Setup>& setups);
+
+}  // namespace braid
