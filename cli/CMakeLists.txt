@@ -24,7 +24,7 @@ if(BRAID_HAS_CUDA)
   target_link_libraries(braid PRIVATE CUDA::cudart_static)
 endif()
 
-if(MPI_C_FOUND AND NOT BRAID_SANITIZE)
+if(MPI_C_FOUND)
   add_executable(braid-bench-mpi bench/mpi_main.cpp)
   target_link_libraries(braid-bench-mpi PRIVATE braid_bench MPI::MPI_C)
   target_compile_definitions(braid-bench-mpi PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)

@@ -10,6 +10,7 @@ add_library(braid_core STATIC
   base/text.cpp
   executor/cpu/vector_code.cpp
   plan/cost_model.cpp
+  plan/gpu_sharing.cpp
   plan/menu.cpp
   plan/planner.cpp
   plan/task.cpp

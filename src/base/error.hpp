@@ -3,20 +3,24 @@
 
 #include <nccl.h>
 
-#include <stdexcept>
+#include <exception>
+#include <memory>
 #include <string>
 
 #include "base/text.hpp"
 
 namespace braid {
 
-class Error : public std::runtime_error {
+/// Not a runtime_error, whose copies share their text in a way that ThreadSanitizer cannot follow.
+class Error : public std::exception {
  public:
-  Error(ncclResult_t code, const std::string& cause) : std::runtime_error(cause), code_(code) {}
+  Error(ncclResult_t code, std::string cause) : code_(code), cause_(std::make_shared<std::string>(std::move(cause))) {}
   [[nodiscard]] ncclResult_t code() const { return code_; }
+  [[nodiscard]] const char* what() const noexcept override { return cause_->c_str(); }
 
  private:
   ncclResult_t code_;
+  std::shared_ptr<const std::string> cause_;  ///< Shared, so that copying cannot throw.
 };
 
 template <class... Args>

@@ -23,6 +23,7 @@ struct Settings {
   bool p2pDisabled = false;
   bool graphMixing = false;
   std::optional<bool> blocking;
+  std::optional<bool> gpuSharing;
   double initTimeout = 0;
   uint64_t firstSequence = 0;
 };

@@ -67,6 +67,8 @@ void Communicator::connect() {
   const auto ranks = ring_->allGather(RankFacts::ofThisRank(device_->facts(), exchange.address(), settings_), patience);
   health_.learnRanks(ranks);
   checkAgreement(ranks);
+  checkSharing(gpuUses(ranks), settings_.gpuSharing);
+  device_->noteJob(gpuUses(ranks));
 
   Connections connections =
       Connector{*ring_, exchange, *device_, settings_, ranks, rank_, patience, patienceWithPeers}.connect();
@@ -86,7 +88,7 @@ void Communicator::logPlan(const Machine& machine, std::span<const RankFacts> ra
     log::write(log::Level::version,
                text("Braid {}, for NCCL {}.{}.{}", BRAID_VERSION, NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH));
   }
-  if (const int sharers = mostRanksOnAGpu(ranks); machine.fabric != Fabric::cpu && sharers > 1) {
+  if (const int sharers = mostSharers(gpuUses(ranks)); sharers > 1) {
     log::info(log::kInit, "up to {} ranks share a GPU", sharers);
   }
   log::info(log::kInit | log::kGraph, "{} ranks on {}, with {} to {} channels", ranks_, nameOf(machine.fabric),

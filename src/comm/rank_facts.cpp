@@ -2,8 +2,6 @@
 
 #include <sched.h>
 
-#include <map>
-
 #include "base/system.hpp"
 #include "transport/slot_sizes.hpp"
 
@@ -62,11 +60,12 @@ void checkAgreement(std::span<const RankFacts> ranks) {
   }
 }
 
-int mostRanksOnAGpu(std::span<const RankFacts> ranks) {
-  std::map<std::array<char, 16>, int> counts;
-  int most = 0;
-  for (const RankFacts& rank : ranks) most = std::max(most, ++counts[rank.device.uuid]);
-  return most;
+std::vector<GpuUse> gpuUses(std::span<const RankFacts> ranks) {
+  std::vector<GpuUse> uses;
+  for (const RankFacts& rank : ranks) {
+    if (rank.device.isGpu) uses.push_back(rank.device.gpu);
+  }
+  return uses;
 }
 
 bool outnumberCores(std::span<const RankFacts> ranks) {
@@ -81,7 +80,7 @@ Machine sizeMachine(std::span<const RankFacts> ranks, const Settings& settings) 
   int limit = settings.maxChannels > 0 ? std::min(settings.maxChannels, kMaxChannels) : kMaxChannels;
   if (onGpu) {
     // Blocks that wait for each other must all be running, and each fills a multiprocessor.
-    const int sharers = mostRanksOnAGpu(ranks);
+    const int sharers = mostSharers(gpuUses(ranks));
     for (const RankFacts& rank : ranks) limit = std::min(limit, rank.device.multiprocessors / sharers);
     if (limit == 0) fail(ncclInvalidUsage, "{} ranks share a GPU that has fewer multiprocessors than that", sharers);
   }

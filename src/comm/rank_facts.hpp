@@ -28,8 +28,8 @@ struct RankFacts {
 /// Throws, the same on every rank, if the ranks differ in kind or in a setting that they must share.
 void checkAgreement(std::span<const RankFacts> ranks);
 
-/// The most ranks on any one GPU.
-int mostRanksOnAGpu(std::span<const RankFacts> ranks);
+/// Empty for CPU ranks.
+std::vector<GpuUse> gpuUses(std::span<const RankFacts> ranks);
 bool outnumberCores(std::span<const RankFacts> ranks);
 
 /// Channels and slot sizes. The fabric is settled only by connecting.

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/settings.hpp"
+#include "plan/gpu_sharing.hpp"
 #include "protocol/status.hpp"
 #include "transport/link_table.hpp"
 #include "transport/transport.hpp"
@@ -41,9 +42,9 @@ class Executor {
 struct DeviceFacts {
   bool isGpu = false;
   bool sharesMemory = false;  ///< Whether other processes can map its memory.
-  bool usesMps = false;
+
   int32_t multiprocessors = 0;
-  std::array<char, 16> uuid{};
+  GpuUse gpu;
 };
 
 /// A rank's finished connections, which its executor takes over.
@@ -68,6 +69,8 @@ class Device {
   [[nodiscard]] virtual DeviceFacts facts() const = 0;
   /// Memory for a user's buffers. It does not need this object to live on.
   [[nodiscard]] virtual std::shared_ptr<std::byte> allocate(size_t bytes) const = 0;
+  /// Tells the process's later communicators which GPUs this one uses. `peers` is indexed by rank.
+  virtual void noteJob(std::span<const GpuUse> peers) const = 0;
   [[nodiscard]] virtual Fabric fabricTo(const DeviceFacts& peer) const = 0;
   /// Best first. `peers` is indexed by rank.
   [[nodiscard]] virtual std::vector<std::unique_ptr<Transport>> transports(const Settings& settings,

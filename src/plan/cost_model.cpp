@@ -35,9 +35,9 @@ CostModel::Profile CostModel::measure(Algorithm algorithm, Collective kind) cons
   const int ranks = machine_.ranks;
   Profile result{.parts = partsPerRound(algorithm, kind, ranks), .hops = hopCount(algorithm, kind, ranks), .slots = 64};
   // A lone rank may use no link, yet executors size their own buffers by the slots.
-for (const RouteCapacity& route : machine_.routes) {
-std::ranges::transform(result.slotPayload, route.slotPayload, result.slotPayload.begin(), std::ranges::max);
-}
+  for (const RouteCapacity& route : machine_.routes) {
+    std::ranges::transform(result.slotPayload, route.slotPayload, result.slotPayload.begin(), std::ranges::max);
+  }
   const Wiring wiring(ranks);
   const double share = 1.0 / result.parts;
 
@@ -149,10 +149,10 @@ double CostModel::microseconds(Collective kind, uint64_t bytes, const Choice& ch
   const int fillingSteps = isDirect(choice.algorithm) ? 0 : std::max(round.hops - round.busySteps, 0);
   const double filling = fillingSteps * moving / (rounds * round.busySteps);
 
-  double start = isShort(shape, choice.protocol) ? fabric.shortStart : fabric.start;
+  double start = fabric.start + rounds * round.busySteps * fabric.step[protocol];
+  if (isShort(shape, choice.protocol)) start = fabric.shortStart;
   if (isTiny(shape, choice.protocol)) start = fabric.tinyStart;
-  return start + round.hops * fabric.hop[protocol] + (rounds - 1) * round.busySteps * fabric.step[protocol] + filling +
-         moving;
+  return start + round.hops * fabric.hop[protocol] + filling + moving;
 }
 
 }  // namespace braid

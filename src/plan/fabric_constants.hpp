@@ -10,7 +10,7 @@ struct FabricConstants {
   double shortStart;  ///< Of the classes in call_class.hpp.
   double tinyStart;
   PerProtocol<double> hop;               ///< From a rank's store to its peer's next one.
-  PerProtocol<double> step;              ///< What each further step adds to a full pipeline.
+  PerProtocol<double> step;              ///< What each step adds beside its bytes, unless the call is short.
   PerProtocol<double> inflation;         ///< Bytes in a slot for each byte of payload.
   PerProtocol<double> channelBandwidth;  ///< Of one channel, counting reads and writes.
   double memoryBandwidth;                ///< Of all ranks together, counting reads and writes; 0 if not shared.
@@ -20,24 +20,24 @@ struct FabricConstants {
 };
 
 /// Fitted to `braid bench` on Sapphire Rapids, with each algorithm and protocol forced in turn.
-constexpr FabricConstants kCpuConstants{.start = 0.15,
-                                        .shortStart = 0.15,
-                                        .tinyStart = 0.15,
-                                        .hop = {0.3, 0.4, 0.45},
+constexpr FabricConstants kCpuConstants{.start = 0,
+                                        .shortStart = 0.3,
+                                        .tinyStart = 0.3,
+                                        .hop = {1.05, 1.4, 1.2},
                                         .step = {0.3, 0.3, 0.3},
                                         .inflation = {2, 64.0 / 56, 1},
-                                        .channelBandwidth = {2, 6, 12},
+                                        .channelBandwidth = {1.5, 4.3, 13},
                                         .memoryBandwidth = 0,
                                         .linkBandwidth = 0,
                                         .directPenalty = 1,
                                         .bytesPerChannel = {1e18, 1e18, 1e18}};
 
-/// Fitted in the same way on one H100 under MPS.
-constexpr FabricConstants kSharedGpuConstants{.start = 6,
-                                              .shortStart = 4.2,
-                                              .tinyStart = 2,
-                                              .hop = {1.0, 1.1, 2.5},
-                                              .step = {1.0, 1.0, 0.3},
+/// Fitted in the same way on one Hopper GPU under MPS, at 4 ranks.
+constexpr FabricConstants kSharedGpuConstants{.start = 5.5,
+                                              .shortStart = 5.4,
+                                              .tinyStart = 3,
+                                              .hop = {1.05, 1.1, 2.7},
+                                              .step = {4, 3.5, 2.5},
                                               .inflation = {2, 8.0 / 7, 1},
                                               .channelBandwidth = {40, 50, 70},
                                               .memoryBandwidth = 5000,

@@ -1,7 +1,7 @@
 #include "transport/slot_sizes.hpp"
 
 #include <algorithm>
-#include <cstdlib>
+#include <bit>
 
 #include "protocol/link.hpp"
 
@@ -16,14 +16,13 @@ struct Budget {
   PerProtocol<bool> storedOnce{};
 };
 
-size_t X(const char* name, size_t fallback) {
-  const char* v = getenv(name);
-  return v ? atol(v) : fallback;
-}  // TUNE
+PerProtocol<size_t> kibibytes(size_t ll, size_t ll128, size_t simple) {
+  return {ll * kKiB, ll128 * kKiB, simple * kKiB};
+}
 
 RouteCapacity spend(const Budget& budget) {
-  // Beyond these, a slot only delays the start of the pipeline.
-  const PerProtocol<size_t> kLargestSlot{16 * kKiB, 64 * kKiB, X("X_MAXSLOT", 128) * kKiB};
+  // Beyond these the next protocol is faster, or a slot only delays the start of the pipeline.
+  constexpr PerProtocol<size_t> kLargestSlot{8 * kKiB, 64 * kKiB, 128 * kKiB};
   RouteCapacity route{.channels = budget.channels, .slots = budget.slots, .storedOnce = budget.storedOnce};
   for (size_t protocol = 0; protocol < kProtocolCount; ++protocol) {
     const LineFormat format = gpuFormat(static_cast<Protocol>(protocol));
@@ -41,10 +40,9 @@ RouteCapacity spend(const Budget& budget) {
 Routes cpuRoutes(int ranks, int channels) {
   constexpr uint32_t kLlPayload = 240;
   constexpr uint32_t kLl128Payload = 1792;
-  const uint32_t kBulkPayload = X("X_CPUSLOT", 64) * kKiB;
+  constexpr uint32_t kBulkPayload = 64 * kKiB;
   // A round that reaches every peer should stay in a core's own cache.
-  const auto perPeer =
-      std::clamp<uint32_t>(std::bit_floor(X("X_CPUROUND", 256) * kKiB / ranks), 4 * kKiB, kBulkPayload);
+  const auto perPeer = std::clamp<uint32_t>(std::bit_floor(512 * kKiB / ranks), 4 * kKiB, kBulkPayload);
   const RouteCapacity plain{.channels = channels, .slots = 4, .slotPayload = {kLlPayload, kLl128Payload, kBulkPayload}};
 
   Routes routes;
@@ -60,16 +58,18 @@ Routes cpuRoutes(int ranks, int channels) {
 Routes gpuRoutes(int ranks, int channels) {
   const int peers = std::max(ranks - 1, 1);
   const int pairChannels = std::clamp(128 / peers, 1, channels);
-  const int slots = X("X_SLOTS", 2);
+  // The Simple areas of mesh and fan carry the large calls, and those of all ranks on a GPU should stay in its L2.
+  // Two ranks leave room for more, and need it: their steps are short beside the fence that ends each.
+  const bool isPair = ranks == 2;
+  const PerProtocol<size_t> mesh = isPair ? kibibytes(512, 1536, 6144) : kibibytes(1024, 3072, 4096);
+  const PerProtocol<size_t> fan = kibibytes(1792, 3072, isPair ? 6144 : 3072);
   Routes routes;
-  // The Simple areas of mesh and fan carry the large calls, and are small enough to stay in L2.
-  routes[indexOf(Route::mesh)] = spend({channels, peers, slots, {512 * kKiB, 3 * kMiB, X("X_MESH", 4096) * kKiB}});
+  routes[indexOf(Route::mesh)] = spend({channels, peers, 2, mesh});
   // Flagged lines are pushed, since polling a peer's memory would fill the wires.
-  routes[indexOf(Route::fan)] =
-      spend({channels, peers, slots, {kMiB, 3 * kMiB, X("X_FAN", 3072) * kKiB}, {false, false, true}});
-  routes[indexOf(Route::ring)] = spend({channels, 1, 4, {256 * kKiB, kMiB, 4 * kMiB}});
-  routes[indexOf(Route::tree)] = spend({channels, 3, 2, {256 * kKiB, 768 * kKiB, 2 * kMiB}});
-  routes[indexOf(Route::pair)] = spend({pairChannels, peers, 2, {256 * kKiB, 768 * kKiB, 5 * kMiB}});
+  routes[indexOf(Route::fan)] = spend({channels, peers, 2, fan, {false, false, true}});
+  routes[indexOf(Route::ring)] = spend({channels, 1, 4, kibibytes(256, 768, 4096)});
+  routes[indexOf(Route::tree)] = spend({channels, 3, 2, kibibytes(256, 512, 1536)});
+  routes[indexOf(Route::pair)] = spend({pairChannels, peers, 2, kibibytes(256, 512, isPair ? 4096 : 5120)});
   if (ranks > kMaxDirectGpuRanks) routes[indexOf(Route::mesh)].channels = routes[indexOf(Route::fan)].channels = 0;
   return routes;
 }

@@ -117,6 +117,7 @@ TEST(Bootstrap, StrayClientsDelayNobody) {
 }
 
 TEST(Bootstrap, RunningOutOfDescriptorsNamesTheLimit) {
+  if (BRAID_SANITIZED) GTEST_SKIP() << "a sanitizer needs descriptors of its own";
   runJob({.ranks = 3}, [](Rank& rank) {
     const ncclUniqueId id = rank.freshId();
     if (rank.rank == 2) {
@@ -129,7 +130,6 @@ TEST(Bootstrap, RunningOutOfDescriptorsNamesTheLimit) {
     EXPECT_NE(ncclCommInitRank(&comm, 3, id, rank.rank), ncclSuccess);
     EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr("the open-file limit is"));
     rank.barrier();
-    Rank::die();  // The leak checker would need descriptors too.
   });
 }
 

@@ -126,6 +126,14 @@ TEST_F(StreamsGpu, KernelsNumberReplayedCalls) {
   });
 }
 
+TEST_F(StreamsGpu, SharingCanBeForbidden) {
+  runJob({Device::gpu, 1, false, {{"NCCL_MULTI_RANK_GPU_ENABLE", "0"}}}, [](Rank&) {
+    std::array<ncclComm_t, 2> comms{};
+    EXPECT_ERROR(ncclCommInitAll(comms.data(), 2, std::array{0, 0}.data()), ncclInvalidUsage,
+                 "Duplicate GPU detected: ranks 0,1");
+  });
+}
+
 TEST_F(StreamsGpu, RanksMayBeThreads) {
   runConnected({Device::gpu, 3, true}, [](Rank& rank, ncclComm_t comm) {
     for (uint64_t seed = 0; seed < 4; ++seed) {

@@ -4,6 +4,7 @@
 
 #include "algorithm/wiring.hpp"
 #include "base/error.hpp"
+#include "plan/gpu_sharing.hpp"
 #include "plan/planner.hpp"
 #include "transport/slot_sizes.hpp"
 
@@ -47,6 +48,29 @@ TEST(Menu, RefusesWhatCannotRun) {
   refuses(gpuMachine(17), {.deterministic = true}, "BRAID_DETERMINISTIC=1 needs the direct algorithms");
   refuses(gpuMachine(4, Fabric::pcie), {.protocols = "LL128"}, "what can: LL, Simple");
   refuses(gpuMachine(4), {.protocols = "^LL,LL128,Simple"}, "NCCL_PROTO=^LL,LL128,Simple leaves nothing");
+}
+
+TEST(GpuSharing, IsRefusedBesideAnUnusedGpu) {
+  const auto refusal = [](const std::vector<GpuUse>& ranks, std::optional<bool> allowed) -> std::string {
+    try {
+      checkSharing(ranks, allowed);
+      return "";
+    } catch (const Error& error) {
+      return error.what();
+    }
+  };
+  const GpuUse onFirst{1, {1, 2}};
+  const GpuUse onSecond{2, {1, 2}};
+  EXPECT_THAT(refusal({onFirst, onFirst}, {}), HasSubstr("Duplicate GPU detected: ranks 0,1 share one while another"));
+  EXPECT_EQ(refusal({onFirst, onFirst}, true), "");
+  EXPECT_EQ(refusal({onFirst, onSecond, onFirst}, {}), "");
+  EXPECT_THAT(refusal({onFirst, onSecond, onFirst}, false), HasSubstr("ranks 0,2"));
+  EXPECT_EQ(refusal({onFirst, onSecond}, false), "");
+  // A sub-group of a job that uses the other GPU too.
+  const std::vector<GpuUse> subGroup(2, {1, {}, 5});
+  EXPECT_EQ(refusal(subGroup, {}), "");
+  EXPECT_EQ(mostSharers(subGroup), 5);
+  EXPECT_EQ(mostSharers(std::vector{onFirst, onSecond, onFirst}), 2);
 }
 
 TEST(Planner, ChoosesBySizeAndFabric) {

@@ -170,6 +170,7 @@ class Cpu : public Device {
             [=](std::byte* block) { operator delete(block, kPage); }};
   }
 
+  void noteJob(std::span<const GpuUse> /*peers*/) const override {}  // Cores need no sharing out.
   [[nodiscard]] Fabric fabricTo(const DeviceFacts& /*peer*/) const override { return Fabric::cpu; }
 
   [[nodiscard]] std::vector<std::unique_ptr<Transport>> transports(const Settings& /*settings*/,

@@ -7,7 +7,7 @@ namespace {
 
 constexpr size_t kMaxSources = kMaxDirectCpuRanks;
 /// An output this large would only push the slots out of the cache.
-const uint64_t kStreamingBytes = (getenv("X_NT") ? atol(getenv("X_NT")) : 4096) * kKiB;  // TUNE
+constexpr uint64_t kStreamingBytes = kMiB;
 
 }  // namespace
 

@@ -1,5 +1,7 @@
 // A GPU as a rank's device.
 #include <algorithm>
+#include <map>
+#include <mutex>
 #include <optional>
 
 #include "executor/cuda/cuda_executor.hpp"
@@ -16,26 +18,52 @@ int gpuCount() {
   return count;
 }
 
-decltype(DeviceFacts::uuid) uuidOf(int ordinal) {
+uint64_t identityOf(int ordinal) {
   CUuuid uuid{};
   check(driver().cuDeviceGetUuid_(&uuid, ordinal), "identify a GPU");
-  return std::to_array(uuid.bytes);
+  const auto halves = std::bit_cast<std::array<uint64_t, 2>>(uuid);
+  return scramble(scramble(halves[0]) ^ halves[1]) | 1;
+}
+
+/// The most ranks that any communicator of this process has had on each GPU.
+struct Census {
+  std::mutex mutex;
+  std::map<uint64_t, int> sharers;
+};
+
+Census& census() {
+  static auto& instance = *new Census;  // Never destroyed: threads may still init while the process exits.
+  return instance;
 }
 
 class Gpu : public Device {
  public:
   explicit Gpu(int ordinal) : context_(Context::of(ordinal)) {
-    for (int visible = 0; visible < gpuCount(); ++visible) uuids_.push_back(uuidOf(visible));
+    for (int visible = 0; visible < gpuCount(); ++visible) visible_.push_back(identityOf(visible));
   }
 
   [[nodiscard]] int ordinal() const override { return context_.ordinal; }
 
   [[nodiscard]] DeviceFacts facts() const override {
-    return {.isGpu = true,
-            .sharesMemory = Allocation::isSupported(context_),
-            .usesMps = context_.attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) != 0,
-            .multiprocessors = context_.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-            .uuid = uuids_[ordinal()]};
+    DeviceFacts facts{.isGpu = true,
+                      .sharesMemory = Allocation::isSupported(context_),
+                      .multiprocessors = context_.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+                      .gpu = {.own = visible_[ordinal()]}};
+    const std::scoped_lock lock(census().mutex);
+    facts.gpu.sharersBefore = census().sharers[facts.gpu.own];
+    size_t listed = 0;
+    for (const uint64_t gpu : visible_) {
+      if (census().sharers[gpu] == 0 && listed < facts.gpu.unclaimed.size()) facts.gpu.unclaimed[listed++] = gpu;
+    }
+    return facts;
+  }
+
+  void noteJob(std::span<const GpuUse> peers) const override {
+    const std::scoped_lock lock(census().mutex);
+    for (const GpuUse& peer : peers) {
+      int& known = census().sharers[peer.own];
+      known = std::max(known, static_cast<int>(std::ranges::count(peers, peer.own, &GpuUse::own)));
+    }
   }
 
   [[nodiscard]] std::shared_ptr<std::byte> allocate(size_t bytes) const override {
@@ -52,7 +80,7 @@ class Gpu : public Device {
 
   /// Only NVLink carries atomics between GPUs. A GPU that this process cannot see is taken for the worse case.
   [[nodiscard]] Fabric fabricTo(const DeviceFacts& peer) const override {
-    if (peer.uuid == uuids_[ordinal()]) return Fabric::sharedGpu;
+    if (peer.gpu.own == visible_[ordinal()]) return Fabric::sharedGpu;
     return pairAttribute(cudaDevP2PAttrNativeAtomicSupported, peer).value_or(false) ? Fabric::nvlink : Fabric::pcie;
   }
 
@@ -78,15 +106,15 @@ class Gpu : public Device {
  private:
   /// Empty unless the peer is on another GPU that this process can see.
   [[nodiscard]] std::optional<bool> pairAttribute(cudaDeviceP2PAttr which, const DeviceFacts& peer) const {
-    const auto other = static_cast<int>(std::ranges::find(uuids_, peer.uuid) - uuids_.begin());
-    if (other == ordinal() || other == std::ssize(uuids_)) return std::nullopt;
+    const auto other = static_cast<int>(std::ranges::find(visible_, peer.gpu.own) - visible_.begin());
+    if (other == ordinal() || other == std::ssize(visible_)) return std::nullopt;
     int value = 0;
     check(cudaDeviceGetP2PAttribute(&value, which, ordinal(), other), "ask how two GPUs are connected");
     return value != 0;
   }
 
   Context context_;
-  std::vector<decltype(DeviceFacts::uuid)> uuids_;
+  std::vector<uint64_t> visible_;
 };
 
 }  // namespace

@@ -38,12 +38,14 @@ class Mover {
 
   template <int kCapacity>
   BRAID_DEVICE void spread(const EndList<kCapacity>& list) const {
-    forEachRun(list, [&](const End& end, int tile, auto tiles) { spreadTiles<tiles()>(end, tile); });
+    forEachRun(list, crew_.warp, [&](const End& end, int tile, auto tiles) { spreadTiles<tiles()>(end, tile); });
   }
 
   template <int kCapacity>
   BRAID_DEVICE void collect(const EndList<kCapacity>& list) const {
-    forEachRun(list, [&](const End& end, int tile, auto tiles) { collectTiles<tiles()>(end, tile); });
+    // From the other end of the crew, so that the same warps do not get the odd runs of every move.
+    forEachRun(list, crew_.warps - 1 - crew_.warp,
+               [&](const End& end, int tile, auto tiles) { collectTiles<tiles()>(end, tile); });
   }
 
   BRAID_DEVICE void combine(const StagedCombine& move) const {
@@ -75,12 +77,12 @@ class Mover {
 
   /// Deals runs of tiles from all pieces to the warps, so that small pieces move side by side.
   template <int kCapacity, class Copy>
-  BRAID_DEVICE void forEachRun(const EndList<kCapacity>& list, Copy copy) const {
+  BRAID_DEVICE void forEachRun(const EndList<kCapacity>& list, int firstRun, Copy copy) const {
     const int count = list.count;
     const int runs = static_cast<int>(ceilDiv<uint32_t>(list.longest, kInFlight * Format::kTilePayload));
     if (count == 0 || runs == 0) return;
     int piece = 0;
-    for (int run = crew_.warp;; run += crew_.warps) {
+    for (int run = firstRun;; run += crew_.warps) {
       for (; run >= runs; run -= runs) ++piece;
       if (piece >= count) return;
       const End end = list.ends[piece];

@@ -1,0 +1,47 @@
+#include "plan/gpu_sharing.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "base/error.hpp"
+
+namespace braid {
+namespace {
+
+std::map<uint64_t, std::vector<int>> ranksByGpu(std::span<const GpuUse> ranks) {
+  std::map<uint64_t, std::vector<int>> byGpu;
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) byGpu[ranks[rank].own].push_back(rank);
+  return byGpu;
+}
+
+}  // namespace
+
+int mostSharers(std::span<const GpuUse> ranks) {
+  int most = 0;
+  for (const auto& [gpu, sharers] : ranksByGpu(ranks)) most = std::max(most, static_cast<int>(sharers.size()));
+  for (const GpuUse& rank : ranks) most = std::max(most, rank.sharersBefore);
+  return most;
+}
+
+void checkSharing(std::span<const GpuUse> ranks, std::optional<bool> allowed) {
+  if (allowed.value_or(false)) return;
+  const auto byGpu = ranksByGpu(ranks);
+  const auto seesIdleGpu = [&](int rank) {
+    return std::ranges::any_of(ranks[rank].unclaimed, [&](uint64_t gpu) { return gpu != 0 && !byGpu.contains(gpu); });
+  };
+  for (const auto& [gpu, sharers] : byGpu) {
+    if (sharers.size() == 1) continue;
+    if (allowed.has_value()) {
+      fail(ncclInvalidUsage, "Duplicate GPU detected: ranks {} share one, which NCCL_MULTI_RANK_GPU_ENABLE=0 forbids",
+           formatRanks(sharers));
+    }
+    if (std::ranges::any_of(sharers, seesIdleGpu)) {
+      fail(ncclInvalidUsage,
+           "Duplicate GPU detected: ranks {} share one while another is unused. Select each rank's device before init, "
+           "or set NCCL_MULTI_RANK_GPU_ENABLE=1",
+           formatRanks(sharers));
+    }
+  }
+}
+
+}  // namespace braid

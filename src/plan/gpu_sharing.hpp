@@ -1,0 +1,26 @@
+// Whether ranks may share a GPU, and how many do.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+namespace braid {
+
+/// One rank's view. GPUs go by a hash of their UUID, which is never 0.
+struct GpuUse {
+  uint64_t own = 0;
+  /// The GPUs that its process sees and has found in none of its communicators so far; 0 fills the rest.
+  std::array<uint64_t, 16> unclaimed{};
+  /// The most ranks on its GPU in any of those communicators. A sub-group's kernels must leave room for them too.
+  int32_t sharersBefore = 0;
+};
+
+/// The most ranks on any one GPU, here or before.
+int mostSharers(std::span<const GpuUse> ranks);
+
+/// Throws if ranks share a GPU and `allowed` is false, or is unset while a GPU that they see serves nobody in the job.
+void checkSharing(std::span<const GpuUse> ranks, std::optional<bool> allowed);
+
+}  // namespace braid
