@@ -156,7 +156,7 @@ TEST_P(LifeCycle, AllocatedAndRegisteredMemoryWorks) {
   runConnected({GetParam(), 2}, [](Rank& rank, ncclComm_t comm) {
     constexpr size_t kCount = 1'000'000;
     void* block = nullptr;
-    void* handle = &block;
+    void* handle = comm;
     ncclWindow_t window = nullptr;
     ASSERT_OK(ncclMemAlloc(&block, kCount * sizeof(int32_t)));
     EXPECT_OK(ncclCommRegister(comm, block, kCount * sizeof(int32_t), &handle));
