@@ -3,22 +3,20 @@ find_package(nlohmann_json REQUIRED)
 find_package(MPI COMPONENTS C QUIET)
 
 # Parsing and printing need no speed, and their libraries are slow to optimise.
-set_source_files_properties(main.cpp bench/options.cpp bench/report.cpp PROPERTIES COMPILE_OPTIONS -O0)
+file(GLOB unhurried CONFIGURE_DEPENDS main.cpp bench/options.cpp bench/report.cpp status/*.cpp topology/*.cpp)
+set_source_files_properties(${unhurried} PROPERTIES COMPILE_OPTIONS -O0)
 
 # The benchmark opens Braid as it opens any other libnccl, so that neither library's symbols can bind to the other's.
-add_library(braid_bench STATIC
-  bench/host_workspace.cpp
-  bench/nccl_library.cpp
-  bench/options.cpp
-  bench/pattern.cpp
-  bench/report.cpp
-  bench/sweep.cpp)
+file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.cpp)
+list(FILTER bench_sources EXCLUDE REGEX "/(gpu_workspace|local_ranks|mpi_main).cpp$")
+add_library(braid_bench STATIC ${bench_sources})
 target_include_directories(braid_bench PUBLIC .)
 target_link_libraries(braid_bench PUBLIC braid_core CLI11::CLI11 PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 add_dependencies(braid_bench nccl)
 
-add_executable(braid main.cpp processes.cpp run.cpp bench/local_ranks.cpp)
-target_link_libraries(braid PRIVATE braid_bench)
+file(GLOB command_sources CONFIGURE_DEPENDS *.cpp status/*.cpp topology/*.cpp)
+add_executable(braid ${command_sources} bench/local_ranks.cpp)
+target_link_libraries(braid PRIVATE braid_bench nlohmann_json::nlohmann_json)
 if(BRAID_HAS_CUDA)
   target_sources(braid PRIVATE bench/gpu_workspace.cpp)
   target_link_libraries(braid PRIVATE CUDA::cudart_static)

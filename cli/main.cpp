@@ -8,6 +8,8 @@
 #include "bench/local_ranks.hpp"
 #include "bootstrap/limits.hpp"
 #include "run.hpp"
+#include "status/commands.hpp"
+#include "topology/commands.hpp"
 
 namespace {
 
@@ -42,6 +44,8 @@ int dispatch(int argc, char** argv) {
   run->add_option("-n,--ranks", copies, "Start this many, with RANK, WORLD_SIZE and the like set")
       ->check(CLI::Range(1, braid::kMaxRanks));
   const CLI::App* env = app.add_subcommand("env", "List the settings, with their defaults and values");
+  braid::cli::addTopologyCommands(app);
+  braid::cli::addStatusCommands(app);
 
   // The command's words must reach it untouched, so the parser never sees them.
   char** const end = argv + argc;
@@ -56,7 +60,7 @@ int dispatch(int argc, char** argv) {
     printSettings();
     return 0;
   }
-  return braid::bench::runOnLocalRanks(local, options);
+  return bench->parsed() ? braid::bench::runOnLocalRanks(local, options) : 0;
 }
 
 }  // namespace

@@ -2,31 +2,17 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 # The pure parts, from inside.
-add_executable(unit_tests
-  unit/element_test.cpp
-  unit/plan_test.cpp
-  unit/protocol_test.cpp
-  unit/verifier_test.cpp
-  support/numbers.cpp)
+file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
+add_executable(unit_tests ${unit_sources} support/numbers.cpp)
 target_link_libraries(unit_tests PRIVATE braid_core)
 
 # The library, through its C ABI alone, on CPUs and on the GPU.
-add_executable(api_tests
-  api/arguments_test.cpp
-  api/bootstrap_test.cpp
-  api/failure_test.cpp
-  api/life_cycle_test.cpp
-  api/numbers_test.cpp
-  api/operations_test.cpp
-  api/settings_test.cpp
-  api/transfer_test.cpp
-  support/job.cpp
-  support/memory.cpp
-  support/numbers.cpp
-  support/operation.cpp)
+file(GLOB api_sources CONFIGURE_DEPENDS api/*.cpp support/*.cpp)
+add_executable(api_tests ${api_sources})
 target_link_libraries(api_tests PRIVATE nccl Threads::Threads)
 if(BRAID_HAS_CUDA)
-  target_sources(api_tests PRIVATE api/stream_test.cpp)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS api/cuda/*.cpp api/cuda/*.cu)
+  target_sources(api_tests PRIVATE ${cuda_sources})
   target_link_libraries(api_tests PRIVATE CUDA::cudart_static)
 endif()
 
@@ -34,20 +20,29 @@ set(sanitized 0)
 if(BRAID_SANITIZE)
   set(sanitized 1)
 endif()
-foreach(program unit_tests api_tests)
-  target_include_directories(${program} PRIVATE .)
+function(add_test_program program)
+  target_include_directories(${program} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${program} PRIVATE GTest::gtest_main GTest::gmock)
   target_compile_definitions(${program} PRIVATE BRAID_SANITIZED=${sanitized})
   target_compile_options(${program} PRIVATE $<$<CONFIG:Release>:-O1>)  # GoogleTest is slow to optimise.
-  target_precompile_headers(${program} PRIVATE <gmock/gmock.h>)
+  target_precompile_headers(${program} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<gmock/gmock.h$<ANGLE-R>>")
   gtest_discover_tests(${program} NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 900)
-endforeach()
+endfunction()
+add_test_program(unit_tests)
+add_test_program(api_tests)
 
 find_package(Python3 COMPONENTS Interpreter REQUIRED)
 if(NOT BRAID_SANITIZE)
   add_test(NAME Command COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/command_test.py)
   set_tests_properties(Command PROPERTIES ENVIRONMENT BRAID_BUILD=${PROJECT_BINARY_DIR} TIMEOUT 600)
-  add_library(faulty_library MODULE support/faulty_library.cpp)
+  add_library(faulty_library MODULE command/faulty_library.cpp)
   target_include_directories(faulty_library PRIVATE ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(faulty_library PRIVATE -Wl,--no-as-needed nccl ${CMAKE_DL_LIBS})
 endif()
+
+# An area with programs or scripts of its own has a folder that says how to build them.
+file(GLOB areas CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(area ${areas})
+  cmake_path(GET area PARENT_PATH folder)
+  add_subdirectory(${folder})
+endforeach()

@@ -145,7 +145,7 @@ class Library(unittest.TestCase):
         self.assertEqual([each for each in entries if each[:1] == ["NEEDED"] and not each[1].startswith(runtimes)], [])
 
     def test_the_manual_lists_every_setting(self):
-        manual = (Path(__file__).parent.parent / "docs/settings.md").read_text()
+        manual = "".join(page.read_text() for page in (Path(__file__).parent.parent / "docs").glob("*.md"))
         listing = run(BUILD / "bin/braid", "env").stdout.splitlines()
         names = [line.split("=")[0] for line in listing if not line.startswith(" ")]
         self.assertIn("NCCL_ALGO", names)

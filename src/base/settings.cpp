@@ -1,35 +1,14 @@
 #include "base/settings.hpp"
 
 #include <array>
-#include <charconv>
 #include <climits>
 #include <cstdlib>
+#include <vector>
 
 #include "base/error.hpp"
 
 namespace braid {
 namespace {
-
-template <class T>
-T parseNumber(std::string_view value, T least, T most) {
-  T number{};
-  const auto [end, problem] = std::from_chars(value.begin(), value.end(), number);
-  const bool inRange = number >= least && number <= most;
-  if (problem != std::errc{} || end != value.end() || !inRange) {
-    fail(ncclInvalidArgument, "expected a number from {} to {}", least, most);
-  }
-  return number;
-}
-
-bool parseSwitch(std::string_view value) {
-  for (const std::string_view word : {"1", "true", "yes", "on"}) {
-    if (equalsIgnoringCase(value, word)) return true;
-  }
-  for (const std::string_view word : {"0", "false", "no", "off"}) {
-    if (equalsIgnoringCase(value, word)) return false;
-  }
-  fail(ncclInvalidArgument, "expected 0 or 1");
-}
 
 DeviceChoice parseDevice(std::string_view value) {
   if (equalsIgnoringCase(value, "auto")) return DeviceChoice::automatic;
@@ -51,12 +30,6 @@ using Value = std::string_view;
 
 // Rows apply in order, so a newer name follows the older one that it overrides.
 constexpr std::array kRows{
-    Row{"NCCL_DEBUG", "NONE, VERSION, WARN, INFO or TRACE", "NONE", "How much to log.",
-        [](Settings& s, Value value) { s.log.level = log::parseLevel(value); }},
-    Row{"NCCL_DEBUG_SUBSYS", "list", "INIT,BOOTSTRAP,ENV", "The subsystems that INFO shows; ^ excludes.",
-        [](Settings& s, Value value) { s.log.subsystems = log::parseSubsystems(value); }},
-    Row{"NCCL_DEBUG_FILE", "path", "", "Append the log to this file; %h is the host and %p the process id.",
-        [](Settings& s, Value value) { s.log.file = value; }},
     Row{"BRAID_DEVICE", "auto, cpu or gpu", "auto", "Where buffers live; auto takes the GPU if one is usable.",
         [](Settings& s, Value value) { s.device = parseDevice(value); }},
     Row{"NCCL_ALGO", "list", "", "Allowed algorithms: OneShot, TwoShot, Ring, Tree; ^ excludes.",
@@ -78,8 +51,6 @@ constexpr std::array kRows{
         [](Settings& s, Value value) { s.graphMixing = parseSwitch(value); }},
     Row{"NCCL_COMM_BLOCKING", "0 or 1", "", "Overrides ncclConfig_t: whether init, split and finalize wait.",
         [](Settings& s, Value value) { s.blocking = parseSwitch(value); }},
-    Row{"BRAID_INIT_TIMEOUT", "seconds", "600", "How long an init waits for the other ranks.",
-        [](Settings& s, Value value) { s.initTimeout = parseNumber(value, 0.001, 1e9); }},
     Row{"BRAID_FIRST_SEQUENCE", "number", "0", "For tests: where link counters start, to reach their wrap-around.",
         [](Settings& s, Value value) { s.firstSequence = parseNumber<uint64_t>(value, 0, UINT64_MAX - 31); }},
 };
@@ -91,11 +62,31 @@ std::string_view environmentValue(const char* name) {
 
 }  // namespace
 
-std::span<const SettingRow> settingRows() { return kRows; }
+bool parseSwitch(std::string_view value) {
+  for (const std::string_view word : {"1", "true", "yes", "on"}) {
+    if (equalsIgnoringCase(value, word)) return true;
+  }
+  for (const std::string_view word : {"0", "false", "no", "off"}) {
+    if (equalsIgnoringCase(value, word)) return false;
+  }
+  fail(ncclInvalidArgument, "expected 0 or 1");
+}
+
+std::span<const SettingRow> settingRows() {
+  // Never destroyed, since a communicator may be made while the process exits.
+  static const auto* const table = [] {
+    auto* rows = new std::vector<Row>(kRows.begin(), kRows.end());
+    for (const auto part : {diagnosticRows(), networkRows(), topologyRows()}) {
+      rows->insert(rows->end(), part.begin(), part.end());
+    }
+    return rows;
+  }();
+  return *table;
+}
 
 Settings loadSettings() {
   Settings settings;
-  for (const Row& row : kRows) {
+  for (const Row& row : settingRows()) {
     const std::string_view given = environmentValue(row.name);
     const std::string_view value = given.empty() ? row.fallback : given;
     try {
@@ -104,12 +95,12 @@ Settings loadSettings() {
       fail(error.code(), "{}={}: {}", row.name, value, error.what());
     }
   }
-  log::configure(settings.log);
+  log::configure(settings.diagnostics.log);
   return settings;
 }
 
 void logSettings() {
-  for (const Row& row : kRows) {
+  for (const Row& row : settingRows()) {
     const std::string_view value = environmentValue(row.name);
     if (!value.empty()) log::info(log::kEnv, "{} set by environment to {}", row.name, value);
   }

@@ -1,4 +1,5 @@
-// Every environment variable that Braid reads. Each is declared once, in the table in settings.cpp.
+// Every environment variable that Braid reads. Each is declared once, in one table whose parts are in settings.cpp and
+// settings/.
 #pragma once
 
 #include <cstdint>
@@ -6,14 +7,18 @@
 #include <span>
 #include <string>
 
-#include "base/log.hpp"
+#include "base/settings/diagnostics.hpp"
+#include "base/settings/network.hpp"
+#include "base/settings/topology.hpp"
 
 namespace braid {
 
 enum class DeviceChoice : uint8_t { automatic, cpu, gpu };
 
 struct Settings {
-  log::Options log;
+  DiagnosticSettings diagnostics;
+  NetworkSettings network;
+  TopologySettings topology;
   DeviceChoice device = DeviceChoice::automatic;
   std::string algorithms;
   std::string protocols;
@@ -24,16 +29,7 @@ struct Settings {
   bool graphMixing = false;
   std::optional<bool> blocking;
   std::optional<bool> gpuSharing;
-  double initTimeout = 0;
   uint64_t firstSequence = 0;
-};
-
-struct SettingRow {
-  const char* name;
-  std::string_view type;
-  std::string_view fallback;  ///< Empty if the variable does nothing when unset.
-  std::string_view help;
-  void (*apply)(Settings&, std::string_view value);
 };
 
 std::span<const SettingRow> settingRows();

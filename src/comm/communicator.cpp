@@ -58,8 +58,8 @@ void Communicator::init() {
 void Communicator::withdraw(const Error& cause) const { callOffMeeting(id_, rank_, ranks_, cause); }
 
 void Communicator::connect() {
-  const Patience patience(Seconds(settings_.initTimeout), &health_.failure());
-  const Patience patienceWithPeers(Seconds(settings_.initTimeout), &health_.failureOrDeparture());
+  const Patience patience(Seconds(settings_.diagnostics.initTimeout), &health_.failure());
+  const Patience patienceWithPeers(Seconds(settings_.diagnostics.initTimeout), &health_.failureOrDeparture());
   health_.announceOn(ring_.get());
   ring_->join(patience);
 

@@ -62,7 +62,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     const auto lock = hold();
     requireOpen();
     try {
-      return ring_->allGather(own, Patience(Seconds(settings_.initTimeout), &health_.failure()));
+      return ring_->allGather(own, Patience(Seconds(settings_.diagnostics.initTimeout), &health_.failure()));
     } catch (const std::exception&) {
       health_.fail(currentError());
       throw;

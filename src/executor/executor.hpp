@@ -22,6 +22,12 @@ struct Batch {
   bool gaveUp = false;  ///< Set if a wait ended on an abort or a fault, where the executor can know by its return.
 };
 
+/// What this rank has sent to one peer, over all their links.
+struct PeerTraffic {
+  uint64_t bytes = 0;
+  uint64_t creditWaitNanoseconds = 0;
+};
+
 class Executor {
  public:
   virtual ~Executor() = default;
@@ -36,6 +42,8 @@ class Executor {
   virtual void wake() = 0;
   /// Waits for all that was enqueued.
   virtual void drain() = 0;
+  /// Indexed by rank. Any thread may call it, while calls run.
+  [[nodiscard]] virtual std::vector<PeerTraffic> traffic() const { return {}; }
 };
 
 /// What ranks tell each other about their devices.

@@ -50,6 +50,10 @@ BRAID_PORTABLE bool hasArrived(uint64_t header, uint64_t sequence) {
   return static_cast<uint8_t>(header) == static_cast<uint8_t>(headerWord(sequence, 0));
 }
 
+BRAID_PORTABLE uint64_t fillingWord(Protocol protocol, uint32_t payloadBytes) {
+  return (uint64_t{indexOf(protocol)} << 32) | payloadBytes;
+}
+
 /// One rank's end of a link.
 struct alignas(16) Link {
   std::byte* lines = nullptr;  ///< Headers, each followed by its slot's LL and LL128 areas.
@@ -66,10 +70,15 @@ struct alignas(16) Link {
   /// False where another link of a fan writes the same memory.
   bool writesLines = true;
   bool writesBulk = true;
+  /// Whether a proxy carries the slots on. The sender then stores filling(), and fences, before every header.
+  bool isRelayed = false;
 
   [[nodiscard]] BRAID_PORTABLE uint32_t slot() const { return static_cast<uint32_t>(sequence) & (slots - 1); }
   [[nodiscard]] BRAID_PORTABLE std::byte* slotLines() const { return lines + static_cast<size_t>(slot() * lineStride); }
   [[nodiscard]] BRAID_PORTABLE uint64_t* header() const { return reinterpret_cast<uint64_t*>(slotLines()); }
+
+  /// Says how much of a relayed slot is used; see fillingWord().
+  [[nodiscard]] BRAID_PORTABLE uint64_t* filling() const { return header() + 1; }
 
   [[nodiscard]] BRAID_PORTABLE std::byte* area(Protocol protocol) const {
     if (protocol == Protocol::simple) return bulk + static_cast<size_t>(slot() * bulkStride);
