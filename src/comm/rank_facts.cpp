@@ -29,6 +29,7 @@ RankFacts RankFacts::ofThisRank(const DeviceFacts& device, const Address& exchan
   RankFacts facts{
       .host = FixedText<64>(hostName()),
       .process = getpid(),
+      .namesTopologyFile = settings.topology.namesFile(),
       .device = device,
       .exchange = exchange,
       .settingHashes = {hashIgnoringCase(settings.algorithms), hashIgnoringCase(settings.protocols),

@@ -14,6 +14,7 @@ struct RankFacts {
 
   FixedText<64> host;
   int32_t process = 0;
+  bool namesTopologyFile = false;
   DeviceFacts device;
   Address exchange;
   std::bitset<1024> cores;  ///< Those that the rank may run on.

@@ -1,14 +1,17 @@
 #include "transport/link_table.hpp"
 
+#include "transport/proxy.hpp"
+
 namespace braid {
 
 LinkTable::LinkTable(const Machine& machine, const Wiring& wiring, int rank, std::span<const ArenaPair> arenas,
-                     uint64_t firstSequence)
+                     uint64_t firstSequence, const Proxy* proxy)
     : ranks_(machine.ranks) {
   const ArenaLayout layout(machine);
   const auto endAt = [&](const Terminal& near, Direction direction) {
     const auto far = wiring.farEnd(near, direction);
     if (!far) return Link{};
+    if (proxy != nullptr && proxy->carries(far->rank)) return proxy->link(near, direction);
     const ArenaPair& pair = arenas[far->rank];
     Link link = direction == Direction::out ? layout.link(near, pair.own, *far, pair.peer)
                                             : layout.link(*far, pair.peer, near, pair.own);

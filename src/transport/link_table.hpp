@@ -8,6 +8,8 @@
 
 namespace braid {
 
+class Proxy;
+
 /// The two arenas through which this rank and one peer talk, as this rank has mapped them.
 struct ArenaPair {
   std::byte* own = nullptr;
@@ -16,9 +18,9 @@ struct ArenaPair {
 
 class LinkTable {
  public:
-  /// `arenas` is indexed by rank. Every counter starts at `firstSequence`.
+  /// `arenas` is indexed by rank. Every counter starts at `firstSequence`. `proxy` has the links to other hosts.
   LinkTable(const Machine& machine, const Wiring& wiring, int rank, std::span<const ArenaPair> arenas,
-            uint64_t firstSequence);
+            uint64_t firstSequence, const Proxy* proxy = nullptr);
 
   /// Indexed by port. A port with no link has the peer -1.
   [[nodiscard]] std::span<Link> ports(Route route, int channel, Direction direction) {
