@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <cstring>
 
 #include "bootstrap/limits.hpp"
 #include "protocol/link.hpp"
@@ -25,8 +26,23 @@ struct alignas(16) LoggedCall {
   Signature signature;
 };
 
+/// The collectives that a rank has run. Slots' headers carry the digest, which covers every call so far: ranks that
+/// once differed in a call in which neither needed the other find out with the next data between them.
+struct alignas(16) History {
+  uint64_t calls = 0;
+  uint64_t digest = 0;
+
+  /// With one more call, whose signature has this hash.
+  [[nodiscard]] BRAID_PORTABLE History then(uint64_t hash) const {
+    return {calls + 1, (digest + hash) * 0x9e3779b97f4a7c15};
+  }
+};
+
 struct Status {
   static constexpr size_t kLogSize = 256;
+  static constexpr size_t kSignatureWords = sizeof(Signature) / sizeof(uint64_t);
+  /// Marks a word of `waits` that holds a link's sequence in place of a collective's number.
+  static constexpr uint64_t kTransferWait = uint64_t{1} << 63;
 
   // The host writes these.
   uint32_t abort = 0;
@@ -36,6 +52,10 @@ struct Status {
   alignas(128) uint32_t hasFault = 0;  ///< Stored with release, after `fault`.
   Fault fault;
   alignas(128) std::array<LoggedCall, kLogSize> log{};
+  /// The collective for which a stream waits with no kernel running, or 0.
+  uint64_t parkedCall = 0;
+  /// By peer, for data and then for credits. The host clears each word that it reads, and a lasting wait sets it again.
+  std::array<std::array<uint64_t, 2>, kMaxRanks> waits{};
 
   /// All that a departed rank sent is visible once this is true.
   [[nodiscard]] BRAID_PORTABLE bool hasDeparted(int rank) const {
@@ -43,7 +63,24 @@ struct Status {
   }
 
   BRAID_PORTABLE void logCall(uint64_t number, const Signature& signature) {
-    log[number % kLogSize] = {number, signature};
+    LoggedCall& entry = log[number % kLogSize];
+#ifdef __CUDA_ARCH__
+    entry = {number, signature};
+#else
+    auto* words = reinterpret_cast<uint64_t*>(&entry.signature);
+    const auto* given = reinterpret_cast<const std::byte*>(&signature);
+    for (size_t i = 0; i < kSignatureWords; ++i) {
+      uint64_t word = 0;
+      std::memcpy(&word, given + i * sizeof word, sizeof word);
+      storeRelaxed(words[i], word);
+    }
+    storeRelease(entry.number, number);
+#endif
+  }
+
+  /// A wait calls it each time that it looks for aborts. `call` is 0 for a send or receive.
+  BRAID_PORTABLE void noteWait(const Link& link, bool forCredit, uint64_t call) {
+    storeRelaxed(waits[link.peer][forCredit ? 1 : 0], call != 0 ? call : kTransferWait | link.sequence);
   }
 
   BRAID_PORTABLE void report(const Fault& found) {
