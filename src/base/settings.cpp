@@ -1,11 +1,13 @@
 #include "base/settings.hpp"
 
 #include <array>
+#include <atomic>
 #include <climits>
+#include <cstdio>
 #include <cstdlib>
 #include <vector>
 
-#include "base/error.hpp"
+#include "base/settings/spelling.hpp"
 
 namespace braid {
 namespace {
@@ -25,6 +27,8 @@ void applyMaxChannels(Settings& settings, std::string_view value) {
   settings.maxChannels = parseNumber(value, 0, INT_MAX);
 }
 
+constexpr uint64_t kMostFusedBytes = uint64_t{1} << 30;
+
 using Row = SettingRow;
 using Value = std::string_view;
 
@@ -42,6 +46,13 @@ constexpr std::array kRows{
     Row{"NCCL_MAX_CTAS", "number", "", "The most channels, and so GPU blocks, that a rank uses.", applyMaxChannels},
     Row{"BRAID_DETERMINISTIC", "0 or 1", "0", "Allow only algorithms whose sums have the same bits at every size.",
         [](Settings& s, Value value) { s.deterministic = parseSwitch(value); }},
+    Row{"NCCL_AGG_CHANNEL_SIZE", "bytes", "4194304", "The most that a group's small all-reduces are fused into.",
+        [](Settings& s, Value value) { s.fusionBytes = parseNumber<uint64_t>(value, 0, kMostFusedBytes); }},
+    Row{"NCCL_AGG_CHANNEL_TIME", "microseconds", "2000",
+        "How long an asynchronous CPU call waits for others to fuse with.",
+        [](Settings& s, Value value) { s.fusionMicroseconds = parseNumber<uint64_t>(value, 0, 60'000'000); }},
+    Row{"NCCL_FLUSH_ENABLE", "0 or 1", "0", "Fuse nothing, for debugging.",
+        [](Settings& s, Value value) { s.fusionDisabled = parseSwitch(value); }},
     Row{"NCCL_P2P_DISABLE", "0 or 1", "0", "Connect GPUs through shared host memory, not each other's memory.",
         [](Settings& s, Value value) { s.p2pDisabled = parseSwitch(value); }},
     Row{"NCCL_MULTI_RANK_GPU_ENABLE", "0 or 1", "",
@@ -100,6 +111,10 @@ Settings loadSettings() {
 }
 
 void logSettings() {
+  static std::atomic_flag hasWarned;
+  if (!hasWarned.test_and_set(std::memory_order_relaxed)) {
+    for (const std::string& warning : misspeltSettings()) std::fprintf(stderr, "Braid: %s\n", warning.c_str());
+  }
   for (const Row& row : settingRows()) {
     const std::string_view value = environmentValue(row.name);
     if (!value.empty()) log::info(log::kEnv, "{} set by environment to {}", row.name, value);

@@ -27,6 +27,9 @@ struct Settings {
   bool deterministic = false;
   bool p2pDisabled = false;
   bool graphMixing = false;
+  bool fusionDisabled = false;
+  uint64_t fusionBytes = 0;
+  uint64_t fusionMicroseconds = 0;
   std::optional<bool> blocking;
   std::optional<bool> gpuSharing;
   uint64_t firstSequence = 0;
@@ -37,7 +40,7 @@ std::span<const SettingRow> settingRows();
 /// Reads the environment and configures the log from it. A bad value throws an error that names the variable.
 Settings loadSettings();
 
-/// Logs each variable of the table that is set.
+/// Logs each variable of the table that is set. The first call also warns of misspelt ones, on standard error.
 void logSettings();
 
 }  // namespace braid

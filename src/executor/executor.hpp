@@ -5,6 +5,8 @@
 #include <span>
 
 #include "base/settings.hpp"
+#include "executor/courier.hpp"
+#include "executor/registry.hpp"
 #include "plan/gpu_sharing.hpp"
 #include "protocol/status.hpp"
 #include "transport/link_table.hpp"
@@ -44,6 +46,10 @@ class Executor {
   virtual void drain() = 0;
   /// Indexed by rank. Any thread may call it, while calls run.
   [[nodiscard]] virtual std::vector<PeerTraffic> traffic() const { return {}; }
+  /// Null on a GPU, whose calls are asynchronous already.
+  virtual Courier* courier() { return nullptr; }
+  /// Null where ranks cannot map each other's buffers. It may outlive the executor.
+  [[nodiscard]] virtual std::shared_ptr<Registry> registry() const { return nullptr; }
 };
 
 /// What ranks tell each other about their devices.
@@ -51,7 +57,10 @@ struct DeviceFacts {
   bool isGpu = false;
   bool sharesMemory = false;  ///< Whether other processes can map its memory.
 
+  bool gpuDirect = false;  ///< Whether a NIC can reach its memory.
   int32_t multiprocessors = 0;
+  int32_t sm = 0;      ///< The compute capability, as in 90.
+  uint64_t busId = 0;  ///< The PCI address's hex digits, as one number.
   GpuUse gpu;
 };
 
@@ -64,6 +73,7 @@ struct Connections {
   bool crowded = false;  ///< Whether the ranks outnumber the cores that they may use.
   std::vector<std::unique_ptr<Transport>> transports;
   std::vector<ArenaPair> arenas;
+  std::vector<DeviceFacts> devices;  ///< By rank.
 };
 
 class Device {

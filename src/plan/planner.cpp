@@ -92,6 +92,22 @@ Planner::Planner(const Machine& machine, const Settings& settings, int rank)
     const int limit = isTransfer(kind) ? machine.routes[indexOf(Route::pair)].channels : machine.maxChannels;
     for (size_t bucket = 0; bucket < kBuckets; ++bucket) table_[row][bucket] = choose(kind, largestIn(bucket), limit);
   }
+  // Calls that each get a channel run side by side already.
+  fusion_ = {.callBytes = largestWorthFusing(),
+             .groupBytes = settings.fusionDisabled ? 0 : settings.fusionBytes,
+             .fewestCalls = size_t(machine.maxChannels) + 1};
+}
+
+/// Staging adds two copies, which pays while a call's time is mostly latency.
+uint64_t Planner::largestWorthFusing() const {
+  if (machine_.ranks == 1) return 0;
+  const auto timeOf = [&](size_t bucket) {
+    return model_.microseconds(Collective::allReduce, largestIn(bucket), table_[rowOf(Collective::allReduce)][bucket]);
+  };
+  constexpr double kLatencies = 3;
+  size_t bucket = 0;
+  while (bucket + 1 < kBuckets && timeOf(bucket + 1) < kLatencies * timeOf(0)) ++bucket;
+  return largestIn(bucket);
 }
 
 Choice Planner::choose(Collective kind, uint64_t bytes, int channelLimit) const {
@@ -122,7 +138,7 @@ Task Planner::build(const Call& call, const Choice& choice) const {
             .hash = signature.hash(),
             .protocol = choice.protocol};
   task.shape.rank = rank_;
-  task.shape.root = signature.root;
+  task.shape.root = signature.isBundle() ? 0 : signature.root;
   return task;
 }
 
@@ -146,6 +162,7 @@ Schedule Planner::schedule(std::span<const Call> calls) const {
   std::ranges::copy_if(calls, std::back_inserter(transfers),
                        [](const Call& call) { return isTransfer(call.signature.collective); });
   Schedule schedule;
+  schedule.bundles = fuse(collectives, fusion_);
   planCollectives(std::move(collectives), schedule);
   planTransfers(transfers, schedule);
   return schedule;

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "plan/cost_model.hpp"
+#include "plan/fusion.hpp"
 #include "plan/menu.hpp"
 
 namespace braid {
@@ -34,6 +35,7 @@ class Planner {
 
   [[nodiscard]] Choice choose(Collective kind, uint64_t bytes, int channelLimit) const;
   [[nodiscard]] Task build(const Call& call, const Choice& choice) const;
+  [[nodiscard]] uint64_t largestWorthFusing() const;
   void planCollectives(std::vector<Call> calls, Schedule& schedule) const;
   void planTransfers(std::span<const Call> calls, Schedule& schedule) const;
 
@@ -41,6 +43,7 @@ class Planner {
   int rank_;
   CostModel model_;
   Menu menu_;
+  FusionLimits fusion_;
   /// The last row serves sends and receives.
   std::array<std::array<Choice, kBuckets>, kCollectiveCount + 1> table_{};
 };

@@ -25,7 +25,7 @@ enum class Operator : uint8_t { sum, product, max, min, average, scaledSum };
 /// What all ranks must agree on in a call. Fields that the collective does not take are zero.
 struct Signature {
   uint64_t count = 0;
-  int32_t root = 0;  ///< The peer, for a send or receive.
+  int32_t root = 0;  ///< The peer, for a send or receive; a hash of the calls' counts, for a bundle.
   uint32_t place = 0;
   uint32_t groupSize = 1;  ///< How many collectives the group has on this communicator.
   Collective collective = Collective::allReduce;
@@ -34,6 +34,8 @@ struct Signature {
 
   [[nodiscard]] ncclDataType_t dataType() const { return static_cast<ncclDataType_t>(type); }
   [[nodiscard]] uint64_t bytes() const { return count * kTypes[type].bytes; }
+
+  [[nodiscard]] bool isBundle() const { return collective == Collective::allReduce && root != 0; }
 
   [[nodiscard]] uint64_t hash() const {
     const uint64_t kinds = (indexOf(collective) << 16) | (uint64_t{type} << 8) | indexOf(op);
@@ -64,18 +66,28 @@ struct Task {
   uint8_t firstChannel = 0;
 };
 
-/// A send to the rank itself, with its receive.
+/// Within the rank: a send to itself with its receive, or the way of a fused call.
+
 struct LocalCopy {
   const std::byte* from;
   std::byte* to;
   uint64_t bytes;
 };
 
+/// All-reduces that travel as one.
+struct Bundle {
+  uint32_t place = 0;  ///< In the signature of the task that carries them.
+  uint64_t bytes = 0;
+  std::vector<LocalCopy> calls;  ///< From each one's input to its output.
+};
+
 /// The calls of one group on one communicator.
 struct Schedule {
   std::vector<Task> collectives;  ///< In the order that every rank runs them.
   std::vector<Task> transfers;    ///< Those with one peer and direction are adjacent, in the order of the calls.
-  std::vector<LocalCopy> copies;
+  std::vector<LocalCopy> copies;  ///< They follow the collectives.
+  std::vector<Bundle> bundles;
+  std::vector<LocalCopy> copiesBefore;
 };
 
 /// How many transfers at the front have the first one's peer and direction.

@@ -47,7 +47,11 @@ class Gpu : public Device {
   [[nodiscard]] DeviceFacts facts() const override {
     DeviceFacts facts{.isGpu = true,
                       .sharesMemory = Allocation::isSupported(context_),
+                      .gpuDirect = context_.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0,
                       .multiprocessors = context_.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+                      .sm = 10 * context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                            context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+                      .busId = busId(),
                       .gpu = {.own = visible_[ordinal()]}};
     const std::scoped_lock lock(census().mutex);
     facts.gpu.sharersBefore = census().sharers[facts.gpu.own];
@@ -104,6 +108,14 @@ class Gpu : public Device {
   }
 
  private:
+  [[nodiscard]] uint64_t busId() const {
+    const auto part = [&](CUdevice_attribute which) {
+      return uint64_t{static_cast<uint32_t>(context_.attribute(which))};
+    };
+    return (part(CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID) << 20) | (part(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID) << 12) |
+           (part(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID) << 4);
+  }
+
   /// Empty unless the peer is on another GPU that this process can see.
   [[nodiscard]] std::optional<bool> pairAttribute(cudaDeviceP2PAttr which, const DeviceFacts& peer) const {
     const auto other = static_cast<int>(std::ranges::find(visible_, peer.gpu.own) - visible_.begin());

@@ -1,0 +1,93 @@
+#include "plan/fusion.hpp"
+
+#include <algorithm>
+#include <map>
+
+namespace braid {
+namespace {
+
+/// Each call starts on a whole vector.
+uint64_t padded(uint64_t bytes) { return roundUp<uint64_t>(bytes, 16); }
+
+bool isFusable(const Signature& call, const FusionLimits& limits) {
+  // A scaled sum has a factor of its own.
+  return call.collective == Collective::allReduce && call.op != Operator::scaledSum && call.bytes() <= limits.callBytes;
+}
+
+/// For each call that leads a bundle, the calls in it.
+std::vector<std::vector<size_t>> chooseBundles(std::span<const Call> calls, const FusionLimits& limits) {
+  std::map<std::pair<uint8_t, Operator>, std::vector<size_t>> alike;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    const Signature& call = calls[i].signature;
+    if (isFusable(call, limits)) alike[{call.type, call.op}].push_back(i);
+  }
+  std::vector<std::vector<size_t>> led(calls.size());
+  uint64_t used = 0;
+  for (auto& [kind, members] : alike) {
+    uint64_t usedThen = used;
+    size_t fitting = 0;
+    for (; fitting < members.size(); ++fitting) {
+      const uint64_t bytes = padded(calls[members[fitting]].signature.bytes());
+      if (usedThen + bytes > limits.groupBytes) break;
+      usedThen += bytes;
+    }
+    if (fitting < limits.fewestCalls) continue;
+    used = usedThen;
+    members.resize(fitting);
+    led[members.front()] = members;
+  }
+  return led;
+}
+
+}  // namespace
+
+std::vector<Bundle> fuse(std::vector<Call>& calls, const FusionLimits& limits) {
+  if (calls.size() < limits.fewestCalls) return {};
+  const auto led = chooseBundles(calls, limits);
+  std::vector<bool> absorbed(calls.size());
+  std::vector<Bundle> bundles;
+  std::vector<Call> kept;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    if (led[i].empty()) {
+      if (!absorbed[i]) kept.push_back(calls[i]);
+      continue;
+    }
+    Bundle& bundle = bundles.emplace_back();
+    bundle.place = kept.size();
+    uint64_t counts = 0;
+    for (const size_t member : led[i]) {
+      const Call& call = calls[member];
+      absorbed[member] = true;
+      bundle.calls.push_back({call.input, call.output, call.signature.bytes()});
+      bundle.bytes += padded(call.signature.bytes());
+      counts = scramble(counts + call.signature.count);
+    }
+    Signature whole = calls[i].signature;
+    whole.count = bundle.bytes / kTypes[whole.type].bytes;
+    whole.root = static_cast<int32_t>(counts | 1);
+    kept.push_back({.signature = whole});
+  }
+  calls = std::move(kept);
+  return bundles;
+}
+
+size_t stagingBytes(const Schedule& schedule) {
+  size_t total = 0;
+  for (const Bundle& bundle : schedule.bundles) total += bundle.bytes;
+  return total;
+}
+
+void stageBundles(Schedule& schedule, std::byte* staging) {
+  for (const Bundle& bundle : schedule.bundles) {
+    Task& task =
+        *std::ranges::find(schedule.collectives, bundle.place, [](const Task& each) { return each.signature.place; });
+    task.input = task.output = staging;
+    for (const LocalCopy& call : bundle.calls) {
+      schedule.copiesBefore.push_back({call.from, staging, call.bytes});
+      schedule.copies.push_back({staging, call.to, call.bytes});
+      staging += padded(call.bytes);
+    }
+  }
+}
+
+}  // namespace braid

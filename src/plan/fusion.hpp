@@ -1,0 +1,21 @@
+// Small all-reduces of one type and operator in a group travel as one call, through a staging buffer.
+#pragma once
+
+#include "plan/task.hpp"
+
+namespace braid {
+
+struct FusionLimits {
+  uint64_t callBytes = 0;   ///< The largest call that joins a bundle.
+  uint64_t groupBytes = 0;  ///< Of all of a group's bundles together.
+  size_t fewestCalls = 2;
+};
+
+/// Replaces each bundle's calls by one, which stands where the first stood and has no buffers until stageBundles().
+std::vector<Bundle> fuse(std::vector<Call>& calls, const FusionLimits& limits);
+
+size_t stagingBytes(const Schedule& schedule);
+/// Points the fused tasks at `staging`, and adds the copies into and out of it.
+void stageBundles(Schedule& schedule, std::byte* staging);
+
+}  // namespace braid
