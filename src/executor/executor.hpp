@@ -10,6 +10,7 @@
 #include "plan/gpu_sharing.hpp"
 #include "protocol/status.hpp"
 #include "transport/link_table.hpp"
+#include "transport/proxy.hpp"
 #include "transport/transport.hpp"
 
 namespace braid {
@@ -38,6 +39,10 @@ class Executor {
   [[nodiscard]] virtual bool run(const Task& task, cudaStream_t stream) = 0;
   /// Likewise for batches that are all on this executor's device.
   virtual void runGroup(std::span<Batch> batches) = 0;
+
+  [[nodiscard]] virtual bool isCapturing(cudaStream_t /*stream*/) const { return false; }
+  /// Calls `mark`, which makes no CUDA call, when the stream gets to this point. A CPU calls it at once.
+  virtual void whenReached(cudaStream_t /*stream*/, const std::function<void()>& mark) { mark(); }
 
   virtual Status& status() = 0;
   /// Makes sleeping waits look at status() again. Any thread may call it; it never blocks.
@@ -74,6 +79,7 @@ struct Connections {
   std::vector<std::unique_ptr<Transport>> transports;
   std::vector<ArenaPair> arenas;
   std::vector<DeviceFacts> devices;  ///< By rank.
+  std::shared_ptr<Proxy> proxy;      ///< Null if no peer is reached over a network.
 };
 
 class Device {
@@ -87,6 +93,10 @@ class Device {
   [[nodiscard]] virtual DeviceFacts facts() const = 0;
   /// Memory for a user's buffers. It does not need this object to live on.
   [[nodiscard]] virtual std::shared_ptr<std::byte> allocate(size_t bytes) const = 0;
+  /// Zeroed, page-aligned memory for relayed slots, likewise; null if the device has none of that kind.
+  [[nodiscard]] virtual std::shared_ptr<std::byte> slotMemory(size_t /*bytes*/, SlotMemory /*kind*/) const {
+    return nullptr;
+  }
   /// Tells the process's later communicators which GPUs this one uses. `peers` is indexed by rank.
   virtual void noteJob(std::span<const GpuUse> peers) const = 0;
   [[nodiscard]] virtual Fabric fabricTo(const DeviceFacts& peer) const = 0;

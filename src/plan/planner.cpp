@@ -130,6 +130,12 @@ Choice Planner::choose(Collective kind, uint64_t bytes, int channelLimit) const 
 
 Task Planner::build(const Call& call, const Choice& choice) const {
   const Signature& signature = call.signature;
+  if (!isTransfer(signature.collective) && !isOneTask(signature)) {
+    // Sends and receives move its data. A task with no steps still numbers it and logs it.
+    return {.shape = {.channels = 1, .collective = signature.collective, .algorithm = Algorithm::pair},
+            .signature = signature,
+            .hash = signature.hash()};
+  }
   Task task{.shape = model_.cut(signature.collective, signature.bytes(), choice),
             .input = call.input,
             .output = call.output,
@@ -153,11 +159,8 @@ Schedule Planner::schedule(std::span<const Call> calls) const {
   // Lowered collectives go first on each link, wherever a rank puts them among its own sends.
   for (const Call& call : calls) {
     if (isTransfer(call.signature.collective)) continue;
-    if (isOneTask(call.signature)) {
-      collectives.push_back(call);
-    } else {
-      lowerToTransfers(call, rank_, machine_.ranks, transfers);
-    }
+    collectives.push_back(call);
+    if (!isOneTask(call.signature)) lowerToTransfers(call, rank_, machine_.ranks, transfers);
   }
   std::ranges::copy_if(calls, std::back_inserter(transfers),
                        [](const Call& call) { return isTransfer(call.signature.collective); });
@@ -223,6 +226,7 @@ void Planner::planTransfers(std::span<const Call> calls, Schedule& schedule) con
 double Planner::microseconds(const Schedule& schedule) const {
   const auto timeOf = [&](const Task& task) {
     const Shape& shape = task.shape;
+    if (shape.rounds == 0) return 0.0;
     return model_.microseconds(shape.collective, shape.bytes, {shape.algorithm, task.protocol, shape.channels});
   };
   std::array<double, kMaxChannels> busy{};
