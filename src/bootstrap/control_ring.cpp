@@ -22,16 +22,29 @@ ControlRing::ControlRing(const UniqueId& id, int rank, int ranks, Observer& obse
       rank_(rank),
       ranks_(ranks),
       observer_(observer),
-      gate_(std::make_unique<Gate>(Address::loopback(), 0, id.secret)) {}
+      gate_(std::make_unique<Gate>(Gate::OnNetwork{}, 0, id.secret)) {}
 
 void ControlRing::join(const Patience& patience) {
-  const Address successor = checkIn(id_, rank_, ranks_, gate_->address(), patience);
+  const Contact successor = checkIn(id_, rank_, ranks_, gate_->contact(), patience);
   blocks_.resize(ranks_);
   if (ranks_ == 1) {
     gate_.reset();
     return;
   }
-  Socket socket = knock(successor, id_.secret, {}, patience, text("rank {}", neighbour(kSuccessor)));
+  Knock knocking(successor, id_.secret, {}, text("rank {}", neighbour(kSuccessor)));
+  std::optional<Socket> answered;
+  while (!(answered = knocking.advance())) {
+    if (auto guest = gate_ ? gate_->admit() : std::nullopt) {
+      gate_.reset();
+      connections_[kPredecessor].socket = std::move(guest->socket);
+    }
+    patience.check("the next rank");
+    std::vector<pollfd> watched;
+    knocking.watch(watched);
+    if (gate_) gate_->watch(watched);
+    poll(watched.data(), watched.size(), Patience::kNap.count());
+  }
+  Socket socket = std::move(*answered);
   {
     const std::scoped_lock lock(sending_);
     connections_[kSuccessor].socket = std::move(socket);

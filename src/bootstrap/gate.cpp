@@ -1,34 +1,71 @@
 #include "bootstrap/gate.hpp"
 
+#include "base/settings.hpp"
+#include "base/system.hpp"
+#include "bootstrap/interfaces.hpp"
+
 namespace braid {
 namespace {
 
 /// Bounds the descriptors that silent clients can hold; past it, the oldest is dropped.
 constexpr size_t kMaxStrangers = 256;
 
-}  // namespace
-
-Socket knock(const Address& gate, const Secret& secret, std::span<const std::byte> greeting, const Patience& patience,
-             std::string_view peer) {
-  std::vector<std::byte> opening(sizeof secret + greeting.size());
-  std::ranges::copy(greeting, std::ranges::copy(bytesOf(secret), opening.begin()).out);
-  Socket socket = Socket::connectTo(gate, patience, peer);
-  socket.send(opening, patience, peer);
-  return socket;
+std::function<bool(const Secret&)> only(const Secret& secret) {
+  return [secret](const Secret& given) { return given == secret; };
 }
 
-Gate::Gate(const Address& address, size_t greetingBytes, std::function<bool(const Secret&)> knows)
-    : listener_(Socket::listenOn(address)),
-      address_(listener_.address()),
-      greetingBytes_(greetingBytes),
-      knows_(std::move(knows)) {}
+}  // namespace
 
-Gate::Gate(const Address& address, size_t greetingBytes, const Secret& secret)
-    : Gate(address, greetingBytes, [secret](const Secret& given) { return given == secret; }) {}
+Gate::Gate(const OnNetwork& place, size_t greetingBytes, std::function<bool(const Secret&)> knows)
+    : greetingBytes_(greetingBytes), knows_(std::move(knows)) {
+  const std::vector<Interface> all = listInterfaces();
+  if (place.fixed) {
+    // A name may stand for loopback on its own host, and an address may be translated on the way.
+    contact_ = *place.fixed;
+    for (const IpAddress& host : {IpAddress::any(AF_INET), IpAddress::any(AF_INET6)}) {
+      const std::vector<IpAddress> named = contact_.hosts(host.family);
+      if (named.empty()) continue;
+      const bool staysHere = contact_.isLiteral != 0 && named.front().isLoopback();
+      listeners_.push_back(Socket::listenOn((staysHere ? named.front() : host).at(contact_.portOf(host.family))));
+    }
+    return;
+  }
+  const NetworkSettings settings = loadSettings().network;
+  contact_ = Contact::advertising(chooseInterfaces(all, settings, place.preferred));
+  contact_.token = randomValue<uint64_t>() | 1;
+  contact_.network = networkIdentity(all);
+  for (const int family : {AF_INET, AF_INET6}) {
+    const std::vector<IpAddress> hosts = contact_.hosts(family);
+    if (hosts.empty()) continue;
+    const IpAddress& first = hosts.front();
+    const bool isNamed = !settings.interfaces.empty() && !first.isLinkLocal();
+    const bool staysOnIt = hosts.size() == 1 && (isNamed || first.isLoopback());
+    listeners_.push_back(Socket::listenOn((staysOnIt ? first : IpAddress::any(family)).at(0)));
+    contact_.portOf(family) = listeners_.back().address().port();
+    if (!staysOnIt && contact_.loopbackFamily == 0 && hasLoopback(all, family)) contact_.loopbackFamily = family;
+  }
+}
+
+Gate::Gate(const OnNetwork& place, size_t greetingBytes, const Secret& secret)
+    : Gate(place, greetingBytes, only(secret)) {}
+
+Gate::Gate(const Address& local, size_t greetingBytes, const Secret& secret)
+    : greetingBytes_(greetingBytes), knows_(only(secret)) {
+  listeners_.push_back(Socket::listenOn(local));
+}
 
 void Gate::watch(std::vector<pollfd>& watched) const {
-  watched.push_back(listener_.readable());
+  for (const Socket& listener : listeners_) watched.push_back(listener.readable());
   for (const Stranger& stranger : strangers_) watched.push_back(stranger.guest.socket.readable());
+}
+
+Socket Gate::acceptOne() {
+  for (const Socket& listener : listeners_) {
+    while (Socket socket = listener.accept()) {
+      if (contact_.token == 0 || socket.sendSome(bytesOf(contact_.token)) == sizeof contact_.token) return socket;
+    }
+  }
+  return {};
 }
 
 Gate::Progress Gate::hear(Stranger& stranger) const {
@@ -48,7 +85,7 @@ Gate::Progress Gate::hear(Stranger& stranger) const {
 std::optional<Gate::Guest> Gate::admit() {
   for (size_t next = 0;;) {
     if (next == strangers_.size()) {
-      Socket socket = listener_.accept();
+      Socket socket = acceptOne();
       if (!socket) return std::nullopt;
       if (strangers_.size() == kMaxStrangers) strangers_.pop_front();
       next = strangers_.size();

@@ -7,11 +7,9 @@
 #include <functional>
 #include <vector>
 
-#include "bootstrap/socket.hpp"
+#include "bootstrap/knock.hpp"
 
 namespace braid {
-
-using Secret = std::array<uint64_t, 2>;
 
 /// Text of bounded size, for messages of fixed size.
 template <size_t kSize>
@@ -22,10 +20,6 @@ struct FixedText {
   explicit FixedText(std::string_view value) { value.copy(characters.data(), kSize); }
   [[nodiscard]] std::string_view view() const { return {characters.data(), strnlen(characters.data(), kSize)}; }
 };
-
-/// Connects to a Gate and presents the secret and a greeting.
-Socket knock(const Address& gate, const Secret& secret, std::span<const std::byte> greeting, const Patience& patience,
-             std::string_view peer);
 
 /// A listener that never waits for any one client, so a stray or silent one delays nobody.
 class Gate {
@@ -43,10 +37,21 @@ class Gate {
     }
   };
 
-  Gate(const Address& address, size_t greetingBytes, std::function<bool(const Secret&)> knows);
-  Gate(const Address& address, size_t greetingBytes, const Secret& secret);
+  struct OnNetwork {
+    /// An interface to advertise first, if it is usable.
+    std::string preferred;
+    /// The one address and port to listen on, in place of all usable addresses and any port.
+    std::optional<Contact> fixed;
+  };
 
-  [[nodiscard]] const Address& address() const { return address_; }
+  /// A gate that other hosts can reach, through contact(). It reads NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY.
+  Gate(const OnNetwork& place, size_t greetingBytes, std::function<bool(const Secret&)> knows);
+  Gate(const OnNetwork& place, size_t greetingBytes, const Secret& secret);
+  /// A gate on a Unix socket, reached through address().
+  Gate(const Address& local, size_t greetingBytes, const Secret& secret);
+
+  [[nodiscard]] const Contact& contact() const { return contact_; }
+  [[nodiscard]] Address address() const { return listeners_.front().address(); }
   /// Adds what to poll before the next admit().
   void watch(std::vector<pollfd>& watched) const;
   /// A client that has presented a known secret and a whole greeting, if there is one by now.
@@ -63,8 +68,10 @@ class Gate {
 
   Progress hear(Stranger& stranger) const;
 
-  Socket listener_;
-  Address address_;
+  Socket acceptOne();
+
+  std::vector<Socket> listeners_;
+  Contact contact_;  ///< Its token is 0 on a Unix socket.
   size_t greetingBytes_;
   std::function<bool(const Secret&)> knows_;
   std::deque<Stranger> strangers_;

@@ -1,134 +1,25 @@
 #include "bootstrap/rendezvous.hpp"
 
 #include <condition_variable>
-#include <map>
 #include <memory>
 
-#include "base/log.hpp"
+#include "base/settings.hpp"
 #include "base/system.hpp"
+#include "bootstrap/interfaces.hpp"
+#include "bootstrap/meeting.hpp"
 
 namespace braid {
 namespace {
 
 constexpr std::string_view kHost = "the process that made the unique id";
+constexpr std::string_view kFixedHost = "rank 0's meeting place";
 /// How long a farewell to or from the meeting may take.
 constexpr Seconds kBrief{1};
-
-using Cause = FixedText<460>;
-
-struct CheckIn {
-  int32_t rank = 0;
-  int32_t ranks = 0;
-  int32_t code = ncclSuccess;  ///< Anything else calls the meeting off.
-  Address listening;
-  Cause cause;
-};
-
-struct Reply {
-  int32_t code = ncclSuccess;
-  Address successor;
-  Cause cause;
-};
-
-/// What a waiting rank sends when its time is up, to learn who is missing.
-constexpr std::byte kTimeIsUp{1};
-
-void tell(const Socket& socket, const Reply& reply) {
-  try {
-    socket.send(bytesOf(reply), Patience(kBrief), "a rank");
-  } catch (const Error& error) {
-    log::warn("{}", error.what());  // Its neighbours in the ring will miss it.
-  }
-}
-
-class Meeting {
- public:
-  void admit(Socket socket, const CheckIn& rank) {
-    ++arrivals_;
-    if (!failure_) {
-      if (const auto objection = objectionTo(rank)) callOff(*objection);
-    }
-    if (rank.ranks <= kMaxRanks) expected_ = std::max(expected_, rank.ranks);
-    if (failure_) {
-      tell(socket, replyWith(*failure_));
-      return;
-    }
-    waiting_[rank.rank] = {std::move(socket), rank.listening};
-    if (std::ssize(waiting_) < expected_) return;
-    for (const auto& [number, member] : waiting_) {
-      tell(member.socket, {.successor = waiting_.at((number + 1) % expected_).listening});
-    }
-    waiting_.clear();
-  }
-
-  void watch(std::vector<pollfd>& watched) const {
-    for (const auto& [number, member] : waiting_) watched.push_back(member.socket.readable());
-  }
-
-  /// Notices a waiting rank that has left or run out of time.
-  void hear(int descriptor) {
-    for (const auto& [number, member] : waiting_) {
-      if (member.socket.readable().fd != descriptor) continue;
-      std::byte word{};
-      const auto got = member.socket.receiveSome({&word, 1});
-      if (!got) {
-        callOff({ncclRemoteError, text("rank {} left before all ranks had arrived", number)});
-      } else if (*got > 0) {
-        callOff(
-            {ncclRemoteError, text("BRAID_INIT_TIMEOUT passed on rank {}, and {} never arrived", number, absent())});
-      }
-      return;
-    }
-  }
-
-  void callOff(const Error& cause) {
-    failure_ = cause;
-    for (const auto& [number, member] : waiting_) tell(member.socket, replyWith(cause));
-    waiting_.clear();
-  }
-
-  [[nodiscard]] bool hasWaiting() const { return !waiting_.empty(); }
-  /// A failed meeting stays until every rank has come and heard why.
-  [[nodiscard]] bool isOver() const { return arrivals_ > 0 && arrivals_ >= expected_ && waiting_.empty(); }
-
- private:
-  struct Member {
-    Socket socket;
-    Address listening;
-  };
-
-  static Reply replyWith(const Error& error) { return {.code = error.code(), .cause = Cause(error.what())}; }
-
-  [[nodiscard]] std::optional<Error> objectionTo(const CheckIn& rank) const {
-    if (rank.code != ncclSuccess) return Error(errorCode(rank.code), std::string(rank.cause.view()));
-    if (rank.ranks < 1 || rank.ranks > kMaxRanks) {
-      return Error(ncclInvalidArgument,
-                   text("rank {} gave a rank count of {}; it must be from 1 to {}", rank.rank, rank.ranks, kMaxRanks));
-    }
-    if (rank.rank < 0 || rank.rank >= rank.ranks) {
-      return Error(ncclInvalidArgument, text("rank {} is out of range for {} ranks", rank.rank, rank.ranks));
-    }
-    if (!waiting_.empty() && rank.ranks != expected_) {
-      return Error(ncclInvalidUsage, text("rank counts differ: rank {} gave {} and rank {} gave {}",
-                                          waiting_.begin()->first, expected_, rank.rank, rank.ranks));
-    }
-    if (waiting_.contains(rank.rank)) return Error(ncclInvalidUsage, text("rank {} was given twice", rank.rank));
-    return std::nullopt;
-  }
-
-  [[nodiscard]] std::string absent() const {
-    std::vector<int> ranks;
-    for (int rank = 0; rank < expected_; ++rank) {
-      if (!waiting_.contains(rank)) ranks.push_back(rank);
-    }
-    return text("rank{} {}", ranks.size() == 1 ? "" : "s", formatRanks(ranks));
-  }
-
-  int arrivals_ = 0;
-  int expected_ = 0;
-  std::map<int, Member> waiting_;
-  std::optional<Error> failure_;
-};
+/// The time that a meeting is given for each check-in, in jobs so large that they would swamp it.
+constexpr Seconds kCheckInTime{250e-6};
+constexpr int kFewRanks = 64;
+/// How long a gate may keep turning a rank away. It does so for a moment when flooded, or between two meetings.
+constexpr Seconds kMostRejection{5};
 
 /// Holds the meetings of one process.
 class Venue {
@@ -146,15 +37,16 @@ class Venue {
 
   UniqueId open() {
     const std::scoped_lock lock(mutex_);
-    if (!gate_) {
-      auto gate = std::make_unique<Gate>(Address::loopback(), sizeof(CheckIn),
-                                         [this](const Secret& secret) { return meetings_.contains(secret); });
-      startThread("braid-meeting", [this] { serve(); }).detach();
-      gate_ = std::move(gate);
-    }
-    const UniqueId id{.secret = randomValue<Secret>(), .rendezvous = gate_->address()};
-    meetings_[id.secret];
-    return id;
+    const auto secret = randomValue<Secret>();
+    return {.secret = secret, .rendezvous = open(secret, {})};
+  }
+
+  void openFixed(const UniqueId& id) {
+    std::unique_lock lock(mutex_);
+    // The last meeting under this id may still have ranks to tell. If it failed, some may never come.
+    changed_.wait_for(lock, kBrief, [&] { return !meetings_.contains(id.secret); });
+    meetings_.erase(id.secret);
+    open(id.secret, {.fixed = id.rendezvous});
   }
 
   /// If the failed meeting is held here, gives late ranks a moment to hear the cause before this process may exit.
@@ -164,38 +56,70 @@ class Venue {
   }
 
  private:
+  struct Held {
+    uint16_t port;
+    Meeting meeting;
+  };
+
+  Contact open(const Secret& secret, const Gate::OnNetwork& place) {
+    const uint16_t port = place.fixed ? place.fixed->ports[0] : 0;
+    if (!gates_.contains(port)) {
+      auto gate = std::make_unique<Gate>(place, sizeof(CheckIn),
+                                         [this](const Secret& given) { return meetings_.contains(given); });
+      if (!waker_) {
+        auto waker = std::make_unique<Waker>();
+        startThread("braid-meeting", [this] { serve(); }).detach();
+        waker_ = std::move(waker);
+      }
+      gates_[port] = std::move(gate);
+      waker_->wake();
+    }
+    meetings_.emplace(secret, Held{port});
+    return gates_[port]->contact();
+  }
+
   void serve() {
     std::unique_lock lock(mutex_);
     while (!meetings_.empty()) {
       std::vector<pollfd> watched;
-      for (const auto& [secret, meeting] : meetings_) meeting.watch(watched);
+      for (const auto& [secret, held] : meetings_) held.meeting.watch(watched);
       const size_t members = watched.size();
-      gate_->watch(watched);
+      for (const auto& [port, gate] : gates_) gate->watch(watched);
+      watched.push_back(waker_->readable());
       lock.unlock();
       poll(watched.data(), watched.size(), -1);
       lock.lock();
+      waker_->clear();
       attend(std::span(watched).first(members));
-      std::erase_if(meetings_, [](const auto& entry) { return entry.second.isOver(); });
+      std::erase_if(meetings_, [](const auto& entry) { return entry.second.meeting.isOver(); });
+      std::erase_if(gates_, [&](const auto& gate) {
+        return std::ranges::none_of(meetings_, [&](const auto& entry) { return entry.second.port == gate.first; });
+      });
       changed_.notify_all();
     }
-    gate_.reset();
+    gates_.clear();
+    waker_.reset();
   }
 
   void attend(std::span<const pollfd> members) {
     try {
       for (const pollfd& member : members) {
         if (member.revents == 0) continue;
-        for (auto& [secret, meeting] : meetings_) meeting.hear(member.fd);
+        for (auto& [secret, held] : meetings_) held.meeting.hear(member.fd);
       }
-      while (auto guest = gate_->admit()) {
-        const auto found = meetings_.find(guest->secret);
-        if (found != meetings_.end()) found->second.admit(std::move(guest->socket), guest->greetingAs<CheckIn>());
+      for (const auto& [port, gate] : gates_) {
+        while (auto guest = gate->admit()) {
+          const auto found = meetings_.find(guest->secret);
+          if (found == meetings_.end()) continue;
+          found->second.meeting.admit(std::move(guest->socket), guest->greetingAs<CheckIn>());
+          if (found->second.meeting.isOver()) meetings_.erase(found);
+        }
       }
     } catch (const std::exception&) {
       // Most likely out of descriptors. Calling off the meetings under way frees theirs.
       const Error error = currentError();
-      for (auto& [secret, meeting] : meetings_) {
-        if (meeting.hasWaiting()) meeting.callOff({error.code(), text("{} failed: {}", kHost, error.what())});
+      for (auto& [secret, held] : meetings_) {
+        if (held.meeting.hasWaiting()) held.meeting.callOff({error.code(), text("{} failed: {}", kHost, error.what())});
       }
       std::this_thread::sleep_for(Patience::kNap);
     }
@@ -204,37 +128,101 @@ class Venue {
   const pid_t process_ = getpid();
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::unique_ptr<Gate> gate_;
-  std::map<Secret, Meeting> meetings_;
+  std::unique_ptr<Waker> waker_;                     ///< Exists while the thread runs.
+  std::map<uint16_t, std::unique_ptr<Gate>> gates_;  ///< By fixed port, or 0.
+  std::map<Secret, Held> meetings_;
 };
 
-Reply awaitReply(const UniqueId& id, const CheckIn& request, const Patience& patience) {
-  const Socket socket = knock(id.rendezvous, id.secret, bytesOf(request), Patience(kBrief * 30), kHost);
-  Reply reply;
-  pollfd answer = socket.readable();
-  while (poll(&answer, 1, Patience::kNap.count()) <= 0) {
-    if (patience.expired()) {
-      socket.send(bytesOf(kTimeIsUp), Patience(kBrief), kHost);
-      break;
+/// One rank's dealings with a meeting.
+class Visit {
+ public:
+  Visit(const UniqueId& id, const CheckIn& request, const Patience& patience)
+      : id_(id), request_(request), patience_(patience), host_(id.rendezvous.isFixed() ? kFixedHost : kHost) {}
+
+  Reply awaitOutcome() {
+    if (id_.rendezvous.isFixed() && request_.rank == 0) Venue::ofThisProcess().openFixed(id_);
+    const int crowd = std::clamp(request_.ranks, kFewRanks, kMaxRanks);
+    if (crowd > kFewRanks) pause(kCheckInTime * std::clamp(request_.rank, 0, crowd));
+    for (Seconds delay = kCheckInTime * crowd;; delay = std::min(2 * delay, Seconds(kBrief / 2))) {
+      request_.isOutOfTime = patience_.expired() ? 1 : 0;
+      const std::optional<Reply> reply = ask();
+      if (reply && reply->code != ncclInProgress) return *reply;
+      if (request_.isOutOfTime != 0) patience_.check(host_);
+      pause(delay);
     }
-    patience.check(kHost);
   }
-  socket.receive(writableBytesOf(reply), Patience(kBrief), kHost);
-  return reply;
-}
+
+ private:
+  void pause(Seconds delay) const {
+    for (const auto end = Clock::now() + delay; Clock::now() < end && !patience_.expired();) {
+      patience_.check(host_);
+      std::this_thread::sleep_for(std::min<Seconds>(end - Clock::now(), Patience::kNap));
+    }
+  }
+
+  /// Empty if it is worth asking again.
+  std::optional<Reply> ask() {
+    Socket socket;
+    try {
+      socket = knock(id_.rendezvous, id_.secret, bytesOf(request_),
+                     request_.isOutOfTime != 0 ? Patience(kBrief) : patience_, host_);
+    } catch (const Error& error) {
+      const bool mayOpenYet = id_.rendezvous.isFixed() && request_.isOutOfTime == 0;
+      if (error.code() == ncclRemoteError && mayOpenYet) return std::nullopt;
+      throw;
+    }
+    for (pollfd answer = socket.readable(); poll(&answer, 1, Patience::kNap.count()) <= 0;) {
+      if (patience_.expired()) {
+        socket.send(bytesOf(kTimeIsUp), Patience(kBrief), host_);
+        break;
+      }
+      patience_.check(host_);
+    }
+    try {
+      Reply reply;
+      socket.receive(writableBytesOf(reply), Patience(kBrief * 5), host_);
+      rejection_.reset();
+      return reply;
+    } catch (const Error& error) {
+      if (!rejection_) rejection_.emplace(id_.rendezvous.isFixed() ? kMostRejection : kBrief / 4);
+      if (error.code() != ncclRemoteError) throw;
+      if (!rejection_->expired() && request_.isOutOfTime == 0) return std::nullopt;
+      fail(ncclRemoteError, "{} at {} does not know this job{}", host_, id_.rendezvous.toString(),
+           id_.rendezvous.isFixed() ? "; is BRAID_SECRET the same on all ranks?" : "");
+    }
+  }
+
+  const UniqueId& id_;
+  CheckIn request_;
+  const Patience& patience_;
+  std::string_view host_;
+  std::optional<Patience> rejection_;
+};
 
 }  // namespace
 
 UniqueId openMeeting() { return Venue::ofThisProcess().open(); }
 
-Address checkIn(const UniqueId& id, int rank, int ranks, const Address& listening, const Patience& patience) {
+UniqueId fixedMeeting(const HostAndPort& place, const NetworkSettings& settings, std::string_view purpose) {
+  const std::string words = text("{}\n{}\n{}", place.port, purpose, settings.secret);
+  const auto bytes = std::as_bytes(std::span(words));
+  return {.secret = {hashOf(bytes, 1), hashOf(bytes, 2)}, .rendezvous = Contact::fixedAt(place, settings.family)};
+}
+
+UniqueId makeUniqueId() {
+  const NetworkSettings settings = loadSettings().network;
+  if (!settings.meetingPlace) return openMeeting();
+  if (settings.secret.empty()) log::warn("NCCL_COMM_ID without BRAID_SECRET lets anyone who reaches that port join");
+  return fixedMeeting(*settings.meetingPlace, settings, "");
+}
+
+Contact checkIn(const UniqueId& id, int rank, int ranks, const Contact& listening, const Patience& patience) {
   Reply reply;
   try {
-    reply = awaitReply(id, {.rank = rank, .ranks = ranks, .listening = listening}, patience);
+    reply = Visit(id, {.rank = rank, .ranks = ranks, .listening = listening}, patience).awaitOutcome();
   } catch (const Error& error) {
-    if (error.code() != ncclRemoteError) throw;
-    fail(ncclRemoteError, "{}. An id serves one communicator, on its maker's host, while its maker lives",
-         error.what());
+    if (error.code() != ncclRemoteError || id.rendezvous.isFixed()) throw;
+    fail(ncclRemoteError, "{}. An id serves one communicator, while its maker lives", error.what());
   }
   if (reply.code == ncclSuccess) return reply.successor;
   Venue::ofThisProcess().linger(id.secret);
@@ -244,7 +232,8 @@ Address checkIn(const UniqueId& id, int rank, int ranks, const Address& listenin
 void callOffMeeting(const UniqueId& id, int rank, int ranks, const Error& cause) {
   try {
     const Cause told(text("rank {} failed: {}", rank, cause.what()));
-    awaitReply(id, {.rank = rank, .ranks = ranks, .code = cause.code(), .cause = told}, Patience(kBrief));
+    const Patience patience(kBrief);
+    Visit(id, {.rank = rank, .ranks = ranks, .code = cause.code(), .cause = told}, patience).awaitOutcome();
     Venue::ofThisProcess().linger(id.secret);
   } catch (const Error& error) {
     log::warn("cannot tell the other ranks that this one failed: {}", error.what());

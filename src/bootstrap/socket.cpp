@@ -1,6 +1,7 @@
 #include "bootstrap/socket.hpp"
 
 #include <arpa/inet.h>
+#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/eventfd.h>
@@ -11,6 +12,7 @@
 #include <thread>
 
 #include "base/system.hpp"
+#include "bootstrap/fork_shield.hpp"
 
 namespace braid {
 namespace {
@@ -19,10 +21,12 @@ const sockaddr* asSockaddr(const Address& address) { return reinterpret_cast<con
 
 bool mayRetry() { return errno == EAGAIN || errno == EINTR; }
 
-void sendAtOnce(const Descriptor& socket) {
-  const int on = 1;
-  setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);  // Unix sockets refuse, and need nothing.
+/// Unix sockets refuse the options of TCP, and need none.
+void setOption(const Descriptor& socket, int level, int name, int value) {
+  setsockopt(socket.get(), level, name, &value, sizeof value);
 }
+
+void sendAtOnce(const Descriptor& socket) { setOption(socket, IPPROTO_TCP, TCP_NODELAY, 1); }
 
 Descriptor openSocket(const Address& address) {
   if (address.length < sizeof(sa_family_t) || address.length > address.raw.size()) {
@@ -50,13 +54,20 @@ struct Parcel {
 
 }  // namespace
 
-Address Address::loopback() {
-  sockaddr_in inet{};
-  inet.sin_family = AF_INET;
-  inet.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-  Address address{.length = sizeof inet};
-  std::memcpy(address.raw.data(), &inet, sizeof inet);
-  return address;
+Address Address::internet(std::span<const std::byte> host, uint16_t port, uint32_t scope) {
+  const auto from = [](const auto& system) {
+    Address address{.length = sizeof system};
+    std::memcpy(address.raw.data(), &system, sizeof system);
+    return address;
+  };
+  if (host.size() == sizeof(in_addr)) {
+    sockaddr_in four{.sin_family = AF_INET, .sin_port = htons(port)};
+    std::memcpy(&four.sin_addr, host.data(), sizeof four.sin_addr);
+    return from(four);
+  }
+  sockaddr_in6 six{.sin6_family = AF_INET6, .sin6_port = htons(port), .sin6_scope_id = scope};
+  std::memcpy(&six.sin6_addr, host.data(), sizeof six.sin6_addr);
+  return from(six);
 }
 
 Address Address::freshLocal() {
@@ -69,26 +80,61 @@ Address Address::freshLocal() {
   return address;
 }
 
-std::string Address::toString() const {
-  if (asSockaddr(*this)->sa_family != AF_INET) return "its local socket";
-  sockaddr_in inet{};
-  std::memcpy(&inet, raw.data(), sizeof inet);
-  std::array<char, INET_ADDRSTRLEN> host{};
-  inet_ntop(AF_INET, &inet.sin_addr, host.data(), host.size());
-  return text("{}:{}", host.data(), ntohs(inet.sin_port));
+int Address::family() const { return asSockaddr(*this)->sa_family; }
+
+uint16_t Address::port() const {
+  static_assert(offsetof(sockaddr_in, sin_port) == offsetof(sockaddr_in6, sin6_port));
+  uint16_t port = 0;
+  std::memcpy(&port, &raw[offsetof(sockaddr_in, sin_port)], sizeof port);
+  return ntohs(port);
 }
 
+std::string Address::toString() const {
+  std::array<char, NI_MAXHOST> host{};
+  if (family() == AF_UNIX ||
+      getnameinfo(asSockaddr(*this), length, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST) != 0) {
+    return "its local socket";
+  }
+  return family() == AF_INET ? text("{}:{}", host.data(), port()) : text("[{}]:{}", host.data(), port());
+}
+
+Socket::Socket(Descriptor descriptor) : descriptor_(std::move(descriptor)) { shieldFromForks(descriptor_.get()); }
+
 Socket::~Socket() {
-  // Closing alone would leave the connection open in any child forked meanwhile.
-  if (descriptor_) shutdown(descriptor_.get(), SHUT_RDWR);
+  if (!descriptor_) return;
+  // Closing alone would leave the connection open in a child that was made without fork().
+  shutdown(descriptor_.get(), SHUT_RDWR);
+  unshield(descriptor_.get());
 }
 
 Socket Socket::listenOn(const Address& address) {
   Descriptor listener = openSocket(address);
+  // A fixed port must be free again at once for the next job, and IPv4 has a listener of its own.
+  if (address.family() != AF_UNIX && address.port() != 0) setOption(listener, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (address.family() == AF_INET6) setOption(listener, IPPROTO_IPV6, IPV6_V6ONLY, 1);
   if (bind(listener.get(), asSockaddr(address), address.length) != 0 || listen(listener.get(), SOMAXCONN) != 0) {
-    failErrno(text("listen on {}", address.toString()));
+    const int cause = errno;
+    fail(ncclSystemError, "cannot listen on {}: {}", address.toString(), explainErrno(cause));
   }
   return Socket(std::move(listener));
+}
+
+Socket Socket::dial(const Address& address) {
+  constexpr int kRetriesInHalfAMinute = 4;
+  int cause = 0;
+  {
+    Descriptor descriptor(socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    if (!descriptor && errno != EAFNOSUPPORT) failErrno("open a socket");
+    if (!descriptor) return {};
+    sendAtOnce(descriptor);
+    setOption(descriptor, IPPROTO_TCP, TCP_SYNCNT, kRetriesInHalfAMinute);
+    if (connect(descriptor.get(), asSockaddr(address), address.length) == 0 || errno == EINPROGRESS) {
+      return Socket(std::move(descriptor));
+    }
+    cause = errno;
+  }
+  errno = cause;
+  return {};
 }
 
 Socket Socket::connectTo(const Address& address, const Patience& patience, std::string_view peer) {
@@ -148,8 +194,18 @@ std::optional<size_t> Socket::receiveSome(std::span<std::byte> bytes) const {
   const ssize_t got = recv(descriptor_.get(), bytes.data(), bytes.size(), 0);
   if (got > 0) return got;
   if (got < 0 && mayRetry()) return 0;
+  if (got == 0) errno = 0;
   return std::nullopt;
 }
+
+std::optional<size_t> Socket::sendSome(std::span<const std::byte> bytes) const {
+  const ssize_t sent = ::send(descriptor_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  if (sent >= 0) return sent;
+  if (mayRetry()) return 0;
+  return std::nullopt;
+}
+
+std::string whyEnded() { return errno == 0 ? "Closed by the other side" : explainErrno(errno); }
 
 void Socket::receive(std::span<std::byte> bytes, const Patience& patience, std::string_view peer) const {
   while (!bytes.empty()) {

@@ -19,11 +19,13 @@ struct Address {
   alignas(sockaddr) std::array<std::byte, 28> raw{};
   uint32_t length = 0;
 
-  /// The loopback interface, with a port for the system to choose.
-  static Address loopback();
+  /// `host` holds 4 bytes for IPv4 or 16 for IPv6. `scope` is the interface of a link-local address.
+  static Address internet(std::span<const std::byte> host, uint16_t port, uint32_t scope = 0);
   /// A fresh name among the abstract Unix sockets, which leave nothing in the file system.
   static Address freshLocal();
 
+  [[nodiscard]] int family() const;
+  [[nodiscard]] uint16_t port() const;
   [[nodiscard]] std::string toString() const;
 };
 
@@ -49,6 +51,8 @@ class Socket {
 
   static Socket listenOn(const Address& address);
   static Socket connectTo(const Address& address, const Patience& patience, std::string_view peer);
+  /// Only starts to connect. The socket is empty, with errno set, if that fails at once.
+  static Socket dial(const Address& address);
 
   /// An empty socket if nobody is waiting.
   [[nodiscard]] Socket accept() const;
@@ -58,19 +62,25 @@ class Socket {
   void receive(std::span<std::byte> bytes, const Patience& patience, std::string_view peer) const;
   /// Reads what has arrived, without waiting. Empty if the connection has ended.
   [[nodiscard]] std::optional<size_t> receiveSome(std::span<std::byte> bytes) const;
+  /// Writes what fits, likewise. After either, errno tells why a connection has ended, and is 0 if the peer closed it.
+  [[nodiscard]] std::optional<size_t> sendSome(std::span<const std::byte> bytes) const;
 
   void sendDescriptor(const Descriptor& descriptor, const Patience& patience, std::string_view peer) const;
   [[nodiscard]] Descriptor receiveDescriptor(const Patience& patience, std::string_view peer) const;
 
   [[nodiscard]] pollfd readable() const { return {descriptor_.get(), POLLIN, 0}; }
+  [[nodiscard]] int number() const { return descriptor_.get(); }
   explicit operator bool() const { return static_cast<bool>(descriptor_); }
 
  private:
-  explicit Socket(Descriptor descriptor) : descriptor_(std::move(descriptor)) {}
+  explicit Socket(Descriptor descriptor);
   void nap(short event, const Patience& patience, std::string_view peer) const;
 
   Descriptor descriptor_;
 };
+
+/// Why receiveSome() or sendSome() has just found a connection ended.
+std::string whyEnded();
 
 /// Ends a poll() from another thread.
 class Waker {

@@ -10,11 +10,11 @@ namespace braid {
 
 struct UniqueId {
   /// "Braid", and a number that changes whenever ranks of two builds could misread each other.
-  static constexpr uint64_t kMagic = 0x4272616964'000001;
+  static constexpr uint64_t kMagic = 0x4272616964'000002;
 
   uint64_t magic = kMagic;
   Secret secret{};
-  Address rendezvous;
+  Contact rendezvous;
 
   [[nodiscard]] ncclUniqueId pack() const {
     static_assert(sizeof(UniqueId) <= sizeof(ncclUniqueId));
@@ -26,7 +26,7 @@ struct UniqueId {
   static UniqueId unpack(const ncclUniqueId& packed) {
     UniqueId id;
     std::memcpy(writableBytesOf(id).data(), packed.internal, sizeof id);
-    if (id.magic != kMagic) {
+    if (id.magic != kMagic || !id.rendezvous.isValid()) {
       fail(ncclInvalidArgument, "the unique id was not made by ncclGetUniqueId of this version of Braid");
     }
     return id;

@@ -7,10 +7,11 @@
 
 #include <functional>
 #include <memory>
-#include <string>
+#include <span>
 
 #include "algorithm/wiring.hpp"
 #include "base/error.hpp"
+#include "protocol/connection_state.hpp"
 #include "protocol/link.hpp"
 
 namespace braid {
@@ -23,17 +24,6 @@ enum class SlotMemory : uint8_t {
 
 class Proxy {
  public:
-  /// Called on the proxy's thread, which holds none of its locks meanwhile.
-  class Observer {
-   public:
-    virtual ~Observer() = default;
-    /// All that will ever come from this rank is in its slots. `cause` is empty if peerLeft() said that it had left,
-    /// and else says how its connection broke. It comes once for a rank.
-    virtual void peerDrained(int rank, const std::string& cause) = 0;
-    /// A peer cannot be reached or sent nonsense, or this rank has run out of something.
-    virtual void networkFailed(const Error& error) = 0;
-  };
-
   /// What an executor lends the proxy's thread, until close().
   struct Hooks {
     /// Whether a kernel may still fill or free slots. It must hold from before wake() until that kernel has ended.
@@ -51,17 +41,17 @@ class Proxy {
   /// The executor's end of a link to a peer that it carries.
   [[nodiscard]] virtual Link link(const Terminal& near, Direction direction) const = 0;
 
-  /// Each is called once, before any call runs, in either order. The thread starts with start().
+  /// Starts the thread. Call it once, before any call runs.
   virtual void start(Hooks hooks) = 0;
-  virtual void reportTo(Observer& observer) = 0;
-
   /// Makes the thread look at kernelsRun again. It takes no lock, and makes a system call only if the thread sleeps.
   virtual void wake() = 0;
-  /// Word that a rank has left can overtake its last data, so peerDrained() follows once that is in. It never blocks.
-  virtual void peerLeft(int rank) = 0;
-  /// Sends what is left, for a bounded time, and ends the thread. Neither hooks nor observer are used afterwards.
+  /// Sends what is left, for a bounded time, and ends the thread. The hooks are not used afterwards.
   /// The slots stay until the proxy is destroyed. It may be called again.
   virtual void close() = 0;
+
+  /// Any thread may call these two. A failure is one that no wait for a peer need ever show.
+  [[nodiscard]] virtual ConnectionState stateOf(int peer) const = 0;
+  [[nodiscard]] virtual const Error* failure() const = 0;
 
   /// Sends the link's next slot from `payload`, which is free again on return. The link must have room.
   virtual void send(const Link& link, uint64_t header, std::span<const std::byte> payload) = 0;

@@ -91,7 +91,8 @@ int connectToOwnMeeting() {
     socklen_t size = sizeof listens;
     if (getsockopt(descriptor, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size) != 0 || listens == 0) continue;
     if (getsockname(descriptor, reinterpret_cast<sockaddr*>(&address), &length) != 0) continue;
-    if (address.sin_family != AF_INET || address.sin_addr.s_addr != htonl(INADDR_LOOPBACK)) continue;
+    if (address.sin_family != AF_INET) continue;
+    address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
     const int client = socket(AF_INET, SOCK_STREAM, 0);
     if (client >= 0 && connect(client, reinterpret_cast<sockaddr*>(&address), length) == 0) return client;
   }

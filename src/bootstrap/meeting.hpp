@@ -1,0 +1,61 @@
+// One job's meeting, as the process that holds it sees it.
+#pragma once
+
+#include <map>
+
+#include "bootstrap/gate.hpp"
+
+namespace braid {
+
+using Cause = FixedText<460>;
+
+struct CheckIn {
+  int32_t rank = 0;
+  int32_t ranks = 0;
+  int32_t code = ncclSuccess;  ///< Anything else calls the meeting off.
+  uint32_t isOutOfTime = 0;    ///< Of a rank that asks again.
+  Contact listening;
+  Cause cause;
+};
+
+struct Reply {
+  int32_t code = ncclSuccess;  ///< ncclInProgress tells the rank to ask again later.
+  Contact successor;
+  Cause cause;
+};
+
+/// What a waiting rank sends when its time is up, to learn who is missing.
+constexpr std::byte kTimeIsUp{1};
+
+class Meeting {
+ public:
+  void admit(Socket socket, const CheckIn& rank);
+  void watch(std::vector<pollfd>& watched) const;
+  /// Notices a waiting rank that has left or run out of time.
+  void hear(int descriptor);
+  void callOff(const Error& cause);
+
+  [[nodiscard]] bool hasWaiting() const { return held_ > 0; }
+  /// A meeting stays until every rank has come and heard the outcome.
+  [[nodiscard]] bool isOver() const { return told_ > 0 && told_ >= expected_ && held_ == 0; }
+
+ private:
+  struct Member {
+    Socket socket;  ///< Empty while the rank is away, or once it has been told.
+    Contact listening;
+  };
+
+  [[nodiscard]] bool isComplete() const { return std::ssize(members_) == expected_; }
+  [[nodiscard]] std::optional<Error> objectionTo(const CheckIn& rank) const;
+  [[nodiscard]] Error timeIsUp(int rank) const;
+  void tellOutcome(const Socket& socket, int rank);
+  void releaseAll();
+
+  int expected_ = 0;
+  int held_ = 0;
+  int told_ = 0;
+  std::map<int, Member> members_;
+  std::optional<Error> failure_;
+};
+
+}  // namespace braid
