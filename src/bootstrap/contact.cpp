@@ -34,7 +34,9 @@ IpAddress IpAddress::loopback(int family) {
   return address;
 }
 
-bool IpAddress::isLoopback() const { return family == AF_INET ? bytes[0] == std::byte{127} : *this == loopback(family); }
+bool IpAddress::isLoopback() const {
+  return family == AF_INET ? bytes[0] == std::byte{127} : *this == loopback(family);
+}
 
 bool IpAddress::isLinkLocal() const {
   return family == AF_INET6 && bytes[0] == std::byte{0xfe} && (bytes[1] & std::byte{0xc0}) == std::byte{0x80};
@@ -53,7 +55,8 @@ std::string IpAddress::toString() const {
 Contact Contact::advertising(const std::vector<IpAddress>& hosts) {
   Contact contact;
   for (auto host = hosts.begin(); host != hosts.end() && contact.count < kMaxAddresses; ++host) {
-    const auto other = std::find_if(host, hosts.end(), [&](const IpAddress& next) { return next.family != host->family; });
+    const auto other =
+        std::find_if(host, hosts.end(), [&](const IpAddress& next) { return next.family != host->family; });
     const size_t kept = other != hosts.end() && contact.hosts(other->family).empty() ? other->size() : 0;
     const size_t used = packedBytes(contact.count, contact.sixes);
     if (used + host->size() + kept > contact.packed.size() || std::find(hosts.begin(), host, *host) != host) continue;

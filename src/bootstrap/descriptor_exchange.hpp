@@ -9,7 +9,7 @@ class DescriptorExchange {
  public:
   DescriptorExchange(const Secret& secret, int rank);
 
-  [[nodiscard]] const Address& address() const { return gate_.address(); }
+  [[nodiscard]] Address address() const { return gate_.address(); }
 
   /// Gives `own` to the rank at each address, and calls `take` with each of theirs. All ranks must call it, and
   /// meet in some other way between two calls.

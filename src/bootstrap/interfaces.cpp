@@ -25,7 +25,8 @@ bool looksLikeDeadEnd(std::string_view name) {
 [[noreturn]] void failWithCandidates(const std::vector<Interface>& all, const NetworkSettings& settings) {
   std::vector<std::string> causes;
   if (!settings.interfaces.empty()) causes.push_back("NCCL_SOCKET_IFNAME=" + settings.interfaces.text());
-  if (settings.family != 0) causes.push_back(text("NCCL_SOCKET_FAMILY=AF_INET{}", settings.family == AF_INET ? "" : "6"));
+  if (settings.family != 0)
+    causes.push_back(text("NCCL_SOCKET_FAMILY=AF_INET{}", settings.family == AF_INET ? "" : "6"));
   if (all.empty()) fail(ncclSystemError, "no network interface is up and has an address, not even loopback");
   std::vector<std::string> candidates;
   candidates.reserve(all.size());

@@ -75,7 +75,8 @@ std::string Knock::describe() const {
   std::vector<std::string> lines;
   lines.reserve(attempts_.size());
   for (const Attempt& attempt : attempts_) {
-    lines.push_back(text("{} ({})", attempt.address.toString(), attempt.failure.empty() ? "No answer" : attempt.failure));
+    lines.push_back(
+        text("{} ({})", attempt.address.toString(), attempt.failure.empty() ? "No answer" : attempt.failure));
   }
   return join(lines, ", ");
 }

@@ -61,6 +61,7 @@ Connections Connector::connect() const {
     slowest = std::max(slowest, device.fabricTo(peer.device));
   }
 
+  result.devices = devices;
   if (count == 1) return result;
 
   Pairs pairs(count);

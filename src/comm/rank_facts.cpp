@@ -12,8 +12,8 @@ namespace {
 constexpr int kDefaultGpuChannels = 32;
 
 constexpr std::array<std::string_view, RankFacts::kSharedSettings> kSharedSettingNames{
-    "NCCL_ALGO",           "NCCL_PROTO",       "NCCL_MIN_CTAS",       "NCCL_MAX_CTAS",
-    "BRAID_DETERMINISTIC", "NCCL_P2P_DISABLE", "BRAID_FIRST_SEQUENCE"};
+    "NCCL_ALGO",           "NCCL_PROTO",       "NCCL_MIN_CTAS",        "NCCL_MAX_CTAS",
+    "BRAID_DETERMINISTIC", "NCCL_P2P_DISABLE", "BRAID_FIRST_SEQUENCE", "NCCL_AGG_CHANNEL_SIZE or NCCL_FLUSH_ENABLE"};
 
 uint64_t hashIgnoringCase(std::string_view value) {
   uint64_t hash = 0;
@@ -26,15 +26,15 @@ uint64_t hashIgnoringCase(std::string_view value) {
 }  // namespace
 
 RankFacts RankFacts::ofThisRank(const DeviceFacts& device, const Address& exchange, const Settings& settings) {
-  RankFacts facts{
-      .host = FixedText<64>(hostName()),
-      .process = getpid(),
-      .namesTopologyFile = settings.topology.namesFile(),
-      .device = device,
-      .exchange = exchange,
-      .settingHashes = {hashIgnoringCase(settings.algorithms), hashIgnoringCase(settings.protocols),
-                        uint64_t(settings.minChannels), uint64_t(settings.maxChannels),
-                        uint64_t{settings.deterministic}, uint64_t{settings.p2pDisabled}, settings.firstSequence}};
+  RankFacts facts{.host = FixedText<64>(hostName()),
+                  .process = getpid(),
+                  .namesTopologyFile = settings.topology.namesFile(),
+                  .device = device,
+                  .exchange = exchange,
+                  .settingHashes = {hashIgnoringCase(settings.algorithms), hashIgnoringCase(settings.protocols),
+                                    uint64_t(settings.minChannels), uint64_t(settings.maxChannels),
+                                    uint64_t{settings.deterministic}, uint64_t{settings.p2pDisabled},
+                                    settings.firstSequence, settings.fusionDisabled ? 0 : settings.fusionBytes}};
   cpu_set_t allowed;
   const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
   for (size_t core = 0; core < facts.cores.size(); ++core) facts.cores[core] = !known || CPU_ISSET(core, &allowed);

@@ -8,7 +8,8 @@ constexpr uint32_t kLine = 128;
 
 }  // namespace
 
-ArenaLayout::ArenaLayout(const Machine& machine) {
+ArenaLayout::ArenaLayout(const Machine& machine)
+    : bytes_(machine.fabric == Fabric::cpu ? kReservedBytes : kReservedGpuBytes) {
   const bool onCpu = machine.fabric == Fabric::cpu;
   for (size_t index = 0; index < kRouteCount; ++index) {
     const auto route = static_cast<Route>(index);

@@ -13,6 +13,7 @@ class ArenaLayout {
  public:
   /// The first bytes of an arena are left to its owner's executor.
   static constexpr size_t kReservedBytes = 128;
+  static constexpr size_t kReservedGpuBytes = 64 * kKiB;
 
   explicit ArenaLayout(const Machine& machine);
 
@@ -40,7 +41,7 @@ class ArenaLayout {
   Region reserve(size_t bytesPerLink, int channels, int linksPerChannel, bool storedOnce);
 
   std::array<RouteLayout, kRouteCount> routes_{};
-  size_t bytes_ = kReservedBytes;
+  size_t bytes_;
 };
 
 }  // namespace braid

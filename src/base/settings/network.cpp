@@ -24,7 +24,8 @@ using Row = SettingRow;
 using Value = std::string_view;
 
 constexpr std::array kRows{
-    Row{"NCCL_SOCKET_IFNAME", "list", "", "The network interfaces to use, by prefix; = matches whole names, ^ excludes.",
+    Row{"NCCL_SOCKET_IFNAME", "list", "",
+        "The network interfaces to use, by prefix; = matches whole names, ^ excludes.",
         [](Settings& s, Value value) { s.network.interfaces = NameFilter(value, false); }},
     Row{"NCCL_SOCKET_FAMILY", "AF_INET or AF_INET6", "", "Use only IPv4, or only IPv6.",
         [](Settings& s, Value value) { s.network.family = parseFamily(value); }},
@@ -36,13 +37,15 @@ constexpr std::array kRows{
         [](Settings& s, Value value) { s.network.hostId = value; }},
     Row{"NCCL_SHM_DISABLE", "0 or 1", "0", "Use the network where ranks would share host memory.",
         [](Settings& s, Value value) { s.network.sharedMemoryDisabled = parseSwitch(value); }},
-    Row{"NCCL_NET", "Socket, UCX or IB", "", "The transport between hosts; if unset, UCX where it finds an RDMA device.",
+    Row{"NCCL_NET", "Socket, UCX or IB", "",
+        "The transport between hosts; if unset, UCX where it finds an RDMA device.",
         [](Settings& s, Value value) { s.network.choice = parseNetwork(value); }},
     Row{"NCCL_IB_HCA", "list", "", "The RDMA devices to use, as prefix or prefix:port; = and ^ as above.",
         [](Settings& s, Value value) { s.network.rdmaDevices = NameFilter(value, true); }},
     Row{"NCCL_IB_DISABLE", "0 or 1", "0", "Use no RDMA device.",
         [](Settings& s, Value value) { s.network.rdmaDisabled = parseSwitch(value); }},
-    Row{"NCCL_NSOCKS_PERTHREAD", "number", "", "Times NCCL_SOCKET_NTHREADS, the sockets that large messages to a peer use.",
+    Row{"NCCL_NSOCKS_PERTHREAD", "number", "",
+        "Times NCCL_SOCKET_NTHREADS, the sockets that large messages to a peer use.",
         [](Settings& s, Value value) { s.network.socketsPerThread = parseNumber(value, 1, 64); }},
     Row{"NCCL_SOCKET_NTHREADS", "number", "", "Multiplies NCCL_NSOCKS_PERTHREAD; one thread serves all the sockets.",
         [](Settings& s, Value value) { s.network.socketThreads = parseNumber(value, 1, 16); }},

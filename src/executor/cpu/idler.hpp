@@ -21,6 +21,9 @@ class Idler {
   /// Whether the wait has lasted long enough to look for aborts and departed peers.
   [[nodiscard]] bool isLong() const { return idles_ > spinLimit_; }
 
+  /// Whether the next idle() sleeps.
+  [[nodiscard]] bool isDrowsy() const { return armedFor_ == kLooksWhileArmed; }
+
   void reset() {
     idles_ = 0;
     if (armedFor_ > 0) doorbell_.disarm();
@@ -33,7 +36,7 @@ class Idler {
       return;
     }
     if (idles_ == spinLimit_ + 1) yieldingSince_ = Clock::now();
-    if (armedFor_ == kLooksWhileArmed) {
+    if (isDrowsy()) {
       doorbell_.sleep(napLimit_);
       doorbell_.arm();
       armedFor_ = 1;

@@ -9,12 +9,17 @@ constexpr size_t kMaxSources = kMaxDirectCpuRanks;
 /// An output this large would only push the slots out of the cache.
 constexpr uint64_t kStreamingBytes = kMiB;
 
+/// For a counter with one writer.
+void add(uint64_t& counter, uint64_t amount) { storeRelaxed(counter, loadRelaxed(counter) + amount); }
+
 }  // namespace
 
-Stepper::Stepper(const Connections& connections, uint64_t firstSequence, Status& status)
-    : links_(connections.machine, connections.wiring, connections.rank, connections.arenas, firstSequence),
+Stepper::Stepper(const Connections& connections, uint64_t firstSequence, Status& status, Proxy* driven)
+    : links_(connections.machine, connections.wiring, connections.rank, connections.arenas, firstSequence,
+             connections.proxy.get()),
+      driven_(driven),
       status_(status) {
-  for (const ArenaPair& pair : connections.arenas) doorbells_.emplace_back(pair.peer);
+  for (const ArenaPair& pair : connections.arenas) peers_.push_back({Doorbell(pair.peer)});
   size_t largestSlot = 0;
   for (const RouteCapacity& route : connections.machine.routes) {
     unpackedStride_ = std::max<size_t>(
@@ -54,11 +59,35 @@ Stepper::Outcome Stepper::attempt(const Step& step, const Context& context, bool
   return Outcome::done;
 }
 
+bool Stepper::hasArrival(Route route, int port) {
+  const std::span<const Link> links = links_.ports(route, 0, Direction::in);
+  return std::ranges::any_of(port < 0 ? links : links.subspan(port, 1), [](const Link& link) {
+    return link.peer >= 0 && hasArrived(loadAcquire(*link.header()), link.sequence);
+  });
+}
+
+std::vector<PeerTraffic> Stepper::traffic() const {
+  std::vector<PeerTraffic> all(peers_.size());
+  std::ranges::transform(peers_, all.begin(), [](const Peer& peer) {
+    return PeerTraffic{loadRelaxed(peer.traffic.bytes), loadRelaxed(peer.traffic.creditWaitNanoseconds)};
+  });
+  return all;
+}
+
 void Stepper::awaitRoom(Link& link) {
   if (link.hasRoom()) return;
   const bool left = hasLeft(link);
   link.creditSeen = loadAcquire(*link.credit);
-  if (link.hasRoom()) return;
+  Peer& peer = peers_[link.peer];
+  const bool hasWaited = peer.withoutCreditSince != Clock::time_point{};
+  if (link.hasRoom()) {
+    if (!hasWaited) return;
+    const std::chrono::nanoseconds wait = Clock::now() - std::exchange(peer.withoutCreditSince, {});
+    add(peer.traffic.creditWaitNanoseconds, wait.count());
+    return;
+  }
+  if (!hasWaited) peer.withoutCreditSince = Clock::now();
+  if (thorough_) status_.noteWait(link, true, context_.number);
   if (left) fault(FaultKind::peerLeft, link, 0);
   if (outcome_ == Outcome::done) outcome_ = Outcome::blocked;
 }
@@ -66,9 +95,10 @@ void Stepper::awaitRoom(Link& link) {
 void Stepper::awaitSlot(const Link& link, uint32_t bytes) {
   const bool left = hasLeft(link);
   const uint64_t header = loadAcquire(*link.header());
-  const bool linesArrived = linesHaveArrived(link, context_.task->protocol, bytes);
+  const bool linesArrived = linesHaveArrived(link, protocolOn(link), bytes);
   const bool agrees = header == headerWord(link.sequence, context_.digest);
   if (agrees && linesArrived) return;
+  if (thorough_) status_.noteWait(link, false, context_.number);
   if (!agrees && hasArrived(header, link.sequence)) {
     fault(FaultKind::mismatch, link, header);
   } else if (left) {
@@ -97,16 +127,12 @@ void Stepper::combine(const Combine& move) {
   std::array<const std::byte*, kMaxSources> sources;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   if (move.input != kNowhere) sources[move.inputPlace(task.shape.rank)] = readInput(move.input, move.bytes);
   forEachLink(move.from, Direction::in, [&](Link& link, int i) {
-    sources[i] = readSlot(link, task.protocol, move.bytes, &unpacked_[i * unpackedStride_]);
+    sources[i] = readSlot(link, protocolOn(link), move.bytes, &unpacked_[i * unpackedStride_]);
   });
 
   const std::byte* result = sources[0];
   if (const size_t count = move.sources(task.shape.rank); count > 1 && move.bytes > 0) {
-    // Reduce straight into a destination, by choice one that a peer is waiting for.
-    std::byte* place = move.output != kNowhere ? task.output + move.output : &unpacked_[kMaxSources * unpackedStride_];
-    if (task.protocol == Protocol::simple) {
-      forEachLink(move.to, Direction::out, [&](Link& link, int) { place = link.area(Protocol::simple); });
-    }
+    std::byte* place = placeForResult(move);
     code_.reduce(task.reduction, move.finishes, {sources.data(), count}, place, move.bytes);
     result = place;
   }
@@ -116,10 +142,21 @@ void Stepper::combine(const Combine& move) {
   forEachLink(move.from, Direction::in, [&](Link& link, int) { release(link); });
 }
 
+/// One of the destinations, by choice one that a peer is waiting for. A socket can read from anywhere.
+std::byte* Stepper::placeForResult(const Combine& move) {
+  std::byte* place = move.output != kNowhere ? context_.task->output + move.output : nullptr;
+  forEachLink(move.to, Direction::out, [&](const Link& link, int) {
+    if (protocolOn(link) == Protocol::simple && (!link.isRelayed || place == nullptr)) {
+      place = link.area(Protocol::simple);
+    }
+  });
+  return place != nullptr ? place : &unpacked_[kMaxSources * unpackedStride_];
+}
+
 void Stepper::collect(const Pieces& move) {
   forEachLink(move.ports, Direction::in, [&](Link& link, int i) {
     const uint32_t bytes = move.bytesOf(i);
-    writeOutput(move.offsetOf(i), readSlot(link, context_.task->protocol, bytes, unpacked_.data()), bytes);
+    writeOutput(move.offsetOf(i), readSlot(link, protocolOn(link), bytes, unpacked_.data()), bytes);
     release(link);
   });
 }
@@ -142,23 +179,33 @@ void Stepper::writeOutput(uint64_t offset, const std::byte* from, uint32_t bytes
   }
 }
 
-void Stepper::send(Link& link, const std::byte* payload, uint32_t bytes) const {
-  // The links of a CPU's fan share whole slots, so one of them writes for all.
-  if (link.writesLines) {
+void Stepper::send(Link& link, const std::byte* payload, uint32_t bytes) {
+  const uint64_t header = headerWord(link.sequence, context_.digest);
+  if (link.isRelayed && driven_ != nullptr) {
+    driven_->send(link, header, {payload, bytes});
+  } else if (link.writesLines) {  // The links of a CPU's fan share whole slots, so one of them writes for all.
     link.cleanIfDue();
-    fillSlot(link, context_.task->protocol, payload, bytes);
-    storeRelease(*link.header(), headerWord(link.sequence, context_.digest));
+    fillSlot(link, protocolOn(link), payload, bytes);
+    if (link.isRelayed) storeRelaxed(*link.filling(), fillingWord(protocolOn(link), bytes));
+    storeRelease(*link.header(), header);
   }
   ++link.sequence;
+  add(peers_[link.peer].traffic.bytes, bytes);
 }
 
 void Stepper::ringAll(const Ports& ports) {
-  forEachLink(ports, Direction::out, [&](const Link& link, int) { doorbells_[link.peer].ring(); });
+  forEachLink(ports, Direction::out, [&](const Link& link, int) {
+    if (!link.isRelayed) peers_[link.peer].doorbell.ring();
+  });
 }
 
 void Stepper::release(Link& link) {
   storeRelease(*link.credit, ++link.sequence);
-  doorbells_[link.peer].ring();
+  if (!link.isRelayed) {
+    peers_[link.peer].doorbell.ring();
+  } else if (driven_ != nullptr) {
+    driven_->release(link);
+  }
 }
 
 }  // namespace braid::cpu
