@@ -199,6 +199,12 @@ class Visit {
   std::optional<Patience> rejection_;
 };
 
+/// Between the meeting and the control ring, a rank could not tell the others that it has run out of descriptors.
+void requireSpareDescriptors() {
+  constexpr size_t kForTheRing = 8;
+  [[maybe_unused]] const std::array<Waker, kForTheRing> spare;
+}
+
 }  // namespace
 
 UniqueId openMeeting() { return Venue::ofThisProcess().open(); }
@@ -217,6 +223,12 @@ UniqueId makeUniqueId() {
 }
 
 Contact checkIn(const UniqueId& id, int rank, int ranks, const Contact& listening, const Patience& patience) {
+  try {
+    requireSpareDescriptors();
+  } catch (const Error& error) {
+    callOffMeeting(id, rank, ranks, error);
+    throw;
+  }
   Reply reply;
   try {
     reply = Visit(id, {.rank = rank, .ranks = ranks, .listening = listening}, patience).awaitOutcome();
