@@ -1,0 +1,209 @@
+#include "topology/host_routes.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "base/log.hpp"
+#include "base/system.hpp"
+#include "topology/files.hpp"
+#include "topology/graph_file.hpp"
+#include "topology/page.hpp"
+#include "topology/topology_file.hpp"
+
+namespace braid::topology {
+namespace {
+
+/// Both directions of the encoding, so that they cannot differ. `io` takes plain values and sizes.
+template <class Io, class Value>
+void transfer(Io& io, Value& value) {
+  if constexpr (requires { value.deviceOfRank; }) {
+    transfer(io, value.isPlanned), transfer(io, value.wires), transfer(io, value.channelMultiple);
+    transfer(io, value.deviceOfRank), transfer(io, value.rings), transfer(io, value.chains);
+    transfer(io, value.devices), transfer(io, value.portNames);
+  } else if constexpr (requires { value.media; }) {
+    transfer(io, value.media), transfer(io, value.ports), transfer(io, value.gpuDirect), transfer(io, value.cores);
+  } else if constexpr (requires { value.begin(); }) {
+    io.size(value);
+    for (auto& item : value) transfer(io, item);
+  } else {
+    io.plain(value);
+  }
+}
+
+struct Encoder {
+  std::vector<std::byte> bytes;
+
+  void size(const auto& list) { plain(static_cast<uint32_t>(list.size())); }
+  void plain(const auto& value) {
+    for (const std::byte byte : std::as_bytes(std::span(&value, 1))) bytes.push_back(byte);
+  }
+};
+
+void require(bool holds) {
+  if (!holds) fail(ncclInternalError, "a host sent malformed rings");
+}
+
+struct Decoder {
+  std::span<const std::byte> bytes;
+
+  void size(auto& list) {
+    uint32_t count = 0;
+    plain(count);
+    require(count <= bytes.size());
+    list.resize(count);
+  }
+  void plain(auto& value) {
+    require(sizeof value <= bytes.size());
+    std::memcpy(static_cast<void*>(&value), bytes.data(), sizeof value);
+    bytes = bytes.subspan(sizeof value);
+  }
+};
+
+bool areIndices(const std::vector<int32_t>& values, size_t count) {
+  return std::ranges::all_of(values, [&](int32_t value) { return static_cast<size_t>(value) < count; });
+}
+
+bool hasOneDevice(const HostJob& job) {
+  return std::ranges::all_of(job.ranks,
+                             [&](const RankOnGpu& rank) { return rank.gpu.busId == job.ranks[0].gpu.busId; });
+}
+
+/// Gives the job's ranks to the file's first GPUs, if they can stand in for them.
+bool standIn(const HostJob& job, Description& file) {
+  if (!hasOneDevice(job) || !isWhole(file.system)) return false;
+  const Graph graph = file.graph();
+  std::vector<const Gpu*> gpus;
+  for (const Gpu& gpu : graph.gpus) {
+    if (job.onGpus && graph.nodes[gpu.node].busId == job.ranks[0].gpu.busId) return false;
+    gpus.push_back(&gpu);
+  }
+  if (gpus.size() < job.ranks.size()) {
+    log::warn("{} ranks cannot stand in for the {} GPUs of {}", job.ranks.size(), gpus.size(),
+              job.settings.topology.file);
+    return false;
+  }
+  std::ranges::stable_sort(gpus, {}, [](const Gpu* gpu) { return gpu->ranks.front(); });
+  forEachElement(file.system, [&](Element& element) {
+    if (element.name != "gpu") return;
+    std::erase_if(element.attributes, [](const auto& attribute) { return attribute.first == "rank"; });
+    for (size_t place = 0; place < job.ranks.size(); ++place) {
+      if (gpus[place]->element == &element) element.set("rank", std::to_string(job.ranks[place].rank));
+    }
+  });
+  pruneUnused(file.system);
+  log::info(log::kInit | log::kGraph, "{} ranks stand in for GPUs of {}", job.ranks.size(), job.settings.topology.file);
+  return true;
+}
+
+/// A dump that cannot be written is no reason to end a job, and one never replaces an input.
+void dump(const TopologySettings& settings, const std::string& path, const std::string& content) {
+  if (isSameFile(path, settings.file) || isSameFile(path, settings.graphFile)) {
+    log::warn("{} is not written, since it is also read", path);
+    return;
+  }
+  try {
+    writeFile(path, content);
+  } catch (const Error& error) {
+    log::warn("{}", error.what());
+  }
+}
+
+void report(const HostJob& job, const Description& description, const HostPlan& plan) {
+  const TopologySettings& settings = job.settings.topology;
+  for (const std::string& warning : plan.graph.warnings) log::warn("{}", warning);
+  for (const Pattern pattern : {Pattern::ring, Pattern::tree}) {
+    const Channels& channels = plan.channels(pattern);
+    for (size_t index = 0; index < channels.period(); ++index) {
+      log::info(log::kGraph, "{} {} at {:.4g} GB/s: {}", pattern == Pattern::ring ? "ring" : "tree", index,
+                channels.speed, plan.describe(channels.list[index], pattern));
+    }
+  }
+  if (!job.writesDumps) return;
+  if (!settings.dumpFile.empty()) dump(settings, settings.dumpFile, formatTopology(description.system));
+  if (const std::string& path = settings.graphDumpFile; !path.empty()) {
+    const bool isPage = path.size() >= 5 && equalsIgnoringCase(path.substr(path.size() - 5), ".html");
+    dump(settings, path,
+         isPage ? formatPage(plan, settings.file.empty() ? hostName() : settings.file) : formatGraphs(plan));
+  }
+}
+
+HostRoutes::Device describeDevice(const HostPlan& plan, int gpu) {
+  HostRoutes::Device device{.ports = plan.portsOf(gpu),
+                            .cores = plan.graph.nodes[plan.graph.cpuAbove(plan.graph.gpus[gpu].node)].cores};
+  for (int peer = 0; peer < std::ssize(plan.graph.gpus); ++peer) device.media.push_back(plan.paths.medium(gpu, peer));
+  for (const int port : device.ports) device.gpuDirect &= !plan.paths.toPort(gpu, port, View::taken).throughHost;
+  return device;
+}
+
+HostRoutes summarise(const HostJob& job, const HostPlan& plan) {
+  const std::vector<Gpu>& gpus = plan.graph.gpus;
+  HostRoutes routes;
+  for (const RankOnGpu& rank : job.ranks) {
+    const auto found =
+        std::ranges::find_if(gpus, [&](const Gpu& gpu) { return std::ranges::count(gpu.ranks, rank.rank) > 0; });
+    if (found == gpus.end()) return {};
+    routes.deviceOfRank.push_back(static_cast<int32_t>(found - gpus.begin()));
+  }
+  routes.isPlanned = gpus.size() > 1 || job.hosts > 1;
+  routes.wires = plan.wires();
+  routes.channelMultiple = static_cast<int32_t>(plan.rings.period());
+  for (const Channel& ring : plan.rings.list) routes.rings.push_back(ring.gpus);
+  for (const Channel& tree : plan.trees.list) routes.chains.push_back(tree.gpus);
+  for (int gpu = 0; gpu < std::ssize(gpus); ++gpu) routes.devices.push_back(describeDevice(plan, gpu));
+  for (const Port& port : plan.graph.ports) routes.portNames.push_back(plan.graph.nodes[port.node].name);
+  return routes;
+}
+
+}  // namespace
+
+std::vector<std::byte> HostRoutes::encode() const {
+  Encoder encoder;
+  transfer(encoder, *this);
+  return std::move(encoder.bytes);
+}
+
+HostRoutes HostRoutes::decode(std::span<const std::byte> bytes, size_t ranks) {
+  HostRoutes routes;
+  Decoder decoder{bytes};
+  transfer(decoder, routes);
+  const size_t count = routes.devices.size();
+  if (count == 0 && !routes.isPlanned) return routes;
+  require(routes.deviceOfRank.size() == ranks && areIndices(routes.deviceOfRank, count) && routes.channelMultiple > 0);
+  std::vector<int32_t> all(count);
+  std::iota(all.begin(), all.end(), 0);
+  for (const auto* orders : {&routes.rings, &routes.chains}) {
+    require(!orders->empty());
+    for (const auto& order : *orders) require(std::ranges::is_permutation(order, all));
+  }
+  for (const Device& device : routes.devices)
+    require(device.media.size() == count && areIndices(device.ports, routes.portNames.size()));
+  return routes;
+}
+
+HostRoutes routeHost(const HostJob& job) {
+  const TopologySettings& settings = job.settings.topology;
+  Description description = readTopologyFile(job.settings);
+  const bool fileIsWhole = isWhole(description.system);
+  const bool standsIn = standIn(job, description);
+  if (!standsIn) complete(description, job.onGpus ? job.ranks : std::span<const RankOnGpu>(), job.settings);
+
+  HostPlan plan(description.graph(), rulesOf(job.settings), job.hosts);
+  if (!settings.graphFile.empty()) adoptGraphs(readXml(settings.graphFile, "graphs"), plan);
+  plan.search();
+  report(job, description, plan);
+
+  const bool lacksNvml = std::ranges::any_of(job.ranks, [](const RankOnGpu& rank) { return rank.gpu.dev < 0; });
+  if (job.onGpus && lacksNvml && !fileIsWhole) {
+    log::warn("{} did not answer, so NVLinks are unknown and rings are in rank order", settings.nvmlLibrary);
+    return {};
+  }
+  HostRoutes routes = summarise(job, plan);
+  // The ports of another machine mean nothing here.
+  for (HostRoutes::Device& device : routes.devices) {
+    if (standsIn) device.ports.clear();
+  }
+  return routes;
+}
+
+}  // namespace braid::topology
