@@ -2,64 +2,97 @@
 #include <CLI/CLI.hpp>
 
 #include <cstdio>
-#include <cstdlib>
 
-#include "base/settings.hpp"
 #include "bench/local_ranks.hpp"
 #include "bootstrap/limits.hpp"
+#include "env.hpp"
+#include "help.hpp"
 #include "run.hpp"
 #include "status/commands.hpp"
 #include "topology/commands.hpp"
 
 namespace {
 
-void printSettings() {
-  for (const braid::SettingRow& row : braid::settingRows()) {
-    const char* value = std::getenv(row.name);
-    std::puts(braid::text("{}{}{}\n    {} ({}; default: {})", row.name, value != nullptr ? "=" : "",
-                          value != nullptr ? value : "", row.help, row.type,
-                          row.fallback.empty() ? "unset" : row.fallback)
-                  .c_str());
-  }
-}
+constexpr const char* kOverview = R"(Examples:
+  braid bench -n 4                                     check and time an all-reduce between 4 ranks
+  braid run -- torchrun --nproc-per-node 4 train.py    put Braid under a PyTorch job
 
-int dispatch(int argc, char** argv) {
-  CLI::App app("Braid: collective communication behind NCCL's C ABI", "braid");
-  app.set_version_flag("--version", BRAID_VERSION);
-  app.require_subcommand(1);
+`braid COMMAND --help` describes a command.)";
 
-  braid::bench::Options options;
-  braid::bench::LocalOptions local;
-  CLI::App* bench = app.add_subcommand("bench", "Start ranks on this host, sweep sizes, and check every result");
-  bench->add_option("-n,--ranks", local.ranks, "How many processes")
+constexpr const char* kBenchNotes =
+    R"(Under mpirun, srun or torchrun, and without -n, each process is one rank of that job.
+
+Examples:
+  braid bench -n 4 --device cpu
+  braid bench -n 2 -c all_gather,broadcast -d bfloat16 -e 16M
+  braid bench -n 2 --vs /usr/lib/x86_64-linux-gnu/libnccl.so.2)";
+
+constexpr const char* kRunNotes =
+    R"(The command follows `--`. It and its children load Braid wherever they would load libnccl.so.2.
+With -n, the first rank that fails ends the others, and its exit status is braid's.
+
+Examples:
+  braid run -- torchrun --nproc-per-node 4 train.py
+  braid run -n 4 -- python train.py)";
+
+constexpr const char* kEnvNotes = "It also warns of a misspelt BRAID_* variable, and fails on a bad value.";
+
+CLI::App* addBench(CLI::App& app, braid::bench::LocalOptions& local, braid::bench::Options& options) {
+  CLI::App* bench = app.add_subcommand("bench", "Time collectives over a range of sizes, and check every result");
+  bench->footer(kBenchNotes);
+  bench->add_option("-n,--ranks", local.ranks, "Start this many ranks on this host")
       ->check(CLI::Range(1, braid::kMaxRanks))
       ->capture_default_str();
   bench->add_option("--device", local.device, "Where the buffers live; the default follows BRAID_DEVICE")
       ->check(CLI::IsMember({"auto", "cpu", "gpu"}));
-  bench->add_option("--vs", local.rival, "Another libnccl.so.2 to run on the same work")->check(CLI::ExistingFile);
+  bench->add_option("--vs", local.rival, "Another libnccl.so.2 to run on the same work")
+      ->check(CLI::ExistingFile);
   braid::bench::addOptions(*bench, options);
+  return bench;
+}
 
-  int copies = 0;
+CLI::App* addRun(CLI::App& app, int& copies) {
   CLI::App* run = app.add_subcommand("run", "Run a command with Braid in NCCL's place: braid run [-n N] -- COMMAND");
-  run->add_option("-n,--ranks", copies, "Start this many, with RANK, WORLD_SIZE and the like set")
+  run->footer(kRunNotes)->prefix_command();
+  run->add_option("-n,--ranks", copies, "Start this many copies, with RANK, WORLD_SIZE and the like set")
       ->check(CLI::Range(1, braid::kMaxRanks));
-  const CLI::App* env = app.add_subcommand("env", "List the settings, with their defaults and values");
+  return run;
+}
+
+int dispatch(int argc, char** argv) {
+  CLI::App app("Braid: collective communication for GPUs and CPUs, behind NCCL's C ABI", "braid");
+  app.set_version_flag("--version", BRAID_VERSION);
+  app.require_subcommand(0, 1);
+  app.formatter(std::make_shared<braid::cli::HelpFormatter>());
+  app.group("Commands");
+
+  braid::bench::Options options;
+  braid::bench::LocalOptions local;
+  int copies = 0;
+  const CLI::App* bench = addBench(app, local, options);
+  const CLI::App* run = addRun(app, copies);
+  const CLI::App* env = app.add_subcommand("env", "List every setting, with its default and value")->footer(kEnvNotes);
   braid::cli::addTopologyCommands(app);
   braid::cli::addStatusCommands(app);
+  app.footer(kOverview);  // Last, or the commands would inherit it.
 
   // The command's words must reach it untouched, so the parser never sees them.
   char** const end = argv + argc;
   char** const dashes = std::find(argv, end, std::string_view("--"));
   CLI11_PARSE(app, static_cast<int>(dashes - argv), argv);
   if (run->parsed()) {
+    if (const auto stray = run->remaining(); !stray.empty()) {
+      throw std::invalid_argument("run needs a command after --, and has no use for '" + stray.front() + "' before it");
+    }
     if (end - dashes < 2) throw std::invalid_argument("run needs a command after --");
     return braid::cli::runCommand({dashes + 1, end}, copies);
   }
   if (dashes != end) throw std::invalid_argument("only run takes a command after --");
-  if (env->parsed()) {
-    printSettings();
-    return 0;
+  if (app.get_subcommands().empty()) {
+    std::fputs(app.help().c_str(), stderr);
+    return 2;
   }
+  if (env->parsed()) braid::cli::printSettings();
   return bench->parsed() ? braid::bench::runOnLocalRanks(local, options) : 0;
 }
 

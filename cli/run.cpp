@@ -9,6 +9,7 @@
 #include <filesystem>
 
 #include "base/descriptor.hpp"
+#include "base/system.hpp"
 #include "bench/nccl_library.hpp"
 #include "processes.hpp"
 
@@ -62,6 +63,7 @@ int runCommand(std::vector<std::string> command, int ranks) {
   if (ranks == 0) return execute(command);
   setenv("MASTER_ADDR", "127.0.0.1", 1);
   if (std::getenv("MASTER_PORT") == nullptr) setNumber("MASTER_PORT", freePort());
+  setenv("BRAID_SECRET", text("{:016x}{:016x}", randomValue<uint64_t>(), randomValue<uint64_t>()).c_str(), 0);
   for (const char* variable : {"WORLD_SIZE", "LOCAL_WORLD_SIZE"}) setNumber(variable, ranks);
   return runProcesses(ranks, [&](int rank) {
     for (const char* variable : {"RANK", "LOCAL_RANK"}) setNumber(variable, rank);

@@ -10,7 +10,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-BUILD = Path(os.environ["BRAID_BUILD"])
+BUILD = Path(os.environ["BRAID_TEST_BUILD"])
 LIBRARY = BUILD / "lib/libnccl.so.2"
 COLLECTIVES = "all_reduce,broadcast,reduce,all_gather,reduce_scatter,alltoall,gather,scatter,sendrecv"
 QUICK = ["-b", "64", "-e", "256K", "-f", "64", "--batches", "1"]
@@ -125,6 +125,31 @@ class Run(unittest.TestCase):
         self.assertEqual(result.returncode, 127)
         self.assertIn("cannot run 'no-such-command'", result.stderr)
         self.assertIn("needs a command", run(BUILD / "bin/braid", "run").stderr)
+
+
+class Help(unittest.TestCase):
+    def test_no_command_shows_them_all_and_each_has_help(self):
+        result = run(BUILD / "bin/braid")
+        self.assertEqual(result.returncode, 2)
+        for command in ("bench", "run", "env"):
+            self.assertRegex(result.stderr, f"(?m)^  {command} ")
+            self.assertIn(f"Usage: braid {command}", run(BUILD / "bin/braid", command, "--help").stdout)
+
+    def test_a_forgotten_double_dash_is_named(self):
+        self.assertIn("needs a command after --", run(BUILD / "bin/braid", "run", "python", "-c", "1").stderr)
+
+    def test_env_shows_defaults_and_values_but_no_secret(self):
+        result = run(BUILD / "bin/braid", "env", BRAID_DEVICE="cpu", BRAID_SECRET="sesame", BRAID_DEVISE="cpu")
+        self.assertEqual(result.returncode, 0)
+        self.assertRegex(result.stdout, r"BRAID_DEVICE=cpu\n.*\n.*default: auto; value: cpu\n")
+        self.assertRegex(result.stdout, r"NCCL_AGG_CHANNEL_TIME\n.*\n.*default: 2000; value: 2000\n")
+        self.assertNotIn("sesame", result.stdout)
+        self.assertRegex(result.stderr, "BRAID_DEVISE.*BRAID_DEVICE")
+
+    def test_env_fails_on_a_bad_value(self):
+        result = run(BUILD / "bin/braid", "env", BRAID_DEVICE="tpu")
+        self.assertEqual(result.returncode, 1)
+        self.assertIn("BRAID_DEVICE=tpu: expected auto", result.stderr)
 
 
 class Library(unittest.TestCase):

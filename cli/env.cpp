@@ -1,0 +1,39 @@
+#include "env.hpp"
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "base/settings.hpp"
+#include "base/settings/spelling.hpp"
+
+namespace braid::cli {
+namespace {
+
+std::string describe(const SettingRow& row) {
+  const char* variable = std::getenv(row.name);
+  std::string_view given = trim(variable != nullptr ? variable : "");
+  // People paste this listing into bug reports.
+  if (!given.empty() && std::string_view(row.name) == "BRAID_SECRET") given = "(hidden)";
+  const std::string_view fallback = row.fallback.empty() ? "unset" : row.fallback;
+  return text("{}{}{}\n    {}\n    {}; default: {}; value: {}", row.name, given.empty() ? "" : "=", given, row.help,
+              row.type, fallback, given.empty() ? fallback : given);
+}
+
+}  // namespace
+
+void printSettings() {
+  for (const SettingRow& row : settingRows()) std::puts(describe(row).c_str());
+  std::fflush(stdout);
+  for (const std::string& warning : misspeltSettings()) std::fprintf(stderr, "braid: %s\n", warning.c_str());
+  for (const SettingRow& row : settingRows()) {
+    const char* variable = std::getenv(row.name);
+    Settings unused;
+    try {
+      if (variable != nullptr && !trim(variable).empty()) row.apply(unused, trim(variable));
+    } catch (const Error& error) {
+      fail(error.code(), "{}={}: {}", row.name, variable, error.what());
+    }
+  }
+}
+
+}  // namespace braid::cli
