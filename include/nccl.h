@@ -63,6 +63,9 @@ typedef BRAID_ENUM{ncclScalarDevice = 0, ncclScalarHostImmediate = 1} ncclScalar
 #define NCCL_CONFIG_UNDEF_INT INT_MIN
 #define NCCL_CONFIG_UNDEF_PTR NULL
 #define NCCL_SPLIT_NOCOLOR -1
+#define NCCL_SHRINK_DEFAULT 0x00
+#define NCCL_SHRINK_ABORT 0x01
+#define NCCL_REVOKE_DEFAULT 0x00
 #define NCCL_UNDEF_FLOAT -1.0f
 #define NCCL_WIN_DEFAULT 0x00
 #define NCCL_WIN_COLL_SYMMETRIC 0x01
@@ -143,6 +146,19 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm);
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 /* Ends this rank's work at once, from any thread, and frees the communicator. */
 ncclResult_t ncclCommAbort(ncclComm_t comm);
+
+/* Losing and gaining ranks; see docs/errors.md. The parent must still be destroyed. */
+
+/* Ends this rank's work at once, from any thread. The communicator can then be split, shrunk, grown or destroyed. */
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags);
+/* The ranks that remain call it, and keep their order. NCCL_SHRINK_ABORT also revokes the parent. */
+ncclResult_t ncclCommShrink(ncclComm_t comm, int* excludeRanksList, int excludeRanksCount, ncclComm_t* newcomm,
+                            ncclConfig_t* config, int shrinkFlags);
+/* One rank makes an id for one grow, and hands it to the new ranks. */
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* uniqueId);
+/* The parent's ranks pass -1 as `rank` and may pass NULL as `uniqueId`. New ranks pass NULL as `comm`. */
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId* uniqueId, int rank, ncclComm_t* newcomm,
+                          ncclConfig_t* config);
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError);
 ncclResult_t ncclCommCount(ncclComm_t comm, int* count);

@@ -7,23 +7,23 @@
 #include "base/system.hpp"
 #include "bootstrap/rendezvous.hpp"
 #include "comm/group.hpp"
+#include "comm/resize.hpp"
 
 namespace braid::api {
 namespace {
 
-UniqueId newId() {
+void prepareProcess() {
   raiseOpenFileLimit();
   loadSettings();
-  return openMeeting();
 }
 
 bool initRank(ncclComm_t* comm, int ranks, const UniqueId& id, int rank, const Placement& placement,
               const ncclConfig_t* given = nullptr) {
   const auto communicator = createOrCallOff(id, rank, ranks, [&] {
     required(comm, "comm") = nullptr;
-    return Communicator::create(id, rank, ranks, placement, readConfig(given));
+    return Communicator::create(rank, ranks, placement, readConfig(given));
   });
-  return group::submit(initSetup(communicator, comm));
+  return group::submit(initSetup(communicator, id, comm));
 }
 
 bool initAll(ncclComm_t* comms, int count, const int* devices) {
@@ -31,7 +31,8 @@ bool initAll(ncclComm_t* comms, int count, const int* devices) {
   if (count < 1 || count > kMaxRanks)
     fail(ncclInvalidArgument, "ndev is {}; it must be from 1 to {}", count, kMaxRanks);
   std::fill_n(comms, count, nullptr);
-  const UniqueId id = newId();
+  prepareProcess();
+  const UniqueId id = openMeeting();
   group::start();
   try {
     for (int rank = 0; rank < count; ++rank) {
@@ -53,6 +54,46 @@ bool initScalable(ncclComm_t* comm, int ranks, int rank, int idCount, const nccl
   return initRank(comm, ranks, UniqueId::unpack(ids[0]), rank, {}, given);
 }
 
+Config childConfig(const Communicator& parent, const ncclConfig_t* given) {
+  return given != nullptr ? readConfig(given) : parent.config();
+}
+
+bool shrink(Communicator& parent, const int* excluded, int count, ncclComm_t* child, const ncclConfig_t* given,
+            int flags) {
+  required(child, "newcomm") = nullptr;
+  required(excluded, "excludeRanksList");
+  parent.requireReady();
+  if (count < 1 || count >= parent.ranks()) {
+    fail(ncclInvalidArgument, "excludeRanksCount is {}; it must be at least 1, and less than the {} ranks", count,
+         parent.ranks());
+  }
+  if ((flags & ~NCCL_SHRINK_ABORT) != 0) fail(ncclInvalidArgument, "shrinkFlags is {}, which is not defined", flags);
+  Setup setup = shrinkSetup(parent, std::span(excluded, count), childConfig(parent, given), child);
+  if (flags == NCCL_SHRINK_ABORT) {
+    parent.revoke();
+    setup.run = [&parent, run = std::move(setup.run)] {
+      run();
+      parent.quiesce();
+    };
+  }
+  return group::submit(std::move(setup));
+}
+
+bool grow(ncclComm_t comm, int ranks, const ncclUniqueId* packed, int rank, ncclComm_t* child,
+          const ncclConfig_t* given) {
+  if (comm == nullptr) return initRank(child, ranks, UniqueId::unpack(required(packed, "uniqueId")), rank, {}, given);
+  Communicator& parent = Communicator::from(comm);
+  required(child, "newcomm") = nullptr;
+  parent.requireReady();
+  if (rank != -1) fail(ncclInvalidArgument, "rank is {}; the parent's ranks keep their numbers, and pass -1", rank);
+  if (ranks <= parent.ranks() || ranks > kMaxRanks) {
+    fail(ncclInvalidArgument, "nRanks is {}; it must be more than the parent's {} and at most {}", ranks,
+         parent.ranks(), kMaxRanks);
+  }
+  const auto id = packed != nullptr ? std::optional(UniqueId::unpack(*packed)) : std::nullopt;
+  return group::submit(growSetup(parent, ranks, id, childConfig(parent, given), child));
+}
+
 }  // namespace
 }  // namespace braid::api
 
@@ -65,7 +106,8 @@ using braid::api::required;
 ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
   return guarded(__func__, [&] {
     ncclUniqueId& result = required(uniqueId, "uniqueId");
-    result = braid::api::newId().pack();
+    braid::api::prepareProcess();
+    result = braid::makeUniqueId().pack();
   });
 }
 BRAID_TWIN(ncclGetUniqueId);
@@ -104,11 +146,47 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newc
   return guarded(__func__, [&] {
     Communicator& parent = Communicator::from(comm);
     required(newcomm, "newcomm") = nullptr;
-    const braid::Config inherited = config != nullptr ? braid::api::readConfig(config) : parent.config();
-    return braid::group::submit(braid::splitSetup(parent, color, key, inherited, newcomm));
+    return braid::group::submit(
+        braid::splitSetup(parent, color, key, braid::api::childConfig(parent, config), newcomm));
   });
 }
 BRAID_TWIN(ncclCommSplit);
+
+ncclResult_t ncclCommShrink(ncclComm_t comm, int* excludeRanksList, int excludeRanksCount, ncclComm_t* newcomm,
+                            ncclConfig_t* config, int shrinkFlags) {
+  return guarded(__func__, [&] {
+    const auto parent = Communicator::from(comm).shared_from_this();
+    return braid::api::shrink(*parent, excludeRanksList, excludeRanksCount, newcomm, config, shrinkFlags);
+  });
+}
+BRAID_TWIN(ncclCommShrink);
+
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* uniqueId) {
+  return guarded(__func__, [&] {
+    ncclUniqueId& result = required(uniqueId, "uniqueId");
+    std::optional<UniqueId>& kept = Communicator::from(comm).idForGrowth();
+    result = kept.emplace(braid::openMeeting()).pack();
+  });
+}
+BRAID_TWIN(ncclCommGetUniqueId);
+
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId* uniqueId, int rank, ncclComm_t* newcomm,
+                          ncclConfig_t* config) {
+  return guarded(__func__, [&] { return braid::api::grow(comm, nRanks, uniqueId, rank, newcomm, config); });
+}
+BRAID_TWIN(ncclCommGrow);
+
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags) {
+  return guarded(__func__, [&] {
+    if (comm == nullptr) return false;
+    const auto communicator = Communicator::from(comm).shared_from_this();
+    if (revokeFlags != NCCL_REVOKE_DEFAULT)
+      braid::fail(ncclInvalidArgument, "revokeFlags is {}; it must be 0", revokeFlags);
+    communicator->revoke();
+    return braid::group::submit(braid::quiesceSetup(*communicator));
+  });
+}
+BRAID_TWIN(ncclCommRevoke);
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   return guarded(__func__, [&] {

@@ -42,7 +42,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
     Communicator& communicator = Communicator::from(comm);
     ncclResult_t& state = required(asyncError, "asyncError");
     state = communicator.isReady() && !communicator.isBusy() ? ncclSuccess : ncclInProgress;
-    if (const braid::Error* error = communicator.health().error()) {
+    if (const auto error = communicator.error()) {
       braid::api::setLastError(error->what());
       state = error->code();
     }

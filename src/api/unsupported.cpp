@@ -11,7 +11,6 @@ ncclResult_t refuse(const char* function, std::string_view feature) {
 
 constexpr std::string_view kDeviceApi = "NCCL's device-side API";
 constexpr std::string_view kOneSided = "one-sided operations";
-constexpr std::string_view kResizing = "communicators that lose or gain ranks";
 constexpr std::string_view kSuspending = "suspending a communicator or its memory statistics";
 constexpr std::string_view kCallConfig = "a configuration for each call; use the function without 'Config'";
 constexpr std::string_view kParameters = "NCCL's parameter API; 'braid env' lists the settings";
@@ -33,11 +32,6 @@ struct Team {
   }                                                 \
   BRAID_TWIN(function)
 #define BRAID_REFUSE(function, feature) BRAID_REFUSE_WITH(function, feature, ncclInvalidUsage)
-
-BRAID_REFUSE(ncclCommShrink, kResizing);
-BRAID_REFUSE(ncclCommRevoke, kResizing);
-BRAID_REFUSE(ncclCommGrow, kResizing);
-BRAID_REFUSE(ncclCommGetUniqueId, kResizing);
 
 BRAID_REFUSE(ncclCommSuspend, kSuspending);
 BRAID_REFUSE(ncclCommResume, kSuspending);

@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <mutex>
+#include <optional>
 
 #include "base/descriptor.hpp"
 #include "base/system.hpp"
@@ -33,15 +34,52 @@ struct Named {
   T value;
 };
 
+using LevelRow = Named<Level>;
+constexpr std::array kLevels{LevelRow{"NONE", Level::none},    LevelRow{"OFF", Level::none},
+                             LevelRow{"0", Level::none},       LevelRow{"VERSION", Level::version},
+                             LevelRow{"ERROR", Level::warn},   LevelRow{"WARN", Level::warn},
+                             LevelRow{"WARNING", Level::warn}, LevelRow{"INFO", Level::info},
+                             LevelRow{"ABORT", Level::info},   LevelRow{"TRACE", Level::trace}};
+
+using Row = Named<Subsystems>;
+// NCCL's other subsystems are accepted and select nothing.
+constexpr std::array kSubsystems{Row{"ALL", ~kSync},     Row{"INIT", kInit},
+                                 Row{"COLL", kColl},     Row{"P2P", kP2p},
+                                 Row{"SHM", kShm},       Row{"GRAPH", kGraph},
+                                 Row{"TUNING", kTuning}, Row{"ENV", kEnv},
+                                 Row{"ALLOC", kAlloc},   Row{"BOOTSTRAP", kBootstrap},
+                                 Row{"REG", kReg},       Row{"NET", kNet},
+                                 Row{"CREDIT", kCredit}, Row{"SYNC", kSync},
+                                 Row{"DESTROY", kInit},  Row{"CALL", kColl},
+                                 Row{"PROXY", kNet},     Row{"NVLS", 0},
+                                 Row{"PROFILE", 0},      Row{"RAS", 0},
+                                 Row{"ALLOC_HOST", 0}};
+
 template <class T, size_t N>
-T lookUp(const std::array<Named<T>, N>& table, std::string_view name) {
-  std::vector<std::string> names;
+std::optional<T> lookUp(const std::array<Named<T>, N>& table, std::string_view name) {
   for (const auto& row : table) {
     if (equalsIgnoringCase(row.name, name)) return row.value;
-    names.emplace_back(row.name);
   }
-  fail(ncclInvalidArgument, "'{}' is none of {}", name, join(names, ", "));
+  return std::nullopt;
 }
+
+template <class T, size_t N>
+std::string namesIn(const std::array<Named<T>, N>& table) {
+  std::vector<std::string> names;
+  names.reserve(N);
+  for (const auto& row : table) names.emplace_back(row.name);
+  return join(names, ", ");
+}
+
+void writeLine(int descriptor, Level level, std::string_view line) {
+  // People's scripts look for NCCL's two tags.
+  const std::string whole =
+      text("{}:{}:{} NCCL {} {}\n", hostName(), getpid(), gettid(), level == Level::warn ? "WARN" : "INFO", line);
+  // One write keeps lines of different ranks whole. A log that cannot be written must not fail the job.
+  [[maybe_unused]] const ssize_t written = ::write(descriptor, whole.data(), whole.size());
+}
+
+}  // namespace
 
 std::string expandPath(std::string_view pattern) {
   std::string path;
@@ -60,34 +98,31 @@ std::string expandPath(std::string_view pattern) {
   return path;
 }
 
-}  // namespace
-
-Level parseLevel(std::string_view value) {
-  using Row = Named<Level>;
-  constexpr std::array kLevels{Row{"NONE", Level::none},       Row{"OFF", Level::none},   Row{"0", Level::none},
-                               Row{"VERSION", Level::version}, Row{"ERROR", Level::warn}, Row{"WARN", Level::warn},
-                               Row{"WARNING", Level::warn},    Row{"INFO", Level::info},  Row{"ABORT", Level::info},
-                               Row{"TRACE", Level::trace}};
-  return lookUp(kLevels, value);
+Options parseDebug(std::string_view list) {
+  if (list.starts_with('^')) return {Level::info, parseSubsystems(list)};
+  Options options;
+  for (const auto name : split(list, ',')) {
+    const auto level = lookUp(kLevels, name);
+    const auto subsystem = lookUp(kSubsystems, name);
+    if (!level && !subsystem) {
+      fail(ncclInvalidArgument, "'{}' is none of {}, and none of the subsystems {}", name, namesIn(kLevels),
+           namesIn(kSubsystems));
+    }
+    options.level = std::max(options.level, level.value_or(Level::info));
+    options.subsystems |= subsystem.value_or(0);
+  }
+  return options;
 }
 
 Subsystems parseSubsystems(std::string_view list) {
-  using Row = Named<Subsystems>;
-  // NCCL's other subsystems are accepted and select nothing.
-  constexpr std::array kSubsystems{Row{"ALL", ~0U},        Row{"INIT", kInit},
-                                   Row{"COLL", kColl},     Row{"P2P", kP2p},
-                                   Row{"SHM", kShm},       Row{"GRAPH", kGraph},
-                                   Row{"TUNING", kTuning}, Row{"ENV", kEnv},
-                                   Row{"ALLOC", kAlloc},   Row{"BOOTSTRAP", kBootstrap},
-                                   Row{"REG", kReg},       Row{"DESTROY", kInit},
-                                   Row{"CALL", kColl},     Row{"NET", 0},
-                                   Row{"PROXY", 0},        Row{"NVLS", 0},
-                                   Row{"PROFILE", 0},      Row{"RAS", 0},
-                                   Row{"ALLOC_HOST", 0}};
   const bool inverted = list.starts_with('^');
   Subsystems named = 0;
-  for (const auto name : split(list.substr(inverted ? 1 : 0), ',')) named |= lookUp(kSubsystems, name);
-  return inverted ? ~named : named;
+  for (const auto name : split(list.substr(inverted ? 1 : 0), ',')) {
+    const auto subsystem = lookUp(kSubsystems, name);
+    if (!subsystem) fail(ncclInvalidArgument, "'{}' is none of {}", name, namesIn(kSubsystems));
+    named |= *subsystem;
+  }
+  return inverted ? ~(named | kSync) : named;
 }
 
 void configure(const Options& options) {
@@ -109,13 +144,16 @@ bool enabled(Level level) { return currentLevel.load(std::memory_order_relaxed) 
 bool enabled(Subsystems subsystems) { return (infoSubsystems.load(std::memory_order_relaxed) & subsystems) != 0; }
 
 void write(Level level, std::string_view line) {
-  // People's scripts look for NCCL's two tags.
-  const std::string whole =
-      text("{}:{}:{} NCCL {} {}\n", hostName(), getpid(), gettid(), level == Level::warn ? "WARN" : "INFO", line);
   const std::scoped_lock lock(sink().mutex);
-  // One write keeps lines of different ranks whole. A log that cannot be written must not fail the job.
-  [[maybe_unused]] const ssize_t written =
-      ::write(sink().file ? sink().file.get() : STDOUT_FILENO, whole.data(), whole.size());
+  writeLine(sink().file ? sink().file.get() : STDOUT_FILENO, level, line);
+}
+
+void alert(std::string_view line) {
+  if (enabled(Level::warn)) {
+    write(Level::warn, line);
+  } else {
+    writeLine(STDERR_FILENO, Level::warn, line);
+  }
 }
 
 }  // namespace braid::log

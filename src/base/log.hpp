@@ -22,20 +22,30 @@ constexpr Subsystems kEnv = 1U << 6;
 constexpr Subsystems kAlloc = 1U << 7;
 constexpr Subsystems kBootstrap = 1U << 8;
 constexpr Subsystems kReg = 1U << 9;
+constexpr Subsystems kNet = 1U << 10;
+constexpr Subsystems kCredit = 1U << 11;
+/// It changes how calls run, so only its own name selects it.
+constexpr Subsystems kSync = 1U << 12;
 
 struct Options {
   Level level = Level::none;
-  Subsystems subsystems = 0;
-  std::string file;  ///< %h and %p stand for host and process id. Empty means standard output.
+  Subsystems subsystems = 0;  ///< Those that `info` shows.
+  std::string file;           ///< %h and %p stand for host and process id. Empty means standard output.
 };
 
-Level parseLevel(std::string_view value);
+/// NCCL_DEBUG's value: a level, or subsystems, which imply `info`, or both. Sets `level` and `subsystems`.
+Options parseDebug(std::string_view list);
 Subsystems parseSubsystems(std::string_view list);
+
+/// Replaces %h with the host, %p with the process id and %% with %.
+std::string expandPath(std::string_view pattern);
 
 void configure(const Options& options);
 bool enabled(Level level);
 bool enabled(Subsystems subsystems);
 void write(Level level, std::string_view line);
+/// A warning that must be seen: with warnings off, it goes to standard error.
+void alert(std::string_view line);
 
 template <class... Args>
 void info(Subsystems subsystems, fmt::format_string<const Args&...> pattern, const Args&... arguments) {

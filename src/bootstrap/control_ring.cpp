@@ -1,200 +1,349 @@
 #include "bootstrap/control_ring.hpp"
 
-#include "base/log.hpp"
 #include "base/system.hpp"
 #include "bootstrap/rendezvous.hpp"
 
 namespace braid {
 namespace {
 
-constexpr size_t kMaxBodyBytes = 4096;
-/// A rank can be one all-gather ahead of another, never two.
-constexpr size_t kMaxBlocksAhead = 2;
-constexpr std::chrono::milliseconds kTick{200};
-/// A rank that vanishes may have passed on all that others need; that takes no longer than this to arrive.
-constexpr std::chrono::milliseconds kTimeInFlight{1000};
-constexpr Seconds kSendLimit{10};
+using Kind = ControlMessage::Kind;
+using std::chrono::milliseconds;
+
+constexpr size_t kMaxCauseBytes = 4096;
+constexpr size_t kNoticesRemembered = 4096;
+constexpr size_t kNoticesRepeated = 32;
+/// When a whole job ends, departures travel in batches and not one by one.
+constexpr milliseconds kNewsInterval{30};
+constexpr milliseconds kTimeToFlush{200};
+/// How long an all-gather outlasts a rank that vanished: one that it waits for, whose failure may be on its way and say
+/// more, and any other, which may have passed on all that is needed.
+constexpr milliseconds kTimeForCause{300};
+constexpr milliseconds kTimeInFlight{3000};
+
+/// A block of the first all-gather. Its last one tells a rank whom to dial for the next round.
+struct Contacts {
+  Contact own;
+  Contact successor;
+};
+
+Bytes copyOf(std::span<const std::byte> bytes) { return {bytes.begin(), bytes.end()}; }
 
 }  // namespace
 
-ControlRing::ControlRing(const UniqueId& id, int rank, int ranks, Observer& observer)
+ControlRing::ControlRing(const UniqueId& id, int rank, int ranks, const Settings& settings, Observer& observer)
     : id_(id),
       rank_(rank),
       ranks_(ranks),
       observer_(observer),
-      gate_(std::make_unique<Gate>(Gate::OnNetwork{}, 0, id.secret)) {}
+      // The rendezvous refuses a count that is out of range, on all ranks.
+      links_(id.secret, rank, std::clamp(ranks, 1, kMaxRanks), Seconds(settings.diagnostics.peerTimeout), *this) {}
 
 void ControlRing::join(const Patience& patience) {
-  const Contact successor = checkIn(id_, rank_, ranks_, gate_->contact(), patience);
-  blocks_.resize(ranks_);
-  if (ranks_ == 1) {
-    gate_.reset();
-    return;
-  }
-  Knock knocking(successor, id_.secret, {}, text("rank {}", neighbour(kSuccessor)));
-  std::optional<Socket> answered;
-  while (!(answered = knocking.advance())) {
-    if (auto guest = gate_ ? gate_->admit() : std::nullopt) {
-      gate_.reset();
-      connections_[kPredecessor].socket = std::move(guest->socket);
-    }
-    patience.check("the next rank");
-    std::vector<pollfd> watched;
-    knocking.watch(watched);
-    if (gate_) gate_->watch(watched);
-    poll(watched.data(), watched.size(), Patience::kNap.count());
-  }
-  Socket socket = std::move(*answered);
-  {
-    const std::scoped_lock lock(sending_);
-    connections_[kSuccessor].socket = std::move(socket);
-  }
-  // The thread accepts the predecessor, so that word of its death can arrive from the other side meanwhile.
+  const Contacts own{links_.contact(), checkIn(id_, rank_, ranks_, links_.contact(), patience)};
+  fates_.resize(ranks_);
+  startGather(bytesOf(own));
   thread_ = startThread("braid-control", [this] { serve(); });
+  finishGather(patience);
 }
 
 ControlRing::~ControlRing() {
   if (!thread_.joinable()) return;
-  stop_.wake();
+  stopping_.store(true, std::memory_order_relaxed);
+  wake();
   thread_.join();
   try {
-    for (const Side side : {kSuccessor, kPredecessor}) send(side, Kind::goodbye, rank_, finishedGathers_);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the closing socket tells the neighbours too.
+    sayGoodbye();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the closing sockets tell the neighbours too.
   }
 }
 
-void ControlRing::announceFailure(const Error& error) {
-  if (failureRelayed_.exchange(true, std::memory_order_relaxed)) return;
-  const std::string_view cause = std::string_view(error.what()).substr(0, kMaxBodyBytes);
-  for (const Side side : {kSuccessor, kPredecessor}) {
-    send(side, Kind::failure, rank_, error.code(), std::as_bytes(std::span(cause)));
-  }
-}
-
-void ControlRing::send(Side side, Kind kind, int origin, int value, std::span<const std::byte> body) {
-  const Header header{static_cast<uint32_t>(kind), origin, value, static_cast<uint32_t>(body.size())};
-  std::vector<std::byte> frame(sizeof header + body.size());
-  std::ranges::copy(body, std::ranges::copy(bytesOf(header), frame.begin()).out);
-  const std::scoped_lock lock(sending_);
-  if (!connections_[side].socket) return;
-  try {
-    connections_[side].socket.send(frame, Patience(kSendLimit), "a neighbour");
-  } catch (const Error& error) {
-    if (error.code() != ncclRemoteError) throw;  // Reading tells how a closed connection ended.
-  }
-}
-
-void ControlRing::allGatherBytes(std::span<const std::byte> own, std::span<std::byte> all, const Patience& patience) {
-  if (ranks_ > 1) send(kSuccessor, Kind::block, rank_, 0, own);
+void ControlRing::sayGoodbye() {
   std::unique_lock lock(mutex_);
-  while (ranksHeard_ < ranks_ - 1) {
-    patience.check("the other ranks");
-    throwIfAbandoned(finishedGathers_);
-    changed_.wait_for(lock, Patience::kNap);
+  note({finishedGathers_, rank_, static_cast<uint32_t>(Absence::left)});
+  spreadNews();
+  for (const Patience patience(kTimeToFlush); links_.isBusy() && !patience.expired();) {
+    std::vector<pollfd> watched;
+    milliseconds limit = Patience::kNap;
+    links_.watch(watched, limit);
+    poll(watched.data(), watched.size(), static_cast<int>(limit.count()));
+    links_.serve(watched);
   }
-  for (int rank = 0; rank < ranks_; ++rank) {
-    const std::span<const std::byte> block = rank == rank_ ? own : blocks_[rank].front();
-    if (block.size() != own.size()) fail(ncclInvalidUsage, "rank {} is in another set-up call than this rank", rank);
-    std::ranges::copy(block, all.subspan(rank * own.size()).begin());
-    if (rank == rank_) continue;
-    blocks_[rank].pop_front();
-    if (blocks_[rank].empty()) --ranksHeard_;
-  }
-  ++finishedGathers_;
 }
 
-void ControlRing::throwIfAbandoned(int gather) const {
-  for (const Departure& departure : departures_) {
-    if (departure.finishedGathers <= gather && Clock::now() >= departure.certainAt) {
-      fail(ncclRemoteError, "rank {} left while the others needed it for set-up", departure.rank);
+// All-gathers
+
+void ControlRing::startGather(std::span<const std::byte> own) {
+  if (own.size() > ControlMessage::kMaxBodyBytes)
+    fail(ncclInternalError, "{} bytes are too many to gather", own.size());
+  const std::scoped_lock lock(mutex_);
+  if (startedGathers_ != finishedGathers_) {
+    fail(ncclInvalidUsage, "an earlier split or grow of this communicator was cut short; it can only be shrunk");
+  }
+  addBlock(startedGathers_++, rank_, copyOf(own));
+}
+
+std::vector<Bytes> ControlRing::finishGather(const Patience& patience) {
+  std::unique_lock lock(mutex_);
+  const Gather& gather = gatherOf(finishedGathers_);
+  while (!gather.isComplete()) {
+    patience.check(text("rank {}, or a rank that it waits for", ahead(gather.awaitedDistance())));
+    throwIfAbandoned(gather);
+    gathered_.wait_for(lock, Patience::kNap);
+  }
+  std::vector<Bytes> blocks(ranks_);
+  for (int rank = 0; rank < ranks_; ++rank) blocks[rank] = *gather.blockOf(rank);
+  gathers_.erase(gathers_.begin(), gathers_.find(finishedGathers_++));
+  return blocks;
+}
+
+void ControlRing::unpack(const std::vector<Bytes>& blocks, std::span<std::byte> all) {
+  const size_t size = all.size() / blocks.size();
+  for (size_t rank = 0; rank < blocks.size(); ++rank) {
+    if (blocks[rank].size() != size) fail(ncclInvalidUsage, "rank {} is in another set-up call than this rank", rank);
+    std::ranges::copy(blocks[rank], all.subspan(rank * size).begin());
+  }
+}
+
+std::pair<uint64_t, uint64_t> ControlRing::gathers() {
+  const std::scoped_lock lock(mutex_);
+  return {startedGathers_, finishedGathers_};
+}
+
+Gather& ControlRing::gatherOf(uint64_t number) {
+  return gathers_.try_emplace(number, number, rank_, ranks_).first->second;
+}
+
+void ControlRing::addBlock(uint64_t number, int origin, Bytes block) {
+  // A rank can be one all-gather ahead of another, never two.
+  if (number < finishedGathers_ || number > finishedGathers_ + 1) return;
+  if (number == 0) learnContacts(origin, block);
+  Gather& gather = gatherOf(number);
+  gather.add(origin, std::move(block));
+  while (const int distance = gather.takeReadyRound()) {
+    Bytes frames;
+    gather.appendRound(distance, frames);
+    links_.send(ahead(-distance), frames);
+  }
+  if (gather.isComplete()) {
+    gathered_.notify_all();
+  } else if (number == 0) {
+    links_.reach(ahead(gather.awaitedDistance()));
+  }
+}
+
+void ControlRing::learnContacts(int origin, const Bytes& block) {
+  Contacts contacts;
+  if (block.size() != sizeof contacts) fail(ncclInternalError, "rank {} sent a malformed address", origin);
+  std::ranges::copy(block, writableBytesOf(contacts).begin());
+  const int next = (origin + 1) % ranks_;
+  if (!isGone(fates_[origin].departure.how())) links_.learn(origin, contacts.own);
+  if (!isGone(fates_[next].departure.how())) links_.learn(next, contacts.successor);
+}
+
+void ControlRing::throwIfAbandoned(const Gather& gather) const {
+  for (const Departure& reported : news_) {
+    const auto& [departure, since, tried] = fates_[reported.rank];
+    if (!isGone(departure.how()) || departure.finishedGathers > finishedGathers_) continue;
+    const bool isAwaited = departure.rank == ahead(gather.awaitedDistance());
+    const bool left = departure.how() == Absence::left;
+    if (left || Clock::now() - since > (isAwaited ? kTimeForCause : kTimeInFlight)) {
+      fail(ncclRemoteError, "{} while the others needed it for set-up{}",
+           observer_.describeDeparture(departure.rank, departure.how()), tried.empty() ? "" : "; tried " + tried);
     }
   }
 }
+
+// The thread
 
 void ControlRing::serve() {
-  try {
-    for (pollfd stop = stop_.readable(); poll(&stop, 1, 0) <= 0;) serveOnce();
-  } catch (const std::exception&) {
-    const Error error = currentError();
-    observer_.peerFailed(error);
+  for (milliseconds limit{0}; !stopping_.load(std::memory_order_relaxed);) {
     try {
+      serveOnce(limit);
+      limit = observer_.tick();
+    } catch (const std::exception&) {
+      const Error error = currentError();
       announceFailure({ncclRemoteError, text("rank {} failed: {}", rank_, error.what())});
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): nothing is left to try.
+      observer_.peerFailed(error);
+      std::this_thread::sleep_for(Patience::kNap);  // The cause, such as a lack of descriptors, may last.
     }
   }
 }
 
-void ControlRing::serveOnce() {
-  std::vector<pollfd> watched{stop_.readable()};
-  if (gate_) gate_->watch(watched);
-  for (const Connection& connection : connections_) {
-    if (connection.socket && !connection.ended) watched.push_back(connection.socket.readable());
-  }
-  poll(watched.data(), watched.size(), kTick.count());
+void ControlRing::serveOnce(milliseconds limit) {
+  std::vector<pollfd> watched;
+  observer_.watch(watched);
+  const size_t foreign = watched.size();
+  std::unique_lock lock(mutex_);
+  links_.watch(watched, limit);
+  if (newsSpread_ < news_.size()) limit = std::min(limit, kNewsInterval);
+  lock.unlock();
+  poll(watched.data(), watched.size(), static_cast<int>(limit.count()));
 
-  if (auto guest = gate_ ? gate_->admit() : std::nullopt) {
-    gate_.reset();
-    const std::scoped_lock lock(sending_);
-    connections_[kPredecessor].socket = std::move(guest->socket);
+  lock.lock();
+  links_.serve(std::span(watched).subspan(foreign));
+  const auto messages = std::exchange(undelivered_, {});
+  const std::vector<Departure> news(news_.begin() + static_cast<ptrdiff_t>(newsDelivered_), news_.end());
+  newsDelivered_ = news_.size();
+  lock.unlock();
+  for (const auto& [peer, message] : messages) deliver(peer, message);
+  for (const Departure& departure : news) {
+    if (departure.rank != rank_) observer_.peerDeparted(departure.rank, departure.how());
   }
-  read(kPredecessor);
-  read(kSuccessor);
-  observer_.tick();
+
+  // Only now, so that a rank's last notice is not overtaken by its goodbye.
+  lock.lock();
+  if (newsSpread_ < news_.size() && Clock::now() >= nextSpread_) {
+    spreadNews();
+    reachSuccessor();
+  }
 }
 
-void ControlRing::read(Side side) {
-  Connection& connection = connections_[side];
-  if (!connection.socket || connection.ended) return;
-  std::array<std::byte, 4 * kMaxBodyBytes> arrived;  // NOLINT(cppcoreguidelines-pro-type-member-init)
-  const auto got = connection.socket.receiveSome(arrived);
-  if (!got) {
-    connection.ended = true;
-    noteDeparture(Kind::lost, neighbour(side), 0);
-    return;
-  }
-  connection.unread.insert(connection.unread.end(), arrived.begin(), arrived.begin() + *got);
-
-  std::span<const std::byte> rest = connection.unread;
-  for (Header header{}; rest.size() >= sizeof header;) {
-    std::memcpy(&header, rest.data(), sizeof header);
-    if (header.bytes > kMaxBodyBytes || header.kind > static_cast<uint32_t>(Kind::lost) || header.origin < 0 ||
-        header.origin >= ranks_) {
-      fail(ncclInternalError, "rank {} sent a malformed control message", neighbour(side));
-    }
-    if (rest.size() < sizeof header + header.bytes) break;
-    handle(side, header, rest.subspan(sizeof header, header.bytes));
-    rest = rest.subspan(sizeof header + header.bytes);
-  }
-  connection.unread.erase(connection.unread.begin(), connection.unread.end() - std::ssize(rest));
-}
-
-void ControlRing::handle(Side side, const Header& header, std::span<const std::byte> body) {
-  const auto kind = static_cast<Kind>(header.kind);
-  if (kind == Kind::block) {
-    // Passing it on first means that a rank which has finished an all-gather owes the others nothing.
-    if (neighbour(kSuccessor) != header.origin) send(kSuccessor, kind, header.origin, 0, body);
+void ControlRing::deliver(int peer, const ControlMessage& message) {
+  if (message.kind == Kind::failure) {
+    observer_.peerFailed({errorCode(static_cast<int32_t>(message.number)),
+                          {reinterpret_cast<const char*>(message.body.data()), message.body.size()}});
+  } else if (message.kind == Kind::answer) {
+    observer_.answered(message);
+  } else if (observer_.noticed(message)) {
     const std::scoped_lock lock(mutex_);
-    auto& queue = blocks_[header.origin];
-    if (queue.size() == kMaxBlocksAhead) fail(ncclInternalError, "rank {} ran ahead in set-up", header.origin);
-    queue.emplace_back(body.begin(), body.end());
-    if (queue.size() == 1 && ++ranksHeard_ == ranks_ - 1) changed_.notify_all();
-  } else if (kind == Kind::failure) {
-    if (failureRelayed_.exchange(true, std::memory_order_relaxed)) return;
-    send(side == kSuccessor ? kPredecessor : kSuccessor, kind, header.origin, header.value, body);
-    observer_.peerFailed({errorCode(header.value), {reinterpret_cast<const char*>(body.data()), body.size()}});
-  } else {
-    noteDeparture(kind, header.origin, header.value);
+    relay(message, peer);
   }
 }
 
-void ControlRing::noteDeparture(Kind kind, int rank, int finishedGathers) {
-  {
-    const std::scoped_lock lock(mutex_);
-    if (rank == rank_ || std::ranges::find(departures_, rank, &Departure::rank) != departures_.end()) return;
-    departures_.push_back({rank, finishedGathers, kind == Kind::lost ? Clock::now() + kTimeInFlight : Clock::now()});
+void ControlRing::opened(int peer) {
+  Bytes frames;
+  if (failure_) failure_->appendTo(frames);
+  for (const auto& [number, gather] : gathers_) gather.appendRound((rank_ - peer + ranks_) % ranks_, frames);
+  for (const ControlMessage& notice : recentNotices_) notice.appendTo(frames);
+  if (!news_.empty()) newsFrom(0).appendTo(frames);
+  links_.send(peer, frames);
+}
+
+void ControlRing::received(int peer, ControlMessage message) {
+  switch (message.kind) {
+    case Kind::block:
+      addBlock(message.number, message.origin, std::move(message.body));
+      return;
+    case Kind::departures:
+      for (const Departure& departure : message.departures()) {
+        if (departure.rank != rank_) note(departure);
+      }
+      return;
+    case Kind::failure:
+      if (failure_) return;
+      failure_ = message;
+      sendToAll(message, peer);
+      break;
+    case Kind::notice:
+      if (!noteSource(message.number, peer)) return;
+      break;
+    case Kind::answer:
+      const auto source = sources_.find(message.number);
+      if (source == sources_.end()) return;
+      if (source->second == rank_) break;
+      send(source->second, message);
+      return;
   }
-  for (const Side side : {kSuccessor, kPredecessor}) send(side, kind, rank, finishedGathers);
-  observer_.peerLeft(rank, kind == Kind::goodbye);
+  undelivered_.emplace_back(peer, std::move(message));
+}
+
+void ControlRing::send(int peer, const ControlMessage& message) {
+  Bytes frame;
+  message.appendTo(frame);
+  links_.send(peer, frame);
+}
+
+void ControlRing::sendToAll(const ControlMessage& message, int except) {
+  Bytes frame;
+  message.appendTo(frame);
+  for (const int peer : links_.connectedPeers()) {
+    if (peer != except) links_.send(peer, frame);
+  }
+}
+
+// Failures and notices
+
+void ControlRing::announceFailure(const Error& error) {
+  const std::string_view cause = std::string_view(error.what()).substr(0, kMaxCauseBytes);
+  const std::scoped_lock lock(mutex_);
+  if (failure_) return;
+  failure_ = {Kind::failure, 0, rank_, static_cast<uint64_t>(error.code()), copyOf(std::as_bytes(std::span(cause)))};
+  sendToAll(*failure_);
+}
+
+void ControlRing::publish(uint8_t topic, uint64_t id, std::span<const std::byte> body) {
+  const std::scoped_lock lock(mutex_);
+  if (noteSource(id, rank_)) relay({Kind::notice, topic, rank_, id, copyOf(body)}, rank_);
+}
+
+void ControlRing::answer(uint64_t notice, std::span<const std::byte> body) {
+  const std::scoped_lock lock(mutex_);
+  const auto source = sources_.find(notice);
+  if (source != sources_.end()) send(source->second, {Kind::answer, 0, rank_, notice, copyOf(body)});
+}
+
+bool ControlRing::noteSource(uint64_t notice, int peer) {
+  if (!sources_.try_emplace(notice, peer).second) return false;
+  heard_.push_back(notice);
+  if (heard_.size() > kNoticesRemembered) {
+    sources_.erase(heard_.front());
+    heard_.pop_front();
+  }
+  return true;
+}
+
+void ControlRing::relay(const ControlMessage& notice, int source) {
+  sendToAll(notice, source);
+  recentNotices_.push_back(notice);
+  if (recentNotices_.size() > kNoticesRepeated) recentNotices_.pop_front();
+}
+
+// Departures
+
+void ControlRing::announceRevoked() {
+  const std::scoped_lock lock(mutex_);
+  note({0, rank_, static_cast<uint32_t>(Absence::revoked)});
+  spreadNews();
+}
+
+void ControlRing::lost(int peer, Absence how, std::string_view tried) {
+  if (isGone(fates_[peer].departure.how())) return;
+  note({0, peer, static_cast<uint32_t>(how)});
+  if (finishedGathers_ == 0) fates_[peer].tried = tried;
+}
+
+void ControlRing::note(const Departure& departure) {
+  Fate& fate = fates_[departure.rank];
+  if (departure.absence <= fate.departure.absence) return;
+  fate.departure = departure;
+  fate.since = Clock::now();
+  news_.push_back(departure);
+  if (isGone(departure.how())) links_.forget(departure.rank);
+}
+
+ControlMessage ControlRing::newsFrom(size_t first) const {
+  static_assert(kMaxRanks * static_cast<size_t>(Absence::left) * sizeof(Departure) <= ControlMessage::kMaxBodyBytes);
+  return {.kind = Kind::departures, .origin = rank_, .body = copyOf(std::as_bytes(std::span(news_).subspan(first)))};
+}
+
+void ControlRing::spreadNews() {
+  sendToAll(newsFrom(std::exchange(newsSpread_, news_.size())));
+  nextSpread_ = Clock::now() + kNewsInterval;
+}
+
+void ControlRing::reachSuccessor() {
+  // Several at once, since each may turn out to be gone as well.
+  constexpr int kAtOnce = 2;
+  for (int distance = 1, reached = 0; distance < ranks_ && reached < kAtOnce; ++distance) {
+    if (isGone(fates_[ahead(distance)].departure.how())) continue;
+    links_.reach(ahead(distance));
+    ++reached;
+  }
+}
+
+void ControlRing::reach(int peer) {
+  const std::scoped_lock lock(mutex_);
+  links_.reach(peer);
 }
 
 }  // namespace braid

@@ -7,8 +7,14 @@
 #include "comm/connect.hpp"
 
 namespace braid {
+namespace {
 
-std::shared_ptr<Communicator> Communicator::create(const UniqueId& id, int rank, int ranks, const Placement& placement,
+/// Whatever is left of an abort by then goes on in the background.
+constexpr std::chrono::milliseconds kTimeToAbort{700};
+
+}  // namespace
+
+std::shared_ptr<Communicator> Communicator::create(int rank, int ranks, const Placement& placement,
                                                    const Config& config) {
   raiseOpenFileLimit();
   Settings settings = loadSettings();
@@ -18,22 +24,19 @@ std::shared_ptr<Communicator> Communicator::create(const UniqueId& id, int rank,
   Config effective = config;
   effective.blocking = settings.blocking.value_or(config.blocking);
   auto device = openDevice(placement, settings);
-  auto communicator =
-      std::make_shared<Communicator>(id, rank, ranks, std::move(settings), effective, std::move(device));
-  communicator->ring_ = std::make_unique<ControlRing>(id, rank, ranks, communicator->health_);
+  auto communicator = std::make_shared<Communicator>(rank, ranks, std::move(settings), effective, std::move(device));
   communicator->self_ = communicator;
   return communicator;
 }
 
-Communicator::Communicator(const UniqueId& id, int rank, int ranks, Settings settings, const Config& config,
-                           std::unique_ptr<Device> device)
-    : id_(id),
-      rank_(rank),
+Communicator::Communicator(int rank, int ranks, Settings settings, const Config& config, std::unique_ptr<Device> device)
+    : rank_(rank),
       ranks_(ranks),
       settings_(std::move(settings)),
       config_(config),
       device_(std::move(device)),
-      health_(rank) {}
+      health_(rank),
+      watchdog_(health_, rank, ranks, settings_.diagnostics) {}
 
 Placement Communicator::placement() const {
   if (deviceOrdinal() == Device::kCpu) return {.choice = DeviceChoice::cpu};
@@ -44,10 +47,19 @@ void Communicator::rejectHandle(ncclComm_t handle) {
   fail(ncclInvalidArgument, "the communicator is {}", handle == nullptr ? "NULL" : "destroyed, or not one of Braid's");
 }
 
-void Communicator::init() {
-  const auto lock = hold();
+void Communicator::init(const UniqueId& id, const std::function<void()>& whenMet) {
+  std::unique_lock lock(inUse_);
   try {
-    connect();
+    health_.throwIfFailed();
+    ring_ = std::make_unique<ControlRing>(id, rank_, ranks_, settings_, watchdog_);
+  } catch (const std::exception&) {
+    lock.unlock();
+    health_.stop(currentError());
+    callOffMeeting(id, rank_, ranks_, currentError());
+    throw;
+  }
+  try {
+    connect(id, whenMet);
     ready_.store(true, std::memory_order_release);
   } catch (const std::exception&) {
     health_.fail(currentError());
@@ -55,15 +67,15 @@ void Communicator::init() {
   }
 }
 
-void Communicator::withdraw(const Error& cause) const { callOffMeeting(id_, rank_, ranks_, cause); }
-
-void Communicator::connect() {
-  const Patience patience(Seconds(settings_.diagnostics.initTimeout), &health_.failure());
-  const Patience patienceWithPeers(Seconds(settings_.diagnostics.initTimeout), &health_.failureOrDeparture());
+void Communicator::connect(const UniqueId& id, const std::function<void()>& whenMet) {
+  const Patience patienceWithPeers = patienceUntil(health_.failureOrDeparture());
+  const Patience patience = patienceUntil(health_.failure());
+  watchdog_.listenTo(*ring_);
   health_.announceOn(ring_.get());
   ring_->join(patience);
+  if (whenMet) whenMet();
 
-  DescriptorExchange exchange(id_.secret, rank_);
+  DescriptorExchange exchange(id.secret, rank_);
   const auto ranks = ring_->allGather(RankFacts::ofThisRank(device_->facts(), exchange.address(), settings_), patience);
   health_.learnRanks(ranks);
   checkAgreement(ranks);
@@ -72,13 +84,20 @@ void Communicator::connect() {
 
   Connections connections =
       Connector{*ring_, exchange, *device_, settings_, ranks, rank_, patience, patienceWithPeers}.connect();
-  connections.job = job();
+  connections.job ^= id.label();
+  const uint64_t job = connections.job;
+  proxy_ = connections.proxy;
   planner_ = std::make_unique<Planner>(connections.machine, settings_, rank_);
   logPlan(connections.machine, ranks);
   executor_ = device_->makeExecutor(std::move(connections), settings_);
   health_.watch(executor_.get());
-  ring_->allGather(std::byte{}, patience);  // No rank may succeed while another can still fail.
-  log::info(log::kInit, "rank {} of {} is ready in job {:016x}, on {}", rank_, ranks_, job(),
+  registry_ = executor_->registry();
+  tracer_ = Tracer::makeIfWanted(settings_.diagnostics.traceFile, *executor_, job, rank_);
+  watchdog_.attach({executor_.get(), proxy_.get(), tracer_.get(), job, deviceOrdinal()});
+  // This is also a barrier: no rank may succeed while another can still fail.
+  const uint8_t wantsToMeet = log::enabled(log::kSync) ? 1 : 0;
+  meetsBeforeCalls_ = std::ranges::max(ring_->allGather(wantsToMeet, patience)) != 0;
+  log::info(log::kInit, "rank {} of {} is ready in job {:016x}, on {}", rank_, ranks_, job,
             deviceOrdinal() == Device::kCpu ? "the CPU" : text("GPU {}", deviceOrdinal()));
 }
 
@@ -106,10 +125,12 @@ void Communicator::logTask(const Task& task) const {
 }
 
 void Communicator::claimFinalize() {
+  if (health_.isRevoked()) fail(ncclInvalidArgument, "a revoked communicator cannot be finalized; destroy it");
   if (std::exchange(finalizeClaimed_, true)) fail(ncclInvalidArgument, "the communicator was finalized already");
 }
 
 void Communicator::finalize() {
+  if (backlog_) backlog_->close();
   const auto lock = hold();
   requireOpen();
   finalized_ = true;
@@ -118,16 +139,20 @@ void Communicator::finalize() {
 
 void Communicator::runInBackground(std::function<void()> work) {
   const auto ended = std::make_shared<std::promise<void>>();
+  const std::scoped_lock lock(jobsMutex_);
   const auto job = [self = shared_from_this(), earlier = lastJob_, work = std::move(work), ended] {
     if (earlier.valid()) earlier.wait();
     try {
       work();
     } catch (const std::exception&) {
       self->health_.fail(currentError());
+      const std::scoped_lock errorLock(self->jobsMutex_);
+      self->lastJobError_ = currentError();
     }
     self->backgroundJobs_.fetch_sub(1, std::memory_order_release);
     ended->set_value();
   };
+  lastJobError_.reset();
   backgroundJobs_.fetch_add(1, std::memory_order_relaxed);
   try {
     startThread("braid-setup", job).detach();
@@ -139,34 +164,104 @@ void Communicator::runInBackground(std::function<void()> work) {
   lastJob_ = ended->get_future();
 }
 
-void Communicator::abort() { health_.stop({ncclInvalidUsage, "the communicator was aborted"}); }
+void Communicator::awaitBackground() {
+  std::unique_lock lock(jobsMutex_);
+  const std::shared_future<void> job = lastJob_;
+  lock.unlock();
+  if (job.valid()) job.wait();
+}
+
+std::optional<Error> Communicator::errorOnceUnwell() {
+  const auto keeper = shared_from_this();  // An abort may free the communicator while this waits.
+  const Error* first = health_.error();
+  if (!health_.isRevoked()) return first != nullptr ? std::optional(*first) : std::nullopt;
+  const std::scoped_lock lock(jobsMutex_);
+  return isBusy() ? std::nullopt : lastJobError_;
+}
+
+void Communicator::revoke() {
+  requireReady();
+  health_.revoke();
+}
+
+void Communicator::quiesce() {
+  if (backlog_) backlog_->close();
+  const auto lock = holdEvenIfFailed();
+  executor_->drain();
+}
+
+void Communicator::abort() {
+  if (getpid() == process_) health_.end({ncclInvalidUsage, "the communicator was aborted"});
+}
 
 void Communicator::close() {
-  if (magic_.exchange(0, std::memory_order_relaxed) != kMagic) return;
+  if (getpid() != process_ || closing_.exchange(true, std::memory_order_relaxed)) return;
   const std::shared_ptr<Communicator> lastOwner = std::move(self_);
-  // A non-blocking init that is to be destroyed, not aborted, must end first: the other ranks count on it.
-  if (isBusy() && health_.error() == nullptr) lastJob_.wait();
+  if (health_.ending().get() == nullptr) {
+    awaitBackground();  // The other ranks count on an init, split or shrink that has begun.
+    tearDown();
+    return;
+  }
+  // The communicator may be held by a group that still waits on another one.
+  const auto ended = std::make_shared<std::promise<void>>();
+  const std::future<void> end = ended->get_future();
+  try {
+    startThread("braid-abort", [self = lastOwner, ended]() mutable {
+      self->tearDown();
+      self.reset();
+      ended->set_value();
+    }).detach();
+  } catch (const std::exception&) {
+    tearDown();
+    return;
+  }
+  if (end.wait_for(kTimeToAbort) == std::future_status::ready) return;
+  magic_.store(0, std::memory_order_relaxed);
+  health_.announceAbsence();
+}
+
+void Communicator::tearDown() {
+  if (backlog_) backlog_->close();
   const std::scoped_lock lock(inUse_);
   if (executor_ && health_.error() == nullptr) executor_->drain();
-  health_.tick();
-  health_.stop({ncclInvalidUsage, "the communicator was destroyed"});
+  health_.error();  // A fault of the last calls must reach the other ranks.
+  magic_.store(0, std::memory_order_relaxed);
+  watchdog_.takeLeave();
+  health_.end({ncclInvalidUsage, "the communicator was destroyed"});
+  if (proxy_) proxy_->close();
   health_.announceOn(nullptr);
   ring_.reset();
+  watchdog_.detach();
   health_.watch(nullptr);
+  tracer_.reset();
   executor_.reset();
+  proxy_.reset();
+}
+
+void Communicator::requireReady() const {
+  if (isReady()) return;
+  health_.failure().throwIfSet();
+  fail(ncclInvalidUsage, "the communicator's init has not finished");
 }
 
 void Communicator::requireOpen() const {
-  if (!isReady()) fail(ncclInvalidUsage, "the communicator's init has not finished");
+  if (!isReady()) requireReady();
   if (finalized_) fail(ncclInvalidUsage, "the communicator was finalized");
 }
 
 std::unique_lock<std::mutex> Communicator::use() {
   // An abort may free the communicator while this waits.
   const auto keeper = isBusy() ? shared_from_this() : nullptr;
-  if (keeper) lastJob_.wait();
+  if (keeper) awaitBackground();
+  if (backlog_) backlog_->yield();
   auto lock = hold();
   requireOpen();
+  return lock;
+}
+
+std::unique_lock<std::mutex> Communicator::holdEvenIfFailed() {
+  std::unique_lock lock(inUse_);
+  health_.ending().throwIfSet();
   return lock;
 }
 
@@ -180,11 +275,45 @@ void Communicator::run(const Call& call, cudaStream_t stream) {
   const auto lock = use();
   const Task task = planner_->plan(call);
   if (log::enabled(log::kColl | log::kTuning)) logTask(task);
-  if (!executor_->run(task, stream)) health_.throwIfFailed();
+  const bool isPlain = !isTransfer(task.signature.collective) && !meetsBeforeCalls_ && !tracer_;
+  if (!(isPlain ? executor_->run(task, stream) : runWatched(task, stream))) health_.throwIfFailed();
+}
+
+bool Communicator::runWatched(const Task& task, cudaStream_t stream) {
+  if (isTransfer(task.signature.collective)) {
+    watchdog_.transfers().add({&task, 1});
+  } else if (startMeeting(stream)) {
+    finishMeeting(task.signature);
+  }
+  if (!tracer_) return executor_->run(task, stream);
+  const Tracer::Span span(*tracer_, {&task, 1}, {}, stream);
+  return executor_->run(task, stream);
+}
+
+bool Communicator::startMeeting(cudaStream_t stream) {
+  if (!meetsBeforeCalls_ || executor_->isCapturing(stream)) return false;
+  const Seconds arrival = std::chrono::system_clock::now().time_since_epoch();
+  ring_->startGather(bytesOf(arrival));
+  return true;
+}
+
+void Communicator::finishMeeting(const Signature& call) {
+  try {
+    // As for the call itself, BRAID_TIMEOUT is the only limit.
+    const auto arrivals = ring_->finishGatherOf<Seconds>(Patience(Seconds::max(), &health_.failure()));
+    const auto [first, last] = std::ranges::minmax_element(arrivals);
+    if (last - arrivals.begin() != rank_) return;
+    log::write(log::Level::info, text("rank {} came last to {}, {:.3f} ms after rank {}", rank_, call.toString(),
+                                      (*last - *first).count() * 1000, first - arrivals.begin()));
+  } catch (const std::exception&) {
+    health_.conclude(currentError());
+    health_.throwIfFailed();
+  }
 }
 
 Batch Communicator::batchOf(std::span<const Call> calls) const {
   Batch batch{.executor = executor_.get(), .schedule = planner_->schedule(calls)};
+  if (!batch.schedule.transfers.empty()) watchdog_.transfers().add(batch.schedule.transfers);
   if (log::enabled(log::kColl | log::kTuning)) {
     for (const Task& task : batch.schedule.collectives) logTask(task);
     for (const Task& task : batch.schedule.transfers) logTask(task);

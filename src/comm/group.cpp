@@ -30,6 +30,17 @@ std::vector<std::unique_lock<std::mutex>> useAll(const std::vector<Queue>& queue
   return locks;
 }
 
+/// All of this thread's ranks must have come before any of them waits.
+void meet(const std::vector<Queue>& queues, const std::vector<Batch>& batches) {
+  std::vector<size_t> started;
+  for (size_t i = 0; i < queues.size(); ++i) {
+    const bool hasCollectives = !batches[i].schedule.collectives.empty();
+    if (hasCollectives && queues[i].communicator->startMeeting(batches[i].streams.front())) started.push_back(i);
+  }
+  for (const size_t i : started)
+    queues[i].communicator->finishMeeting(batches[i].schedule.collectives.front().signature);
+}
+
 void runQueues(std::vector<Queue>& queues) {
   const auto locks = useAll(queues);
   // GPUs come first, since their work is only enqueued while a CPU's blocks.
@@ -38,6 +49,14 @@ void runQueues(std::vector<Queue>& queues) {
   for (Queue& queue : queues) {
     batches.push_back(queue.communicator->batchOf(queue.calls));
     batches.back().streams = std::move(queue.streams);
+  }
+  meet(queues, batches);
+  std::list<Tracer::Span> spans;
+  for (size_t i = 0; i < queues.size(); ++i) {
+    const Schedule& schedule = batches[i].schedule;
+    const Tracer* tracer = queues[i].communicator->tracer();
+    if (tracer != nullptr)
+      spans.emplace_front(*tracer, schedule.collectives, schedule.transfers, batches[i].streams.front());
   }
   for (size_t first = 0, last = 0; first < queues.size(); first = last) {
     const int device = queues[first].communicator->deviceOrdinal();
@@ -53,7 +72,7 @@ double predict(const std::vector<Queue>& queues) {
   double longest = 0;
   for (const Queue& queue : queues) {
     const auto lock = queue.communicator->use();
-    longest = std::max(longest, queue.communicator->microseconds(queue.communicator->batchOf(queue.calls).schedule));
+    longest = std::max(longest, queue.communicator->microseconds(queue.calls));
   }
   return longest;
 }
@@ -108,6 +127,21 @@ double endAndPredict() {
   return microseconds;
 }
 
+Taken endAndTake() {
+  if (current != nullptr && current->depth > 1) {
+    --current->depth;
+    fail(ncclInvalidUsage, "only the outermost group can end asynchronously");
+  }
+  Taken taken;
+  finish(*leave(), [&](std::vector<Queue>& queues) {
+    if (queues.size() > 1) fail(ncclInvalidUsage, "an asynchronous group takes the calls of one communicator");
+    if (!queues.empty()) taken = {queues.front().communicator, std::move(queues.front().calls)};
+  });
+  return taken;
+}
+
+bool isOpen() { return current != nullptr; }
+
 void poison(const Error& error) {
   if (current != nullptr && !current->error) current->error = error;
 }
@@ -126,7 +160,7 @@ void submit(Communicator& communicator, const Call& call, cudaStream_t stream) {
 
 bool submit(Setup setup) {
   if (current == nullptr) return runSetups({setup});
-  return !current->setups.emplace_back(std::move(setup)).owner->config().blocking;
+  return !current->setups.emplace_back(std::move(setup)).blocks();
 }
 
 void close(Communicator& communicator) {

@@ -11,6 +11,15 @@ void start();
 bool end();
 /// Ends the group without running its calls. Returns their predicted time in microseconds, or 0 for an inner group.
 double endAndPredict();
+
+struct Taken {
+  std::shared_ptr<Communicator> communicator;  ///< Null if the group had no calls.
+  std::vector<Call> calls;
+};
+/// Ends the outermost group, and hands its calls over in place of running them.
+Taken endAndTake();
+[[nodiscard]] bool isOpen();
+
 /// Notes a failed call, if a group is open.
 void poison(const Error& error);
 

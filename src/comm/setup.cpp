@@ -31,8 +31,17 @@ std::shared_ptr<Communicator> makeChild(Communicator& parent, const Wish& wish, 
   const UniqueId& id = ids[siblings.front()];
   const auto ranks = static_cast<int>(siblings.size());
   const auto rank = static_cast<int>(std::ranges::find(siblings, parent.rank()) - siblings.begin());
-  return createOrCallOff(id, rank, ranks,
-                         [&] { return Communicator::create(id, rank, ranks, parent.placement(), config); });
+  auto child =
+      createOrCallOff(id, rank, ranks, [&] { return Communicator::create(rank, ranks, parent.placement(), config); });
+  RankMask members;
+  for (const int sibling : siblings) members.set(sibling);
+  try {
+    initChild(parent, *child, members, [&] { return id; });
+  } catch (const std::exception&) {
+    child->close();
+    throw;
+  }
+  return child;
 }
 
 void closeAndClear(ncclComm_t* handle) {
@@ -76,11 +85,11 @@ std::shared_ptr<Communicator> createOrCallOff(const UniqueId& id, int rank, int 
   }
 }
 
-Setup initSetup(const std::shared_ptr<Communicator>& communicator, ncclComm_t* handle) {
+Setup initSetup(const std::shared_ptr<Communicator>& communicator, const UniqueId& id, ncclComm_t* handle) {
   *handle = communicator->handle();
-  return {communicator, [communicator] { communicator->init(); },
-          [communicator, handle](const Error& cause, bool hasRun) {
-            if (!hasRun) communicator->withdraw(cause);
+  return {communicator, [communicator, id] { communicator->init(id); },
+          [communicator, id, handle](const Error& cause, bool hasRun) {
+            if (!hasRun) callOffMeeting(id, communicator->rank(), communicator->ranks(), cause);
             *handle = nullptr;
             communicator->close();
           }};
@@ -92,9 +101,8 @@ Setup splitSetup(Communicator& parent, int color, int key, const Config& config,
     const std::shared_ptr<Communicator> child = makeChild(parent, wish, config);
     if (!child) return;
     try {
-      child->init();
       // Once the parent has been aborted, the caller's variable may be gone.
-      const auto lock = parent.hold();
+      const auto lock = parent.holdEvenIfFailed();
       storeRelease(*handle, child->handle());
     } catch (const std::exception&) {
       child->close();
@@ -108,10 +116,33 @@ Setup finalizeSetup(Communicator& communicator) {
   return {communicator.shared_from_this(), [&communicator] { communicator.finalize(); }, [](const Error&, bool) {}};
 }
 
+Setup quiesceSetup(Communicator& communicator) {
+  return {communicator.shared_from_this(), [&communicator] { communicator.quiesce(); }, [](const Error&, bool) {}};
+}
+
+void initChild(Communicator& parent, Communicator& child, const RankMask& members,
+               const std::function<UniqueId()>& agree) {
+  Health::Dependence dependence(parent.health(), child.health(), members);
+  bool hasMet = false;
+  try {
+    child.init(agree(), [&] {
+      hasMet = true;
+      dependence.forgetRanks();
+    });
+  } catch (const std::exception&) {
+    // The meeting knows only that a rank has not stayed.
+    const Error met = currentError();
+    const Error error =
+        hasMet || met.code() != ncclRemoteError ? met : parent.health().lossAmong(members, Absence::died).value_or(met);
+    child.health().stop(error);
+    throw Error(error);
+  }
+}
+
 bool runSetups(const std::vector<Setup>& setups) {
   std::vector<const Setup*> blocking;
   for (const Setup& setup : setups) {
-    if (setup.owner->config().blocking) {
+    if (setup.blocks()) {
       blocking.push_back(&setup);
     } else {
       setup.owner->runInBackground(setup.run);

@@ -1,5 +1,5 @@
-// Work that may wait for other ranks: an init, a split or a finalize. It runs in the background for a non-blocking
-// communicator, and side by side with the rest of its group otherwise.
+// Work that may wait for other ranks, such as an init, a split or a finalize. It runs in the background for a
+// non-blocking communicator, and side by side with the rest of its group otherwise.
 #pragma once
 
 #include <functional>
@@ -14,6 +14,9 @@ struct Setup {
   std::function<void()> run;
   /// Called if a blocking setup's group fails, or any setup's group is refused before `run`.
   std::function<void(const Error& cause, bool hasRun)> undo;
+  bool alwaysBlocks = false;
+
+  [[nodiscard]] bool blocks() const { return alwaysBlocks || owner->config().blocking; }
 };
 
 /// Returns what `create` does. If that throws, the other ranks fail too, with its cause.
@@ -21,10 +24,16 @@ std::shared_ptr<Communicator> createOrCallOff(const UniqueId& id, int rank, int 
                                               const std::function<std::shared_ptr<Communicator>()>& create);
 
 /// Stores the handle now, and clears it if a blocking init fails.
-Setup initSetup(const std::shared_ptr<Communicator>& communicator, ncclComm_t* handle);
+Setup initSetup(const std::shared_ptr<Communicator>& communicator, const UniqueId& id, ncclComm_t* handle);
 /// Stores the handle when the child is ready, or null for NCCL_SPLIT_NOCOLOR.
 Setup splitSetup(Communicator& parent, int color, int key, const Config& config, ncclComm_t* handle);
 Setup finalizeSetup(Communicator& communicator);
+/// For a communicator that has been revoked.
+Setup quiesceSetup(Communicator& communicator);
+
+/// Inits a child with the id that `agree` gives. It fails as soon as one of the parent's `members` is gone.
+void initChild(Communicator& parent, Communicator& child, const RankMask& members,
+               const std::function<UniqueId()>& agree);
 
 /// Returns whether some of the work goes on in the background.
 bool runSetups(const std::vector<Setup>& setups);

@@ -8,7 +8,11 @@ namespace braid {
 
 struct DiagnosticSettings {
   log::Options log;
-  double initTimeout = 0;
+  double initTimeout = 0;  ///< In seconds, here and below.
+  double peerTimeout = 0;
+  double stallWarning = 0;  ///< 0 is never, here and below.
+  double callTimeout = 0;
+  std::string traceFile;
 };
 
 std::span<const SettingRow> diagnosticRows();

@@ -1,0 +1,45 @@
+// Marks calls for Nsight, through NVTX, and on the timeline that BRAID_TRACE names.
+#pragma once
+
+#include "executor/executor.hpp"
+
+namespace braid {
+
+class Timeline;
+
+class Tracer {
+ public:
+  /// Marks one call, or one communicator's part of a group, from before it is handed to the executor until after.
+  class Span {
+   public:
+    Span(const Tracer& tracer, std::span<const Task> collectives, std::span<const Task> transfers, cudaStream_t stream);
+    Span(const Span&) = delete;
+    Span& operator=(const Span&) = delete;
+    ~Span();
+
+   private:
+    struct Event;
+
+    const Tracer& tracer_;
+    cudaStream_t stream_;
+    std::shared_ptr<Event> event_;
+  };
+
+  /// Null unless a profiler is attached or `file` is given. Throws if the file cannot take a timeline.
+  static std::unique_ptr<Tracer> makeIfWanted(const std::string& file, Executor& executor, uint64_t job, int rank);
+
+  Tracer(Timeline* timeline, Executor& executor, uint64_t job, int rank);
+  Tracer(const Tracer&) = delete;
+  Tracer& operator=(const Tracer&) = delete;
+  ~Tracer();
+
+  /// Writes what has been marked so far, unless another process is writing. Any thread may call it.
+  void flush() const;
+
+ private:
+  Timeline* timeline_;
+  Executor& executor_;
+  std::string track_;
+};
+
+}  // namespace braid

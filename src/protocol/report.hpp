@@ -1,0 +1,148 @@
+// What a rank says of itself when the job is surveyed: for a mismatch, for a stall, or for `braid status`.
+#pragma once
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "protocol/status.hpp"
+
+namespace braid {
+
+struct Wait {
+  enum class Kind : uint32_t {  // NOLINT(performance-enum-size): it leaves no padding to send.
+    data,
+    credit,
+    stream,  ///< A GPU's stream waits with no kernel running, for no peer in particular.
+    meeting  ///< In a split or grow, or before a call under NCCL_DEBUG=SYNC.
+  };
+
+  uint64_t call = 0;  ///< 0 unless it is a collective's.
+  uint64_t milliseconds = 0;
+  int32_t peer = -1;
+  Kind kind = Kind::data;
+
+  [[nodiscard]] double seconds() const { return static_cast<double>(milliseconds) / 1000; }
+
+  /// Completes "waits ...".
+  [[nodiscard]] std::string toString() const {
+    if (kind == Kind::meeting) return "for the others to meet it";
+    if (kind == Kind::stream) return text("in call {}", call);
+    if (call == 0) return text("to {} rank {}", kind == Kind::data ? "receive from" : "send to", peer);
+    return text("in call {} for {} from rank {}", call, kind == Kind::data ? "data" : "credits", peer);
+  }
+};
+
+struct LinkTraffic {
+  uint64_t peer = 0;
+  uint64_t bytes = 0;
+  uint64_t creditWaitNanoseconds = 0;
+};
+
+struct RankReport {
+  enum class State : uint32_t {  // NOLINT(performance-enum-size): it leaves no padding to send.
+    unheard,                     ///< It did not answer in time.
+    running,
+    failed,
+    revoked,
+    gone
+  };
+
+  struct Head {
+    uint64_t lastCall = 0;
+    uint64_t meetings = 0;  ///< How many it has come to.
+    int32_t rank = 0;
+    int32_t process = 0;
+    int32_t device = -1;  ///< The CUDA device, or -1.
+    State state = State::unheard;
+  };
+
+  Head head;
+  std::string host;
+  std::string cause;                  ///< Why it has failed or is gone.
+  std::vector<LoggedCall> calls;      ///< Oldest first.
+  std::vector<LoggedCall> transfers;  ///< Numbered by peer and direction, as they were enqueued.
+  std::vector<Wait> waits;            ///< Longest first.
+  std::vector<LinkTraffic> traffic;
+
+  [[nodiscard]] bool hasAnswered() const { return head.state != State::unheard && head.state != State::gone; }
+  [[nodiscard]] std::string name() const {
+    return text("rank {} (host {}, process {})", head.rank, host, head.process);
+  }
+
+  /// Null if the report does not have it.
+  [[nodiscard]] const Signature* call(uint64_t number) const {
+    const auto found = std::ranges::find(calls, number, &LoggedCall::number);
+    return found != calls.end() ? &found->signature : nullptr;
+  }
+
+  /// What the rank is doing, as in "waits to receive from rank 1".
+  [[nodiscard]] std::string activity() const {
+    if (head.state == State::unheard) return "does not answer, and may be stopped";
+    if (head.state == State::gone) return cause;
+    if (head.state == State::failed) return "has failed: " + cause;
+    if (head.state == State::revoked) return "has revoked the communicator";
+    if (!waits.empty()) return text("has waited {:.1f} s {}", waits.front().seconds(), waits.front().toString());
+    return head.lastCall == 0 ? "has run no collective yet" : text("has got as far as call {}", head.lastCall);
+  }
+
+  void appendTo(std::vector<std::byte>& bytes) const {
+    const auto append = [&](std::span<const std::byte> part) { bytes.insert(bytes.end(), part.begin(), part.end()); };
+    append(std::as_bytes(std::span(&head, 1)));
+    forEachList(*this, [&](const auto& list) {
+      const auto length = static_cast<uint32_t>(list.size());
+      append(std::as_bytes(std::span(&length, 1)));
+      append(std::as_bytes(std::span(list)));
+    });
+  }
+
+  /// Takes a report off the front of `rest`. Throws if there is none that a job of this size can make.
+  static RankReport decode(std::span<const std::byte>& rest, int ranks) {
+    const auto take = [&](std::span<std::byte> to) {
+      require(to.size() <= rest.size());
+      std::copy_n(rest.begin(), to.size(), to.begin());
+      rest = rest.subspan(to.size());
+    };
+    RankReport report;
+    take(std::as_writable_bytes(std::span(&report.head, 1)));
+    forEachList(report, [&](auto& list) {
+      uint32_t length = 0;
+      take(std::as_writable_bytes(std::span(&length, 1)));
+      require(length <= rest.size() / sizeof list[0]);
+      list.resize(length);
+      take(std::as_writable_bytes(std::span(list)));
+    });
+    require(report.head.rank >= 0 && report.head.rank < ranks && report.head.state <= State::gone);
+    for (const auto* list : {&report.calls, &report.transfers}) {
+      for (const LoggedCall& logged : *list) require(isSound(logged.signature));
+    }
+    for (const Wait& wait : report.waits) {
+      require(wait.kind <= Wait::Kind::meeting && wait.peer < ranks);
+      require(wait.peer >= (wait.kind <= Wait::Kind::credit ? 0 : -1));
+    }
+    for (const LinkTraffic& link : report.traffic) require(link.peer < static_cast<uint64_t>(ranks));
+    return report;
+  }
+
+  /// Whether it can be printed.
+  static bool isSound(const Signature& signature) {
+    return signature.collective <= Collective::receive && signature.type < kTypes.size() &&
+           signature.op <= Operator::scaledSum;
+  }
+
+ private:
+  template <class Report, class Visitor>
+  static void forEachList(Report& report, Visitor visit) {
+    visit(report.host);
+    visit(report.cause);
+    visit(report.calls);
+    visit(report.transfers);
+    visit(report.waits);
+    visit(report.traffic);
+  }
+
+  static void require(bool holds) {
+    if (!holds) fail(ncclInternalError, "a rank's report is malformed");
+  }
+};
+
+}  // namespace braid
