@@ -12,6 +12,19 @@ namespace {
 /// Whatever is left of an abort by then goes on in the background.
 constexpr std::chrono::milliseconds kTimeToAbort{700};
 
+/// Another thread may be about to make a call when a communicator is aborted, and cannot know. So the last few stay,
+/// emptied, for such a call to be refused by.
+void keepForLateCalls(std::shared_ptr<Communicator> aborted) {
+  struct Kept {
+    std::mutex mutex;
+    std::array<std::shared_ptr<Communicator>, 16> latest;
+    size_t count = 0;
+  };
+  static auto& kept = *new Kept;  // Never destroyed: clients abort from their static destructors.
+  const std::scoped_lock lock(kept.mutex);
+  kept.latest[kept.count++ % kept.latest.size()].swap(aborted);
+}
+
 }  // namespace
 
 std::shared_ptr<Communicator> Communicator::create(int rank, int ranks, const Placement& placement,
@@ -202,13 +215,13 @@ void Communicator::close() {
     tearDown();
     return;
   }
+  keepForLateCalls(lastOwner);
   // The communicator may be held by a group that still waits on another one.
   const auto ended = std::make_shared<std::promise<void>>();
   const std::future<void> end = ended->get_future();
   try {
-    startThread("braid-abort", [self = lastOwner, ended]() mutable {
+    startThread("braid-abort", [self = lastOwner, ended] {
       self->tearDown();
-      self.reset();
       ended->set_value();
     }).detach();
   } catch (const std::exception&) {

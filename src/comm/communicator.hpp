@@ -103,8 +103,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] const Settings& settings() const { return settings_; }
   [[nodiscard]] Placement placement() const;
-  /// Null until init has ended. It takes no lock.
-  [[nodiscard]] std::shared_ptr<Registry> registry() const { return isReady() ? registry_ : nullptr; }
+  /// Null before the end of init. It takes no lock.
+  [[nodiscard]] std::shared_ptr<Registry> registry() const { return isReady() ? registry_.lock() : nullptr; }
   [[nodiscard]] const std::shared_ptr<Backlog>& backlog() const { return backlog_; }
   /// Once, under use().
   void setBacklog(std::shared_ptr<Backlog> backlog) { backlog_ = std::move(backlog); }
@@ -143,7 +143,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   bool finalizeClaimed_ = false;
   ScaledSums scaledSums_;
   std::optional<UniqueId> idForGrowth_;
-  std::shared_ptr<Registry> registry_;
+  std::weak_ptr<Registry> registry_;
   std::shared_ptr<Backlog> backlog_;
 
   std::atomic<int> backgroundJobs_{0};
