@@ -1,7 +1,128 @@
+// The first rank of each host discovers and searches for all of its ranks, so that they cannot disagree.
 #include "comm/routing.hpp"
 
-namespace braid {
+#include <algorithm>
+#include <numeric>
 
-Routing chooseRouting(const RoutingRequest& /*request*/) { return {}; }
+#include "topology/host_routes.hpp"
+
+namespace braid {
+namespace {
+
+using topology::HostRoutes;
+
+bool needsTopology(std::span<const RankFacts> ranks) {
+  return std::ranges::any_of(ranks, [&](const RankFacts& rank) {
+    return rank.namesTopologyFile || (rank.device.isGpu && rank.device.gpu.own != ranks.front().device.gpu.own);
+  });
+}
+
+std::vector<std::vector<int32_t>> ranksByHost(std::span<const int> hostOfRank) {
+  std::vector<std::vector<int32_t>> hosts(std::ranges::max(hostOfRank) + 1);
+  for (int rank = 0; rank < std::ssize(hostOfRank); ++rank) hosts[hostOfRank[rank]].push_back(rank);
+  return hosts;
+}
+
+std::vector<topology::GpuFacts> gatherGpus(const RoutingRequest& request) {
+  const DeviceFacts& device = request.ranks[request.rank].device;
+  if (!device.isGpu) return std::vector<topology::GpuFacts>(request.ranks.size());
+  topology::GpuFacts own = topology::readGpu(request.settings.topology.nvmlLibrary, device.busId);
+  own.sm = device.sm;
+  own.gpuDirect = device.gpuDirect ? 1 : 0;
+  return request.ring.allGather(own, request.patience);
+}
+
+std::vector<HostRoutes> gatherRoutes(const RoutingRequest& request, const std::vector<std::vector<int32_t>>& hosts) {
+  const std::vector<topology::GpuFacts> gpus = gatherGpus(request);
+  std::vector<std::byte> own;
+  if (const auto& neighbours = hosts[request.hostOfRank[request.rank]]; request.rank == neighbours.front()) {
+    std::vector<topology::RankOnGpu> ranks;
+    ranks.reserve(neighbours.size());
+    for (const int rank : neighbours) ranks.push_back({rank, gpus[rank]});
+    own = topology::routeHost({.settings = request.settings,
+                               .ranks = ranks,
+                               .onGpus = request.ranks.front().device.isGpu,
+                               .hosts = static_cast<int>(hosts.size()),
+                               .host = request.hostOfRank[request.rank],
+                               .writesDumps = request.rank == 0})
+              .encode();
+  }
+  const auto blobs = request.ring.allGatherBlobs(own, request.patience);
+  std::vector<HostRoutes> routes;
+  routes.reserve(hosts.size());
+  for (const auto& ranks : hosts) routes.push_back(HostRoutes::decode(blobs[ranks.front()], ranks.size()));
+  return routes;
+}
+
+/// Ranks that share a device follow each other.
+std::vector<std::vector<int32_t>> ordersOfRanks(const std::vector<std::vector<int32_t>>& ordersOfDevices,
+                                                const HostRoutes& routes, const std::vector<int32_t>& ranks) {
+  if (!routes.isPlanned) return {ranks};
+  std::vector<std::vector<int32_t>> orders;
+  for (const auto& devices : ordersOfDevices) {
+    auto& order = orders.emplace_back();
+    for (const int device : devices) {
+      for (size_t place = 0; place < ranks.size(); ++place) {
+        if (routes.deviceOfRank[place] == device) order.push_back(ranks[place]);
+      }
+    }
+  }
+  return orders;
+}
+
+void takeWorse(topology::Wires& worst, const topology::Wires& wires) {
+  using topology::Wires;
+  worst.allowsDirect &= wires.allowsDirect;
+  worst.allNvlink &= wires.allNvlink;
+  for (const auto field :
+       {&Wires::ringBandwidth, &Wires::treeBandwidth, &Wires::directBandwidth, &Wires::networkBandwidth}) {
+    if (wires.*field > 0 && (worst.*field == 0 || wires.*field < worst.*field)) worst.*field = wires.*field;
+  }
+}
+
+void addOwnPart(const RoutingRequest& request, const HostRoutes& routes, const std::vector<int32_t>& neighbours,
+                Routing& routing) {
+  if (routes.devices.empty()) return;
+  const HostRoutes::Device& own =
+      routes.devices[routes.deviceOfRank[std::ranges::find(neighbours, request.rank) - neighbours.begin()]];
+  routing.cores = own.cores;
+  if (!request.settings.topology.ignoreAffinity) routing.cores &= request.ranks[request.rank].cores;
+  if (!routes.isPlanned) return;
+  for (size_t place = 0; place < neighbours.size(); ++place)
+    routing.media[neighbours[place]] = own.media[routes.deviceOfRank[place]];
+  for (const int port : own.ports) routing.nics.push_back(routes.portNames[port]);
+  routing.gpuDirect = own.gpuDirect;
+}
+
+}  // namespace
+
+Routing chooseRouting(const RoutingRequest& request) {
+  if (!needsTopology(request.ranks)) return {};
+  const auto hosts = ranksByHost(request.hostOfRank);
+  const std::vector<HostRoutes> routes = gatherRoutes(request, hosts);
+  const int ownHost = request.hostOfRank[request.rank];
+
+  Routing routing;
+  if (std::ranges::any_of(routes, &HostRoutes::isPlanned)) {
+    for (size_t host = 0; host < hosts.size(); ++host) {
+      const HostRoutes& found = routes[host];
+      routing.hosts.push_back(
+          {ordersOfRanks(found.rings, found, hosts[host]), ordersOfRanks(found.chains, found, hosts[host])});
+      if (!found.isPlanned) continue;
+      takeWorse(routing.wires, found.wires);
+      const int multiple = std::lcm(routing.channelMultiple, std::min(found.channelMultiple, kMaxChannels));
+      if (multiple <= kMaxChannels) routing.channelMultiple = multiple;
+      for (const HostRoutes::Device& device : found.devices) {
+        routing.networkInsideHosts |= std::ranges::count(device.media, topology::Medium::network) > 0;
+      }
+    }
+    for (const int host : request.hostOfRank) {
+      routing.media.push_back(host == ownHost ? topology::Medium::peerMemory : topology::Medium::network);
+    }
+  }
+  addOwnPart(request, routes[ownHost], hosts[ownHost], routing);
+  topology::pinThread(request.ring.threadHandle(), routing.cores);
+  return routing;
+}
 
 }  // namespace braid

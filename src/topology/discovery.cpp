@@ -37,9 +37,14 @@ int usefulness(const PortFacts& interface) {
 }
 
 std::vector<PortFacts> choosePorts(const Sysfs& sysfs, const Settings& settings) {
-  static_cast<void>(settings);
+  const NetworkSettings& network = settings.network;
   std::vector<PortFacts> ports = sysfs.rdmaPorts();
+  std::erase_if(ports, [&](const PortFacts& port) {
+    return network.rdmaDisabled || network.choice == NetworkChoice::tcp ||
+           !network.rdmaDevices.allows(port.name, port.number);
+  });
   std::vector<PortFacts> interfaces = sysfs.interfaces();
+  std::erase_if(interfaces, [&](const PortFacts& interface) { return !network.interfaces.allows(interface.name); });
   int best = ports.empty() ? 2 : 0;
   for (const PortFacts& interface : interfaces) best = std::min(best, usefulness(interface));
   // An RDMA port has an interface too, on the same wire.

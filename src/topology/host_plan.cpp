@@ -28,6 +28,17 @@ void HostPlan::search() {
   if (trees.list.empty()) trees = searchChannels(demand(Pattern::tree));
 }
 
+void HostPlan::mirrorRings() {
+  Channels mirrored = rings;
+  for (Channel& ring : mirrored.list) {
+    if (ring.entry == ring.exit) continue;
+    std::ranges::reverse(ring.gpus);
+    std::swap(ring.entry, ring.exit);
+  }
+  const double speed = findLimit(graph, demand(Pattern::ring, View::taken).loads(mirrored.list)).speed;
+  if (speed >= limit(Pattern::ring, View::taken).speed * (1 - 1e-9)) rings = std::move(mirrored);
+}
+
 Limit HostPlan::limit(Pattern pattern, View view) const {
   return findLimit(graph, demand(pattern, view).loads(channels(pattern).list));
 }

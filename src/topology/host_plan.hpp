@@ -23,6 +23,9 @@ struct HostPlan {
 
   /// Searches for the rings and the trees, unless they are there already.
   void search();
+  /// Where rings leave by another port than they came in by, every other host runs them backwards, so that each hop
+  /// between hosts stays on one rail of the network. Does nothing if that would slow them.
+  void mirrorRings();
 
   [[nodiscard]] const Channels& channels(Pattern pattern) const { return pattern == Pattern::ring ? rings : trees; }
   [[nodiscard]] Demand demand(Pattern pattern, View view = View::nccl) const {

@@ -191,6 +191,7 @@ HostRoutes routeHost(const HostJob& job) {
   HostPlan plan(description.graph(), rulesOf(job.settings), job.hosts);
   if (!settings.graphFile.empty()) adoptGraphs(readXml(settings.graphFile, "graphs"), plan);
   plan.search();
+  if (job.host % 2 == 1) plan.mirrorRings();
   report(job, description, plan);
 
   const bool lacksNvml = std::ranges::any_of(job.ranks, [](const RankOnGpu& rank) { return rank.gpu.dev < 0; });

@@ -34,6 +34,7 @@ struct HostJob {
   std::span<const RankOnGpu> ranks;  ///< This host's, in order.
   bool onGpus;
   int hosts;
+  int host;  ///< Its number among them.
   bool writesDumps;
 };
 

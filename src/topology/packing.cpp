@@ -43,10 +43,10 @@ void Packing::improve(size_t wanted, int64_t work) {
   for (const int64_t end = work_ + work; best.size() < wanted && work_ < end;) {
     const std::vector<Placed> before = placed_;
     // Mostly a few, and now and then any number, to leave a dead end behind.
-    const bool isLeap = random() % 16 == 0;
-    size_t torn = 1 + random() % (isLeap ? placed_.size() + 1 : 3);
+    const bool isLeap = dice_.roll(16) == 0;
+    size_t torn = 1 + dice_.roll(isLeap ? placed_.size() + 1 : 3);
     for (; torn > 0 && !placed_.empty(); --torn) {
-      std::swap(placed_[random() % placed_.size()], placed_.back());
+      std::swap(placed_[dice_.roll(placed_.size())], placed_.back());
       book(placed_.back(), -1);
       placed_.pop_back();
     }
@@ -86,15 +86,8 @@ void Packing::book(const Placed& placed, double channels) {
   }
 }
 
-uint64_t Packing::random() {
-  seed_ ^= seed_ << 13;
-  seed_ ^= seed_ >> 7;
-  seed_ ^= seed_ << 17;
-  return seed_ >> 11;
-}
-
 double Packing::crowding(double room) {
-  const double chance = shuffles_ ? static_cast<double>(random() % 1024 + 1) / 1024 : 1;
+  const double chance = shuffles_ ? static_cast<double>(dice_.roll(1024) + 1) / 1024 : 1;
   return 1 / (1 + room * chance);
 }
 
@@ -159,7 +152,7 @@ std::vector<Packing::Ranked> Packing::rankExits() {
     const double space = room(door.leg);
     if (space < kOne || (door.gpu == current_.entry->gpu && layout_.gpus > 1)) continue;
     // A ring that leaves by the port that it came in by stays on one rail of the network.
-    const bool changesRail = door.port != current_.entry->port && (!shuffles_ || random() % 4 != 0);
+    const bool changesRail = door.port != current_.entry->port && (!shuffles_ || dice_.roll(4) != 0);
     const double nearness = distance(std::max(door.leg.type, PathType::p2c));
     ranked.push_back({2 * nearness + (changesRail ? 1 : 0) + crowding(space), index});
   }

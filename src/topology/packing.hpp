@@ -8,6 +8,7 @@
 #include <bitset>
 
 #include "topology/channels.hpp"
+#include "topology/dice.hpp"
 
 namespace braid::topology {
 
@@ -65,7 +66,6 @@ class Packing {
   [[nodiscard]] double room(const Leg& leg) const;
   void book(const Leg& leg, double channels);
   void book(const Placed& placed, double channels);
-  uint64_t random();
   /// Less is better, and always between 0 and 1.
   double crowding(double room);
 
@@ -82,7 +82,7 @@ class Packing {
   std::vector<double> left_;  ///< By link, in channels.
   std::vector<Placed> placed_;
   bool shuffles_ = false;
-  uint64_t seed_ = 0x9e3779b97f4a7c15;
+  Dice dice_;
   int64_t work_ = 0;
 
   // The channel being sought.

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <utility>
 
+#include "topology/mesh_rings.hpp"
 #include "topology/packing.hpp"
 
 namespace braid::topology {
@@ -20,9 +21,10 @@ constexpr size_t kMostChannels = 32;
 constexpr double kTokenSpeed = 0.1;
 constexpr double kSlack = 1e-9;
 
-/// Each further channel must earn a little, since it needs a block of the GPU.
-double merit(size_t channels, double speed) {
-  return static_cast<double>(channels) * speed * (1 - 0.001 * static_cast<double>(channels));
+/// Each further channel must earn a little, since it needs a block of the GPU. Trees carry smaller calls than rings.
+double merit(const Demand& demand, size_t channels, double speed) {
+  const double price = demand.pattern == Pattern::ring ? 0.0001 : 0.005;
+  return static_cast<double>(channels) * speed * (1 - price * static_cast<double>(channels));
 }
 
 /// Switches make no difference that is worth a NIC's bandwidth; relays and CPUs do.
@@ -226,7 +228,7 @@ std::vector<Candidate> candidatesFor(const Demand& demand, const Layout& layout)
       add(width / parts, kMostChannels);
   }
   std::ranges::stable_sort(candidates, std::greater(),
-                           [](const Candidate& each) { return merit(each.channels, each.speed); });
+                           [&](const Candidate& each) { return merit(demand, each.channels, each.speed); });
   return candidates;
 }
 
@@ -257,14 +259,31 @@ class Search {
 
  private:
   [[nodiscard]] bool beatsBest(size_t channels, double speed) const {
-    return merit(channels, speed) > merit(best_.list.size(), best_.speed) * (1 + kSlack);
+    return merit(demand_, channels, speed) > merit(demand_, best_.list.size(), best_.speed) * (1 + kSlack);
   }
 
   /// Channels found for one speed may fit at a higher one.
-  void consider(const Packing& packing) {
-    std::vector<Channel> channels = packing.channels();
+  void consider(std::vector<Channel> channels) {
     const double speed = findLimit(demand_.graph, demand_.loads(channels)).speed;
     if (beatsBest(channels.size(), speed)) best_ = {std::move(channels), speed};
+  }
+
+  /// Packing seldom finds the last ring of a mesh that has no link to spare.
+  void splitMesh(const Layout& layout, const Candidate& candidate) {
+    std::vector<std::vector<int>> links(layout.gpus, std::vector<int>(layout.gpus));
+    size_t total = 0;
+    for (int index = 0; index < std::ssize(layout.hops); ++index) {
+      const auto& hop = layout.hops[index];
+      if (!hop) continue;
+      if (hop->uses.size() != 1) return;
+      const double room =
+          std::min<double>(layout.capacities[hop->uses[0].link] / candidate.speed + kSlack, kMaxGraphChannels);
+      total += links[index / layout.gpus][index % layout.gpus] = static_cast<int>(room);
+    }
+    if (total != candidate.channels * layout.gpus) return;
+    std::vector<Channel> channels;
+    for (auto& ring : splitIntoRings(links, 2 * work_ / layout.gpus)) channels.push_back({std::move(ring)});
+    consider(std::move(channels));
   }
 
   void explore(const Layout& layout) {
@@ -274,15 +293,18 @@ class Search {
     any.fill(1);
     any.improve(1, work_ / 8);
     if (any.channels().empty()) return;
-    consider(any);
+    consider(any.channels());
 
     const std::vector<Candidate> candidates = candidatesFor(demand_, layout);
     int64_t left = work_ / 2;
+    if (layout.isClosed && !candidates.empty() && beatsBest(candidates[0].channels, candidates[0].speed)) {
+      splitMesh(layout, candidates[0]);
+    }
     for (const Candidate& candidate : candidates) {
       if (left <= 0 || !beatsBest(candidate.channels, candidate.speed)) break;
       Packing packing(layout, candidate.speed);
       packing.fill(candidate.channels);
-      consider(packing);
+      consider(packing.channels());
       left -= packing.workDone();
     }
     // The most promising candidate gets half of the rest, and several others a little each.
@@ -292,7 +314,7 @@ class Search {
       if (left <= 0 || !beatsBest(candidate.channels, candidate.speed)) break;
       Packing packing(layout, candidate.speed);
       packing.improve(candidate.channels, std::exchange(share, work_ / 32));
-      consider(packing);
+      consider(packing.channels());
       left -= packing.workDone();
     }
     // Later layouts only add farther ports, and get less, so that the whole search stays bounded.
