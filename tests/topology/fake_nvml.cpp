@@ -1,0 +1,98 @@
+// NVML for a made-up machine: eight Hopper GPUs on NVSwitches, at the bus ids of made_up_machine.hpp.
+// FAKE_NVML_MACHINE changes it: "degraded" takes a link from GPU 5 and narrows its slot, "bridged" joins the GPUs in
+// pairs, "virtual" hides the switches, and "grace" adds chip links.
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <string_view>
+
+#include "topology/made_up_machine.hpp"
+#include "topology/nvml_abi.hpp"
+
+namespace {
+
+using namespace braid::topology::nvml;
+using braid::test::gpuBus;
+using braid::test::kMadeUpGpus;
+
+constexpr int kNotSupported = 3;
+constexpr int kNotFound = 6;
+
+std::array<uint32_t, kMadeUpGpus> handles{0, 1, 2, 3, 4, 5, 6, 7};
+
+bool is(std::string_view variant) {
+  const char* chosen = std::getenv("FAKE_NVML_MACHINE");
+  return chosen != nullptr && chosen == variant;
+}
+
+int give(uint32_t* out, uint32_t value) {
+  *out = value;
+  return kSuccess;
+}
+
+int locate(PciInfo* pci, uint32_t domain, uint32_t bus) {
+  *pci = {.domain = domain, .bus = bus, .deviceAndVendor = 0x233010de, .subsystemAndVendor = 0x16c110de};
+  std::snprintf(pci->busId.data(), pci->busId.size(), "%08X:%02X:00.0", domain, bus);
+  return kSuccess;
+}
+
+bool isUp(uint32_t gpu, uint32_t link) { return is("degraded") ? gpu != 5 || link != 7 : !is("bridged") || link < 12; }
+
+}  // namespace
+
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" {
+
+int nvmlInit_v2() { return kSuccess; }
+int nvmlShutdown() { return kSuccess; }
+int nvmlDeviceGetCount_v2(uint32_t* count) { return give(count, kMadeUpGpus); }
+
+int nvmlDeviceGetHandleByIndex_v2(uint32_t index, Device* device) {
+  if (index >= kMadeUpGpus) return kNotFound;
+  *device = &handles[index];
+  return kSuccess;
+}
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char* busId, Device* device) {
+  uint32_t index = 0;
+  while (index < kMadeUpGpus && gpuBus(index) != std::strtoul(std::strchr(busId, ':') + 1, nullptr, 16)) ++index;
+  return nvmlDeviceGetHandleByIndex_v2(index, device);
+}
+
+int nvmlDeviceGetIndex(Device device, uint32_t* index) { return give(index, *static_cast<uint32_t*>(device)); }
+int nvmlDeviceGetPciInfo_v3(Device device, PciInfo* pci) {
+  return locate(pci, 0, gpuBus(*static_cast<uint32_t*>(device)));
+}
+int nvmlDeviceGetCurrPcieLinkGeneration(Device /*device*/, uint32_t* generation) { return give(generation, 5); }
+
+int nvmlDeviceGetCurrPcieLinkWidth(Device device, uint32_t* width) {
+  return give(width, is("degraded") && *static_cast<uint32_t*>(device) == 5 ? 8 : 16);
+}
+
+int nvmlDeviceGetCudaComputeCapability(Device /*device*/, int* major, int* minor) {
+  *major = 9;
+  *minor = 0;
+  return kSuccess;
+}
+
+int nvmlDeviceGetNvLinkCapability(Device /*device*/, uint32_t /*link*/, int capability, uint32_t* has) {
+  return give(has, capability == kPeerAccessCapability ? 1 : 0);
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Device device, uint32_t link, PciInfo* pci) {
+  if (is("virtual")) return locate(pci, 0xffffffff, 0xff);
+  return locate(pci, 0, is("bridged") ? gpuBus(*static_cast<uint32_t*>(device) ^ 1) : 0xf0 + link % 4);
+}
+
+int nvmlDeviceGetFieldValues(Device device, int count, Field* fields) {
+  for (Field* field = fields; field < fields + count; ++field) {
+    field->result = field->id == kNvlinkState || is("grace") ? kSuccess : kNotSupported;
+    if (field->id == kNvlinkState) field->value = isUp(*static_cast<uint32_t*>(device), field->scope) ? 1 : 0;
+    if (field->id == kC2cLinkCount) field->value = 10;
+    if (field->id == kC2cLinkState) field->value = field->scope < 9 ? 1 : 0;
+    if (field->id == kC2cLinkMegabytes) field->value = 44000;
+  }
+  return kSuccess;
+}
+}
+// NOLINTEND(readability-identifier-naming)
