@@ -1,0 +1,313 @@
+// Asynchronous calls, their fusion, tagged messages, and braid.hpp, through which they are all made.
+#include <braid.hpp>
+#include <filesystem>
+#include <fstream>
+#include <random>
+#include <span>
+
+#include "support/job.hpp"
+
+namespace braid::test {
+namespace {
+
+using Numbers = std::vector<int>;
+using testing::Each;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using namespace std::chrono_literals;
+
+/// Far beyond what a link holds.
+constexpr size_t kLarge = size_t{1} << 20;
+const Environment kLongDelay{{"NCCL_AGG_CHANNEL_TIME", "60000000"}};
+
+void runRanks(int ranks, const std::function<void(Rank&, Communicator&)>& body, const Environment& environment = {}) {
+  runJob({.ranks = ranks, .environment = environment}, [&](Rank& rank) {
+    Communicator comm(rank.connect());
+    body(rank, comm);
+  });
+}
+
+std::string errorOf(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "no error";
+}
+
+/// Waits without calling wait(), so the library's own thread must do the work.
+void poll(const Request& request) {
+  while (!request.done()) std::this_thread::sleep_for(200us);
+}
+
+TEST(Cpp, EveryCollectiveTakesItsCountsFromItsBuffers) {
+  runRanks(3, [](Rank& rank, Communicator& comm) {
+    const int me = rank.rank;
+    const Numbers one{me + 1};
+    const Numbers three{10 * me, 10 * me + 1, 10 * me + 2};
+    Numbers single(1);
+    Numbers triple(3);
+    comm.all_reduce(three, triple, ncclMax);
+    EXPECT_THAT(triple, ElementsAre(20, 21, 22));
+    comm.all_gather(one, triple);
+    EXPECT_THAT(triple, ElementsAre(1, 2, 3));
+    comm.all_to_all(three, triple);
+    EXPECT_THAT(triple, ElementsAre(me, 10 + me, 20 + me));
+    comm.reduce_scatter(three, single);
+    EXPECT_EQ(single[0], 30 + 3 * me);
+    comm.scatter(three, single, 2);
+    EXPECT_EQ(single[0], 20 + me);
+    comm.reduce(one, single, 1, ncclProd);
+    EXPECT_EQ(single[0], me == 1 ? 6 : 20 + me);
+    comm.gather(one, std::span(triple).first(me == 0 ? 3 : 0), 0);
+    EXPECT_EQ(triple[2], me == 0 ? 3 : 20 + me);
+
+    struct Odd {
+      char letters[3];
+    } odd[2] = {{"ab"}, {{static_cast<char>('a' + me), 'z', 0}}};
+    comm.broadcast(odd, 2);
+    EXPECT_STREQ(odd[1].letters, "cz");
+    {
+      const Group group;
+      comm.send(one, (me + 1) % 3);
+      comm.recv(single, (me + 2) % 3);
+    }
+    EXPECT_EQ(single[0], (me + 2) % 3 + 1);
+
+    const auto pair = comm.split(me == 1 ? NCCL_SPLIT_NOCOLOR : 0, -me);
+    EXPECT_EQ(pair ? pair->rank() : -1, me == 1 ? -1 : 1 - me / 2);
+  });
+}
+
+TEST(Cpp, ErrorsAreExceptionsAndOneDiscardsItsGroup) {
+  runRanks(2, [](Rank&, Communicator& comm) {
+    Numbers numbers(3, 1);
+    EXPECT_THAT(errorOf([&] { comm.all_to_all(numbers, numbers); }), HasSubstr("3 elements do not divide among 2"));
+    EXPECT_THAT(errorOf([&] { comm.broadcast(numbers, 5); }), HasSubstr("root 5 is out of range"));
+    const auto refusedGroup = [&] {
+      const Group group;
+      comm.all_reduce(numbers);
+      comm.all_gather(numbers, numbers);
+    };
+    EXPECT_EQ(errorOf(refusedGroup), "all_gather: the output has 3 elements, and must have 6");
+    comm.all_reduce(numbers);
+    EXPECT_THAT(numbers, Each(2));
+  });
+}
+
+TEST(Asynchronous, CallsRunInOrderWhileTheCallerDoesOtherThings) {
+  runRanks(3, [](Rank& rank, Communicator& comm) {
+    Numbers numbers(kLarge, rank.rank + 1);
+    Numbers gathered(3);
+    if (rank.rank == 0) rank.barrier();
+    const Request sum = comm.all_reduce_async(numbers);
+    Group group;
+    comm.all_gather(std::span(numbers).last(1), gathered);
+    const Request gather = group.end_async();
+    if (rank.rank != 0) {
+      rank.barrier();  // So these returned before rank 0 had begun.
+      poll(gather);
+    }
+    comm.all_reduce(gathered);
+    EXPECT_TRUE(sum.done());
+    EXPECT_THAT(gathered, Each(18));
+  });
+}
+
+TEST(Asynchronous, TimingNeverChangesAResult) {
+  const auto body = [](Rank& rank, Communicator& comm) {
+    std::mt19937 alike(1);
+    std::mt19937 own(rank.rank);
+    for (int round = 0; round < 30; ++round) {
+      std::vector<Numbers> buffers;
+      std::vector<int> expected;
+      std::vector<Request> requests;
+      for (int call = 0; call < 40; ++call) {
+        // Some calls take the last one's result, and some are too large to fuse.
+        if (call > 0 && alike() % 5 == 0 && expected.back() < 1000) {
+          expected.back() *= 4;
+        } else {
+          buffers.emplace_back(alike() % 16 == 0 ? 3000 : 1 + alike() % 200, call + rank.rank);
+          expected.push_back(4 * call + 6);
+        }
+        requests.push_back(comm.all_reduce_async(buffers.back()));
+        if (own() % 20 == 0) std::this_thread::sleep_for(std::chrono::microseconds(own() % 500));
+        if (own() % 30 == 0) requests[own() % requests.size()].wait();
+      }
+      for (const Request& request : requests) request.wait();
+      for (size_t i = 0; i < buffers.size(); ++i) ASSERT_THAT(buffers[i], Each(expected[i]));
+    }
+  };
+  runRanks(4, body, {{"NCCL_AGG_CHANNEL_SIZE", "8192"}, {"NCCL_AGG_CHANNEL_TIME", "300"}});
+}
+
+/// The sizes of the batches in which 11 queued all-reduces of 400 bytes run.
+Numbers batchesWith(Environment environment) {
+  const auto log = std::filesystem::temp_directory_path() / ("braid-fusion-" + std::to_string(getpid()));
+  environment.insert({{"NCCL_DEBUG", "INFO"}, {"NCCL_DEBUG_SUBSYS", "COLL"}});
+  runJob({.ranks = 2, .environment = environment}, [&](Rank& rank) {
+    rank.setEnvironment({{"NCCL_DEBUG_FILE", rank.rank == 0 ? log.string() : "/dev/null"}});
+    Communicator comm(rank.connect());
+    std::vector<Numbers> buffers(11, Numbers(100, 1));
+    std::vector<Request> requests;
+    requests.reserve(buffers.size());
+    for (Numbers& buffer : buffers) requests.push_back(comm.all_reduce_async(buffer));
+    rank.barrier();
+    requests.back().wait();
+    EXPECT_THAT(buffers, Each(Each(2)));
+  });
+  Numbers batches;
+  std::ifstream lines(log);
+  for (std::string word; lines >> word;) {
+    if (word == "fuses") lines >> batches.emplace_back();
+  }
+  std::filesystem::remove(log);
+  return batches;
+}
+
+TEST(Asynchronous, QueuedAllReducesAreFusedUpToTheLimit) {
+  Environment environment = kLongDelay;
+  EXPECT_THAT(batchesWith(environment), ElementsAre(10));
+  environment["NCCL_AGG_CHANNEL_SIZE"] = "1700";
+  const Numbers limited = batchesWith(environment);
+  EXPECT_THAT(limited, testing::AllOf(testing::Not(testing::IsEmpty()), Each(testing::Le(4))));
+  environment["NCCL_FLUSH_ENABLE"] = "1";
+  EXPECT_THAT(batchesWith(environment), ElementsAre());
+}
+
+TEST(Asynchronous, TheDelayEndsOnceAnyRankWaits) {
+  const auto body = [](Rank& rank, Communicator& comm) {
+    Numbers numbers(1, 1);
+    const Request request = comm.all_reduce_async(numbers);
+    std::this_thread::sleep_for(50ms);
+    EXPECT_FALSE(request.done());
+    rank.barrier();
+    if (rank.rank == 0) {
+      EXPECT_TRUE(request.wait_for(30s));
+    }
+    poll(request);
+    EXPECT_EQ(numbers[0], 3);
+  };
+  runRanks(3, body, kLongDelay);
+}
+
+TEST(Asynchronous, TheDelayEndsByItself) {
+  runRanks(2, [](Rank&, Communicator& comm) {
+    Numbers numbers(1, 1);
+    poll(comm.all_reduce_async(numbers));
+    EXPECT_EQ(numbers[0], 2);
+  });
+}
+
+TEST(Asynchronous, AMismatchFailsItsRequestAndTheLaterOnes) {
+  runRanks(2, [](Rank& rank, Communicator& comm) {
+    Numbers uneven(5 + rank.rank);
+    Numbers later(1);
+    const Request first = comm.all_reduce_async(uneven);
+    const Request second = comm.all_reduce_async(later);
+    EXPECT_THAT(errorOf([&] { second.wait(); }), HasSubstr("call 1 differs"));
+    EXPECT_THAT(errorOf([&] { first.wait(); }), HasSubstr("AllReduce(count="));
+  });
+}
+
+TEST(Asynchronous, DestroyFinishesTheQueueAndAbortFailsIt) {
+  runRanks(2, [](Rank& rank, Communicator& comm) {
+    Numbers numbers(1, 1);
+    std::optional<Communicator> other = comm.split(0);
+    ASSERT_TRUE(other);
+    const Request finished = other->all_reduce_async(numbers);
+    other.reset();
+    EXPECT_TRUE(finished.done());
+    EXPECT_EQ(numbers[0], 2);
+    if (rank.rank == 0) {
+      const Request lonely = comm.all_reduce_async(numbers);
+      EXPECT_FALSE(lonely.wait_for(20ms));
+      comm.abort();
+      EXPECT_THAT(errorOf([&] { lonely.wait(); }), HasSubstr("aborted"));
+    }
+    rank.barrier();
+  });
+}
+
+TEST(Asynchronous, MisuseIsRefusedByName) {
+  runRanks(1, [](Rank& rank, Communicator& comm) {
+    Communicator mail(rank.connect());
+    Numbers numbers(1);
+    comm.all_reduce_async(numbers).wait();
+    mail.send_tagged(numbers, 0).wait();
+    EXPECT_THAT(errorOf([&] { comm.send_tagged(numbers, 0).wait(); }), HasSubstr("takes no other calls"));
+    EXPECT_THAT(errorOf([&] { mail.all_reduce(numbers); }), HasSubstr("takes no other calls"));
+    EXPECT_THAT(errorOf([&] { mail.recv_tagged(numbers, 1).wait(); }), HasSubstr("peer 1 is out of range"));
+    EXPECT_ERROR(braidAllReduceAsync(nullptr, numbers.data(), 1, ncclInt, ncclSum, comm.get(), nullptr),
+                 ncclInvalidArgument, "sendbuff is NULL");
+    EXPECT_ERROR(braidGroupEndAsync(nullptr), ncclInvalidUsage, "no group is open");
+    EXPECT_ERROR(braidRequestWait(nullptr, 1), ncclInvalidArgument, "request is NULL");
+    EXPECT_ERROR(braidCommSetTimeout(comm.get(), -1), ncclInvalidArgument, "must be 0 or more");
+    const auto inAGroup = [&] {
+      const Group group;
+      comm.all_reduce_async(numbers).wait();
+    };
+    EXPECT_THAT(errorOf(inAGroup), HasSubstr("cannot be part of a group"));
+  });
+}
+
+TEST(AsynchronousGpu, IsRefused) {
+  requireDevice(Device::gpu);
+  if (IsSkipped()) return;
+  runConnected({.device = Device::gpu, .ranks = 1}, [](Rank&, ncclComm_t comm) {
+    EXPECT_ERROR(braidSendTagged(nullptr, 0, 0, 0, comm, nullptr), ncclInvalidUsage, "needs a CPU communicator");
+  });
+}
+
+TEST(Tagged, LargeMessagesCrossAndOvertake) {
+  runRanks(3, [](Rank& rank, Communicator& comm) {
+    const int next = (rank.rank + 1) % 3;
+    const int previous = (rank.rank + 2) % 3;
+    std::vector<Numbers> sent{Numbers(kLarge, rank.rank), Numbers(2, 10 + rank.rank), Numbers(2, 20 + rank.rank), {}};
+    std::vector<Numbers> got{Numbers(kLarge), Numbers(2), Numbers(2), {}};
+    const std::array tags{7, -1, -1, 0};
+    std::vector<Request> sends;
+    for (int i = 0; i < 4; ++i) sends.push_back(comm.send_tagged(sent[i], next, tags[i]));
+    for (const int i : {3, 1, 2, 0}) poll(comm.recv_tagged(got[i], previous, tags[i]));
+    for (int i = 0; i < 3; ++i) EXPECT_EQ(got[i], Numbers(sent[i].size(), 10 * i + previous));
+    for (const Request& send : sends) send.wait();
+  });
+}
+
+TEST(Tagged, AReceiveFromAnyPeerNeedsOnlyOneToStay) {
+  runRanks(4, [](Rank& rank, Communicator& comm) {
+    Numbers number{100 + rank.rank};
+    if (rank.rank == 1) comm.abort();
+    rank.barrier();
+    if (rank.rank >= 2) comm.send_tagged(number, 0).wait();
+    if (rank.rank != 0) return;
+    Numbers senders;
+    for (int i = 0; i < 2; ++i) {
+      const Request request = comm.recv_tagged(number);
+      request.wait();
+      EXPECT_EQ(number[0], 100 + senders.emplace_back(request.peer()));
+    }
+    EXPECT_THAT(senders, testing::UnorderedElementsAre(2, 3));
+    EXPECT_THAT(errorOf([&] { comm.recv_tagged(number).wait(); }), HasSubstr("all other ranks have gone"));
+  });
+}
+
+TEST(Tagged, AWrongSizeFailsOnlyItsReceiveAndADepartureAll) {
+  runRanks(2, [](Rank& rank, Communicator& comm) {
+    Numbers numbers(3, rank.rank);
+    if (rank.rank == 1) {
+      for (int i = 0; i < 2; ++i) comm.send_tagged(numbers, 0, 4).wait();
+      return;
+    }
+    EXPECT_THAT(errorOf([&] { comm.recv_tagged(std::span(numbers).first(2), 1, 4).wait(); }),
+                HasSubstr("rank 1 sent 12 bytes with tag 4; rank 0 expected 8"));
+    EXPECT_THAT(numbers, Each(0));
+    comm.recv_tagged(numbers, 1, 4).wait();
+    EXPECT_THAT(numbers, Each(1));
+    EXPECT_THAT(errorOf([&] { comm.recv_tagged(numbers, 1, 4).wait(); }), HasSubstr("rank 1"));
+  });
+}
+
+}  // namespace
+}  // namespace braid::test
