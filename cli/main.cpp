@@ -40,13 +40,7 @@ constexpr const char* kEnvNotes = "It also warns of a misspelt BRAID_* variable,
 CLI::App* addBench(CLI::App& app, braid::bench::LocalOptions& local, braid::bench::Options& options) {
   CLI::App* bench = app.add_subcommand("bench", "Time collectives over a range of sizes, and check every result");
   bench->footer(kBenchNotes);
-  bench->add_option("-n,--ranks", local.ranks, "Start this many ranks on this host")
-      ->check(CLI::Range(1, braid::kMaxRanks))
-      ->capture_default_str();
-  bench->add_option("--device", local.device, "Where the buffers live; the default follows BRAID_DEVICE")
-      ->check(CLI::IsMember({"auto", "cpu", "gpu"}));
-  bench->add_option("--vs", local.rival, "Another libnccl.so.2 to run on the same work")
-      ->check(CLI::ExistingFile);
+  braid::bench::addLocalOptions(*bench, local);
   braid::bench::addOptions(*bench, options);
   return bench;
 }

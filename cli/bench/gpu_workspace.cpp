@@ -33,6 +33,15 @@ class GpuWorkspace : public Workspace {
     return static_cast<std::byte*>(block);
   }
 
+  [[nodiscard]] double bytesInUse(int ranks) const override {
+    size_t free = 0;
+    size_t total = 0;
+    int gpus = 1;
+    check(cudaMemGetInfo(&free, &total), "read the GPU's memory use");
+    check(cudaGetDeviceCount(&gpus), "count the GPUs");
+    return static_cast<double>(total - free) / ceilDiv(ranks, gpus);
+  }
+
   void copy(std::byte* to, const std::byte* from, size_t bytes) override {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copy");
     synchronize();

@@ -1,4 +1,6 @@
+#include <cmath>
 #include <cstring>
+#include <fstream>
 #include <list>
 
 #include "bench/sweep.hpp"
@@ -14,6 +16,15 @@ class HostWorkspace : public Workspace {
 
   std::byte* allocate(size_t bytes) override {
     return blocks_.emplace_back(ceilDiv(bytes, sizeof(Line))).front().bytes.data();
+  }
+  /// The process's proportional share of the pages that it has touched.
+  [[nodiscard]] double bytesInUse(int /*ranks*/) const override {
+    std::ifstream totals("/proc/self/smaps_rollup");
+    double kibibytes = 0;
+    for (std::string word; totals >> word;) {
+      if (word == "Pss:" && totals >> kibibytes) return kibibytes * kKiB;
+    }
+    return NAN;
   }
   void copy(std::byte* to, const std::byte* from, size_t bytes) override { std::memcpy(to, from, bytes); }
   void synchronize() override {}  // A CPU call has ended when it returns.

@@ -2,6 +2,8 @@
 
 #include <sched.h>
 
+#include <CLI/CLI.hpp>
+
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
@@ -9,7 +11,9 @@
 
 #include "base/settings.hpp"
 #include "base/shared_memory.hpp"
+#include "bench/launched_team.hpp"
 #include "bench/nccl_library.hpp"
+#include "bench/startup.hpp"
 #include "bootstrap/limits.hpp"
 #include "processes.hpp"
 
@@ -62,9 +66,16 @@ std::unique_ptr<Workspace> openWorkspace(DeviceChoice choice, [[maybe_unused]] i
   return makeHostWorkspace();
 }
 
-int runRank(const LocalOptions& local, const Options& options, DeviceChoice device, Team& team) {
+int runRank(const LocalOptions& local, const Options& options, DeviceChoice device, Team& team, int localRank) {
   try {
-    const auto workspace = openWorkspace(device, team.rank());
+    pretendHosts(options.hosts, team);
+    const auto workspace = openWorkspace(device, localRank);
+    if (local.startup) {
+      std::vector paths{ownLibraryPath()};
+      if (!local.rival.empty()) paths.push_back(local.rival);
+      measureStartup(paths, team, *workspace);
+      return 0;
+    }
     const auto own = openNcclLibrary(ownLibraryPath(), team, workspace->isGpu());
     const auto rival = local.rival.empty() ? nullptr : openNcclLibrary(local.rival, team, workspace->isGpu());
     std::vector<Library*> libraries{own.get()};
@@ -79,16 +90,31 @@ int runRank(const LocalOptions& local, const Options& options, DeviceChoice devi
 
 }  // namespace
 
+void addLocalOptions(CLI::App& app, LocalOptions& local) {
+  app.add_option("-n,--ranks", local.ranks, "Start this many processes; without it, a launcher's ranks run, or else 4")
+      ->check(CLI::Range(1, kMaxRanks));
+  app.add_option("--device", local.device, "Where the buffers live; the default follows BRAID_DEVICE")
+      ->check(CLI::IsMember({"auto", "cpu", "gpu"}));
+  app.add_option("--vs", local.rival, "Another libnccl.so.2 to run on the same work")->check(CLI::ExistingFile);
+  app.add_flag("--startup", local.startup, "Measure the time and memory that communicators take, not calls");
+}
+
 int runOnLocalRanks(const LocalOptions& local, const Options& options) {
   checkOptions(options);
   if (!local.device.empty()) setenv("BRAID_DEVICE", local.device.c_str(), 1);
   const DeviceChoice device = loadSettings().device;
+  if (local.startup && !(options.json + options.plot).empty())
+    fail(ncclInvalidArgument, "--startup prints only a table");
+  if (const braidLaunch_t launch = local.ranks == 0 ? findLaunch() : braidLaunch_t{}; launch.nranks > 1) {
+    return runRank(local, options, device, *joinLaunch(launch), launch.localRank);
+  }
+  const int ranks = local.ranks > 0 ? local.ranks : 4;
   const Mapping shared(createMemoryFile(sizeof(Board)), sizeof(Board));
   Board& board = *new (shared.data()) Board;
 
-  return cli::runProcesses(local.ranks, [&](int rank) {
-    LocalTeam team(board, rank, local.ranks);
-    return runRank(local, options, device, team);
+  return cli::runProcesses(ranks, [&](int rank) {
+    LocalTeam team(board, rank, ranks);
+    return runRank(local, options, device, team, rank);
   });
 }
 

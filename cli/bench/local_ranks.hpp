@@ -1,4 +1,4 @@
-// Runs the benchmark on processes that it starts itself.
+// Runs the benchmark on processes that it starts itself, or as one rank of a launcher's job.
 #pragma once
 
 #include "bench/options.hpp"
@@ -6,10 +6,13 @@
 namespace braid::bench {
 
 struct LocalOptions {
-  int ranks = 4;
+  int ranks = 0;  ///< 0 if not given.
   std::string device;
   std::string rival;
+  bool startup = false;
 };
+
+void addLocalOptions(CLI::App& app, LocalOptions& local);
 
 /// Returns the exit status.
 int runOnLocalRanks(const LocalOptions& local, const Options& options);

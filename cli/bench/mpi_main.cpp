@@ -65,6 +65,10 @@ class MpiLibrary : public Library {
     for (const Work& work : calls) call(work);
   }
 
+  std::byte* allocateRegistered(size_t /*bytes*/, Registering /*how*/) override {
+    fail(ncclInvalidArgument, "MPI has no counterpart of --register");
+  }
+
  private:
   void call(const Work& work) const {
     const auto count = static_cast<int>(work.count);
@@ -121,6 +125,7 @@ int run(int argc, char** argv) {
 
   MpiTeam team;
   MpiLibrary mpi(team, options);
+  pretendHosts(options.hosts, team);
   const auto workspace = makeHostWorkspace();
   const auto own = openNcclLibrary(ownLibraryPath(), team, false);
   const std::array<Library*, 2> libraries{own.get(), &mpi};

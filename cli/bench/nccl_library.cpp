@@ -1,64 +1,63 @@
 #include "bench/nccl_library.hpp"
 
-#include <braid.h>
-#include <dlfcn.h>
-
-#include <filesystem>
-
 #include "base/element.hpp"
-#include "base/error.hpp"
+#include "bench/entry_points.hpp"
 
 namespace braid::bench {
 namespace {
 
 class NcclLibrary : public Library {
  public:
-  NcclLibrary(const std::string& path, Team& team, bool onGpu)
-      // Never closed: NCCL leaves threads and exit handlers behind.
-      : path_(path), handle_(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)), rank_(team.rank()), ranks_(team.size()) {
-    if (!onGpu && braidInit_ == nullptr) fail(ncclInvalidUsage, "{} is not Braid, so it needs a GPU", path);
+  NcclLibrary(const std::string& path, Team& team, bool onGpu) : api_(path), rank_(team.rank()), ranks_(team.size()) {
+    if (!onGpu && api_.braidInit == nullptr) fail(ncclInvalidUsage, "{} is not Braid, so it needs a GPU", path);
     ncclUniqueId id{};
-    if (rank_ == 0) check(getUniqueId_(&id));
+    if (rank_ == 0) check(api_.getUniqueId(&id));
     team.share(id);
-    check(braidInit_ != nullptr ? braidInit_(&comm_, ranks_, id, rank_, onGpu ? braidDeviceGpu : braidDeviceCpu)
-                                : init_(&comm_, ranks_, id, rank_));
+    check(api_.braidInit != nullptr ? api_.braidInit(&comm_, ranks_, id, rank_, onGpu ? braidDeviceGpu : braidDeviceCpu)
+                                    : api_.init(&comm_, ranks_, id, rank_));
   }
   NcclLibrary(const NcclLibrary&) = delete;
   NcclLibrary& operator=(const NcclLibrary&) = delete;
-  ~NcclLibrary() override { (std::uncaught_exceptions() > 0 ? abort_ : destroy_)(comm_); }
+  ~NcclLibrary() override {
+    (std::uncaught_exceptions() > 0 ? api_.abort : api_.destroy)(comm_);
+    for (void* block : blocks_) api_.memFree(block);
+  }
 
-  [[nodiscard]] std::string name() const override { return braidVersion_ != nullptr ? "Braid" : "NCCL"; }
+  [[nodiscard]] std::string name() const override { return api_.name(); }
 
   [[nodiscard]] std::string version() const override {
-    if (braidVersion_ != nullptr) return braidVersion_();
+    if (api_.braidVersion != nullptr) return api_.braidVersion();
     int code = 0;
-    check(getVersion_(&code));
+    check(api_.getVersion(&code));
     return text("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
   }
 
   void run(std::span<const Work> calls, cudaStream_t stream) override {
     const bool grouped = calls.size() > 1 || calls.front().collective == Collective::send;
-    if (grouped) check(groupStart_());
+    if (grouped) check(api_.groupStart());
     for (const Work& work : calls) check(call(work, stream));
-    if (grouped) check(groupEnd_());
+    if (grouped) check(api_.groupEnd());
+  }
+
+  std::byte* allocateRegistered(size_t bytes, Registering how) override {
+    if (api_.registerWindow == nullptr) fail(ncclInvalidUsage, "{} is too old for --register", api_.path());
+    void* block = nullptr;
+    check(api_.memAlloc(&block, bytes));
+    blocks_.push_back(block);
+    void* handle = nullptr;
+    ncclWindow_t window = nullptr;
+    check(how == Registering::windows ? api_.registerWindow(comm_, block, bytes, &window, NCCL_WIN_COLL_SYMMETRIC)
+                                      : api_.registerBuffer(comm_, block, bytes, &handle));
+    return static_cast<std::byte*>(block);
   }
 
  private:
-  void* find(const char* symbol, bool isRequired) const {
-    if (handle_ == nullptr) fail(ncclInvalidArgument, "cannot open {}", dlerror());
-    void* address = dlsym(handle_, symbol);
-    if (address == nullptr && isRequired) fail(ncclInvalidArgument, "{} has no {}", path_, symbol);
-    return address;
-  }
-
-  void check(ncclResult_t result) const {
-    if (result != ncclSuccess) fail(result, "{}: {}: {}", name(), errorString_(result), lastError_(nullptr));
-  }
+  void check(ncclResult_t result) const { api_.check(result); }
 
   /// Older NCCLs lack some collectives.
   template <class Function>
   Function* present(Function* function, const Work& work) const {
-    if (function == nullptr) fail(ncclInvalidUsage, "{} has no {}", path_, optionName(work.collective));
+    if (function == nullptr) fail(ncclInvalidUsage, "{} has no {}", api_.path(), optionName(work.collective));
     return function;
   }
 
@@ -66,59 +65,32 @@ class NcclLibrary : public Library {
     const auto& [collective, type, count, input, output] = work;
     switch (collective) {
       case Collective::allReduce:
-        return allReduce_(input, output, count, type, ncclSum, comm_, stream);
+        return api_.allReduce(input, output, count, type, ncclSum, comm_, stream);
       case Collective::broadcast:
-        return broadcast_(input, output, count, type, 0, comm_, stream);
+        return api_.broadcast(input, output, count, type, 0, comm_, stream);
       case Collective::reduce:
-        return reduce_(input, output, count, type, ncclSum, 0, comm_, stream);
+        return api_.reduce(input, output, count, type, ncclSum, 0, comm_, stream);
       case Collective::allGather:
-        return allGather_(input, output, count, type, comm_, stream);
+        return api_.allGather(input, output, count, type, comm_, stream);
       case Collective::reduceScatter:
-        return reduceScatter_(input, output, count, type, ncclSum, comm_, stream);
+        return api_.reduceScatter(input, output, count, type, ncclSum, comm_, stream);
       case Collective::allToAll:
-        return present(allToAll_, work)(input, output, count, type, comm_, stream);
+        return present(api_.allToAll, work)(input, output, count, type, comm_, stream);
       case Collective::gather:
-        return present(gather_, work)(input, output, count, type, 0, comm_, stream);
+        return present(api_.gather, work)(input, output, count, type, 0, comm_, stream);
       case Collective::scatter:
-        return present(scatter_, work)(input, output, count, type, 0, comm_, stream);
+        return present(api_.scatter, work)(input, output, count, type, 0, comm_, stream);
       default:
-        check(send_(input, count, type, (rank_ + 1) % ranks_, comm_, stream));
-        return receive_(output, count, type, (rank_ + ranks_ - 1) % ranks_, comm_, stream);
+        check(api_.send(input, count, type, (rank_ + 1) % ranks_, comm_, stream));
+        return api_.receive(output, count, type, (rank_ + ranks_ - 1) % ranks_, comm_, stream);
     }
   }
 
-  std::string path_;
-  void* handle_;
+  const EntryPoints api_;
+  std::vector<void*> blocks_;
   int rank_;
   int ranks_;
   ncclComm_t comm_ = nullptr;
-
-  // NOLINTBEGIN(bugprone-macro-parentheses)
-#define BRAID_BIND(member, symbol, isRequired) \
-  decltype(&symbol) member = reinterpret_cast<decltype(&symbol)>(find(#symbol, isRequired))
-  // NOLINTEND(bugprone-macro-parentheses)
-  BRAID_BIND(getVersion_, ncclGetVersion, true);
-  BRAID_BIND(errorString_, ncclGetErrorString, true);
-  BRAID_BIND(lastError_, ncclGetLastError, true);
-  BRAID_BIND(getUniqueId_, ncclGetUniqueId, true);
-  BRAID_BIND(init_, ncclCommInitRank, true);
-  BRAID_BIND(destroy_, ncclCommDestroy, true);
-  BRAID_BIND(abort_, ncclCommAbort, true);
-  BRAID_BIND(groupStart_, ncclGroupStart, true);
-  BRAID_BIND(groupEnd_, ncclGroupEnd, true);
-  BRAID_BIND(allReduce_, ncclAllReduce, true);
-  BRAID_BIND(broadcast_, ncclBroadcast, true);
-  BRAID_BIND(reduce_, ncclReduce, true);
-  BRAID_BIND(allGather_, ncclAllGather, true);
-  BRAID_BIND(reduceScatter_, ncclReduceScatter, true);
-  BRAID_BIND(send_, ncclSend, true);
-  BRAID_BIND(receive_, ncclRecv, true);
-  BRAID_BIND(allToAll_, ncclAlltoAll, false);
-  BRAID_BIND(gather_, ncclGather, false);
-  BRAID_BIND(scatter_, ncclScatter, false);
-  BRAID_BIND(braidVersion_, braidGetVersionString, false);
-  BRAID_BIND(braidInit_, braidCommInitRank, false);
-#undef BRAID_BIND
 };
 
 }  // namespace
@@ -128,8 +100,7 @@ std::string ownLibraryPath() {
 }
 
 std::unique_ptr<Library> openNcclLibrary(const std::string& path, Team& team, bool onGpu) {
-  // A bare file name would be looked for on the library path.
-  return std::make_unique<NcclLibrary>(std::filesystem::absolute(path), team, onGpu);
+  return std::make_unique<NcclLibrary>(path, team, onGpu);
 }
 
 }  // namespace braid::bench

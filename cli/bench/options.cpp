@@ -46,6 +46,23 @@ void addWorkOptions(CLI::App& app, Options& options) {
   app.add_option("--offset", options.offset, "Shift rank r's buffers by r + 1 times this many elements")
       ->check(CLI::Range(0, 64));
   app.add_flag("--in-place", options.inPlace, "Use one buffer for input and output");
+  app.add_option_function<std::string>(
+         "-R,--register",
+         [&](const std::string& how) {
+           options.registering = how == "windows" ? Registering::windows : Registering::buffers;
+         },
+         "Take the buffers from ncclMemAlloc, and register them")
+      ->check(CLI::IsMember({"buffers", "windows"}));
+  app.add_option("--hosts", options.hosts, "Make the ranks count as this many hosts, which talk over the network")
+      ->check(CLI::PositiveNumber);
+}
+
+void requireNewFile(std::string_view option, const std::string& given) {
+  const std::filesystem::path path = std::filesystem::absolute(given);
+  if (std::filesystem::exists(path)) fail(ncclInvalidArgument, "{}: '{}' exists already", option, given);
+  if (!std::filesystem::is_directory(path.parent_path())) {
+    fail(ncclInvalidArgument, "{}: the folder of '{}' does not exist", option, given);
+  }
 }
 
 }  // namespace
@@ -75,6 +92,7 @@ void addOptions(CLI::App& app, Options& options) {
       ->check(CLI::IsMember({"eager", "graph", "both"}))
       ->default_str("both");
   app.add_option("--json", options.json, "Write the results to this new file, or with - in place of the table");
+  app.add_option("--plot", options.plot, "Draw the results in this new SVG file");
 }
 
 std::optional<int> parseAlone(const std::string& description, int argc, char** argv, Options& options) {
@@ -91,11 +109,10 @@ void checkOptions(const Options& options) {
                              0) {
     fail(ncclInvalidArgument, "sendrecv and alltoall have no in-place form");
   }
-  if (options.json.empty() || options.json == "-") return;
-  const std::filesystem::path path = std::filesystem::absolute(options.json);
-  if (std::filesystem::exists(path)) fail(ncclInvalidArgument, "--json: '{}' exists already", options.json);
-  if (!std::filesystem::is_directory(path.parent_path()))
-    fail(ncclInvalidArgument, "--json: the folder of '{}' does not exist", options.json);
+  if (!options.json.empty() && options.json != "-") requireNewFile("--json", options.json);
+  if (options.plot.empty()) return;
+  requireNewFile("--plot", options.plot);
+  if (options.plot == options.json) fail(ncclInvalidArgument, "--json and --plot name one file");
 }
 
 std::string_view optionName(Collective collective) { return collectiveNames()[indexOf(collective)]; }

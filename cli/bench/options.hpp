@@ -15,6 +15,8 @@ class App;
 
 namespace braid::bench {
 
+enum class Registering : uint8_t { none, buffers, windows };
+
 struct Options {
   std::vector<Collective> collectives{Collective::allReduce};  ///< Send stands for a shift around a ring.
   ncclDataType_t type = ncclFloat32;
@@ -24,10 +26,13 @@ struct Options {
   int group = 1;
   int offset = 0;
   int batches = 7;
+  int hosts = 1;
+  Registering registering = Registering::none;
   bool inPlace = false;
   bool eager = true;
   bool graph = true;
   std::string json;
+  std::string plot;
 };
 
 void addOptions(CLI::App& app, Options& options);

@@ -1,5 +1,7 @@
 #include "bench/report.hpp"
 
+#include <unistd.h>
+
 #include <nlohmann/json.hpp>
 
 #include <cmath>
@@ -7,6 +9,7 @@
 
 #include "base/element.hpp"
 #include "base/error.hpp"
+#include "bench/plot.hpp"
 
 namespace braid::bench {
 namespace {
@@ -20,19 +23,46 @@ double busFactor(Collective collective, int ranks) {
 
 double ratio(const Row& row) { return row.outcomes[1].microseconds / row.outcomes[0].microseconds; }
 
+/// Replaces the last note.
+void noteOnTerminal(const std::string& note) {
+  if (isatty(STDERR_FILENO) != 0) std::fprintf(stderr, "\r\033[K%s", note.c_str());
+}
+
+void writeNewFile(const std::string& path, const std::string& contents) {
+  FILE* file = path == "-" ? stdout : std::fopen(path.c_str(), "wx");
+  if (file == nullptr) failErrno(text("create '{}'", path));
+  const bool written = std::fputs(contents.c_str(), file) >= 0;
+  if ((file == stdout ? std::fflush(file) : std::fclose(file)) != 0 || !written) failErrno(text("write '{}'", path));
+}
+
 }  // namespace
 
+std::string seriesName(Collective collective, bool fromGraph) {
+  return text("{}, {}", optionName(collective), fromGraph ? "replayed from a graph" : "launched one by one");
+}
+
 Report::Report(const Options& options, Setup setup) : options_(options), setup_(std::move(setup)) {
-  std::vector<std::string> names;
-  names.reserve(setup_.libraries.size());
-  for (const auto& library : setup_.libraries) names.push_back(library.name + " " + library.version);
-  print(text("# {}: {} ranks on {}, {}, {}", join(names, " against "), setup_.ranks, setup_.device,
-             kTypes[options.type].name, options.inPlace ? "in place" : "out of place"));
+  print("# " + title());
   print(text("# Times are the slowest rank's, for {}, median of {} batches",
              options.group == 1 ? "one call" : text("a group of {} calls", options.group), options.batches));
 }
 
+std::string Report::title() const {
+  std::vector<std::string> names;
+  names.reserve(setup_.libraries.size());
+  for (const auto& library : setup_.libraries) names.push_back(library.name + " " + library.version);
+  constexpr std::array kRegistering{"", ", registered", ", in windows"};
+  return text("{}: {} ranks on {}{}, {}, {}{}", join(names, " against "), setup_.ranks, setup_.device,
+              options_.hosts > 1 ? text(" as {} hosts", options_.hosts) : "", kTypes[options_.type].name,
+              options_.inPlace ? "in place" : "out of place", kRegistering[indexOf(options_.registering)]);
+}
+
+void Report::showProgress(uint64_t bytes) const {
+  noteOnTerminal(text("{}: {} of {} ...", series_, formatBytes(bytes), formatBytes(options_.maxBytes)));
+}
+
 void Report::print(const std::string& line) const {
+  noteOnTerminal("");
   if (options_.json == "-") return;
   std::puts(line.c_str());
   std::fflush(stdout);
@@ -40,7 +70,8 @@ void Report::print(const std::string& line) const {
 
 void Report::beginSeries(Collective collective, bool fromGraph) {
   seriesStart_ = rows_.size();
-  print(text("#\n# {}, {}", optionName(collective), fromGraph ? "replayed from a graph" : "launched one by one"));
+  series_ = seriesName(collective, fromGraph);
+  print("#\n# " + series_);
   std::string heads = text("#{:>11} {:>11} {:>11} {:>11} {:>11} {:>6}", "size (B)", "count", "time (us)", "algbw GB/s",
                            "busbw GB/s", "wrong");
   if (setup_.libraries.size() > 1)
@@ -102,12 +133,9 @@ std::string Report::json() const {
 }
 
 void Report::finish() const {
-  if (options_.json.empty()) return;
-  const bool toFile = options_.json != "-";
-  FILE* file = toFile ? std::fopen(options_.json.c_str(), "wx") : stdout;
-  if (file == nullptr) failErrno(text("create '{}'", options_.json));
-  const bool written = std::fputs(json().c_str(), file) >= 0;
-  if ((toFile ? std::fclose(file) : std::fflush(file)) != 0 || !written) failErrno("write the JSON");
+  noteOnTerminal("");
+  if (!options_.json.empty()) writeNewFile(options_.json, json());
+  if (!options_.plot.empty()) writeNewFile(options_.plot, plot(title(), setup_, rows_));
 }
 
 }  // namespace braid::bench

@@ -1,6 +1,8 @@
 // The results, as a table while they come and as JSON at the end.
 #pragma once
 
+#include <span>
+
 #include "bench/options.hpp"
 
 namespace braid::bench {
@@ -28,11 +30,16 @@ struct Setup {
   std::vector<Named> libraries;
 };
 
+/// As in "all_reduce, launched one by one".
+std::string seriesName(Collective collective, bool fromGraph);
+
 class Report {
  public:
   Report(const Options& options, Setup setup);
 
   void beginSeries(Collective collective, bool fromGraph);
+  /// On a terminal, says which size is being measured.
+  void showProgress(uint64_t bytes) const;
   void add(Row row);
   void endSeries() const;
   void finish() const;
@@ -44,6 +51,7 @@ class Report {
   };
 
   [[nodiscard]] Bandwidths bandwidths(const Row& row, const Outcome& outcome) const;
+  [[nodiscard]] std::string title() const;
   [[nodiscard]] std::string json() const;
   void print(const std::string& line) const;
 
@@ -51,6 +59,7 @@ class Report {
   Setup setup_;
   std::vector<Row> rows_;
   size_t seriesStart_ = 0;
+  std::string series_;
 };
 
 }  // namespace braid::bench

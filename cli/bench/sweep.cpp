@@ -1,6 +1,7 @@
 #include "bench/sweep.hpp"
 
 #include <algorithm>
+#include <cstdlib>
 #include <optional>
 
 #include "algorithm/buffers.hpp"
@@ -30,8 +31,19 @@ class Sweep {
         pattern_(options.type, team.rank(), team.size(), workspace) {
     const size_t shift = size_ * options.offset * (team.rank() + 1);
     const size_t bytes = roundUp<size_t>(options.maxBytes, kBufferAlignment) * options.group + shift;
-    input_ = workspace.allocate(bytes) + shift;
-    output_ = options.inPlace ? input_ : workspace.allocate(bytes) + shift;
+    for (Library* library : libraries) {
+      const auto allocate = [&] {
+        return shift + (options.registering == Registering::none
+                            ? workspace.allocate(bytes)
+                            : library->allocateRegistered(bytes, options.registering));
+      };
+      if (options.registering == Registering::none && !buffers_.empty()) {
+        buffers_.push_back(buffers_.front());
+      } else {
+        std::byte* input = allocate();
+        buffers_.push_back({input, options.inPlace ? input : allocate()});
+      }
+    }
   }
 
   /// Empty if the size is too small to give every rank an element.
@@ -40,13 +52,13 @@ class Sweep {
     const size_t bytesPerCount = size_ * std::max(blocks.input, blocks.output);
     const size_t count = bytes / bytesPerCount;
     if (count == 0) return std::nullopt;
-    layOut(collective, count, roundUp<size_t>(bytes, kBufferAlignment));
+    for (Buffers& each : buffers_) layOut(each, collective, count, roundUp<size_t>(bytes, kBufferAlignment));
 
     Row row{collective, fromGraph, count * bytesPerCount, count, std::vector<Outcome>(libraries_.size())};
     double slowest = 0;
     for (size_t i = 0; i < libraries_.size(); ++i) {
-      const auto once = repeater(*libraries_[i], fromGraph, 1);
-      row.outcomes[i].wrong = check(once);
+      const auto once = repeater(i, fromGraph, 1);
+      row.outcomes[i].wrong = check(i, once);
       slowest = std::max(slowest, time(once));
     }
     const int most = workspace_.isGpu() ? kMostGpuCalls : kMostCpuCalls;
@@ -56,29 +68,36 @@ class Sweep {
   }
 
  private:
-  void layOut(Collective collective, size_t count, size_t stride) {
+  struct Buffers {
+    std::byte* input;
+    std::byte* output;
+    std::vector<Work> calls;
+  };
+
+  void layOut(Buffers& buffers, Collective collective, size_t count, size_t stride) const {
     const Blocks blocks = blocksOf(collective, team_.size(), true);
     const size_t ownBlock = options_.inPlace ? team_.rank() * count * size_ : 0;
-    calls_.clear();
+    buffers.calls.clear();
     for (int i = 0; i < options_.group; ++i) {
-      calls_.push_back({collective, options_.type, count,
-                        input_ + i * stride + (blocks.output > blocks.input ? ownBlock : 0),
-                        output_ + i * stride + (blocks.input > blocks.output ? ownBlock : 0)});
+      buffers.calls.push_back({collective, options_.type, count,
+                               buffers.input + i * stride + (blocks.output > blocks.input ? ownBlock : 0),
+                               buffers.output + i * stride + (blocks.input > blocks.output ? ownBlock : 0)});
     }
   }
 
-  std::function<void()> repeater(Library& library, bool fromGraph, int calls) {
-    const auto enqueue = [this, &library, calls] {
-      for (int call = 0; call < calls; ++call) library.run(calls_, workspace_.stream());
+  std::function<void()> repeater(size_t library, bool fromGraph, int calls) {
+    const auto enqueue = [this, library, calls] {
+      for (int call = 0; call < calls; ++call) libraries_[library]->run(buffers_[library].calls, workspace_.stream());
     };
     return fromGraph ? workspace_.record(enqueue) : enqueue;
   }
 
-  uint64_t check(const std::function<void()>& run) {
-    for (size_t i = 0; i < calls_.size(); ++i) pattern_.prepare(calls_[i], i);
+  uint64_t check(size_t library, const std::function<void()>& run) {
+    const std::vector<Work>& calls = buffers_[library].calls;
+    for (size_t i = 0; i < calls.size(); ++i) pattern_.prepare(calls[i], i);
     time(run);
     uint64_t wrong = 0;
-    for (size_t i = 0; i < calls_.size(); ++i) wrong += pattern_.check(calls_[i], i);
+    for (size_t i = 0; i < calls.size(); ++i) wrong += pattern_.check(calls[i], i);
     return static_cast<uint64_t>(team_.largest(static_cast<double>(wrong)));
   }
 
@@ -93,9 +112,9 @@ class Sweep {
   void timeBatches(Row& row, int calls) {
     std::vector<std::function<void()>> batches;
     for (size_t i = 0; i < libraries_.size(); ++i) {
-      batches.push_back(repeater(*libraries_[i], row.fromGraph, calls));
+      batches.push_back(repeater(i, row.fromGraph, calls));
       // This warms up, and checks calls that follow each other closely. In place, they would change the input.
-      row.outcomes[i].wrong += options_.inPlace ? (time(batches[i]), 0) : check(batches[i]);
+      row.outcomes[i].wrong += options_.inPlace ? (time(batches[i]), 0) : check(i, batches[i]);
     }
     // The libraries take turns, so that a drift of the machine's speed falls on both.
     std::vector<std::vector<double>> times(libraries_.size());
@@ -114,15 +133,14 @@ class Sweep {
   std::span<Library* const> libraries_;
   size_t size_;
   Pattern pattern_;
-  std::byte* input_ = nullptr;
-  std::byte* output_ = nullptr;
-  std::vector<Work> calls_;
+  std::vector<Buffers> buffers_;  ///< By library.
 };
 
 bool sweepSeries(const Options& options, Sweep& sweep, Collective collective, bool fromGraph, Report* report) {
   bool allRight = true;
   if (report != nullptr) report->beginSeries(collective, fromGraph);
   for (uint64_t bytes = options.minBytes; bytes <= options.maxBytes; bytes *= options.factor) {
+    if (report != nullptr) report->showProgress(bytes);
     auto row = sweep.measure(collective, fromGraph, bytes);
     if (!row) continue;
     allRight &= std::ranges::all_of(row->outcomes, [](const Outcome& outcome) { return outcome.wrong == 0; });
@@ -133,6 +151,11 @@ bool sweepSeries(const Options& options, Sweep& sweep, Collective collective, bo
 }
 
 }  // namespace
+
+void pretendHosts(int hosts, const Team& team) {
+  if (hosts > team.size()) fail(ncclInvalidArgument, "--hosts {} is more than the {} ranks", hosts, team.size());
+  if (hosts > 1) setenv("NCCL_HOSTID", text("bench-{}", team.rank() * hosts / team.size()).c_str(), 1);
+}
 
 bool sweep(const Options& options, Team& team, Workspace& workspace, std::span<Library* const> libraries) {
   if (!options.eager && !workspace.isGpu()) fail(ncclInvalidArgument, "--launch graph needs a GPU");

@@ -37,6 +37,8 @@ class Library {
   [[nodiscard]] virtual std::string version() const = 0;
   /// Several calls form a group.
   virtual void run(std::span<const Work> calls, cudaStream_t stream) = 0;
+  /// The memory lives as long as the library. All ranks must call it.
+  virtual std::byte* allocateRegistered(size_t bytes, Registering how) = 0;
 };
 
 /// Memory and a stream, on the host or on a GPU.
@@ -48,6 +50,8 @@ class Workspace {
   [[nodiscard]] virtual cudaStream_t stream() const = 0;
   /// The memory lives as long as the workspace.
   virtual std::byte* allocate(size_t bytes) = 0;
+  /// A rank's share of the memory in use, if a job of so many is all that uses more or less of it.
+  [[nodiscard]] virtual double bytesInUse(int ranks) const = 0;
   /// Either side may be host memory. Returns when done.
   virtual void copy(std::byte* to, const std::byte* from, size_t bytes) = 0;
   virtual void synchronize() = 0;
@@ -58,6 +62,9 @@ class Workspace {
 std::unique_ptr<Workspace> makeHostWorkspace();
 /// Ranks take the visible GPUs in turn. Null if there are none.
 std::unique_ptr<Workspace> makeGpuWorkspace(int rank);
+
+/// Makes communicators from now on take the ranks for so many hosts, as `--hosts` asks.
+void pretendHosts(int hosts, const Team& team);
 
 /// The first library is Braid. Rank 0 prints. Returns whether every result was right on every rank.
 bool sweep(const Options& options, Team& team, Workspace& workspace, std::span<Library* const> libraries);
