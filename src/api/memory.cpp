@@ -4,7 +4,7 @@
 
 #include "api/guard.hpp"
 #include "api/twins.hpp"
-#include "comm/communicator.hpp"
+#include "comm/group.hpp"
 
 namespace braid::api {
 namespace {
@@ -16,37 +16,65 @@ class Allocations {
     return instance;
   }
 
-  void* add(std::shared_ptr<std::byte> block) {
-    void* address = block.get();
+  void* add(Registry::Block block, size_t bytes) {
+    std::byte* address = block.get();
     const std::scoped_lock lock(mutex_);
-    blocks_.emplace(address, std::move(block));
+    blocks_.emplace(address, Held{std::move(block), bytes});
     return address;
   }
 
   /// The caller frees it, outside the lock.
-  std::shared_ptr<std::byte> take(void* address) {
+  Registry::Block take(void* address) {
     const std::scoped_lock lock(mutex_);
-    auto entry = blocks_.extract(address);
+    auto entry = blocks_.extract(static_cast<std::byte*>(address));
     if (entry.empty()) fail(ncclInvalidArgument, "{} did not come from ncclMemAlloc, or was freed already", address);
-    return std::move(entry.mapped());
+    return std::move(entry.mapped().block);
+  }
+
+  /// Empty unless one block holds the whole buffer.
+  Registry::Block holding(std::span<std::byte> buffer) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = blocks_.lower_bound(buffer.data());
+    if (found == blocks_.end() || buffer.empty()) return nullptr;
+    const auto offset = static_cast<size_t>(buffer.data() - found->first);
+    const auto& [block, bytes] = found->second;
+    return offset < bytes && buffer.size() <= bytes - offset ? block : nullptr;
   }
 
  private:
+  struct Held {
+    Registry::Block block;
+    size_t bytes;
+  };
+
   std::mutex mutex_;
-  std::map<void*, std::shared_ptr<std::byte>> blocks_;
+  std::map<std::byte*, Held, std::greater<>> blocks_;
 };
 
-/// No call depends on registration, so there is nothing to keep, and NCCL's contract allows a null handle.
-template <class Handle>
-void acceptRegistration(ncclComm_t comm, const void* buffer, size_t bytes, Handle* handle) {
-  Communicator::from(comm);
-  required(handle, "the place for the handle") = nullptr;
-  if (buffer == nullptr && bytes > 0) fail(ncclInvalidArgument, "buff is NULL");
+/// NCCL's contract allows a null handle where registering gains nothing.
+void* addTo(Communicator& communicator, void* start, size_t bytes, bool isWindow) {
+  if (start == nullptr && bytes > 0) fail(ncclInvalidArgument, "buff is NULL");
+  const auto registry = communicator.registry();
+  if (!registry) return nullptr;
+  const std::span buffer(static_cast<std::byte*>(start), bytes);
+  const Registry::Block block = Allocations::ofThisProcess().holding(buffer);
+  return isWindow ? registry->addWindow(block, buffer) : registry->add(block, buffer);
 }
 
-void acceptDeregistration(ncclComm_t comm, const void* handle) {
-  Communicator::from(comm);
-  if (handle != nullptr) fail(ncclInvalidArgument, "{} is not a registration of this communicator", handle);
+void removeFrom(ncclComm_t comm, void* handle) {
+  const auto registry = Communicator::from(comm).registry();
+  if (handle == nullptr || (registry && registry->remove(handle))) return;
+  fail(ncclInvalidArgument, "{} is not a registration of this communicator", handle);
+}
+
+/// One thread may register the parts of several ranks in a group, so the wait belongs to the group's end.
+void awaitWindows(Communicator& communicator) {
+  const auto registry = communicator.registry();
+  if (!registry) return;
+  group::submit(Setup{.owner = communicator.shared_from_this(),
+                      .run = [registry, &communicator] { registry->awaitWindows(communicator.patience()); },
+                      .undo = [](const Error&, bool) {},
+                      .alwaysBlocks = true});
 }
 
 }  // namespace
@@ -60,7 +88,8 @@ ncclResult_t ncclMemAlloc(void** ptr, size_t size) {
     braid::api::required(ptr, "ptr") = nullptr;
     if (size > braid::kMaxBufferBytes)
       braid::fail(ncclInvalidArgument, "{} bytes are more than any memory holds", size);
-    if (size > 0) *ptr = Allocations::ofThisProcess().add(braid::openDevice({}, braid::loadSettings())->allocate(size));
+    if (size > 0)
+      *ptr = Allocations::ofThisProcess().add(braid::openDevice({}, braid::loadSettings())->allocate(size), size);
   });
 }
 BRAID_TWIN(ncclMemAlloc);
@@ -73,21 +102,30 @@ ncclResult_t ncclMemFree(void* ptr) {
 BRAID_TWIN(ncclMemFree);
 
 ncclResult_t ncclCommRegister(ncclComm_t comm, void* buff, size_t size, void** handle) {
-  return guarded(__func__, [&] { braid::api::acceptRegistration(comm, buff, size, handle); });
+  return guarded(__func__, [&] {
+    auto& communicator = braid::Communicator::from(comm);
+    braid::api::required(handle, "the place for the handle") = nullptr;
+    *handle = braid::api::addTo(communicator, buff, size, false);
+  });
 }
 BRAID_TWIN(ncclCommRegister);
 
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
-  return guarded(__func__, [&] { braid::api::acceptDeregistration(comm, handle); });
+  return guarded(__func__, [&] { braid::api::removeFrom(comm, handle); });
 }
 BRAID_TWIN(ncclCommDeregister);
 
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t size, ncclWindow_t* win, int /*winFlags*/) {
-  return guarded(__func__, [&] { braid::api::acceptRegistration(comm, buff, size, win); });
+  return guarded(__func__, [&] {
+    auto& communicator = braid::Communicator::from(comm);
+    braid::api::required(win, "the place for the handle") = nullptr;
+    *win = static_cast<ncclWindow_t>(braid::api::addTo(communicator, buff, size, true));
+    braid::api::awaitWindows(communicator);
+  });
 }
 BRAID_TWIN(ncclCommWindowRegister);
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win) {
-  return guarded(__func__, [&] { braid::api::acceptDeregistration(comm, win); });
+  return guarded(__func__, [&] { braid::api::removeFrom(comm, win); });
 }
 BRAID_TWIN(ncclCommWindowDeregister);

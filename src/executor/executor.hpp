@@ -9,6 +9,7 @@
 #include "executor/registry.hpp"
 #include "plan/gpu_sharing.hpp"
 #include "protocol/status.hpp"
+#include "transport/cuda/service_address.hpp"
 #include "transport/link_table.hpp"
 #include "transport/proxy.hpp"
 #include "transport/transport.hpp"
@@ -67,6 +68,7 @@ struct DeviceFacts {
   int32_t sm = 0;      ///< The compute capability, as in 90.
   uint64_t busId = 0;  ///< The PCI address's hex digits, as one number.
   GpuUse gpu;
+  ServiceAddress service;
 };
 
 /// A rank's finished connections, which its executor takes over.

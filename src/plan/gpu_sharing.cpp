@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "base/error.hpp"
 
@@ -15,6 +16,21 @@ std::map<uint64_t, std::vector<int>> ranksByGpu(std::span<const GpuUse> ranks) {
 }
 
 }  // namespace
+
+Sharing sharingOf(std::span<const GpuUse> ranks, int rank) {
+  Sharing sharing;
+  for (const auto& [gpu, sharers] : ranksByGpu(ranks)) {
+    std::multiset<uint64_t> processes;
+    for (const int sharer : sharers) processes.insert(ranks[sharer].process);
+    const bool takeTurns = sharers.size() > 1 && std::ranges::adjacent_find(processes) == processes.end() &&
+                           std::ranges::any_of(sharers, [&](int sharer) { return ranks[sharer].takesTurns; });
+    sharing.anyTakeTurns |= takeTurns;
+    if (gpu != ranks[rank].own) continue;
+    sharing.threads = static_cast<int>(processes.count(ranks[rank].process));
+    if (takeTurns) sharing.takingTurns = sharers;
+  }
+  return sharing;
+}
 
 int mostSharers(std::span<const GpuUse> ranks) {
   int most = 0;

@@ -5,17 +5,30 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <vector>
 
 namespace braid {
 
 /// One rank's view. GPUs go by a hash of their UUID, which is never 0.
 struct GpuUse {
   uint64_t own = 0;
+  uint64_t process = 0;
+  bool takesTurns = false;  ///< Whether its kernels never run beside another process's, as without MPS.
   /// The GPUs that its process sees and has found in none of its communicators so far; 0 fills the rest.
   std::array<uint64_t, 16> unclaimed{};
   /// The most ranks on its GPU in any of those communicators. A sub-group's kernels must leave room for them too.
   int32_t sharersBefore = 0;
 };
+
+/// How one rank shares its GPU within a communicator.
+struct Sharing {
+  int threads = 1;  ///< The ranks of its process on that GPU.
+  /// The ranks on that GPU, if there are several, each is a process of its own, and they take turns.
+  std::vector<int> takingTurns;
+  bool anyTakeTurns = false;  ///< On any GPU.
+};
+
+Sharing sharingOf(std::span<const GpuUse> ranks, int rank);
 
 /// The most ranks on any one GPU, here or before.
 int mostSharers(std::span<const GpuUse> ranks);

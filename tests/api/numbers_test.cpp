@@ -87,5 +87,50 @@ TEST_P(Numbers, EachRankScalesItsOwnInput) {
   }
 }
 
+TEST_P(Numbers, AnyOffsetAndAnyTailIsExact) {
+  runConnected({GetParam(), 2, false, {{"NCCL_PROTO", "Simple"}, {"NCCL_MAX_CTAS", "1"}}},
+               [](Rank& rank, ncclComm_t comm) {
+                 uint64_t seed = 0;
+                 for (const Kind kind : {Kind::allGather, Kind::reduceScatter, Kind::allReduce, Kind::shift}) {
+                   for (const size_t base : {0, 496, 4080, 8176}) {
+                     for (size_t extra = 1; extra <= 33; extra += 4) {
+                       const Operation operation(rank, {.kind = kind,
+                                                        .type = seed % 2 == 0 ? ncclUint8 : ncclBfloat16,
+                                                        .count = base + extra + seed % 4,
+                                                        .root = static_cast<int>(seed / 2 % 2),
+                                                        .aligned = false,
+                                                        .seed = seed});
+                       ++seed;
+                       ASSERT_OK(operation.enqueue(comm, rank.stream));
+                       operation.check();
+                     }
+                   }
+                 }
+               });
+}
+
+TEST_P(Numbers, ALoneRankScalesEveryElementAndNoMore) {
+  runConnected({GetParam(), 1}, [](Rank& rank, ncclComm_t comm) {
+    constexpr uint16_t kThree = 0x4040;
+    constexpr uint16_t kTwo = 0x4000;
+    constexpr uint16_t kSix = 0x40c0;
+    uint16_t factor = kTwo;
+    ncclRedOp_t doubled{};
+    ASSERT_OK(ncclRedOpCreatePreMulSum(&doubled, &factor, ncclBfloat16, ncclScalarHostImmediate, comm));
+    for (size_t power = 1; power <= (rank.onGpu ? 1 << 24 : 1 << 18); power *= 8) {
+      for (const size_t count : {power - 1, power, power + 1, power + 8}) {
+        const Array<uint16_t> input(rank, count + 1, kThree);
+        for (const ncclRedOp_t op : {ncclAvg, doubled}) {
+          const Array<uint16_t> output(rank, count + 16, 0);
+          ASSERT_OK(ncclAllReduce(input.data(), output.data(), count, ncclBfloat16, op, comm, rank.stream));
+          std::vector<uint16_t> expected(count, op == ncclAvg ? kThree : kSix);
+          expected.resize(count + 16);
+          ASSERT_TRUE(output.values() == expected) << count;
+        }
+      }
+    }
+  });
+}
+
 }  // namespace
 }  // namespace braid::test

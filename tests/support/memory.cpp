@@ -8,7 +8,11 @@
 
 namespace braid::test {
 
-Memory::Memory(const Rank& rank, size_t bytes) : rank_(rank), bytes_(bytes) {
+Memory::Memory(const Rank& rank, size_t bytes, const Placer& place) : rank_(rank), bytes_(bytes) {
+  if (place) {
+    data_ = {place(bytes), [](std::byte*) {}};
+    return;
+  }
 #if BRAID_HAS_CUDA
   if (rank.onGpu) {
     // Unlike cudaFree, these do not wait for the kernels of other ranks in the process.

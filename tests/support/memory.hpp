@@ -9,9 +9,12 @@
 
 namespace braid::test {
 
+/// Hands out memory that the caller keeps alive.
+using Placer = std::function<std::byte*(size_t bytes)>;
+
 class Memory {
  public:
-  Memory(const Rank& rank, size_t bytes);
+  Memory(const Rank& rank, size_t bytes, const Placer& place = {});
 
   [[nodiscard]] std::byte* data() const { return data_.get(); }
   [[nodiscard]] size_t size() const { return bytes_; }

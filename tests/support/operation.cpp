@@ -58,13 +58,13 @@ std::string Recipe::toString() const {
       .GetString();
 }
 
-Operation::Operation(const Rank& rank, int own, int ranks, const Recipe& recipe)
+Operation::Operation(const Rank& rank, int own, int ranks, const Recipe& recipe, const Placer& place)
     : recipe_(recipe),
       own_(own),
       ranks_(ranks),
       size_(sizeOf(recipe.type)),
       before_(layOut(), kGuard),
-      memory_(rank, before_.size()) {
+      memory_(rank, before_.size(), place) {
   repeat(periodOf([&](size_t i) { return element(own_, i); }), 0, &before_[input_.start], input_.blocks * recipe.count);
   reset();
 }

@@ -41,8 +41,9 @@ struct Recipe {
 class Operation {
  public:
   /// `rank.rank` and `rank.size` must be those of the communicator that it will run on.
-  Operation(const Rank& rank, const Recipe& recipe) : Operation(rank, rank.rank, rank.size, recipe) {}
-  Operation(const Rank& rank, int own, int ranks, const Recipe& recipe);
+  Operation(const Rank& rank, const Recipe& recipe, const Placer& place = {})
+      : Operation(rank, rank.rank, rank.size, recipe, place) {}
+  Operation(const Rank& rank, int own, int ranks, const Recipe& recipe, const Placer& place = {});
 
   /// Puts the buffers back as they were before the call.
   void reset() const { memory_.write(0, before_); }

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "algorithm/algorithms.hpp"
-#include "executor/cuda/control.cuh"
+#include "executor/cuda/zero_copy.cuh"
 
 namespace braid::gpu {
 
@@ -31,23 +31,24 @@ class Team {
         opened_{1 + 2 * lane, warps * kWarp},
         moved_{2 + 2 * lane, warps * kWarp} {}
 
-  BRAID_DEVICE void open(const Caller& caller) const {
+  BRAID_DEVICE void open(const Caller& caller, const Offer& offer, const StepRange& range) const {
     Sentinel& sentinel = memory_.sentinel;
-    const uint64_t steps = stepCount(task_.shape);
+    if constexpr (kProtocol == Protocol::simple) {
+      if (offer.isAsked) {
+        ZeroCopy zeroCopy(task_, caller, sentinel);
+        if (zeroCopy.agree(offer)) return openRounds(zeroCopy);
+      }
+    }
+    const uint64_t steps = std::min(stepCount(task_.shape), range.end) - range.first;
     for (uint64_t index = 0;; ++index) {
       Handover& handover = handoverAt(index);
-      if (index == steps || __any_sync(kAllLanes, sentinel.hasStopped())) {
-        handover.isEnd = true;
-        opened_.wait();
-        moved_.arrive();
-        return;
-      }
+      if (index == steps || __any_sync(kAllLanes, sentinel.hasStopped())) return close(handover);
       const int channel = static_cast<int>(blockIdx.x) - task_.firstChannel;
-      const Step step = stepAt(task_.shape, memory_.channel.seat, {channel, lane_, index});
+      const Step step = stepAt(task_.shape, memory_.channel.seat, {channel, lane_, range.first + index});
       Duties duties(step, memory_.channel);
       duties.stage<kProtocol>(step, task_, handover.stage);
-      handover.signals[0][laneIndex()] = duties.early.signal(caller);
-      handover.signals[1][laneIndex()] = duties.late.signal(caller);
+      handover.signals[0][laneIndex()] = duties.early.signal(caller, kProtocol);
+      handover.signals[1][laneIndex()] = duties.late.signal(caller, kProtocol);
       const auto awaitLinks = [&] {
         duties.early.await<kProtocol>(sentinel, caller);
         duties.late.await<kProtocol>(sentinel, caller);
@@ -55,7 +56,7 @@ class Team {
       // Flagged lines are read as they come, and their headers checked meanwhile.
       const bool waitsFirst = kProtocol == Protocol::simple || Duties::sends();
       if (waitsFirst) awaitLinks();
-      duties.advance();
+      duties.advance(*sentinel.rank.device);
       const bool stopped = __any_sync(kAllLanes, sentinel.hasStopped());
       handover.isEnd = stopped;
       opened_.wait();
@@ -98,8 +99,9 @@ class Team {
         late.post();
       }
       __syncwarp();
-      if (Duties::sends() && !stopped && (early.word != nullptr || late.word != nullptr)) {
-        if constexpr (kProtocol == Protocol::simple) fenceSimpleData();
+      if (Duties::sends() && !stopped) {
+        const std::array needsFence{early.prepareHeader(kProtocol), late.prepareHeader(kProtocol)};
+        if (needsFence[0] || needsFence[1]) fenceData();
         early.post();
         late.post();
       }
@@ -108,6 +110,29 @@ class Team {
   }
 
  private:
+  BRAID_DEVICE void openRounds(const ZeroCopy& zeroCopy) const {
+    uint64_t round = 0;
+    for (; round < zeroCopy.rounds() && !__any_sync(kAllLanes, memory_.sentinel.hasStopped()); ++round) {
+      Handover& handover = handoverAt(round);
+      zeroCopy.stage(round, handover.stage);
+      handover.signals[0][laneIndex()] = round + 1 == zeroCopy.rounds() ? zeroCopy.finished() : Signal{};
+      handover.signals[1][laneIndex()] = {};
+      handover.isEnd = false;
+      __syncwarp();
+      opened_.wait();
+      moved_.arrive();
+    }
+    close(handoverAt(round));
+    zeroCopy.awaitFinished();
+    __syncwarp();
+  }
+
+  BRAID_DEVICE void close(Handover& handover) const {
+    handover.isEnd = true;
+    opened_.wait();
+    moved_.arrive();
+  }
+
   [[nodiscard]] BRAID_DEVICE Handover& handoverAt(uint64_t index) const { return memory_.handovers[lane_][index % 2]; }
 
   BlockMemory& memory_;
@@ -134,36 +159,42 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   const int warp = warpIndex();
 
   awaitPreviousKernel();
-  const uint64_t earlierCalls = rank.device->calls[blockIdx.x];
+  History history = rank.device->histories[blockIdx.x];
   copyChannel(memory.channel, rank.device->channels[blockIdx.x]);
   if (threadIdx.x == kBlockThreads - 1) memory.sentinel = {rank, rank.device->failed};
-  __syncthreads();
+  if (arguments.steps.first > 0 && threadIdx.x == 0 && blockIdx.x == 0)
+    storeRelaxed(rank.status->parkedCall, uint64_t{0});
+  bool hadStopped = __syncthreads_or(threadIdx.x == kBlockThreads - 1 && memory.sentinel.hasStopped()) != 0;
 
   for (int i = 0; i < arguments.tasksEach; ++i) {
-    const Task& task = arguments.tasks[blockIdx.y * arguments.tasksEach + i];
+    const unsigned place = blockIdx.y * arguments.tasksEach + i;
+    const Task& task = arguments.tasks[place];
+    history = history.then(task.hash);
     if (blockIdx.x < task.firstChannel || blockIdx.x >= task.firstChannel + task.shape.channels) continue;
     static_assert(kMaxLanes == 2);
     const int warps = kBlockThreads / kWarp / laneCount(task.shape.algorithm);
     const int lane = warp >= warps ? 1 : 0;
     const int role = warp - lane * warps;
     const Team<kProtocol> team(memory, task, lane, warps);
-    const uint64_t number = earlierCalls + i + 1;
+
     if (role < warps - 2) {
-      if (threadIdx.x == 0 && blockIdx.x == task.firstChannel) rank.status->logCall(number, task.signature);
+      // Calls queued behind a fault must not overwrite the log that explains it.
+      if (threadIdx.x == 0 && blockIdx.x == task.firstChannel && !hadStopped)
+        rank.status->logCall(history.calls, task.signature);
       team.move({role, warps - 2});
     } else if (role == warps - 2) {
-      team.open({number, callDigest(task.hash, number)});
+      team.open(history, arguments.offers[place], arguments.steps);
     } else {
       team.post();
     }
-    __syncthreads();
+    hadStopped = __syncthreads_or(memory.sentinel.hasStopped()) != 0;
   }
 
   copyChannel(rank.device->channels[blockIdx.x], memory.channel);
-  if (warp == kDataWarps) countCalls(*rank.device, earlierCalls + arguments.tasksEach);
-  if (!arguments.retires[blockIdx.y]) return;
+  if (warp == kDataWarps && arguments.steps.endsCall()) storeHistory(*rank.device, history);
+  if (!arguments.retirements[blockIdx.y]) return;
   __syncthreads();
-  if (threadIdx.x == 0) retire(rank.device->retiredBlocks);
+  if (threadIdx.x == 0) retire(rank, arguments.retirements[blockIdx.y]);
 }
 
 template <Protocol kProtocol>

@@ -3,21 +3,26 @@
 
 #include <algorithm>
 
+#include "base/log.hpp"
 #include "executor/cuda/launches.hpp"
+#include "plan/fusion.hpp"
 
 namespace braid::gpu {
 namespace {
 
 class CudaExecutor : public Executor {
  public:
-  CudaExecutor(const Context& context, Connections connections, const Settings& settings)
-      : resources_(Resources::make(context, std::move(connections), settings)) {
-    const SetupScope scope(context);
+  explicit CudaExecutor(std::shared_ptr<Resources> resources) : resources_(std::move(resources)) {
+    const SetupScope scope(resources_->context());
     junction_ = makeEvent();
   }
   CudaExecutor(const CudaExecutor&) = delete;
   CudaExecutor& operator=(const CudaExecutor&) = delete;
-  ~CudaExecutor() override { Resources::release(std::move(resources_)); }
+  ~CudaExecutor() override {
+    log::info(log::kReg, "rank {} ran {} calls with zero copy", resources_->connections().rank,
+              loadRelaxed(resources_->state().status->zeroCopyCalls));
+    Resources::release(std::move(resources_));
+  }
 
   bool run(const Task& task, cudaStream_t stream) override {
     if (isTransfer(task.shape.collective)) {
@@ -38,7 +43,8 @@ class CudaExecutor : public Executor {
     const ContextScope scope(resources_->context());
     std::vector<std::vector<const Batch*>> jobs;
     std::vector<const Batch*> transferring;
-    for (const Batch& batch : batches) {
+    for (Batch& batch : batches) {
+      if (!batch.schedule.bundles.empty()) stageBundles(batch.schedule, ownerOf(batch).resources_->staging());
       if (!batch.schedule.transfers.empty() || !batch.schedule.copies.empty()) transferring.push_back(&batch);
       if (batch.schedule.collectives.empty()) continue;
       const auto known = std::ranges::find(jobs, jobOf(batch), [](const auto& job) { return jobOf(*job.front()); });
@@ -50,7 +56,38 @@ class CudaExecutor : public Executor {
   }
 
   Status& status() override { return *resources_->state().status; }
-  void wake() override {}  // Kernels never sleep.
+  [[nodiscard]] std::shared_ptr<Registry> registry() const override { return resources_->registry(); }
+
+  /// Kernels never sleep, but a stream at the turnstile must reach its next one to learn the news.
+  void wake() override {
+    const Turnstile* turnstile = resources_->turnstile();
+    if (turnstile == nullptr) return;
+    const auto isSet = [](const uint32_t& word) { return loadRelaxed(word) != 0; };
+    if (isSet(status().abort) || std::ranges::any_of(status().departed, isSet)) turnstile->holdOpen();
+  }
+
+  [[nodiscard]] std::vector<PeerTraffic> traffic() const override {
+    try {
+      const SetupScope scope(resources_->context());
+      return resources_->traffic().read(resources_->state(), resources_->connections().machine.ranks);
+    } catch (const Error&) {
+      return {};  // CUDA has failed or shut down.
+    }
+  }
+
+  [[nodiscard]] bool isCapturing(cudaStream_t stream) const override {
+    const ContextScope scope(resources_->context());
+    return static_cast<bool>(Capture::of(stream));
+  }
+
+  void whenReached(cudaStream_t stream, const std::function<void()>& mark) override {
+    using Mark = std::function<void()>;
+    const ContextScope scope(resources_->context());
+    auto held = std::make_unique<Mark>(mark);
+    const auto call = [](void* given) { (*std::unique_ptr<Mark>(static_cast<Mark*>(given)))(); };
+    check(cudaLaunchHostFunc(stream, call, held.get()), "mark the stream");
+    std::ignore = held.release();
+  }
 
   void drain() override {
     try {
@@ -65,8 +102,18 @@ class CudaExecutor : public Executor {
   static uint64_t jobOf(const Batch& batch) { return ownerOf(batch).resources_->connections().job; }
 
   Participant enter(cudaStream_t stream, const Capture& capture) {
-    if (capture && resources_->order().isNew(capture)) Resources::lendTo(capture.graph, resources_);
-    return {resources_.get(), resources_->order().enter(stream, capture)};
+    GraphShare* graph = capture ? &shareOf(capture) : nullptr;
+    const bool isRelayed = resources_->connections().proxy != nullptr;
+    return {resources_.get(), {.onDevice = resources_->order().enter(stream, capture), .onHost = isRelayed}, graph};
+  }
+
+  /// The graph owns it, and outlives its own capture.
+  GraphShare& shareOf(const Capture& capture) {
+    if (const auto known = graphs_[capture.id].lock()) return *known;
+    std::erase_if(graphs_, [](const auto& entry) { return entry.second.expired(); });
+    const auto share = GraphShare::lendTo(capture.graph, resources_);
+    graphs_[capture.id] = share;
+    return *share;
   }
 
   void chain(cudaStream_t earlier, cudaStream_t later) const {
@@ -102,12 +149,14 @@ class CudaExecutor : public Executor {
 
   std::shared_ptr<Resources> resources_;
   Event junction_;
+  std::map<cuuint64_t, std::weak_ptr<GraphShare>> graphs_;
 };
 
 }  // namespace
 
-std::unique_ptr<Executor> makeCudaExecutor(const Context& context, Connections connections, const Settings& settings) {
-  return std::make_unique<CudaExecutor>(context, std::move(connections), settings);
+std::unique_ptr<Executor> makeCudaExecutor(const Context& context, Connections connections,
+                                           std::shared_ptr<PeerService> service, const Settings& settings) {
+  return std::make_unique<CudaExecutor>(Resources::make(context, std::move(connections), std::move(service), settings));
 }
 
 }  // namespace braid::gpu

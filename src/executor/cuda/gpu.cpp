@@ -4,6 +4,7 @@
 #include <mutex>
 #include <optional>
 
+#include "base/system.hpp"
 #include "executor/cuda/cuda_executor.hpp"
 #include "transport/cuda/gpu_memory.hpp"
 #include "transport/cuda/gpu_transports.hpp"
@@ -23,6 +24,12 @@ uint64_t identityOf(int ordinal) {
   check(driver().cuDeviceGetUuid_(&uuid, ordinal), "identify a GPU");
   const auto halves = std::bit_cast<std::array<uint64_t, 2>>(uuid);
   return scramble(scramble(halves[0]) ^ halves[1]) | 1;
+}
+
+/// Process ids repeat between containers.
+uint64_t processIdentity() {
+  static const auto kSalt = randomValue<uint64_t>();
+  return kSalt + getpid();
 }
 
 /// The most ranks that any communicator of this process has had on each GPU.
@@ -45,6 +52,7 @@ class Gpu : public Device {
   [[nodiscard]] int ordinal() const override { return context_.ordinal; }
 
   [[nodiscard]] DeviceFacts facts() const override {
+    if (!service_) service_ = std::make_shared<PeerService>();
     DeviceFacts facts{.isGpu = true,
                       .sharesMemory = Allocation::isSupported(context_),
                       .gpuDirect = context_.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0,
@@ -52,7 +60,10 @@ class Gpu : public Device {
                       .sm = 10 * context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                             context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
                       .busId = busId(),
-                      .gpu = {.own = visible_[ordinal()]}};
+                      .gpu = {.own = visible_[ordinal()],
+                              .process = processIdentity(),
+                              .takesTurns = context_.attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) == 0},
+                      .service = service_->address()};
     const std::scoped_lock lock(census().mutex);
     facts.gpu.sharersBefore = census().sharers[facts.gpu.own];
     size_t listed = 0;
@@ -71,15 +82,11 @@ class Gpu : public Device {
   }
 
   [[nodiscard]] std::shared_ptr<std::byte> allocate(size_t bytes) const override {
-    const SetupScope scope(context_);
-    if (!Allocation::isSupported(context_)) {
-      void* block = nullptr;
-      check(cudaMalloc(&block, bytes), text("allocate {}", formatBytes(bytes)));
-      return {static_cast<std::byte*>(block), cudaFree};
-    }
-    const size_t whole = roundUp(bytes, Allocation::granularity(ordinal()));
-    const auto addresses = std::make_shared<AddressRange>(whole);
-    return {addresses, addresses->map(0, Allocation(ordinal(), whole), whole, ordinal())};
+    return allocateShareable(context_, bytes);
+  }
+
+  [[nodiscard]] std::shared_ptr<std::byte> slotMemory(size_t bytes, SlotMemory kind) const override {
+    return kind == SlotMemory::host ? allocatePinned(context_, bytes) : allocateForNic(context_, bytes);
   }
 
   /// Only NVLink carries atomics between GPUs. A GPU that this process cannot see is taken for the worse case.
@@ -104,7 +111,7 @@ class Gpu : public Device {
 
   [[nodiscard]] std::unique_ptr<Executor> makeExecutor(Connections connections,
                                                        const Settings& settings) const override {
-    return makeCudaExecutor(context_, std::move(connections), settings);
+    return makeCudaExecutor(context_, std::move(connections), service_, settings);
   }
 
  private:
@@ -127,6 +134,7 @@ class Gpu : public Device {
 
   Context context_;
   std::vector<uint64_t> visible_;
+  mutable std::shared_ptr<PeerService> service_;  ///< Opened once peers are told of it.
 };
 
 }  // namespace

@@ -35,14 +35,30 @@ struct TinyArguments {
   uint64_t hash;
   Signature signature;
   bool reduces;
-  bool retires;
+  Retirement retirement;
 };
 
 /// For the kernel that runs one call for which isShort() holds, a block to a channel.
 struct ShortArguments {
   RankState rank;
   Task task;
-  bool retires = false;
+  Retirement retirement;
+};
+
+/// A rank's part in deciding whether a call needs no copy through the links.
+struct Offer {
+  bool isAsked = false;  ///< The same on all ranks.
+  bool isMade = false;
+  uint16_t input = 0;  ///< In DeviceTables::registered.
+  uint16_t output = 0;
+};
+
+/// The steps of each task that a launch runs.
+struct StepRange {
+  uint64_t first = 0;
+  uint64_t end = UINT64_MAX;
+
+  [[nodiscard]] BRAID_PORTABLE bool endsCall() const { return end == UINT64_MAX; }
 };
 
 /// For the kernel that runs any collectives of one protocol. Its grid is channels by members.
@@ -52,9 +68,11 @@ struct CollectiveArguments {
   static constexpr int kMaxTasks = 32;
 
   std::array<RankState, kMaxMembers> members;
-  std::array<bool, kMaxMembers> retires{};
+  std::array<Retirement, kMaxMembers> retirements{};
   int tasksEach = 0;
   std::array<Task, kMaxTasks> tasks;  ///< Member by member.
+  std::array<Offer, kMaxTasks> offers{};
+  StepRange steps;
 };
 
 /// The parts of a send's or receive's Task that are not in its queue.
@@ -77,16 +95,21 @@ struct TransferQueue {
   bool sends;
 };
 
+struct Retiring {
+  RankState rank;
+  Retirement where;
+};
+
 /// For the kernel that runs all of a group's sends and receives on one GPU, whatever their communicators.
 struct TransferArguments {
   static constexpr int kTeams = 2;  ///< In a block. A team's control warp follows a strand with each thread.
   static constexpr int kStrandsPerBlock = kTeams * kWarp;
 
-  // The list holds, in this order, so many TransferQueue, LocalCopy, Transfer, and pointers to `retiredBlocks`.
+  // The list holds, in this order, so many TransferQueue, LocalCopy, Transfer, and Retiring.
   uint32_t queues = 0;
   uint32_t copies = 0;
   uint32_t transfers = 0;
-  uint32_t counters = 0;
+  uint32_t retiring = 0;
   uint32_t strands = 0;
   const std::byte* stashedList = nullptr;
   alignas(16) std::array<std::byte, 3072> list;
@@ -98,6 +121,25 @@ struct StashArguments {
   alignas(16) std::array<std::byte, 16 * kKiB> bytes;
 };
 
+/// In host memory that the processes on one GPU share; see Turnstile.
+struct TurnstilePage {
+  /// A stream waits until the word is not zero.
+  struct alignas(4) Bell {
+    uint8_t rung;      ///< Kernels write it.
+    uint8_t heldOpen;  ///< The host sets it, for good.
+  };
+
+  uint64_t arrivals;
+  std::array<Bell, kMaxRanks> bells;
+};
+
+struct ArrivalArguments {
+  RankState rank;
+  TurnstilePage* page;
+  int own;
+  int sharers;
+};
+
 // The kernels' host symbols. Each has a file of its own, so that they compile side by side.
 template <Protocol kProtocol>
 const void* collectiveKernel();
@@ -106,5 +148,6 @@ const void* shortKernel();
 const void* tinyKernel();
 const void* transferKernel();
 const void* stashKernel();
+const void* arrivalKernel();
 
 }  // namespace braid::gpu

@@ -1,26 +1,39 @@
 // Packs tasks into kernel launches. The context must be current.
 #pragma once
 
-#include "executor/cuda/resources.hpp"
+#include "executor/cuda/graph_share.hpp"
 
 namespace braid::gpu {
 
 /// A rank whose turn on the stream has come.
 struct Participant {
   Resources* resources;
-  bool retires;  ///< What StreamOrder::enter returned.
+  Retirement retirement;
+  GraphShare* graph = nullptr;  ///< Null unless the stream is being captured.
   const Schedule* schedule = nullptr;
-
-  void launched(int blocks) const {
-    if (retires) resources->order().expect(blocks);
-  }
 };
 
-/// One launch, with no allocation.
+/// Launches a kernel whose blocks count themselves out as each rank's `retirement` says.
+inline void launchFor(std::span<const Participant> ranks, CUfunction kernel, const Grid& grid, const void* arguments,
+                      cudaStream_t stream) {
+  // Beforehand, since under CUDA_LAUNCH_BLOCKING the launch returns only once the proxy has done its part.
+  for (const Participant& rank : ranks) {
+    if (!rank.retirement.onHost) continue;
+    rank.graph != nullptr ? rank.graph->expect(grid.blocks) : rank.resources->tellProxy(grid.blocks);
+  }
+  ranks.front().resources->runtime().launch(kernel, grid, arguments, stream);
+  for (const Participant& rank : ranks) {
+    if (rank.retirement.onDevice) rank.resources->order().expect(grid.blocks);
+  }
+}
+
+/// One launch, unless processes take turns on the GPU.
 void launchCollective(const Participant& rank, const Task& task, cudaStream_t stream);
 /// The collectives of ranks of one communicator, in as few launches as fit.
 void launchCollectives(std::span<const Participant> ranks, cudaStream_t stream);
 /// The sends, receives and local copies of ranks of any communicators, in one kernel.
 void launchTransfers(std::span<const Participant> ranks, cudaStream_t stream);
+/// The copies that gather fused calls, if there are any.
+void launchCopiesBefore(std::span<const Participant> ranks, cudaStream_t stream);
 
 }  // namespace braid::gpu

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "executor/cuda/pack_math.cuh"
-#include "executor/cuda/user_buffer.cuh"
+#include "executor/cuda/shifted_run.cuh"
 
 namespace braid::gpu {
 
@@ -29,6 +29,30 @@ struct Crew {
   int warps;
 };
 
+/// Under the flagged protocols, more than one tile at once needs a tidy piece.
+template <Protocol kProtocol, int kTiles>
+BRAID_DEVICE std::array<Pack, kTiles> readTiles(std::byte* start, int bytes, int tile) {
+  if constexpr (kProtocol == Protocol::simple) {
+    if (bytes > 0 && !isTidy<sizeof(Pack)>(start, bytes)) return readShifted<kTiles>(start, bytes, tile);
+  }
+  using Piece = UserPiece<kProtocol, kTiles == 1 && kProtocol != Protocol::simple>;
+  std::array<Pack, kTiles> packs;
+#pragma unroll
+  for (int i = 0; i < kTiles; ++i) packs[i] = Piece{start, bytes}.load(tile + i);
+  return packs;
+}
+
+/// Likewise.
+template <Protocol kProtocol, size_t kTiles>
+BRAID_DEVICE void writeTiles(std::byte* start, int bytes, int tile, const std::array<Pack, kTiles>& packs) {
+  if constexpr (kProtocol == Protocol::simple) {
+    if (!isTidy<sizeof(Pack)>(start, bytes)) return writeShifted(start, bytes, tile, packs);
+  }
+  using Piece = UserPiece<kProtocol, kTiles == 1 && kProtocol != Protocol::simple>;
+#pragma unroll
+  for (int i = 0; i < int{kTiles}; ++i) Piece{start, bytes}.store(tile + i, packs[i]);
+}
+
 /// `kInFlight` is how many 16-byte loads each thread keeps outstanding.
 template <Protocol kProtocol, int kInFlight>
 class Mover {
@@ -51,7 +75,8 @@ class Mover {
   BRAID_DEVICE void combine(const StagedCombine& move) const {
     const int sources = move.from.count;
     if (sources == 0) return;
-    const bool tidy = isTidy<kPackBytes>(move.input, move.bytes) && isTidy<kPackBytes>(move.output, 0);
+    const bool tidy =
+        kTakesAnyPiece || (isTidy<kPackBytes>(move.input, move.bytes) && isTidy<kPackBytes>(move.output, 0));
     if (sources == 1) return tidy ? forward<kInFlight>(move) : forward<1>(move);
     withElement(how_.dataType(), [&]<class Element>(Element) {
       // Training sums floats of 16 bits and more, so only they earn the extra code.
@@ -66,9 +91,7 @@ class Mover {
  private:
   using Format = Wire<kProtocol>;
   static constexpr int kPackBytes = Format::kPackBytes;
-  /// Loops over several tiles at once take only tidy pieces.
-  template <int kTiles>
-  using Piece = UserPiece<kProtocol, kTiles == 1>;
+  static constexpr bool kTakesAnyPiece = kProtocol == Protocol::simple;
   /// More sources than this take a second pass, which keeps the tree pairwise up to twice as many.
   static constexpr int kWidest = 8;
   static_assert(2 * kWidest >= kMaxDirectGpuRanks);
@@ -88,13 +111,16 @@ class Mover {
       const End end = list.ends[piece];
       const int first = run * kInFlight;
       const int packed = min(static_cast<int>(end.bytes), (first + kInFlight) * Format::kTilePayload);
-      if (kInFlight > 1 && isTidy<kPackBytes>(end.user, packed)) {
-        copy(end, first, std::integral_constant<int, kInFlight>{});
-        continue;
-      }
+      if (first * Format::kTilePayload >= packed) continue;
+      if constexpr (!kTakesAnyPiece && kInFlight > 1) {
+        if (!isTidy<kPackBytes>(end.user, packed)) {
 #pragma unroll 1
-      for (int tile = first; tile * Format::kTilePayload < packed; ++tile)
-        copy(end, tile, std::integral_constant<int, 1>{});
+          for (int tile = first; tile * Format::kTilePayload < packed; ++tile)
+            copy(end, tile, std::integral_constant<int, 1>{});
+          continue;
+        }
+      }
+      copy(end, first, std::integral_constant<int, kInFlight>{});
     }
   }
 
@@ -103,20 +129,6 @@ class Mover {
     if (how_.factor == Factor::none) return;
 #pragma unroll
     for (Pack& pack : packs) pack = scaled(pack, how_);
-  }
-
-  template <int kTiles>
-  static BRAID_DEVICE std::array<Pack, kTiles> read(std::byte* start, int bytes, int tile) {
-    std::array<Pack, kTiles> packs;
-#pragma unroll
-    for (int i = 0; i < kTiles; ++i) packs[i] = Piece<kTiles>{start, bytes}.load(tile + i);
-    return packs;
-  }
-
-  template <size_t kTiles>
-  static BRAID_DEVICE void write(std::byte* start, int bytes, int tile, const std::array<Pack, kTiles>& packs) {
-#pragma unroll
-    for (int i = 0; i < int{kTiles}; ++i) Piece<kTiles>{start, bytes}.store(tile + i, packs[i]);
   }
 
   template <size_t kTiles>
@@ -169,12 +181,12 @@ class Mover {
   static BRAID_DEVICE void deliver(const StagedCombine& move, int tile, const std::array<Pack, kTiles>& packs) {
 #pragma unroll 1
     for (int i = 0; i < move.to.count; ++i) send(End{move.to.ends[i]}, move.bytes, tile, packs);
-    if (move.output != nullptr) write(move.output, move.bytes, tile, packs);
+    if (move.output != nullptr) writeTiles<kProtocol>(move.output, move.bytes, tile, packs);
   }
 
   template <int kTiles>
   BRAID_DEVICE void spreadTiles(const End& end, int tile) const {
-    auto packs = read<kTiles>(end.user, end.bytes, tile);
+    auto packs = readTiles<kProtocol, kTiles>(end.user, end.bytes, tile);
     scale(packs);
     send(end, end.bytes, tile, packs);
   }
@@ -182,7 +194,7 @@ class Mover {
   template <int kTiles>
   BRAID_DEVICE void collectTiles(const End& end, int tile) const {
     std::array<Pack, kTiles> packs;
-    if (receiveOne(end, end.bytes, tile, packs)) write(end.user, end.bytes, tile, packs);
+    if (receiveOne(end, end.bytes, tile, packs)) writeTiles<kProtocol>(end.user, end.bytes, tile, packs);
   }
 
   /// A combine with one source, which passes on its bits unchanged.
@@ -191,7 +203,7 @@ class Mover {
     for (int tile = crew_.warp * kTiles; tile * Format::kTilePayload < move.bytes; tile += crew_.warps * kTiles) {
       std::array<Pack, kTiles> packs;
       if (move.inputPlace == 0) {
-        packs = read<kTiles>(move.input, move.bytes, tile);
+        packs = readTiles<kProtocol, kTiles>(move.input, move.bytes, tile);
         scale(packs);
       } else if (!receiveOne(End{move.from.ends[0]}, move.bytes, tile, packs)) {
         return;
@@ -207,9 +219,13 @@ class Mover {
     const int sources = move.from.count - first;
     const int inputPlace = move.inputPlace - first;
     const bool hasInput = inputPlace >= 0 && inputPlace < int{kSources};
-    auto own = read<kTiles>(move.input, hasInput ? move.bytes : 0, tile);
+    const auto readOwn = [&] { return readTiles<kProtocol, kTiles>(move.input, hasInput ? move.bytes : 0, tile); };
     const auto isLink = [&](int source) { return source < sources && source != inputPlace; };
+    // Whichever may wait for its loads comes second.
+    std::array<Pack, kTiles> own;
+    if constexpr (Format::kFlagged) own = readOwn();
     if (!receive(&move.from.ends[first], isLink, move.bytes, tile, packs)) return false;
+    if constexpr (!Format::kFlagged) own = readOwn();
     scale(own);
 #pragma unroll
     for (int i = 0; i < int{kTiles}; ++i) {

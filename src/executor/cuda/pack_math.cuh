@@ -117,9 +117,4 @@ inline __device__ __noinline__ Pack scaled(Pack pack, Reduction how) {
   });
 }
 
-/// Word by word, or the compiler turns a loop of these into an indexed store, and so moves the packs out of registers.
-BRAID_DEVICE Pack select(bool first, Pack left, Pack right) {
-  return {first ? left.x : right.x, first ? left.y : right.y, first ? left.z : right.z, first ? left.w : right.w};
-}
-
 }  // namespace braid::gpu

@@ -14,25 +14,103 @@ constexpr std::chrono::milliseconds kTimeToFree{400};
 
 }  // namespace
 
-std::shared_ptr<Resources> Resources::make(const Context& context, Connections connections, const Settings& settings) {
+std::shared_ptr<Resources> Resources::make(const Context& context, Connections connections,
+                                           std::shared_ptr<PeerService> service, const Settings& settings) {
   const SetupScope scope(context);
-  return {new Resources(context, std::move(connections), settings), freeInBackground};
+  std::shared_ptr<Resources> made(new Resources(context, std::move(connections), settings), freeInBackground);
+  made->meetNeighbours(std::move(service), settings);
+  made->startProxy();
+  return made;
 }
 
 Resources::Resources(const Context& context, Connections connections, const Settings& settings)
     : context_(context),
       runtime_(Runtime::of(context)),
       connections_(std::move(connections)),
-      state_(runtime_),
-      order_(context, &state_->device->retiredBlocks, settings.graphMixing) {
-  *state_->status = {};
+      memory_(runtime_),
+      order_(context, &state().device->retiredBlocks, settings.graphMixing),
+      stagingBytes_(settings.fusionBytes) {
+  *state().status = {};
   upload(settings.firstSequence);
+}
+
+Resources::~Resources() {
+  if (connections_.proxy) connections_.proxy->close();
+  if (service_) service_->stop();
+  if (registry_) registry_->close();
+}
+
+void Resources::meetNeighbours(std::shared_ptr<PeerService> service, const Settings& settings) {
+  const auto& devices = connections_.devices;
+  const int rank = connections_.rank;
+  std::vector<GpuUse> uses(devices.size());
+  std::vector<ServiceAddress> services(devices.size());
+  std::ranges::transform(devices, uses.begin(), &DeviceFacts::gpu);
+  std::ranges::transform(devices, services.begin(), &DeviceFacts::service);
+  sharing_ = sharingOf(uses, rank);
+  // Only then is it known, to all alike, that all reach each other's Unix sockets.
+  if (!connections_.machine.uniform || connections_.proxy || devices.size() > kMaxDirectGpuRanks) {
+    service->stop();
+    return;
+  }
+  if (const auto& turns = sharing_.takingTurns; !turns.empty()) {
+    const auto own = static_cast<int>(std::ranges::find(turns, rank) - turns.begin());
+    turnstile_ = std::make_unique<Turnstile>(own, static_cast<int>(turns.size()), services[turns.front()]);
+    if (own == 0) log::info(log::kInit, "ranks {} take turns on their GPU; MPS would be faster", formatRanks(turns));
+  }
+  if (!settings.p2pDisabled && std::ranges::all_of(devices, &DeviceFacts::sharesMemory)) {
+    registry_ = std::make_shared<GpuRegistry>(
+        GpuRegistry::Home{context_, rank, std::move(services), service, tables(), state().status});
+  }
+  service_ = std::move(service);
+  service_->start({.answer =
+                       [this](const PeerService::Request& request, const Socket& peer) {
+                         const bool wantsPage = request.kind == PeerService::Request::Kind::turnstile;
+                         if (wantsPage && turnstile_) turnstile_->share(peer);
+                         if (!wantsPage && registry_) registry_->answer(request, peer);
+                       },
+                   .tidy = [this] { return registry_ && registry_->tidy(); }});
+}
+
+void Resources::startProxy() {
+  if (!connections_.proxy) return;
+  const auto kernelsRun = [this] {
+    // A graph's kernels may end before its host node has run, so the difference has a sign.
+    return static_cast<int32_t>(expectedBlocks_.load(std::memory_order_acquire) -
+                                loadAcquire(state().status->endedBlocks)) > 0;
+  };
+  const auto flush = [context = context_] {
+    const ContextScope scope(context);
+    // It fails only on GPUs that order such writes by themselves.
+    driver().cuFlushGPUDirectRDMAWrites_(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+                                         CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
+  };
+  connections_.proxy->start({.kernelsRun = kernelsRun, .flushDeviceWrites = flush});
+}
+
+void Resources::tellProxy(uint32_t blocks) {
+  expectedBlocks_.fetch_add(blocks, std::memory_order_release);
+  connections_.proxy->wake();
+}
+
+std::byte* Resources::staging() {
+  if (!staging_) staging_ = allocateShareable(context_, stagingBytes_);
+  return staging_.get();
 }
 
 void Resources::upload(uint64_t firstSequence) const {
   const Machine& machine = connections_.machine;
-  LinkTable links(machine, connections_.wiring, connections_.rank, connections_.arenas, firstSequence);
+  LinkTable links(machine, connections_.wiring, connections_.rank, connections_.arenas, firstSequence,
+                  connections_.proxy.get());
   const auto image = std::make_unique<DeviceState>();
+  image->tables = tables();
+  static_assert(sizeof(Mailbox) * kMaxChannels * kMaxDirectGpuRanks <= ArenaLayout::kReservedGpuBytes);
+  for (int peer = 0; peer < machine.ranks && machine.ranks <= kMaxDirectGpuRanks; ++peer) {
+    const ArenaPair& arenas = connections_.arenas[peer];
+    if (arenas.peer == nullptr) continue;
+    image->mailboxes[peer] = reinterpret_cast<Mailbox*>(arenas.peer);
+    image->mailboxes[connections_.rank] = reinterpret_cast<Mailbox*>(arenas.own);
+  }
   std::map<const int32_t*, size_t> ringOffsets;
   for (int channel = 0; channel < machine.maxChannels; ++channel) {
     ChannelState& state = image->channels[channel];
@@ -40,12 +118,13 @@ void Resources::upload(uint64_t firstSequence) const {
     const size_t offset = ringOffsets.try_emplace(state.seat.ring, ringOffsets.size() * machine.ranks).first->second;
     if (offset + machine.ranks > image->rings.size()) fail(ncclInternalError, "the rings do not fit their table");
     std::copy_n(state.seat.ring, machine.ranks, &image->rings[offset]);
-    state.seat.ring = state_->device->rings.data() + offset;
+    state.seat.ring = memory_->state.device->rings.data() + offset;
 
     for (const Direction direction : {Direction::out, Direction::in}) {
       for (const Route route : {Route::mesh, Route::fan, Route::ring, Route::tree}) {
         if (machine.routes[indexOf(route)].channels == 0) continue;
-        std::ranges::copy(links.ports(route, channel, direction), &state.links[indexOf(direction)][firstPortOf(route)]);
+        int port = firstPortOf(route);
+        for (const Link& link : links.ports(route, channel, direction)) state.links[port++][indexOf(direction)] = link;
       }
       if (channel >= machine.routes[indexOf(Route::pair)].channels) continue;
       for (int peer = 0; peer < machine.ranks; ++peer) {
@@ -53,11 +132,7 @@ void Resources::upload(uint64_t firstSequence) const {
       }
     }
   }
-  const Stream stream = makeStream();
-  check(
-      cudaMemcpyAsync(state_->device, image.get(), offsetof(DeviceState, stash), cudaMemcpyHostToDevice, stream.get()),
-      "upload the links");
-  check(cudaStreamSynchronize(stream.get()), "upload the links");
+  uploadNow(state().device, bytesOf(*image));
 }
 
 void Resources::freeInBackground(Resources* resources) {
@@ -84,18 +159,6 @@ void Resources::release(std::shared_ptr<Resources> resources) {
   const bool isLast = resources.use_count() == 1;
   resources.reset();
   if (isLast) freed.wait_for(kTimeToFree);
-}
-
-void Resources::lendTo(CUgraph graph, const std::shared_ptr<Resources>& resources) {
-  using Share = std::shared_ptr<Resources>;
-  auto share = std::make_unique<Share>(resources);
-  cudaUserObject_t object = nullptr;
-  const auto drop = [](void* held) { delete static_cast<Share*>(held); };
-  check(cudaUserObjectCreate(&object, share.get(), drop, 1, cudaUserObjectNoDestructorSync), "create a user object");
-  std::ignore = share.release();
-  const cudaError_t result = cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove);
-  if (result != cudaSuccess) cudaUserObjectRelease(object);
-  check(result, "tie the communicator to the graph");
 }
 
 }  // namespace braid::gpu

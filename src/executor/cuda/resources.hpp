@@ -4,48 +4,66 @@
 
 #include <future>
 
-#include "executor/cuda/runtime.hpp"
+#include "executor/cuda/gpu_registry.hpp"
 #include "executor/cuda/stream_order.hpp"
-#include "executor/executor.hpp"
+#include "executor/cuda/traffic_reader.hpp"
+#include "executor/cuda/turnstile.hpp"
 
 namespace braid::gpu {
 
 class Resources {
  public:
-  static std::shared_ptr<Resources> make(const Context& context, Connections connections, const Settings& settings);
+  static std::shared_ptr<Resources> make(const Context& context, Connections connections,
+                                         std::shared_ptr<PeerService> service, const Settings& settings);
   /// Drops the caller's share. If it was the last, waits a moment for the memory to come back.
   static void release(std::shared_ptr<Resources> resources);
-  /// Gives the graph a share.
-  static void lendTo(CUgraph graph, const std::shared_ptr<Resources>& resources);
+  Resources(const Resources&) = delete;
+  Resources& operator=(const Resources&) = delete;
+  ~Resources();
 
   [[nodiscard]] const Context& context() const { return context_; }
   [[nodiscard]] const Runtime& runtime() const { return runtime_; }
   [[nodiscard]] const Connections& connections() const { return connections_; }
-  [[nodiscard]] const RankState& state() const { return *state_; }
+  [[nodiscard]] const RankState& state() const { return memory_->state; }
+  [[nodiscard]] DeviceTables* tables() const { return memory_->tables; }
+  [[nodiscard]] const Sharing& sharing() const { return sharing_; }
+  /// Null unless this rank takes turns on its GPU with others.
+  [[nodiscard]] const Turnstile* turnstile() const { return turnstile_.get(); }
+  [[nodiscard]] const std::shared_ptr<GpuRegistry>& registry() const { return registry_; }
+  /// Null, on all ranks or none, if no call is to go without copies.
+  [[nodiscard]] const GpuRegistry* registryForCalls() const {
+    return connections_.machine.ranks > 1 && !sharing_.anyTakeTurns ? registry_.get() : nullptr;
+  }
+  TrafficReader& traffic() { return traffic_; }
   StreamOrder& order() { return order_; }
   /// The first of the links with a peer in one direction, in GPU memory.
   [[nodiscard]] Link* pairLinks(int peer, Direction direction) const {
-    return state_->device->pairLinks.data() + pairIndex(peer, direction);
+    return state().device->pairLinks.data() + pairIndex(peer, direction);
   }
+  /// Where a group's fused calls are gathered. It is allocated when first needed, and never moves.
+  std::byte* staging();
+  /// Keeps the proxy awake until so many more blocks have ended. It makes no CUDA call.
+  void tellProxy(uint32_t blocks);
 
  private:
-  /// Owns a state from the runtime's pool.
+  /// Owns a share of the runtime's pool.
   class Lease {
    public:
-    explicit Lease(Runtime& runtime) : runtime_(runtime), state_(runtime.takeState()) {}
+    explicit Lease(Runtime& runtime) : runtime_(runtime), memory_(runtime.takeMemory()) {}
     Lease(const Lease&) = delete;
     Lease& operator=(const Lease&) = delete;
-    ~Lease() { runtime_.giveBack(state_); }
-    const RankState& operator*() const { return state_; }
-    const RankState* operator->() const { return &state_; }
+    ~Lease() { runtime_.giveBack(memory_); }
+    const RankMemory* operator->() const { return &memory_; }
 
    private:
     Runtime& runtime_;
-    RankState state_;
+    RankMemory memory_;
   };
 
   Resources(const Context& context, Connections connections, const Settings& settings);
   static void freeInBackground(Resources* resources);
+  void meetNeighbours(std::shared_ptr<PeerService> service, const Settings& settings);
+  void startProxy();
   void upload(uint64_t firstSequence) const;
   [[nodiscard]] size_t pairIndex(int peer, Direction direction) const {
     return (2 * size_t(peer) + indexOf(direction)) * connections_.machine.routes[indexOf(Route::pair)].channels;
@@ -54,8 +72,16 @@ class Resources {
   Context context_;
   Runtime& runtime_;
   Connections connections_;
-  Lease state_;
+  Lease memory_;
   StreamOrder order_;
+  TrafficReader traffic_;
+  size_t stagingBytes_;
+  std::shared_ptr<std::byte> staging_;
+  std::atomic<uint32_t> expectedBlocks_{0};
+  Sharing sharing_;
+  std::unique_ptr<Turnstile> turnstile_;
+  std::shared_ptr<GpuRegistry> registry_;
+  std::shared_ptr<PeerService> service_;
   std::promise<void> freed_;
 };
 

@@ -1,5 +1,7 @@
 #include "executor/cuda/runtime.hpp"
 
+#include <algorithm>
+#include <cstdlib>
 #include <map>
 
 namespace braid::gpu {
@@ -14,6 +16,16 @@ CUfunction load(const void* symbol) {
 }
 
 }  // namespace
+
+int hardwareQueues() {
+  // CUDA reads the variable once too, and has no call that gives the result.
+  static const int kQueues = [] {
+    const char* given = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+    const long wanted = given != nullptr ? std::strtol(given, nullptr, 10) : 0;
+    return wanted > 0 ? static_cast<int>(std::min(wanted, 32L)) : 8;
+  }();
+  return kQueues;
+}
 
 Runtime& Runtime::of(const Context& context) {
   struct Known {
@@ -34,7 +46,8 @@ Runtime::Runtime(const Context& context)
       short_{load(gpu::shortKernel<Protocol::ll>()), load(gpu::shortKernel<Protocol::ll128>())},
       tiny_(load(gpu::tinyKernel())),
       transfer_(load(gpu::transferKernel())),
-      stash_(load(gpu::stashKernel())) {
+      stash_(load(gpu::stashKernel())),
+      arrival_(load(gpu::arrivalKernel())) {
   // Code built for an older GPU lacks the wait that makes an early start safe, even when it runs on a newer one.
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, gpu::stashKernel()), "inspect a kernel");
@@ -54,30 +67,33 @@ void Runtime::launch(CUfunction kernel, const Grid& grid, const void* arguments,
                               .blockDimZ = 1,
                               .hStream = stream,
                               .attrs = &overlap,
-                              .numAttrs = overlapsLaunches_ ? 1U : 0U};
+                              .numAttrs = overlapsLaunches_ && grid.startsEarly ? 1U : 0U};
   void* parameter = const_cast<void*>(arguments);
   check(driver().cuLaunchKernelEx_(&config, kernel, &parameter, nullptr), "launch a kernel");
 }
 
-RankState Runtime::takeState() {
+RankMemory Runtime::takeMemory() {
   const std::scoped_lock lock(mutex_);
   if (spare_.empty()) spare_.emplace_back();
-  // If the second allocation fails, the first stays here for the next attempt.
-  RankState& state = spare_.back();
-  if (state.device == nullptr)
-    check(cudaMalloc(reinterpret_cast<void**>(&state.device), sizeof(DeviceState)), "allocate GPU memory");
+  // If one allocation fails, the earlier ones stay here for the next attempt.
+  auto& [state, tables] = spare_.back();
+  const auto allocate = []<class T>(T*& block) {
+    if (block == nullptr) check(cudaMalloc(reinterpret_cast<void**>(&block), sizeof(T)), "allocate GPU memory");
+  };
+  allocate(state.device);
+  allocate(tables);
   if (state.status == nullptr) {
-    check(cudaHostAlloc(reinterpret_cast<void**>(&state.status), sizeof(Status), cudaHostAllocMapped),
+    check(cudaHostAlloc(reinterpret_cast<void**>(&state.status), sizeof(HostPage), cudaHostAllocMapped),
           "allocate pinned memory");
   }
-  const RankState taken = state;
+  const RankMemory taken = spare_.back();
   spare_.pop_back();
   return taken;
 }
 
-void Runtime::giveBack(const RankState& state) {
+void Runtime::giveBack(const RankMemory& memory) {
   const std::scoped_lock lock(mutex_);
-  spare_.push_back(state);
+  spare_.push_back(memory);
 }
 
 }  // namespace braid::gpu

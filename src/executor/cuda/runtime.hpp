@@ -14,7 +14,17 @@ struct Grid {
   int blocks = 1;
   int members = 1;
   int threads = kBlockThreads;
+  bool startsEarly = true;  ///< Whether it may start while the kernel before it drains.
 };
+
+/// A rank's share of the pool.
+struct RankMemory {
+  RankState state;
+  DeviceTables* tables = nullptr;
+};
+
+/// How many streams of this process a GPU serves side by side.
+int hardwareQueues();
 
 class Runtime {
  public:
@@ -27,14 +37,15 @@ class Runtime {
   [[nodiscard]] CUfunction tinyKernel() const { return tiny_; }
   [[nodiscard]] CUfunction transferKernel() const { return transfer_; }
   [[nodiscard]] CUfunction stashKernel() const { return stash_; }
+  [[nodiscard]] CUfunction arrivalKernel() const { return arrival_; }
 
   /// `arguments` points to the kernel's one parameter.
   void launch(CUfunction kernel, const Grid& grid, const void* arguments, cudaStream_t stream) const;
 
-  /// Both parts hold whatever their last user left. Needs a SetupScope.
-  RankState takeState();
+  /// It holds whatever its last user left. Needs a SetupScope.
+  RankMemory takeMemory();
   /// No kernel may use it any more.
-  void giveBack(const RankState& state);
+  void giveBack(const RankMemory& memory);
 
  private:
   PerProtocol<CUfunction> collective_;
@@ -42,10 +53,11 @@ class Runtime {
   CUfunction tiny_;
   CUfunction transfer_;
   CUfunction stash_;
+  CUfunction arrival_;
   bool overlapsLaunches_;
 
   std::mutex mutex_;
-  std::vector<RankState> spare_;
+  std::vector<RankMemory> spare_;
 };
 
 }  // namespace braid::gpu

@@ -3,6 +3,7 @@
 
 #include <cuda/atomic>
 
+#include "executor/cuda/instructions.cuh"
 #include "executor/cuda/kernels.hpp"
 
 namespace braid::gpu {
@@ -17,6 +18,8 @@ template <class T>
 using InBlock = cuda::atomic_ref<T, cuda::thread_scope_block>;
 template <class T>
 using OnDevice = cuda::atomic_ref<T, cuda::thread_scope_device>;
+template <class T>
+using InSystem = cuda::atomic_ref<T, cuda::thread_scope_system>;
 
 /// True at most about every 100 µs, since a read of host memory costs about 1 µs.
 class Pacer {
@@ -74,8 +77,9 @@ BRAID_DEVICE void awaitPreviousKernel() {
 }
 
 /// One thread of each block calls it, after a barrier that follows the block's last write.
-BRAID_DEVICE void retire(uint32_t& retiredBlocks) {
-  OnDevice<uint32_t>(retiredBlocks).fetch_add(1, cuda::memory_order_release);
+BRAID_DEVICE void retire(const RankState& rank, Retirement where) {
+  if (where.onDevice) OnDevice<uint32_t>(rank.device->retiredBlocks).fetch_add(1, cuda::memory_order_release);
+  if (where.onHost) InSystem<uint32_t>(rank.status->endedBlocks).fetch_add(1, cuda::memory_order_release);
 }
 
 }  // namespace braid::gpu

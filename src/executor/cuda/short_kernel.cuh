@@ -18,12 +18,13 @@ BRAID_DEVICE void controlShortCall(const ShortArguments& arguments, Stage& stage
   const Step step = task.shape.algorithm == Algorithm::oneShot ? OneShot::round(task.shape, channel, 0)
                                                                : TwoShot::round(task.shape, channel, 0);
   awaitPreviousKernel();
-  const uint64_t number = device.calls[channel] + 1;
+  const Caller caller = device.histories[channel].then(task.hash);
   const uint32_t failed = device.failed;
   Duties duties(step, device.channels[channel]);
-  const Caller caller{number, callDigest(task.hash, number)};
+
   if (laneIndex() == 0) sentinel = {arguments.rank, failed};
   duties.stage<kProtocol>(step, task, stage);
+  if (laneIndex() == 0 && channel == 0 && failed == 0) arguments.rank.status->logCall(caller.calls, task.signature);
   __syncwarp();
   if (Duties::sends()) {
     duties.early.await<kProtocol>(sentinel, caller);
@@ -31,27 +32,29 @@ BRAID_DEVICE void controlShortCall(const ShortArguments& arguments, Stage& stage
   }
   __syncwarp();
   if (blockBarrier().waitForAny(sentinel.hasStopped())) return;  // Opened.
-  countCalls(device, number);
-  if (laneIndex() == 0 && channel == 0) arguments.rank.status->logCall(number, task.signature);
+  storeHistory(device, caller);
 
   blockBarrier().wait();  // Spread.
-  if (Duties::sends()) duties.early.signal(caller).post();
+  if (Duties::sends()) duties.early.signal(caller, kProtocol).postHeader(kProtocol);
   __syncwarp();
   const std::array credits{duties.early.peekCredit(), duties.late.peekCredit()};
   if (!Duties::sends()) duties.early.await<kProtocol>(sentinel, caller);
   __syncwarp();
 
   blockBarrier().wait();  // Combined.
-  if (!sentinel.hasStopped()) (Duties::sends() ? duties.late.signal(caller) : duties.early.signal(caller)).post();
+  if (!sentinel.hasStopped()) {
+    (Duties::sends() ? duties.late.signal(caller, kProtocol) : duties.early.signal(caller, kProtocol))
+        .postHeader(kProtocol);
+  }
   __syncwarp();
   if (!Duties::sends()) duties.late.await<kProtocol>(sentinel, caller);
   duties.early.link.noteCredit(credits[0]);
   duties.late.link.noteCredit(credits[1]);
-  duties.advance();
+  duties.advance(device);
   __syncwarp();
 
   blockBarrier().wait();  // Collected.
-  if (!Duties::sends() && !sentinel.hasStopped()) duties.late.signal(caller).post();
+  if (!Duties::sends() && !sentinel.hasStopped()) duties.late.signal(caller, kProtocol).post();
 }
 
 template <Protocol kProtocol>
@@ -64,7 +67,7 @@ __global__ void __launch_bounds__(kShortBlockThreads, 1)
   if (warp == 0) {
     controlShortCall<kProtocol>(arguments, stage, sentinel);
     __syncwarp();
-    if (arguments.retires && threadIdx.x == 0) retire(arguments.rank.device->retiredBlocks);
+    if (threadIdx.x == 0) retire(arguments.rank, arguments.retirement);
     return;
   }
   const Crew crew{warp - 1, static_cast<int>(blockDim.x / kWarp) - 1};

@@ -15,29 +15,85 @@ BRAID_PORTABLE int firstPortOf(Route route) {
 }
 
 struct ChannelState {
-  std::array<std::array<Link, kChannelPorts>, 2> links;  ///< By direction.
   Seat seat;
+  std::array<std::array<Link, 2>, kChannelPorts> links;  ///< By port and direction.
+};
+
+struct SentToPeer {
+  uint64_t bytes = 0;
+  uint64_t creditWaitNanoseconds = 0;
+};
+
+/// What one peer has to say to one channel about zero copy. Mailboxes lie at the front of the arena.
+struct alignas(64) Mailbox {
+  /// Twice the number of the last call that was asked, plus 1 if it offers its buffers. An offer stores it with
+  /// release.
+  uint64_t answer;
+  std::byte* input;  ///< As the mailbox's owner has mapped it.
+  std::byte* output;
+  uint64_t digest;
+  uint64_t finished;  ///< The last call in which the peer is done with the owner's buffers.
+};
+
+/// What NCCL's device headers read from a window.
+struct WindowView {
+  void* onHost = nullptr;
+  std::byte* flatBase = nullptr;
+  int32_t localRank = 0;
+  int32_t rank = 0;
+  uint32_t strideIn4GiB = 0;
+  std::array<uint32_t, 25> unused{};
+};
+
+struct RegisteredBuffer {
+  WindowView window;
+  /// What to add to an address in the buffer to get the one at which each peer has it.
+  std::array<uint64_t, kMaxDirectGpuRanks> shifts{};
+};
+
+/// The larger tables, which need no first values.
+struct DeviceTables {
+  /// Where a list of sends and receives goes that is too long for a kernel's arguments.
+  alignas(16) std::array<std::byte, 512 * kKiB> stash;
+  std::array<RegisteredBuffer, 1024> registered;
 };
 
 struct DeviceState {
-  /// Collectives so far. Each channel has its own copy, so that no block reads a number that another is raising.
-  std::array<uint64_t, kMaxChannels> calls{};
+  /// Each channel has its own copy, so that no block reads one that another is changing.
+  std::array<History, kMaxChannels> histories{};
   uint32_t failed = 0;  ///< Spares later kernels the slow way through host memory.
   uint32_t faultClaimed = 0;
   uint32_t retiredBlocks = 0;  ///< See StreamOrder.
+  DeviceTables* tables = nullptr;
+  std::array<Mailbox*, kMaxDirectGpuRanks> mailboxes{};  ///< Each rank's, by channel and sender.
 
   alignas(128) std::array<ChannelState, kMaxChannels> channels;
   std::array<int32_t, 16 * kMaxRanks> rings{};
   std::array<Link, 2 * kMaxRanks> pairLinks;  ///< By peer, direction and channel.
-  /// Where a list of sends and receives goes that is too long for a kernel's arguments.
-  alignas(16) std::array<std::byte, 512 * kKiB> stash{};
+  std::array<SentToPeer, kMaxRanks> sent{};
 };
-static_assert(sizeof(DeviceState) <= kMiB);
+// CUDA rounds larger allocations up to 2 MiB.
+static_assert(sizeof(DeviceState) <= kMiB && sizeof(DeviceTables) <= kMiB);
+
+/// What a rank keeps in mapped host memory.
+struct HostPage : Status {
+  uint64_t zeroCopyCalls = 0;
+  uint32_t endedBlocks = 0;                  ///< Tells the proxy when it may sleep.
+  std::array<SentToPeer, kMaxRanks> sent{};  ///< A copy, made on request.
+};
 
 /// A rank, as a kernel knows it.
 struct RankState {
   DeviceState* device = nullptr;
-  Status* status = nullptr;
+  HostPage* status = nullptr;
+};
+
+/// Where a launch's blocks count themselves out.
+struct Retirement {
+  bool onDevice = false;
+  bool onHost = false;
+
+  BRAID_PORTABLE explicit operator bool() const { return onDevice || onHost; }
 };
 
 }  // namespace braid::gpu

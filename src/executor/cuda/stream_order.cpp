@@ -28,10 +28,6 @@ Capture Capture::of(cudaStream_t stream) {
 StreamOrder::StreamOrder(const Context& context, uint32_t* retiredBlocks, bool graphMixing)
     : context_(context), retiredBlocks_(retiredBlocks), graphMixing_(graphMixing), idle_(makeEvent()) {}
 
-bool StreamOrder::isNew(const Capture& capture) const {
-  return std::ranges::count(graphs_, capture.id, &Graph::id) == 0;
-}
-
 StreamOrder::Graph* StreamOrder::find(const Capture& capture) {
   const auto found = std::ranges::find(graphs_, capture.id, &Graph::id);
   return found == graphs_.end() ? nullptr : &*found;

@@ -27,8 +27,6 @@ class StreamOrder {
  public:
   StreamOrder(const Context& context, uint32_t* retiredBlocks, bool graphMixing);
 
-  /// Whether this graph has not had a call of the communicator before.
-  [[nodiscard]] bool isNew(const Capture& capture) const;
   /// Makes the stream wait for the communicator's earlier kernels. Returns whether the next ones must count their
   /// blocks.
   bool enter(cudaStream_t stream, const Capture& capture);

@@ -118,21 +118,26 @@ __global__ void __launch_bounds__(kShortBlockThreads, 1) runTinyCall(const __gri
   const bool sends = Duties::sends();
   const TinyArguments::Side& side = sends ? arguments.sent : arguments.received;
   const int index = laneIndex() % kMaxDirectGpuRanks;
-  Link& home = device.channels[blockIdx.x].links[sends ? 0 : 1][side.firstPort + min(index, max(side.ports - 1, 0))];
+  Link& home = device.channels[blockIdx.x].links[side.firstPort + min(index, max(side.ports - 1, 0))][sends ? 0 : 1];
   Tile tile(arguments, static_cast<int>(threadIdx.x / kWarp) - 1);
 
   awaitPreviousKernel();
-  Port port{home, sends};
-  const uint64_t number = device.calls[blockIdx.x] + 1;
+  Port port{home, sends, bytesBefore(arguments.bytes, blockIdx.x * arguments.chunk, arguments.chunk)};
+  const History before = device.histories[blockIdx.x];
   const uint32_t failed = device.failed;
   tile.readInput();
   if (index >= side.ports) port.link.peer = -1;
-  const Caller caller{number, callDigest(arguments.hash, number)};
+  const Caller caller = before.then(arguments.hash);
+  const auto log = [&] {
+    if (threadIdx.x == 0 && blockIdx.x == 0 && failed == 0)
+      arguments.rank.status->logCall(caller.calls, arguments.signature);
+  };
   if (threadIdx.x == 0) sentinel = {arguments.rank, 0};
 
   // Every warp has read the same links, so all take this turn or none does.
   bool stopped = false;
   if (__any_sync(kAllLanes, sends && port.exists() && (!port.link.hasRoom() || port.link.isDueForCleaning()))) {
+    log();
     __syncwarp();
     if (controls && sends && failed == 0) port.await<Protocol::ll>(sentinel, caller);
     __syncwarp();
@@ -143,18 +148,18 @@ __global__ void __launch_bounds__(kShortBlockThreads, 1) runTinyCall(const __gri
 
   if (!stopped && !controls) tile.receive(port, sentinel);
   if (!stopped && controls) {
-    if (sends) port.signal(caller).post();
+    if (sends) port.signal(caller, Protocol::ll).postHeader(Protocol::ll);
     const uint64_t credit = port.peekCredit();
-    if (threadIdx.x == 0 && blockIdx.x == 0) arguments.rank.status->logCall(number, arguments.signature);
-    countCalls(device, number);
+    log();
+    storeHistory(device, caller);
     if (!sends) port.await<Protocol::ll>(sentinel, caller);
     port.link.noteCredit(credit);
-    port.advance(&home);
+    port.advance(&home, device);
   }
   __syncthreads();
   if (!controls) return;
-  if (!sends && !stopped && !sentinel.hasStopped()) port.signal(caller).post();
-  if (arguments.retires && threadIdx.x == 0) retire(device.retiredBlocks);
+  if (!sends && !stopped && !sentinel.hasStopped()) port.signal(caller, Protocol::ll).post();
+  if (threadIdx.x == 0) retire(arguments.rank, arguments.retirement);
 }
 
 }  // namespace

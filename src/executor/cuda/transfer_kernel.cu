@@ -13,14 +13,14 @@ struct List {
   const TransferQueue* queues;
   const LocalCopy* copies;
   const Transfer* transfers;
-  uint32_t* const* counters;
+  const Retiring* retiring;
 
   BRAID_DEVICE explicit List(const TransferArguments& arguments)
       : queues(reinterpret_cast<const TransferQueue*>(arguments.stashedList != nullptr ? arguments.stashedList
                                                                                        : arguments.list.data())),
         copies(reinterpret_cast<const LocalCopy*>(queues + arguments.queues)),
         transfers(reinterpret_cast<const Transfer*>(copies + arguments.copies)),
-        counters(reinterpret_cast<uint32_t* const*>(transfers + arguments.transfers)) {}
+        retiring(reinterpret_cast<const Retiring*>(transfers + arguments.transfers)) {}
 };
 
 struct Handover {
@@ -58,12 +58,12 @@ class Strand {
 
   BRAID_DEVICE bool isReady(bool thorough) {
     if (isDone()) return false;
-    const Port::State state = port_.look<true>(rank_, caller(), thorough);
-    if (state == Port::State::faulted || (thorough && mustStop(rank_))) abandon();
-    return state == Port::State::ready && !isDone();
+    const Look state = port_.look<true>(rank_, caller(), thorough);
+    if (state == Look::faulted || (thorough && mustStop(rank_))) abandon();
+    return state == Look::ready && !isDone();
   }
 
-  [[nodiscard]] BRAID_DEVICE End open() const {
+  BRAID_DEVICE End open() {
     if (sends()) port_.link.cleanIfDue();
     const Shape shape{.bytes = transfer_.bytes,
                       .chunk = transfer_.chunk,
@@ -71,18 +71,19 @@ class Strand {
                       .collective = Collective::send};
     // A receive has the same pieces as its send.
     const Pieces piece = Pair::step(shape, {}, {channel_, 0, round_}).spread;
+    port_.bytes = piece.bytes;
     return {port_.link.area(protocol()), port_.link.sequence, transfer_.buffer + piece.offset, piece.bytes};
   }
 
   BRAID_DEVICE void finishStep() {
-    if (sends() && protocol() == Protocol::simple) fenceSimpleData();
-    port_.signal(caller()).post();
+    const Signal signal = port_.signal(caller(), protocol());
+    sends() ? signal.postHeader(protocol()) : signal.post();
+    port_.advance(home_, *rank_.device);
     ++port_.link.sequence;
     if (++round_ < transfer_.rounds) return;
     round_ = 0;
     ++current_;
     skipUnused();
-    if (isDone()) *home_ = port_.link;
   }
 
   BRAID_DEVICE void abandon() { current_ = end_; }
@@ -162,26 +163,22 @@ BRAID_DEVICE void move(Handover& handover, Crew crew, Barrier barrier) {
   }
 }
 
-/// `crew` spans the data warps of the whole grid.
-BRAID_DEVICE void copyLocally(const LocalCopy& copy, Crew crew) {
+/// `crew` spans the data warps of the whole grid, which take the runs of all the copies in turn.
+BRAID_DEVICE void copyLocally(const LocalCopy* copies, uint32_t count, Crew crew) {
   constexpr int kTiles = 8;
   constexpr uint32_t kRun = kTiles * Wire<Protocol::simple>::kTilePayload;
-  for (uint64_t offset = uint64_t{kRun} * crew.warp; offset < copy.bytes; offset += uint64_t{kRun} * crew.warps) {
-    auto* from = const_cast<std::byte*>(copy.from) + offset;
-    std::byte* to = copy.to + offset;
-    const auto bytes = static_cast<int>(bytesBefore(copy.bytes, offset, kRun));
-    if (isTidy<sizeof(Pack)>(from, bytes) && isTidy<sizeof(Pack)>(to, 0)) {
-      using Piece = UserPiece<Protocol::simple, false>;
-      std::array<Pack, kTiles> packs;
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) packs[tile] = Piece{from, bytes}.load(tile);
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) Piece{to, bytes}.store(tile, packs[tile]);
-    } else {
-      using Piece = UserPiece<Protocol::simple, true>;
-#pragma unroll 1
-      for (int tile = 0; tile < kTiles; ++tile) Piece{to, bytes}.store(tile, Piece{from, bytes}.load(tile));
+  uint64_t run = crew.warp;
+  for (uint32_t i = 0; i < count; ++i) {
+    const LocalCopy copy = copies[i];
+    const uint64_t runs = ceilDiv<uint64_t>(copy.bytes, kRun);
+    for (; run < runs; run += crew.warps) {
+      const uint64_t offset = run * kRun;
+      const auto bytes = static_cast<int>(bytesBefore(copy.bytes, offset, kRun));
+      writeTiles<Protocol::simple>(
+          copy.to + offset, bytes, 0,
+          readTiles<Protocol::simple, kTiles>(const_cast<std::byte*>(copy.from) + offset, bytes, 0));
     }
+    run -= runs;
   }
 }
 
@@ -202,11 +199,13 @@ __global__ void __launch_bounds__(kBlockThreads, 1) runTransfers(const __grid_co
   } else {
     // Counted from the last team, which is the least likely to have a strand waiting.
     const Crew grid{(teams - 1 - team) * kMovers + role, teams * kMovers};
-    for (uint32_t i = 0; i < arguments.copies; ++i) copyLocally(list.copies[i], grid);
+    copyLocally(list.copies, arguments.copies, grid);
     move(handover, {role, kMovers}, barrier);
   }
   __syncthreads();
-  for (uint32_t i = threadIdx.x; i < arguments.counters; i += blockDim.x) retire(*list.counters[i]);
+  for (uint32_t i = threadIdx.x; i < arguments.retiring; i += blockDim.x) {
+    retire(list.retiring[i].rank, list.retiring[i].where);
+  }
 }
 
 __global__ void stash(const __grid_constant__ StashArguments arguments) {

@@ -9,6 +9,11 @@ namespace braid::gpu {
 /// Under LL only x and y hold payload.
 using Pack = uint4;
 
+/// Word by word, or the compiler turns a loop of these into an indexed store, and so moves the packs out of registers.
+BRAID_DEVICE Pack select(bool first, Pack left, Pack right) {
+  return {first ? left.x : right.x, first ? left.y : right.y, first ? left.z : right.z, first ? left.w : right.w};
+}
+
 /// A link's slot in the current step, and the piece of a user's buffer that goes with it, if any.
 struct alignas(16) End {
   std::byte* slot;
@@ -56,16 +61,12 @@ struct Wire {
       low = (uint64_t{pack.y} << 32) | pack.x;
       high = holdsFlag() ? ll128Flag(end.sequence) : (uint64_t{pack.w} << 32) | pack.z;
     }
-    // libcu++ has no atomic access to a pair of words.
-    asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(lineAt(end.slot, tile)), "l"(low), "l"(high));
+    storePair(lineAt(end.slot, tile), low, high);
   }
 
   static BRAID_DEVICE uint4 load(std::byte* slot, int tile) {
     if constexpr (!kFlagged) return __ldcg(lineAt(slot, tile));
-    uint64_t low;
-    uint64_t high;
-    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(low), "=l"(high) : "l"(lineAt(slot, tile)));
-    return {uint32_t(low), uint32_t(low >> 32), uint32_t(high), uint32_t(high >> 32)};
+    return loadPair(lineAt(slot, tile));
   }
 
   /// A tile has arrived once this holds in every thread that has a line.

@@ -83,4 +83,16 @@ Event makeEvent() {
   return Event(event);
 }
 
+void uploadNow(void* to, std::span<const std::byte> bytes) {
+  const Stream stream = makeStream();
+  check(cudaMemcpyAsync(to, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, stream.get()), "copy to the GPU");
+  check(cudaStreamSynchronize(stream.get()), "copy to the GPU");
+}
+
+void clearNow(void* start, size_t bytes) {
+  const Stream stream = makeStream();
+  check(cudaMemsetAsync(start, 0, bytes, stream.get()), "clear GPU memory");
+  check(cudaStreamSynchronize(stream.get()), "clear GPU memory");
+}
+
 }  // namespace braid::gpu

@@ -7,6 +7,7 @@
 #include <cuda_runtime_api.h>
 
 #include <memory>
+#include <span>
 #include <string_view>
 
 namespace braid::gpu {
@@ -35,7 +36,9 @@ namespace braid::gpu {
   X(cuLaunchKernelEx, 11060)                  \
   X(cuStreamGetId, 12000)                     \
   X(cuStreamWaitValue32, 11070)               \
-  X(cuStreamBatchMemOp, 11070)                \
+  X(cuMemRetainAllocationHandle, 11000)       \
+  X(cuMemGetAddressRange, 3020)               \
+  X(cuFlushGPUDirectRDMAWrites, 11030)        \
   X(cuStreamGetCaptureInfo, 12030)            \
   X(cuStreamUpdateCaptureDependencies, 11030) \
   X(cuGraphAddDependencies, 10000)            \
@@ -104,5 +107,9 @@ using Event = std::unique_ptr<CUevent_st, Destroy>;
 /// It does not synchronise with the default stream.
 Stream makeStream();
 Event makeEvent();
+
+/// Both return when done, and wait for no other stream.
+void uploadNow(void* to, std::span<const std::byte> bytes);
+void clearNow(void* start, size_t bytes);
 
 }  // namespace braid::gpu

@@ -14,7 +14,10 @@ class Allocation {
   static size_t granularity(int ordinal);
   static bool isSupported(const Context& context);
 
-  Allocation(int ordinal, size_t bytes);
+  /// The memory that is mapped at `start`, and its size.
+  static std::pair<std::unique_ptr<Allocation>, size_t> behind(std::byte* start);
+
+  Allocation(int ordinal, size_t bytes, bool forNic = false);
   /// Imports what another rank shared.
   explicit Allocation(const Descriptor& shared);
   Allocation(const Allocation&) = delete;
@@ -25,6 +28,8 @@ class Allocation {
   [[nodiscard]] CUmemGenericAllocationHandle handle() const { return handle_; }
 
  private:
+  Allocation() = default;
+
   const Driver& driver_ = driver();
   CUmemGenericAllocationHandle handle_ = 0;
 };
@@ -52,5 +57,14 @@ class AddressRange {
   size_t bytes_;
   std::vector<Mapped> mapped_;
 };
+
+// Any thread may drop what these return.
+
+/// GPU memory that other processes can map, if the GPU has such memory.
+std::shared_ptr<std::byte> allocateShareable(const Context& context, size_t bytes);
+/// Zeroed GPU memory that a NIC can reach, or null.
+std::shared_ptr<std::byte> allocateForNic(const Context& context, size_t bytes);
+/// Zeroed host memory that the GPU reaches at the same address.
+std::shared_ptr<std::byte> allocatePinned(const Context& context, size_t bytes);
 
 }  // namespace braid::gpu

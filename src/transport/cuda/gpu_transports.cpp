@@ -3,8 +3,8 @@
 #include <list>
 #include <optional>
 
-#include "base/shared_memory.hpp"
 #include "transport/cuda/gpu_memory.hpp"
+#include "transport/cuda/pinned_mapping.hpp"
 
 namespace braid::gpu {
 namespace {
@@ -23,9 +23,7 @@ class PeerMemoryTransport : public Transport {
     const Allocation allocation(context_.ordinal, bytes_);
     addresses_ = std::make_unique<AddressRange>(bytes_ * (1 + barred_.size()));
     addresses_->map(0, allocation, bytes_, context_.ordinal);
-    const Stream stream = makeStream();
-    check(cudaMemsetAsync(arena(), 0, bytes_, stream.get()), "clear the arena");
-    check(cudaStreamSynchronize(stream.get()), "clear the arena");
+    clearNow(arena(), bytes_);
     return allocation.share();
   }
 
@@ -42,27 +40,6 @@ class PeerMemoryTransport : public Transport {
   std::vector<bool> barred_;
   size_t bytes_ = 0;
   std::unique_ptr<AddressRange> addresses_;
-};
-
-/// Each rank has a mapping of its own even within one process, since CUDA registers an address only once.
-class PinnedMapping {
- public:
-  PinnedMapping(const Descriptor& file, size_t bytes) : mapping_(file, bytes) {
-    check(cudaHostRegister(mapping_.data(), bytes, cudaHostRegisterMapped),
-          text("pin {} of host memory", formatBytes(bytes)));
-  }
-  PinnedMapping(const PinnedMapping&) = delete;
-  PinnedMapping& operator=(const PinnedMapping&) = delete;
-  ~PinnedMapping() { cudaHostUnregister(mapping_.data()); }
-
-  [[nodiscard]] std::byte* onGpu() const {
-    void* address = nullptr;
-    check(cudaHostGetDevicePointer(&address, mapping_.data(), 0), "map host memory for the GPU");
-    return static_cast<std::byte*>(address);
-  }
-
- private:
-  Mapping mapping_;
 };
 
 class PinnedHostTransport : public Transport {

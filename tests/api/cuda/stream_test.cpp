@@ -1,36 +1,12 @@
 // What only a GPU has: streams and graphs.
-#include <cuda_runtime_api.h>
-
 #include <list>
 
-#include "support/operation.hpp"
-
-#define ASSERT_CUDA(call) ASSERT_EQ((call), cudaSuccess)
+#include "api/cuda/helpers.hpp"
 
 namespace braid::test {
 namespace {
 
-class StreamsGpu : public testing::Test {
- protected:
-  void SetUp() override { requireDevice(Device::gpu); }
-};
-
-std::shared_ptr<CUstream_st> makeStream() {
-  cudaStream_t stream = nullptr;
-  EXPECT_EQ(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), cudaSuccess);
-  return {stream, cudaStreamDestroy};
-}
-
-std::shared_ptr<CUgraphExec_st> capture(cudaStream_t stream, const std::function<void()>& enqueue) {
-  EXPECT_EQ(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), cudaSuccess);
-  enqueue();
-  cudaGraph_t graph = nullptr;
-  EXPECT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
-  cudaGraphExec_t replay = nullptr;
-  EXPECT_EQ(cudaGraphInstantiate(&replay, graph), cudaSuccess);
-  cudaGraphDestroy(graph);
-  return {replay, cudaGraphExecDestroy};
-}
+using StreamsGpu = OnGpu;
 
 std::list<Operation> randomOperations(const Rank& rank, uint64_t seed, int count) {
   std::mt19937_64 random(seed);
@@ -132,6 +108,37 @@ TEST_F(StreamsGpu, SharingCanBeForbidden) {
     EXPECT_ERROR(ncclCommInitAll(comms.data(), 2, std::array{0, 0}.data()), ncclInvalidUsage,
                  "Duplicate GPU detected: ranks 0,1");
   });
+}
+
+TEST_F(StreamsGpu, MoreThreadRanksThanQueuesAreRefusedUnlessGrouped) {
+  runJob({Device::gpu, 1, false, {{"CUDA_DEVICE_MAX_CONNECTIONS", "2"}}}, [](Rank& rank) {
+    constexpr int kRanks = 3;
+    std::array<ncclComm_t, kRanks> comms{};
+    ASSERT_OK(ncclCommInitAll(comms.data(), kRanks, std::array<int, kRanks>{}.data()));
+    std::list<Operation> operations;
+    for (int own = 0; own < kRanks; ++own) operations.emplace_back(rank, own, kRanks, Recipe{.count = 9});
+    EXPECT_ERROR(operations.front().enqueue(comms[0], rank.stream), ncclInvalidUsage, "CUDA_DEVICE_MAX_CONNECTIONS=32");
+    ncclGroupStart();
+    size_t next = 0;
+    for (const Operation& operation : operations) ASSERT_OK(operation.enqueue(comms[next++], rank.stream));
+    ASSERT_OK(ncclGroupEnd());
+    for (const Operation& operation : operations) operation.check();
+    for (ncclComm_t comm : comms) EXPECT_OK(ncclCommDestroy(comm));
+  });
+}
+
+TEST_F(StreamsGpu, LaunchesMayBlockAndQueuesBeFew) {
+  for (const char* name : {"CUDA_LAUNCH_BLOCKING", "CUDA_DEVICE_MAX_CONNECTIONS"}) {
+    runJob({Device::gpu, 2, false, {{name, "1"}}}, [](Rank& rank) {
+      for (const Environment& transport : {Environment{}, Environment{{"NCCL_P2P_DISABLE", "1"}},
+                                           Environment{{"NCCL_HOSTID", std::to_string(rank.rank)}}}) {
+        rank.setEnvironment(transport);
+        ncclComm_t comm = rank.connect();
+        runRandomOperations(rank, comm, 11, 3, 1 << 20, false);
+        EXPECT_OK(ncclCommDestroy(comm));
+      }
+    });
+  }
 }
 
 TEST_F(StreamsGpu, RanksMayBeThreads) {

@@ -1,0 +1,189 @@
+#include <algorithm>
+
+#include "algorithm/algorithms.hpp"
+#include "algorithm/buffers.hpp"
+#include "executor/cuda/launches.hpp"
+
+namespace braid::gpu {
+namespace {
+
+/// Enough warps for a tile each; more would only slow the launch and the barriers.
+int shortThreads(const Task& task) {
+  const uint64_t tiles =
+      ceilDiv(task.shape.chunk, gpuFormat(task.protocol).payload) * std::max(task.shape.ranks - 1, 1);
+  return kWarp * (1 + static_cast<int>(std::min<uint64_t>(tiles, kDataWarps)));
+}
+
+TinyArguments resolveTinyCall(const Participant& rank, const Task& task) {
+  static_assert(kMaxTinyChunk <= kDataWarps * gpuFormat(Protocol::ll).payload);
+  const auto [spread, combine, collect] = OneShot::round(task.shape, 0, 0);
+  auto* input = const_cast<std::byte*>(task.input);
+  std::byte* own = combine.input != kNowhere ? input + combine.input : nullptr;
+  const auto side = [](const Ports& ports, std::byte* start, uint64_t stride) {
+    return TinyArguments::Side{start, stride, firstPortOf(ports.route) + ports.first, ports.count};
+  };
+  // In one-shot, at most one move sends and one receives.
+  return {.rank = rank.resources->state(),
+          .sent = spread.ports.count > 0 ? side(spread.ports, input + spread.offset, spread.stride)
+                                         : side(combine.to, own, 0),
+          .received = collect.ports.count > 0 ? side(collect.ports, task.output + collect.offset, collect.stride)
+                                              : side(combine.from, nullptr, 0),
+          .own = own,
+          .result = combine.output != kNowhere ? task.output + combine.output : nullptr,
+          .bytes = static_cast<uint32_t>(task.shape.bytes),
+          .chunk = task.shape.chunk,
+          .reduction = task.reduction,
+          .hash = task.hash,
+          .signature = task.signature,
+          .reduces = combine.from.count > 1,
+          .retirement = rank.retirement};
+}
+
+void requireSameCalls(std::span<const Participant> ranks) {
+  const auto describe = [](const Participant& rank, size_t i) {
+    const auto& tasks = rank.schedule->collectives;
+    return text("rank {} {}", rank.resources->connections().rank,
+                i < tasks.size() ? tasks[i].signature.toString() : "none");
+  };
+  const auto& first = ranks.front().schedule->collectives;
+  for (const Participant& rank : ranks.subspan(1)) {
+    const auto& other = rank.schedule->collectives;
+    const auto [left, right] = std::ranges::mismatch(first, other, {}, &Task::hash, &Task::hash);
+    if (left == first.end() && right == other.end()) continue;
+    const size_t i = left - first.begin();
+    fail(ncclInvalidUsage, "a call in the group differs: {}; {}", describe(ranks.front(), i), describe(rank, i));
+  }
+}
+
+void requireQueues(std::span<const Participant> ranks) {
+  const Sharing& sharing = ranks.front().resources->sharing();
+  if (sharing.threads - std::ssize(ranks) < hardwareQueues()) return;
+  fail(ncclInvalidUsage,
+       "{} ranks of this process share a GPU with {} hardware queues, where their kernels would wait behind each other "
+       "for ever. Set CUDA_DEVICE_MAX_CONNECTIONS=32, or issue the calls of all of them in one group",
+       sharing.threads, hardwareQueues());
+}
+
+/// The registrations that a launch offers, which must stay until it has ended.
+class Offers {
+ public:
+  Offer add(const Participant& rank, const Task& task) {
+    const Shape& shape = task.shape;
+    const GpuRegistry* registry = rank.resources->registryForCalls();
+    if (registry == nullptr || task.protocol != Protocol::simple || !isDirect(shape.algorithm)) return {};
+    // Peers read and write whole packs, and know nothing of this rank's factor.
+    const uintptr_t bits =
+        reinterpret_cast<uintptr_t>(task.input) | reinterpret_cast<uintptr_t>(task.output) | shape.bytes;
+    if (bits % 16 != 0 || task.reduction.factor != Factor::none) return {.isAsked = true};
+
+    const Blocks blocks = blocksOf(shape.collective, shape.ranks, shape.rank == shape.root);
+    const auto input = registry->find(task.input, blocks.input * shape.bytes);
+    const auto output = registry->find(task.output, blocks.output * shape.bytes);
+    if ((blocks.input > 0 && !input) || (blocks.output > 0 && !output)) return {.isAsked = true};
+    return {.isAsked = true, .isMade = true, .input = use(rank, input), .output = use(rank, output)};
+  }
+
+  void launched(cudaStream_t stream) const {
+    for (const auto& each : eager_) check(cudaEventRecord(each->lastCall.get(), stream), "record an event");
+  }
+
+ private:
+  uint16_t use(const Participant& rank, const std::shared_ptr<Registration>& registration) {
+    if (!registration) return 0;
+    if (rank.graph != nullptr) {
+      rank.graph->keep(registration);
+    } else if (std::ranges::count(eager_, registration) == 0) {
+      eager_.push_back(registration);
+    }
+    return registration->entry;
+  }
+
+  std::vector<std::shared_ptr<Registration>> eager_;
+};
+
+/// A step of a direct algorithm needs only the peers' earlier steps.
+bool takesTurns(const Participant& rank, const Task& task) {
+  return rank.resources->turnstile() != nullptr && isDirect(task.shape.algorithm);
+}
+
+void launchInTurns(const Participant& rank, const Task& task, cudaStream_t stream) {
+  const Runtime& runtime = rank.resources->runtime();
+  CollectiveArguments arguments{{rank.resources->state()}, {rank.retirement}, 1, {task}};
+  const uint64_t steps = stepCount(task.shape);
+  for (uint64_t step = 0; step < steps; ++step) {
+    if (step > 0) rank.resources->turnstile()->pass(runtime, rank.resources->state(), stream);
+    arguments.steps = {step, step + 1 < steps ? step + 1 : StepRange{}.end};
+    launchFor({&rank, 1}, runtime.collectiveKernel(task.protocol),
+              {.blocks = task.firstChannel + task.shape.channels, .startsEarly = step == 0}, &arguments, stream);
+  }
+}
+
+/// Launches the tasks from `first` on that fit one kernel, and returns the index of the next.
+size_t launchSome(std::span<const Participant> ranks, size_t first, cudaStream_t stream) {
+  const auto& tasks = ranks.front().schedule->collectives;
+  const Protocol protocol = tasks[first].protocol;
+  const size_t end = std::min(tasks.size(), first + CollectiveArguments::kMaxTasks / ranks.size());
+  size_t last = first;
+  int blocks = 0;
+  for (; last < end && tasks[last].protocol == protocol && !takesTurns(ranks.front(), tasks[last]); ++last) {
+    blocks = std::max(blocks, tasks[last].firstChannel + tasks[last].shape.channels);
+  }
+  CollectiveArguments arguments{.tasksEach = static_cast<int>(last - first)};
+  Offers offers;
+  for (size_t member = 0, place = 0; member < ranks.size(); ++member) {
+    arguments.members[member] = ranks[member].resources->state();
+    arguments.retirements[member] = ranks[member].retirement;
+    for (size_t i = first; i < last; ++i, ++place) {
+      arguments.tasks[place] = ranks[member].schedule->collectives[i];
+      arguments.offers[place] = offers.add(ranks[member], arguments.tasks[place]);
+    }
+  }
+  launchFor(ranks, ranks.front().resources->runtime().collectiveKernel(protocol),
+            {.blocks = blocks, .members = static_cast<int>(ranks.size())}, &arguments, stream);
+  offers.launched(stream);
+  return last;
+}
+
+}  // namespace
+
+void launchCollective(const Participant& rank, const Task& task, cudaStream_t stream) {
+  requireQueues({&rank, 1});
+  if (takesTurns(rank, task)) return launchInTurns(rank, task, stream);
+  const Runtime& runtime = rank.resources->runtime();
+  const int blocks = task.shape.channels;
+  if (isTiny(task.shape, task.protocol) && task.reduction.factor == Factor::none) {
+    const TinyArguments arguments = resolveTinyCall(rank, task);
+    const auto tiles = static_cast<int>(ceilDiv(task.shape.chunk, gpuFormat(Protocol::ll).payload));
+    launchFor({&rank, 1}, runtime.tinyKernel(), {.blocks = blocks, .threads = kWarp * (1 + tiles)}, &arguments, stream);
+  } else if (isShort(task.shape, task.protocol)) {
+    const ShortArguments arguments{rank.resources->state(), task, rank.retirement};
+    launchFor({&rank, 1}, runtime.shortKernel(task.protocol), {.blocks = blocks, .threads = shortThreads(task)},
+              &arguments, stream);
+  } else {
+    Offers offers;
+    const CollectiveArguments arguments{
+        {rank.resources->state()}, {rank.retirement}, 1, {task}, {offers.add(rank, task)}};
+    launchFor({&rank, 1}, runtime.collectiveKernel(task.protocol), {.blocks = blocks}, &arguments, stream);
+    offers.launched(stream);
+  }
+}
+
+void launchCollectives(std::span<const Participant> ranks, cudaStream_t stream) {
+  if (ranks.size() > CollectiveArguments::kMaxMembers) {
+    fail(ncclInvalidUsage, "one thread can drive at most {} ranks on a GPU", CollectiveArguments::kMaxMembers);
+  }
+  requireQueues(ranks);
+  requireSameCalls(ranks);
+  launchCopiesBefore(ranks, stream);
+  const auto& tasks = ranks.front().schedule->collectives;
+  if (ranks.size() == 1 && tasks.size() == 1) return launchCollective(ranks.front(), tasks.front(), stream);
+  for (size_t next = 0; next < tasks.size();) {
+    if (takesTurns(ranks.front(), tasks[next])) {
+      launchInTurns(ranks.front(), tasks[next++], stream);
+    } else {
+      next = launchSome(ranks, next, stream);
+    }
+  }
+}
+
+}  // namespace braid::gpu

@@ -1,0 +1,125 @@
+// One end of a link, as the thread that waits on it and signals on it sees it.
+#pragma once
+
+#include "executor/cuda/sentinel.cuh"
+
+namespace braid::gpu {
+
+/// After a barrier, one thread's fence orders the stores of all the data warps.
+BRAID_DEVICE void fenceData() { cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_system); }
+
+/// A store that tells a peer of a filled or a freed slot.
+struct Signal {
+  uint64_t* word;  ///< Null if there is nothing to tell.
+  uint64_t value;
+  uint64_t filling;
+  bool isRelayed;
+
+  /// Returns whether post() needs fenceData() first. A credit never does: it follows a barrier, which the data warps
+  /// reach only after storing what they loaded from the slot.
+  [[nodiscard]] BRAID_DEVICE bool prepareHeader(Protocol protocol) const {
+    if (isRelayed) storeRelaxed(word[1], filling);
+    return isRelayed || (word != nullptr && protocol == Protocol::simple);
+  }
+
+  BRAID_DEVICE void post() const {
+    if (word != nullptr) storeRelaxed(*word, value);
+  }
+
+  BRAID_DEVICE void postHeader(Protocol protocol) const {
+    if (prepareHeader(protocol)) fenceData();
+    post();
+  }
+};
+
+/// The call that a wait belongs to. A send or receive has the number 0, and its size for a digest.
+using Caller = History;
+
+enum class Look : uint8_t { ready, waiting, faulted };
+
+/// Repeats `look(thorough)` until it is ready, or else stops the sentinel. Returns whether it was ready.
+template <class LookOnce>
+BRAID_DEVICE bool awaitPeer(Sentinel& sentinel, LookOnce look) {
+  Pacer pacer;
+  for (bool thorough = false;; thorough = pacer.isDue()) {
+    const Look found = look(thorough);
+    if (found == Look::ready) return true;
+    if (found == Look::faulted || (thorough && mustStop(sentinel.rank))) sentinel.stop();
+    if (sentinel.hasStopped()) return false;
+  }
+}
+
+/// For one slot.
+struct Port {
+  Link link;  ///< A copy, at that slot.
+  bool sends;
+  uint32_t bytes = 0;  ///< That a sender puts in the slot.
+  uint64_t blockedSince = 0;
+
+  [[nodiscard]] BRAID_DEVICE bool exists() const { return link.peer >= 0; }
+
+  /// Looks once for room or for the header. With `thorough`, the host learns of the wait, and a departed peer is a
+  /// fault.
+  template <bool kAcquire>
+  BRAID_DEVICE Look look(const RankState& rank, const Caller& caller, bool thorough) {
+    if (sends && link.hasRoom()) return Look::ready;
+    const bool left = thorough && rank.status->hasDeparted(link.peer);
+    const uint64_t& word = sends ? *link.credit : *link.header();
+    const uint64_t seen = kAcquire ? loadAcquire(word) : loadRelaxed(word);
+    const uint64_t expected = headerWord(link.sequence, caller.digest);
+    if (sends) {
+      link.creditSeen = seen;
+      timeCreditWait(*rank.device, thorough);
+    }
+    if (sends ? link.hasRoom() : seen == expected) return Look::ready;
+    const bool differs = !sends && hasArrived(seen, link.sequence);
+    if (!differs && !left) {
+      if (thorough) rank.status->noteWait(link, sends, caller.calls);
+      return Look::waiting;
+    }
+    raiseFault(rank, {caller.calls, expected, seen, link.peer, differs ? FaultKind::mismatch : FaultKind::peerLeft});
+    return Look::faulted;
+  }
+
+  /// Flagged lines order themselves, so only Simple needs to acquire.
+  template <Protocol kProtocol>
+  BRAID_DEVICE void await(Sentinel& sentinel, const Caller& caller) {
+    if (!exists()) return;
+    const auto once = [&](bool thorough) {
+      return look<kProtocol == Protocol::simple>(sentinel.rank, caller, thorough);
+    };
+    if (awaitPeer(sentinel, once) && sends) link.cleanIfDue();
+  }
+
+  /// Moves the link that this is a copy of on to its next slot.
+  BRAID_DEVICE void advance(Link* home, DeviceState& device) const {
+    if (!exists()) return;
+    home->sequence = link.sequence + 1;
+    home->creditSeen = link.creditSeen;
+    if (sends) OnDevice<uint64_t>(device.sent[link.peer].bytes).fetch_add(bytes, cuda::memory_order_relaxed);
+  }
+
+  /// Reading the credit while a call waits anyway spares the next call from doing so.
+  [[nodiscard]] BRAID_DEVICE uint64_t peekCredit() const { return sends && exists() ? loadRelaxed(*link.credit) : 0; }
+
+  [[nodiscard]] BRAID_DEVICE Signal signal(const Caller& caller, Protocol protocol) const {
+    if (!exists()) return {};
+    if (!sends) return {link.credit, link.sequence + 1};
+    return {link.header(), headerWord(link.sequence, caller.digest), fillingWord(protocol, bytes), link.isRelayed};
+  }
+
+ private:
+  /// A lasting wait is added in parts, so that it shows while it lasts.
+  BRAID_DEVICE void timeCreditWait(DeviceState& device, bool thorough) {
+    const bool hasRoom = link.hasRoom();
+    if (blockedSince == 0 ? hasRoom : !hasRoom && !thorough) return;
+    const uint64_t now = nanoseconds();
+    if (blockedSince != 0) {
+      OnDevice<uint64_t>(device.sent[link.peer].creditWaitNanoseconds)
+          .fetch_add(now - blockedSince, cuda::memory_order_relaxed);
+    }
+    blockedSince = hasRoom ? 0 : now;
+  }
+};
+
+}  // namespace braid::gpu

@@ -1,0 +1,122 @@
+#include <algorithm>
+#include <cstring>
+
+#include "executor/cuda/launches.hpp"
+
+namespace braid::gpu {
+namespace {
+
+/// A local copy earns a block for each of these.
+constexpr uint64_t kCopyBytesPerBlock = 32 * kKiB;
+
+class TransferList {
+ public:
+  void add(const Participant& rank, std::span<const Task> transfers, std::span<const LocalCopy> copies) {
+    for (std::span<const Task> rest = transfers; !rest.empty();) {
+      const auto queue = rest.first(queueLength(rest));
+      addQueue(*rank.resources, queue);
+      rest = rest.subspan(queue.size());
+    }
+    for (const LocalCopy& copy : copies) {
+      copies_.push_back(copy);
+      copyBytes_ += std::max(copy.bytes, kCopyBytesPerBlock / kDataWarps);  // However small, it takes a warp.
+    }
+    if (rank.retirement) retiring_.push_back({rank.resources->state(), rank.retirement});
+  }
+
+  [[nodiscard]] int blocks(int limit) const {
+    const uint32_t most = static_cast<uint32_t>(limit) * TransferArguments::kStrandsPerBlock;
+    if (strands_ > most) {
+      fail(ncclInvalidUsage,
+           "the group's sends and receives use {} links at once, and {} blocks serve at most {}; split it", strands_,
+           limit, most);
+    }
+    return static_cast<int>(std::clamp<uint64_t>(strands_ + ceilDiv(copyBytes_, kCopyBytesPerBlock), 1, limit));
+  }
+
+  /// Fills the arguments, stashing the list in the rank's GPU memory if it does not fit them.
+  void place(TransferArguments& arguments, const Resources& rank, cudaStream_t stream) const {
+    arguments.queues = queues_.size();
+    arguments.copies = copies_.size();
+    arguments.transfers = transfers_.size();
+    arguments.retiring = retiring_.size();
+    arguments.strands = strands_;
+    std::vector<std::byte> list;
+    for (const auto part : {std::as_bytes(std::span(queues_)), std::as_bytes(std::span(copies_)),
+                            std::as_bytes(std::span(transfers_)), std::as_bytes(std::span(retiring_))}) {
+      list.insert(list.end(), part.begin(), part.end());
+    }
+    if (list.size() <= arguments.list.size()) {
+      std::ranges::copy(list, arguments.list.begin());
+      return;
+    }
+    if (list.size() > sizeof(DeviceTables::stash)) {
+      fail(ncclInvalidUsage, "a group holds at most about {} sends and receives on one GPU, and this one has {}",
+           sizeof(DeviceTables::stash) / sizeof(Transfer) / 1000 * 1000, transfers_.size() + 2 * copies_.size());
+    }
+    std::byte* stash = rank.tables()->stash.data();
+    arguments.stashedList = stash;
+    const auto piece = std::make_unique<StashArguments>();
+    for (size_t offset = 0; offset < list.size(); offset += piece->bytes.size()) {
+      piece->to = stash + offset;
+      std::memcpy(piece->bytes.data(), &list[offset], std::min(piece->bytes.size(), list.size() - offset));
+      rank.runtime().launch(rank.runtime().stashKernel(), {}, piece.get(), stream);
+    }
+  }
+
+ private:
+  void addQueue(const Resources& rank, std::span<const Task> tasks) {
+    const Shape& first = tasks.front().shape;
+    const bool sends = first.collective == Collective::send;
+    queues_.push_back({rank.state(), rank.pairLinks(first.root, sends ? Direction::out : Direction::in),
+                       static_cast<uint32_t>(transfers_.size()), static_cast<uint32_t>(tasks.size()), strands_, sends});
+    uint8_t channels = 0;
+    for (const Task& task : tasks) {
+      const Shape& shape = task.shape;
+      std::byte* buffer = sends ? const_cast<std::byte*>(task.input) : task.output;
+      transfers_.push_back({buffer, shape.bytes, shape.rounds, shape.chunk, shape.channels, task.protocol});
+      channels = std::max(channels, shape.channels);
+    }
+    strands_ += channels;
+  }
+
+  std::vector<TransferQueue> queues_;
+  std::vector<LocalCopy> copies_;
+  std::vector<Transfer> transfers_;
+  std::vector<Retiring> retiring_;
+  uint32_t strands_ = 0;
+  uint64_t copyBytes_ = 0;
+};
+
+void launch(const TransferList& list, std::span<const Participant> ranks, cudaStream_t stream) {
+  int limit = 0;
+  for (const Participant& rank : ranks) {
+    // The ranks of one communicator were promised room side by side; those of different ones were not.
+    const Connections& own = rank.resources->connections();
+    const auto siblings =
+        std::ranges::count(ranks, own.job, [](const Participant& other) { return other.resources->connections().job; });
+    limit = std::max(limit, own.machine.maxChannels * static_cast<int>(siblings));
+  }
+  const int blocks = list.blocks(limit);
+  const Resources& host = *ranks.front().resources;
+  TransferArguments arguments;
+  list.place(arguments, host, stream);
+  launchFor(ranks, host.runtime().transferKernel(), {.blocks = blocks}, &arguments, stream);
+}
+
+}  // namespace
+
+void launchTransfers(std::span<const Participant> ranks, cudaStream_t stream) {
+  TransferList list;
+  for (const Participant& rank : ranks) list.add(rank, rank.schedule->transfers, rank.schedule->copies);
+  launch(list, ranks, stream);
+}
+
+void launchCopiesBefore(std::span<const Participant> ranks, cudaStream_t stream) {
+  if (ranks.front().schedule->copiesBefore.empty()) return;
+  TransferList list;
+  for (const Participant& rank : ranks) list.add(rank, {}, rank.schedule->copiesBefore);
+  launch(list, ranks, stream);
+}
+
+}  // namespace braid::gpu

@@ -1,0 +1,231 @@
+// Registered buffers and windows. The log's count of zero-copy calls shows which way the calls went.
+#include <sys/mman.h>
+
+#include <fstream>
+#include <list>
+
+#include "api/cuda/helpers.hpp"
+
+namespace braid::test {
+namespace {
+
+using RegistrationGpu = OnGpu;
+
+/// Memory from ncclMemAlloc, handed out piece by piece.
+class Heap {
+ public:
+  static constexpr size_t kBytes = 40 << 20;
+
+  Heap() { EXPECT_OK(ncclMemAlloc(&start_, kBytes)); }
+  Heap(const Heap&) = delete;
+  Heap& operator=(const Heap&) = delete;
+  ~Heap() { EXPECT_OK(ncclMemFree(start_)); }
+
+  [[nodiscard]] std::byte* data() const { return static_cast<std::byte*>(start_); }
+
+  /// Pieces start at `offset`.
+  [[nodiscard]] Placer from(size_t offset) const {
+    return [this, used = offset](size_t bytes) mutable {
+      std::byte* piece = data() + std::exchange(used, used + (bytes + 255) / 256 * 256);
+      EXPECT_LE(used, kBytes);
+      return piece;
+    };
+  }
+
+  void* registerWith(ncclComm_t comm) const {
+    void* handle = nullptr;
+    EXPECT_OK(ncclCommRegister(comm, start_, kBytes, &handle));
+    EXPECT_NE(handle, nullptr);
+    return handle;
+  }
+
+ private:
+  void* start_ = nullptr;
+};
+
+/// Gives `body` a communicator, and returns how many calls on it went without copies.
+int countZeroCopies(Rank& rank, Environment environment, const std::function<void(ncclComm_t)>& body) {
+  const std::string log = "/proc/self/fd/" + std::to_string(memfd_create("log", 0));
+  environment.insert({{"NCCL_DEBUG", "INFO"}, {"NCCL_DEBUG_SUBSYS", "INIT,REG"}, {"NCCL_DEBUG_FILE", log}});
+  rank.setEnvironment(environment);
+  ncclComm_t comm = rank.connect();
+  body(comm);
+  EXPECT_OK(ncclCommDestroy(comm));
+  const std::string lines = (std::ostringstream() << std::ifstream(log).rdbuf()).str();
+  const size_t end = lines.find(" calls with zero copy");
+  EXPECT_NE(end, std::string::npos) << lines;
+  return std::stoi(lines.substr(lines.rfind(' ', end - 1)));
+}
+
+const Environment kSimple{{"NCCL_PROTO", "Simple"}, {"BRAID_DETERMINISTIC", "1"}};
+
+void run(const Rank& rank, ncclComm_t comm, const Recipe& recipe, const Placer& place) {
+  const Operation operation(rank, recipe, place);
+  ASSERT_OK(operation.enqueue(comm, rank.stream));
+  operation.check();
+}
+
+/// Zero copy needs the ranks' kernels to run side by side, so without MPS these tests check only the results.
+void expectZeroCopies(int found, int expected) {
+  if (getenv("CUDA_MPS_PIPE_DIRECTORY") != nullptr) {
+    EXPECT_EQ(found, expected);
+  }
+}
+
+TEST_F(RegistrationGpu, EveryCollectiveGoesWithoutCopies) {
+  for (const int ranks : {2, 5}) {
+    runJob({Device::gpu, ranks}, [](Rank& rank) {
+      const Heap heap;
+      for (const char* algorithm : {"OneShot", "TwoShot"}) {
+        Environment environment = kSimple;
+        environment.insert({{"NCCL_ALGO", algorithm}, {"NCCL_MAX_CTAS", "2"}});
+        int calls = 0;
+        const int found = countZeroCopies(rank, environment, [&](ncclComm_t comm) {
+          heap.registerWith(comm);
+          std::mt19937_64 random(rank.size);
+          for (; calls < 48; ++calls) {
+            Recipe recipe = Recipe::random(random, rank.size, calls < 8 ? 16 << 20 : 1 << 20, true);
+            recipe.kind = static_cast<Kind>(calls % 8);
+            recipe.inPlace = calls / 8 % 2 == 1 && recipe.kind != Kind::allToAll;
+            recipe.count = (recipe.count / rank.size / 16 + 1) * 16;
+            recipe.aligned = true;
+            run(rank, comm, recipe, heap.from(size_t{4096} * rank.rank));
+          }
+          run(rank, comm, {.count = 3'000'000, .inPlace = true, .pairwise = true}, heap.from(0));
+          ++calls;
+        });
+        expectZeroCopies(found, calls);
+      }
+    });
+  }
+}
+
+TEST_F(RegistrationGpu, RanksThatDisagreeStillGetTheResult) {
+  runJob({Device::gpu, 3}, [](Rank& rank) {
+    const Heap heap;
+    const int found = countZeroCopies(rank, kSimple, [&](ncclComm_t comm) {
+      void* handle = heap.registerWith(comm);
+      const Placer registered = heap.from(0);
+      // In every fourth call all take part. A root that does not may run ahead of the others.
+      for (const bool grouped : {false, true}) {
+        std::list<Operation> operations;
+        for (int i = 0; i < 32; ++i) {
+          const Recipe recipe{.kind = static_cast<Kind>(i / 4), .count = 4000, .root = i % 3, .seed = uint64_t(i)};
+          operations.emplace_back(rank, recipe, i % 4 == rank.rank ? Placer{} : Placer(std::ref(registered)));
+        }
+        if (rank.rank == 2) usleep(20'000);
+        if (grouped) ncclGroupStart();
+        for (const Operation& operation : operations) ASSERT_OK(operation.enqueue(comm, rank.stream));
+        ASSERT_OK(grouped ? ncclGroupEnd() : ncclSuccess);
+        for (const Operation& operation : operations) operation.check();
+      }
+      run(rank, comm, {.count = 4001, .aligned = false}, heap.from(0));
+      if (rank.rank == 1) {
+        EXPECT_OK(ncclCommDeregister(comm, handle));
+        EXPECT_ERROR(ncclCommDeregister(comm, handle), ncclInvalidArgument, "not a registration");
+      }
+      run(rank, comm, {.count = 4000}, heap.from(0));
+    });
+    expectZeroCopies(found, 16);
+  });
+}
+
+TEST_F(RegistrationGpu, ABufferStaysMappedForTheCallsAndGraphsThatUseIt) {
+  runJob({Device::gpu, 2}, [](Rank& rank) {
+    const Heap heap;
+    const int found = countZeroCopies(rank, kSimple, [&](ncclComm_t comm) {
+      const Operation operation(rank, {.count = 100'000}, heap.from(0));
+      void* handle = heap.registerWith(comm);
+      rank.barrier();
+      if (rank.rank == 1) usleep(50'000);
+      ASSERT_OK(operation.enqueue(comm, rank.stream));
+      EXPECT_OK(ncclCommDeregister(comm, handle));
+      operation.check();
+
+      handle = heap.registerWith(comm);
+      const auto replay = capture(rank.stream, [&] { EXPECT_OK(operation.enqueue(comm, rank.stream)); });
+      EXPECT_OK(ncclCommDeregister(comm, handle));
+      for (int i = 0; i < 3; ++i) {
+        usleep(10'000);
+        operation.reset();
+        ASSERT_CUDA(cudaGraphLaunch(replay.get(), rank.stream));
+        operation.check();
+      }
+    });
+    expectZeroCopies(found, 4);
+  });
+}
+
+TEST_F(RegistrationGpu, UnequalCallsOnRegisteredBuffersFail) {
+  runConnected({Device::gpu, 2, false, kSimple}, [](Rank& rank, ncclComm_t comm) {
+    const Heap heap;
+    heap.registerWith(comm);
+    const size_t count = rank.rank == 0 ? 1024 : 2048;
+    EXPECT_ERROR(
+        rank.outcome(ncclAllReduce(heap.data(), heap.data(), count, ncclFloat, ncclSum, comm, rank.stream), comm),
+        ncclInvalidUsage, "call 1 differs");
+    rank.barrier();
+  });
+}
+
+TEST_F(RegistrationGpu, AWindowHasNcclsLayout) {
+  runJob({Device::gpu, 3}, [](Rank& rank) {
+    const Heap heap;
+    const int found = countZeroCopies(rank, kSimple, [&](ncclComm_t comm) {
+      const auto at = [&](void* address, size_t bytes) {
+        return Memory(rank, bytes, [=](size_t) { return static_cast<std::byte*>(address); });
+      };
+      constexpr size_t kOffset = 8192;
+      const std::array own{std::byte(rank.rank + 1)};
+      at(heap.data() + kOffset, 1).write(0, own);
+      ncclWindow_t window = nullptr;
+      ASSERT_OK(ncclCommWindowRegister(comm, heap.data() + kOffset, 1 << 20, &window, NCCL_WIN_COLL_SYMMETRIC));
+      std::byte* base = nullptr;
+      uint32_t stride = 0;
+      at(window, 32).read(8, std::as_writable_bytes(std::span(&base, 1)));
+      at(window, 32).read(24, std::as_writable_bytes(std::span(&stride, 1)));
+      for (int peer = 0; peer < rank.size; ++peer) {
+        std::array<std::byte, 1> seen{};
+        at(base + (uint64_t{stride} << 32) * peer, 1).read(0, seen);
+        EXPECT_EQ(seen[0], std::byte(peer + 1));
+      }
+      rank.barrier();
+      run(rank, comm, {.count = 4000}, heap.from(kOffset));
+      EXPECT_OK(ncclCommWindowDeregister(comm, window));
+
+      // One rank's memory cannot be shared.
+      const Memory plain(rank, 4096);
+      ASSERT_OK(ncclCommWindowRegister(comm, rank.rank == 1 ? plain.data() : heap.data(), 4096, &window, 0));
+      EXPECT_EQ(window == nullptr, rank.rank == 1);
+      run(rank, comm, {.count = 64}, heap.from(0));
+    });
+    expectZeroCopies(found, 1);
+  });
+}
+
+TEST_F(RegistrationGpu, OneThreadRegistersTheWindowsOfAllRanks) {
+  runJob({Device::gpu, 1, false, kSimple}, [](Rank& rank) {
+    const std::array<Heap, 2> heaps;
+    std::array<ncclComm_t, 2> comms{};
+    std::array<ncclWindow_t, 2> windows{};
+    ASSERT_OK(ncclCommInitAll(comms.data(), 2, std::array{0, 0}.data()));
+    ncclGroupStart();
+    for (const int own : {0, 1})
+      EXPECT_OK(ncclCommWindowRegister(comms[own], heaps[own].data(), Heap::kBytes, &windows[own], 0));
+    ASSERT_OK(ncclGroupEnd());
+    const Recipe recipe{.count = 50'000};
+    const std::array operations{Operation(rank, 0, 2, recipe, heaps[0].from(0)),
+                                Operation(rank, 1, 2, recipe, heaps[1].from(0))};
+    ncclGroupStart();
+    for (const int own : {0, 1}) EXPECT_OK(operations[own].enqueue(comms[own], rank.stream));
+    ASSERT_OK(ncclGroupEnd());
+    for (const int own : {0, 1}) {
+      operations[own].check();
+      EXPECT_OK(ncclCommWindowDeregister(comms[own], windows[own]));
+      EXPECT_OK(ncclCommDestroy(comms[own]));
+    }
+  });
+}
+
+}  // namespace
+}  // namespace braid::test
