@@ -17,7 +17,7 @@ constexpr milliseconds kNewsInterval{30};
 constexpr milliseconds kTimeToFlush{200};
 /// How long an all-gather outlasts a rank that vanished: one that it waits for, whose failure may be on its way and say
 /// more, and any other, which may have passed on all that is needed.
-constexpr milliseconds kTimeForCause{300};
+constexpr milliseconds kTimeToHearWhy{300};
 constexpr milliseconds kTimeInFlight{3000};
 
 /// A block of the first all-gather. Its last one tells a rank whom to dial for the next round.
@@ -146,7 +146,7 @@ void ControlRing::throwIfAbandoned(const Gather& gather) const {
     if (!isGone(departure.how()) || departure.finishedGathers > finishedGathers_) continue;
     const bool isAwaited = departure.rank == ahead(gather.awaitedDistance());
     const bool left = departure.how() == Absence::left;
-    if (left || Clock::now() - since > (isAwaited ? kTimeForCause : kTimeInFlight)) {
+    if (left || Clock::now() - since > (isAwaited ? kTimeToHearWhy : kTimeInFlight)) {
       fail(ncclRemoteError, "{} while the others needed it for set-up{}",
            observer_.describeDeparture(departure.rank, departure.how()), tried.empty() ? "" : "; tried " + tried);
     }

@@ -85,6 +85,42 @@ class TransferLog {
   uint64_t total_ = 0;
 };
 
+/// The latest groups' collectives, as the host enqueued them. A group runs in an order that depends on its calls'
+/// sizes, so the call that differs may be one that the executor never came to. Any thread may use it.
+class GroupLog {
+ public:
+  /// `before` counts the collectives that the host enqueued earlier.
+  void add(uint64_t before, std::span<const Task> collectives) {
+    const std::scoped_lock lock(mutex_);
+    const uint64_t end = before + collectives.size();
+    for (const Task& task : collectives) {
+      ++before;
+      entries_[before % entries_.size()] = {{before, task.signature}, end};
+    }
+  }
+
+  /// The calls that follow this one in its group. Empty if graph replays have put the host's count out of step.
+  [[nodiscard]] std::vector<LoggedCall> restOfGroup(const LoggedCall& call) const {
+    const std::scoped_lock lock(mutex_);
+    const Entry& own = entries_[call.number % entries_.size()];
+    std::vector<LoggedCall> rest;
+    if (own.call.number != call.number || own.call.signature.hash() != call.signature.hash()) return rest;
+    for (uint64_t number = call.number + 1; number <= own.groupEnd; ++number) {
+      rest.push_back(entries_[number % entries_.size()].call);
+    }
+    return rest;
+  }
+
+ private:
+  struct Entry {
+    LoggedCall call;
+    uint64_t groupEnd = 0;
+  };
+
+  mutable std::mutex mutex_;
+  std::array<Entry, Status::kLogSize> entries_{};
+};
+
 /// Times waits by looking at the status page now and then, so that the executor needs no clock.
 class WaitWatch {
  public:

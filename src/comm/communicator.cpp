@@ -81,13 +81,22 @@ void Communicator::init(const UniqueId& id, const std::function<void()>& whenMet
 }
 
 void Communicator::connect(const UniqueId& id, const std::function<void()>& whenMet) {
-  const Patience patienceWithPeers = patienceUntil(health_.failureOrDeparture());
   const Patience patience = patienceUntil(health_.failure());
   watchdog_.listenTo(*ring_);
   health_.announceOn(ring_.get());
   ring_->join(patience);
   if (whenMet) whenMet();
+  try {
+    link(id, patience);
+  } catch (const Error& error) {
+    // A rank that fails closes its sockets a moment before it says why.
+    if (error.code() == ncclRemoteError) health_.throwCauseIfOneComes();
+    throw;
+  }
+}
 
+void Communicator::link(const UniqueId& id, const Patience& patience) {
+  const Patience patienceWithPeers = patienceUntil(health_.failureOrDeparture());
   DescriptorExchange exchange(id.secret, rank_);
   const auto ranks = ring_->allGather(RankFacts::ofThisRank(device_->facts(), exchange.address(), settings_), patience);
   health_.learnRanks(ranks);
@@ -288,7 +297,9 @@ void Communicator::run(const Call& call, cudaStream_t stream) {
   const auto lock = use();
   const Task task = planner_->plan(call);
   if (log::enabled(log::kColl | log::kTuning)) logTask(task);
-  const bool isPlain = !isTransfer(task.signature.collective) && !meetsBeforeCalls_ && !tracer_;
+  const bool isCollective = !isTransfer(task.signature.collective);
+  enqueuedCollectives_ += isCollective ? 1 : 0;
+  const bool isPlain = isCollective && !meetsBeforeCalls_ && !tracer_;
   if (!(isPlain ? executor_->run(task, stream) : runWatched(task, stream))) health_.throwIfFailed();
 }
 
@@ -324,9 +335,11 @@ void Communicator::finishMeeting(const Signature& call) {
   }
 }
 
-Batch Communicator::batchOf(std::span<const Call> calls) const {
+Batch Communicator::batchOf(std::span<const Call> calls) {
   Batch batch{.executor = executor_.get(), .schedule = planner_->schedule(calls)};
   if (!batch.schedule.transfers.empty()) watchdog_.transfers().add(batch.schedule.transfers);
+  if (batch.schedule.collectives.size() > 1) watchdog_.groups().add(enqueuedCollectives_, batch.schedule.collectives);
+  enqueuedCollectives_ += batch.schedule.collectives.size();
   if (log::enabled(log::kColl | log::kTuning)) {
     for (const Task& task : batch.schedule.collectives) logTask(task);
     for (const Task& task : batch.schedule.transfers) logTask(task);

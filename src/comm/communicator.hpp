@@ -60,7 +60,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   [[nodiscard]] std::unique_lock<std::mutex> holdEvenIfFailed();
 
   // These need the communicator held.
-  [[nodiscard]] Batch batchOf(std::span<const Call> calls) const;
+  [[nodiscard]] Batch batchOf(std::span<const Call> calls);
   [[nodiscard]] double microseconds(std::span<const Call> calls) const {
     return planner_->microseconds(planner_->schedule(calls));
   }
@@ -119,6 +119,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   [[noreturn]] static void rejectHandle(ncclComm_t handle);
   void connect(const UniqueId& id, const std::function<void()>& whenMet);
+  void link(const UniqueId& id, const Patience& patience);
   void requireOpen() const;
   void awaitBackground();
   std::optional<Error> errorOnceUnwell();
@@ -137,7 +138,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   const std::unique_ptr<Device> device_;
 
   Health health_;
-  mutable Watchdog watchdog_;
+  Watchdog watchdog_;
   std::atomic<bool> ready_{false};
   std::atomic<bool> closing_{false};
   bool finalizeClaimed_ = false;
@@ -154,6 +155,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::mutex inUse_;
   bool finalized_ = false;
   bool meetsBeforeCalls_ = false;
+  uint64_t enqueuedCollectives_ = 0;
   std::unique_ptr<Planner> planner_;
   std::shared_ptr<Proxy> proxy_;
   std::unique_ptr<Executor> executor_;

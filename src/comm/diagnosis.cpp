@@ -35,6 +35,41 @@ std::optional<uint64_t> firstDifference(Reports reports) {
   return first;
 }
 
+/// Each version of a call, with the ranks that made it.
+using Versions = std::vector<std::pair<Signature, std::vector<int>>>;
+
+Versions versionsOf(Reports reports, const std::function<const Signature*(const RankReport&)>& madeBy) {
+  Versions versions;
+  for (const RankReport& report : reports) {
+    const Signature* made = madeBy(report);
+    if (made == nullptr) continue;
+    auto version = std::ranges::find(versions, made->hash(), [](const auto& each) { return each.first.hash(); });
+    if (version == versions.end()) version = versions.insert(version, {*made, {}});
+    version->second.push_back(report.head.rank);
+  }
+  return versions;
+}
+
+/// Where ranks run one group in different orders, the calls to compare are those with one place in it.
+Versions versionsAt(Reports reports, uint64_t number) {
+  Versions asRun = versionsOf(reports, [&](const RankReport& report) { return report.call(number); });
+  const auto allShare = [&](uint32_t Signature::* field) {
+    return std::ranges::all_of(asRun,
+                               [&](const auto& each) { return each.first.*field == asRun.front().first.*field; });
+  };
+  if (!allShare(&Signature::groupSize) || allShare(&Signature::place)) return asRun;
+  for (const auto& version : asRun) {
+    Versions asMade = versionsOf(reports, [&](const RankReport& report) -> const Signature* {
+      const auto found = std::ranges::find_if(report.calls, [&](const LoggedCall& call) {
+        return call.number >= number && call.signature.place == version.first.place;
+      });
+      return found != report.calls.end() ? &found->signature : nullptr;
+    });
+    if (asMade.size() > 1) return asMade;
+  }
+  return asRun;
+}
+
 /// The send and the receive that met, if both are still in the logs.
 std::string describePair(const RankReport& sender, const RankReport& receiver, uint64_t sent, uint64_t expected) {
   const auto matches = [](const Signature& made, Collective kind, const RankReport& peer, uint64_t bytes) {
@@ -95,14 +130,7 @@ std::string describeLatestTransfer(const RankReport& report, const Wait& wait) {
 std::optional<std::string> describeDifferingCall(Reports reports) {
   const auto number = firstDifference(reports);
   if (!number) return std::nullopt;
-  std::vector<std::pair<Signature, std::vector<int>>> versions;
-  for (const RankReport& report : reports) {
-    const Signature* made = report.call(*number);
-    if (made == nullptr) continue;
-    auto version = std::ranges::find(versions, made->hash(), [](const auto& each) { return each.first.hash(); });
-    if (version == versions.end()) version = versions.insert(version, {*made, {}});
-    version->second.push_back(report.head.rank);
-  }
+  const Versions versions = versionsAt(reports, *number);
   std::vector<std::string> parts;
   for (const auto& [signature, ranks] : std::span(versions).first(std::min(versions.size(), kMostListed))) {
     parts.push_back(text("{} {}", nameRanks(ranks), signature.toString()));

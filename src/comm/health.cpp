@@ -7,6 +7,7 @@ namespace {
 
 /// Longer than a survey takes, even one that another rank began and gave up.
 constexpr Seconds kTimeForVerdict{4.5};
+constexpr Seconds kTimeForCause{0.5};
 
 std::string_view wordsFor(Absence how) {
   if (how == Absence::revoked) return "revoked the communicator";
@@ -66,6 +67,12 @@ const Error* Health::awaitVerdict() {
   return first_.get();
 }
 
+void Health::throwCauseIfOneComes() {
+  std::unique_lock lock(mutex_);
+  failed_.wait_for(lock, kTimeForCause, [&] { return firstOrDeparture_.get() != nullptr; });
+  firstOrDeparture_.throwIfSet();
+}
+
 // The others are told first: once the error shows here, the program may close the communicator.
 
 void Health::fail(const Error& error) {
@@ -118,6 +125,7 @@ void Health::noteDeparture(int rank, Absence how) {
   firstOrDeparture_.set({ncclRemoteError, describeDeparture(rank, how) + " during set-up"});
   const std::scoped_lock lock(mutex_);
   absences_[rank] = how;
+  failed_.notify_all();
 }
 
 void Health::releaseWaitsFor(int rank) {

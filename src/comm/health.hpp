@@ -52,6 +52,8 @@ class Health {
   void throwIfFailed() {
     if (const Error* found = error()) throw Error(*found);
   }
+  /// Waits a moment for word that a rank has failed or departed, and throws that.
+  void throwCauseIfOneComes();
 
   /// Fails the communicator on all ranks, as this rank's fault.
   void fail(const Error& error);

@@ -145,6 +145,9 @@ std::optional<RankReport> Watchdog::report(const Question& question, bool now) {
     own.cause = std::string_view(error->what()).substr(0, kLongestCause);
   }
   own.calls = log.upTo(question.call != 0 ? question.call : last, isInquiry ? kCallsInInquiry : kCallsInStatus);
+  if (isInquiry && !own.calls.empty()) {
+    std::ranges::copy(groups_.restOfGroup(own.calls.back()), std::back_inserter(own.calls));
+  }
   // The rank that asks may have had unexpected data from any other.
   const bool isAsker = question.asker == rank_ && question.purpose != Purpose::status;
   own.transfers = isAsker     ? transfers_.latest(Status::kLogSize)

@@ -37,6 +37,7 @@ class Watchdog : public ControlRing::Observer {
   /// Leaves this rank's last calls with the others, who cannot ask for them later.
   void takeLeave();
   TransferLog& transfers() { return transfers_; }
+  GroupLog& groups() { return groups_; }
   Invitations& invitations() { return invitations_; }
 
   void peerFailed(const Error& error) override { health_.stop(error); }
@@ -76,6 +77,7 @@ class Watchdog : public ControlRing::Observer {
   ControlRing* ring_ = nullptr;
   std::unique_ptr<Surveys> surveys_;
   TransferLog transfers_;
+  GroupLog groups_;
   Invitations invitations_;
 
   Subject subject_;

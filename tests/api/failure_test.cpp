@@ -1,7 +1,14 @@
 // Calls that differ, peers that leave, and aborts: each ends in an error, never in a hang or a wrong result.
+#include <net/if.h>
+#include <sched.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <cstring>
 #include <thread>
 
-#include "support/memory.hpp"
+#include "support/faults.hpp"
 
 namespace braid::test {
 namespace {
@@ -10,6 +17,8 @@ using Failure = OnEachDevice;
 ON_EACH_DEVICE(Failure);
 
 constexpr float kUntouched = -5;
+
+std::string sumOf(size_t count) { return "AllReduce(count=" + std::to_string(count) + ", float32, sum)"; }
 
 TEST_P(Failure, UnequalCountsFailEveryRankAndStayInBounds) {
   runJob({GetParam(), 3}, [](Rank& rank) {
@@ -25,7 +34,8 @@ TEST_P(Failure, UnequalCountsFailEveryRankAndStayInBounds) {
         EXPECT_ERROR(
             rank.outcome(ncclAllReduce(buffer.data(), buffer.data(), own, ncclFloat, ncclSum, comm, rank.stream), comm),
             ncclInvalidUsage, "call 2 differs");
-        EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr("AllReduce(count="));
+        EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr("rank 0 " + sumOf(count / 2)));
+        EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr(sumOf(count)));
         const auto values = buffer.values();
         EXPECT_EQ(std::count(values.begin() + static_cast<ptrdiff_t>(own), values.end(), kUntouched), count - own);
         EXPECT_EQ(ncclAllReduce(buffer.data(), buffer.data(), 1, ncclFloat, ncclSum, comm, rank.stream),
@@ -67,17 +77,102 @@ TEST_P(Failure, EveryPartOfTheSignatureIsCompared) {
   });
 }
 
+TEST_P(Failure, EveryRankGetsTheNumberAndBothVersions) {
+  runJob({GetParam(), 3}, [](Rank& rank) {
+    const Array<float> buffer(rank, 3 * 5120, 0);
+    for (const bool apart : {false, true}) {
+      rank.setEnvironment(placed(rank, apart));
+      ncclComm_t comm = rank.connect();
+      for (int call = 1; call < 38; ++call) ASSERT_OK(sumFloats(rank, comm, buffer, 4));
+      rank.synchronize();
+      rank.barrier();
+      EXPECT_ERROR(rank.outcome(sumFloats(rank, comm, buffer, rank.rank == 1 ? 2560 : 5120), comm), ncclInvalidUsage,
+                   "call 38 differs: ranks 0,2 " + sumOf(5120) + "; rank 1 " + sumOf(2560));
+      EXPECT_OK(ncclCommDestroy(comm));
+    }
+  });
+}
+
+TEST_P(Failure, CallsThatExchangeNoDataAreFoundToDiffer) {
+  runJob({GetParam(), 4}, [](Rank& rank) {
+    const Array<float> buffer(rank, 64, 1);
+    void* data = buffer.data();
+    for (const bool apart : {false, true}) {
+      rank.setEnvironment(placed(rank, apart, {{"NCCL_ALGO", "Ring;allreduce:Tree"}}));
+      ncclComm_t comm = rank.connect();
+      // The odd rank comes when the others have long been waiting.
+      if (rank.rank == 2 && apart) usleep(700'000);
+      const ncclResult_t result = rank.rank == 2 ? ncclAllGather(buffer.at(8), data, 4, ncclFloat, comm, rank.stream)
+                                                 : sumFloats(rank, comm, buffer, 4);
+      EXPECT_ERROR(rank.outcome(result, comm), ncclInvalidUsage,
+                   "call 1 differs: ranks 0,1,3 " + sumOf(4) + "; rank 2 AllGather(count=4, float32)");
+      EXPECT_OK(ncclCommAbort(comm));
+
+      comm = rank.connect();
+      // No rank is the root that it names, so none sends.
+      EXPECT_ERROR(rank.outcome(ncclBcast(data, 4, ncclFloat, rank.rank == 0 ? 1 : 0, comm, rank.stream), comm),
+                   ncclInvalidUsage, "rank 0 Broadcast(count=4, float32, root=1); ranks 1-3 Broadcast(");
+      EXPECT_OK(ncclCommAbort(comm));
+    }
+  });
+}
+
+TEST_P(Failure, ADifferenceThatHeldNobodyUpShowsAtTheNextCall) {
+  runConnected({GetParam(), 2, false, {{"NCCL_ALGO", "OneShot;allreduce:Ring"}}}, [](Rank& rank, ncclComm_t comm) {
+    const Array<float> buffer(rank, 4, 1);
+    EXPECT_OK(ncclBcast(buffer.data(), 4, ncclFloat, rank.rank, comm, rank.stream));
+    EXPECT_ERROR(
+        rank.outcome(sumFloats(rank, comm, buffer, 4), comm), ncclInvalidUsage,
+        "call 1 differs: rank 0 Broadcast(count=4, float32, root=0); rank 1 Broadcast(count=4, float32, root=1)");
+  });
+}
+
+TEST_P(Failure, TheOddRankIsQuotedAfterItHasLeft) {
+  runJob({GetParam(), 2}, [](Rank& rank) {
+    const Array<float> buffer(rank, 8, 1);
+    ncclComm_t comm = rank.connect();
+    if (rank.rank == 0) {
+      EXPECT_OK(ncclBcast(buffer.data(), 8, ncclFloat, 0, comm, rank.stream));
+      EXPECT_OK(ncclCommDestroy(comm));
+    }
+    rank.barrier();
+    if (rank.rank == 0) return;
+    EXPECT_ERROR(rank.outcome(sumFloats(rank, comm, buffer, 8), comm), ncclInvalidUsage,
+                 "call 1 differs: rank 0 Broadcast(count=8, float32, root=0); rank 1 " + sumOf(8));
+    EXPECT_OK(ncclCommDestroy(comm));
+  });
+}
+
+TEST_P(Failure, GroupsThatDifferAreNamed) {
+  runJob({GetParam(), 2}, [](Rank& rank) {
+    const Array<float> first(rank, 64, 1);
+    const Array<float> second(rank, 64, 1);
+    for (const bool lacksOne : {false, true}) {
+      ncclComm_t comm = rank.connect();
+      ncclGroupStart();
+      ncclBcast(first.data(), 4, ncclFloat, 0, comm, rank.stream);
+      if (rank.rank == 0 || !lacksOne) sumFloats(rank, comm, second, 8 + rank.rank);
+      ncclAllGather(first.at(32 + 4 * rank.rank), first.at(32), 4, ncclFloat, comm, rank.stream);
+      EXPECT_ERROR(rank.outcome(ncclGroupEnd(), comm), ncclInvalidUsage, lacksOne ? "of 2 in a group" : sumOf(9));
+      EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr("of 3 in a group"));
+      EXPECT_OK(ncclCommAbort(comm));
+    }
+  });
+}
+
 TEST_P(Failure, ASendAndItsReceiveMustHaveOneSize) {
   runConnected({GetParam(), 2}, [](Rank& rank, ncclComm_t comm) {
     const Array<float> buffer(rank, 4'000'000, rank.rank == 0 ? 1 : kUntouched);
     const ncclResult_t result = rank.rank == 0 ? ncclSend(buffer.data(), 4'000'000, ncclFloat, 1, comm, rank.stream)
                                                : ncclRecv(buffer.data(), 10, ncclFloat, 0, comm, rank.stream);
-    EXPECT_ERROR(rank.outcome(result, comm), ncclInvalidUsage, "rank 0 sent 16000000 bytes; rank 1 expected 40");
+    EXPECT_ERROR(rank.outcome(result, comm), ncclInvalidUsage,
+                 "rank 0 sent 16000000 bytes; rank 1 expected 40; message 1 between them differs: "
+                 "rank 0 Send(count=4000000, float32, peer=1); rank 1 Recv(count=10, float32, peer=0)");
     EXPECT_EQ(buffer.values()[10], rank.rank == 0 ? 1 : kUntouched);
   });
 }
 
-TEST_P(Failure, APeerThatIsGoneIsNamed) {
+TEST_P(Failure, APeerThatIsGoneAbruptlyOrNotIsNamed) {
   for (const bool crashes : {false, true}) {
     runJob({GetParam(), 3}, [&](Rank& rank) {
       ncclComm_t comm = rank.connect();
@@ -95,6 +190,113 @@ TEST_P(Failure, APeerThatIsGoneIsNamed) {
       EXPECT_OK(ncclCommAbort(comm));
     });
   }
+}
+
+TEST_P(Failure, AnAbruptDeathShowsDespiteAForkedChild) {
+  for (const bool apart : {false, true}) {
+    std::array<int, 2> childsLife{};
+    ASSERT_EQ(pipe(childsLife.data()), 0);
+    runJob({GetParam(), 3}, [&](Rank& rank) {
+      rank.setEnvironment(placed(rank, apart));
+      const Array<float> buffer(rank, 100'000, 0);
+      ncclComm_t comm = rank.connect();
+      if (rank.rank == 0) {  // It made the id.
+        if (fork() == 0) {
+          close(childsLife[1]);
+          char nothing = 0;
+          _exit(static_cast<int>(read(childsLife[0], &nothing, 1)));
+        }
+        std::thread([] {
+          usleep(50'000);
+          Rank::die();
+        }).detach();
+      }
+      ncclResult_t result = ncclSuccess;
+      while (result == ncclSuccess) result = rank.outcome(sumFloats(rank, comm, buffer, 100'000), comm);
+      EXPECT_ERROR(result, ncclRemoteError, "rank 0 (host ");
+      EXPECT_THAT(ncclGetLastError(nullptr), testing::ContainsRegex("process [0-9]+\\) died"));
+      EXPECT_OK(ncclCommAbort(comm));
+    });
+    for (const int end : childsLife) close(end);
+  }
+}
+
+TEST_P(Failure, ARankThatSentAndLeftIsNoErrorUntilItIsNeeded) {
+  runJob({GetParam(), 2}, [](Rank& rank) {
+    for (const bool apart : {false, true}) {
+      rank.setEnvironment(placed(rank, apart));
+      const Array<float> buffer(rank, 1000, static_cast<float>(rank.rank));
+      ncclComm_t comm = rank.connect();
+      if (rank.rank == 1) {
+        EXPECT_OK(ncclSend(buffer.data(), 1000, ncclFloat, 0, comm, rank.stream));
+        EXPECT_OK(ncclCommDestroy(comm));
+      }
+      rank.barrier();
+      if (rank.rank == 1) continue;
+      usleep(500'000);
+      const auto receive = [&] {
+        return rank.outcome(ncclRecv(buffer.data(), 1000, ncclFloat, 1, comm, rank.stream), comm);
+      };
+      EXPECT_OK(stateOf(comm));
+      EXPECT_OK(receive());
+      EXPECT_THAT(buffer.values(), testing::Each(1));
+      EXPECT_ERROR(receive(), ncclRemoteError, "left the communicator while rank 0 needed it");
+      EXPECT_OK(ncclCommDestroy(comm));
+    }
+  });
+}
+
+TEST(Departures, TheLastTwoOfManyStillHearEachOther) {
+  // Ranks 0 and 6 of 13 are no neighbours.
+  runJob({.ranks = 13}, [](Rank& rank) {
+    ncclComm_t comm = rank.connect();
+    rank.barrier();
+    if (rank.rank % 6 != 0 || rank.rank == 12) {
+      if (rank.rank % 2 == 0) ncclCommDestroy(comm);
+      Rank::die();
+    }
+    usleep(300'000);
+    float value = 0;
+    if (rank.rank == 6) Rank::die();
+    EXPECT_ERROR(ncclRecv(&value, 1, ncclFloat, 6, comm, nullptr), ncclRemoteError, "rank 6 (host ");
+    EXPECT_OK(ncclCommDestroy(comm));
+  });
+}
+
+/// Moves this process to a network of its own, which has only loopback.
+bool leaveTheHostsNetwork() { return unshare(CLONE_NEWNET) == 0 || unshare(CLONE_NEWUSER | CLONE_NEWNET) == 0; }
+
+void switchLoopback(bool on) {
+  ifreq request{};
+  std::memcpy(request.ifr_name, "lo", 3);
+  request.ifr_flags = on ? IFF_UP : 0;
+  const int any = socket(AF_INET, SOCK_DGRAM, 0);
+  EXPECT_EQ(ioctl(any, SIOCSIFFLAGS, &request), 0);
+  close(any);
+}
+
+TEST_P(Failure, AHostThatFallsSilentIsReported) {
+  const pid_t probe = fork();
+  if (probe == 0) _exit(leaveTheHostsNetwork() ? 0 : 1);
+  int status = 1;
+  waitpid(probe, &status, 0);
+  if (status != 0) GTEST_SKIP() << "this user may not make a network namespace";
+  runJob({.ranks = 1}, [](Rank&) {
+    ASSERT_TRUE(leaveTheHostsNetwork());
+    switchLoopback(true);
+    runJob({GetParam(), 2, false, {{"BRAID_PEER_TIMEOUT", "1"}}}, [](Rank& rank) {
+      const Array<float> buffer(rank, 4, 1);
+      ncclComm_t comm = rank.connect();
+      rank.barrier();
+      if (rank.rank == 0) {
+        switchLoopback(false);
+        EXPECT_ERROR(rank.outcome(sumFloats(rank, comm, buffer, 4), comm), ncclRemoteError, "rank 1 (host ");
+        EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr("fell silent"));
+      }
+      rank.barrier();
+      EXPECT_OK(ncclCommAbort(comm));
+    });
+  });
 }
 
 /// A call that waits for a peer which never comes.
@@ -131,6 +333,70 @@ TEST_P(Failure, AbortEndsEveryKindOfWait) {
     ncclComm_t comm = rank.connect();
     expectWorking(rank, comm);
     EXPECT_OK(ncclCommDestroy(comm));
+  });
+}
+
+TEST_P(Failure, TeardownNeedsNoOtherRankAndFailsItsNextCall) {
+  runJob({GetParam(), 2}, [](Rank& rank) {
+    const Array<float> buffer(rank, 4, 1);
+    for (const auto end : {ncclCommAbort, ncclCommDestroy}) {
+      ncclComm_t comm = rank.connect();
+      if (rank.rank == 0) {
+        EXPECT_OK(end(comm));
+      }
+      rank.barrier();
+      if (rank.rank == 0) continue;
+      EXPECT_ERROR(rank.outcome(sumFloats(rank, comm, buffer, 4), comm), ncclRemoteError, "left the communicator");
+      EXPECT_OK(end(comm));
+    }
+  });
+}
+
+TEST_P(Failure, TwoStuckCommunicatorsAreAbortedOneByOneOrInAGroup) {
+  runJob({GetParam(), 2}, [](Rank& rank) {
+    const std::array buffers{Array<float>(rank, 4, 1), Array<float>(rank, 4, 1)};
+    for (const bool together : {false, true}) {
+      const std::array comms{rank.connect(), rank.connect()};
+      if (rank.rank == 0) {
+        std::atomic<bool> started{false};
+        const std::jthread aborter([&] {
+          EXPECT_TRUE(becomesTrue([&] { return started.load(std::memory_order_relaxed); }));
+          usleep(200'000);
+          if (together) ncclGroupStart();
+          for (ncclComm_t comm : comms) EXPECT_OK(ncclCommAbort(comm));
+          if (together) ncclGroupEnd();
+        });
+        ncclGroupStart();
+        for (const int i : {0, 1}) sumFloats(rank, comms[i], buffers[i], 4);
+        started.store(true, std::memory_order_relaxed);
+        EXPECT_EQ(ncclGroupEnd(), rank.onGpu ? ncclSuccess : ncclInvalidUsage);
+        rank.synchronize();
+      }
+      rank.barrier();
+      for (ncclComm_t comm : comms) EXPECT_OK(ncclCommDestroy(rank.rank == 1 ? comm : nullptr));
+    }
+    ncclComm_t comm = rank.connect();
+    expectWorking(rank, comm);
+    EXPECT_OK(ncclCommDestroy(comm));
+  });
+}
+
+TEST(Abort, ACallThatComesJustAfterIsRefused) {
+  runJob({.ranks = 1}, [](Rank& rank) {
+    ncclComm_t comm = rank.connect();
+    EXPECT_OK(ncclCommAbort(comm));
+    EXPECT_ERROR(sumFloats(rank, comm, Array<float>(rank, 4, 1), 4), ncclInvalidArgument, "is destroyed");
+  });
+}
+
+TEST(Abort, InAForkedChildItLeavesTheParentAlone) {
+  runConnected({.ranks = 2}, [](Rank& rank, ncclComm_t comm) {
+    const pid_t child = fork();
+    if (child == 0) _exit(ncclCommAbort(comm));
+    int status = 1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0);
+    expectWorking(rank, comm);
   });
 }
 

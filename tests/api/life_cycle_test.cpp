@@ -2,7 +2,7 @@
 #include <cstring>
 #include <thread>
 
-#include "support/memory.hpp"
+#include "support/faults.hpp"
 
 extern "C" ncclResult_t ncclDevCommCreate(ncclComm_t comm, const void* requirements, void* result);
 extern "C" ncclResult_t pncclCommCount(ncclComm_t comm, int* count);
@@ -12,23 +12,6 @@ namespace {
 
 using LifeCycle = OnEachDevice;
 ON_EACH_DEVICE(LifeCycle);
-
-ncclResult_t stateOf(ncclComm_t comm) {
-  ncclResult_t state = ncclInternalError;
-  EXPECT_OK(ncclCommGetAsyncError(comm, &state));
-  return state;
-}
-
-ncclResult_t settle(ncclComm_t comm) {
-  while (stateOf(comm) == ncclInProgress) usleep(500);
-  return stateOf(comm);
-}
-
-ncclConfig_t nonBlocking() {
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
-  return config;
-}
 
 TEST(Config, EveryPastSizeIsReadAndNoFurther) {
   runJob({.ranks = 1}, [](Rank& rank) {

@@ -1,0 +1,91 @@
+// The pure parts of the control plane: its all-gather, and the decoders of what comes from the wire.
+#include <gmock/gmock.h>
+
+#include "bootstrap/gather.hpp"
+#include "protocol/report.hpp"
+
+namespace braid {
+namespace {
+
+TEST(Gather, EveryRankGetsEveryBlockInLogarithmicallyManyRounds) {
+  for (const int ranks : {1, 2, 3, 5, 8, 13, 64, 100}) {
+    const auto blockOf = [](int rank) { return Bytes(rank % 4, static_cast<std::byte>(rank)); };
+    std::vector<Gather> gathers;
+    for (int rank = 0; rank < ranks; ++rank) gathers.emplace_back(7, rank, ranks).add(rank, blockOf(rank));
+    int rounds = 0;
+    int blocks = 0;
+    for (; !std::ranges::all_of(gathers, &Gather::isComplete); ++rounds) {
+      ASSERT_LT(rounds, ranks);
+      std::vector<Bytes> arriving(ranks);
+      for (int rank = 0; rank < ranks; ++rank) {
+        while (const int distance = gathers[rank].takeReadyRound()) {
+          gathers[rank].appendRound(distance, arriving[(rank - distance + ranks) % ranks]);
+        }
+      }
+      for (int rank = 0; rank < ranks; ++rank) {
+        std::span<const std::byte> rest = arriving[rank];
+        for (; const auto message = decodeControl(rest, ranks); ++blocks)
+          gathers[rank].add(message->origin, message->body);
+      }
+    }
+    EXPECT_EQ(rounds, std::bit_width(static_cast<unsigned>(ranks - 1))) << ranks;
+    EXPECT_EQ(blocks, ranks * (ranks - 1));
+    for (const Gather& gather : gathers) {
+      for (int rank = 0; rank < ranks; ++rank) ASSERT_EQ(*gather.blockOf(rank), blockOf(rank));
+    }
+  }
+}
+
+TEST(ControlMessage, APartIsLeftForLaterAndNonsenseIsRefused) {
+  const auto framed = [](const Departure& departure, int origin) {
+    const auto body = std::as_bytes(std::span(&departure, 1));
+    Bytes frame;
+    ControlMessage{.kind = ControlMessage::Kind::departures, .origin = origin, .body = {body.begin(), body.end()}}
+        .appendTo(frame);
+    return frame;
+  };
+  const auto decodes = [](std::span<const std::byte> rest) { return decodeControl(rest, 4).has_value(); };
+  Bytes good = framed({9, 3, 1}, 2);
+  for (size_t length = 0; length < good.size(); ++length) EXPECT_FALSE(decodes(std::span(good).first(length)));
+  EXPECT_TRUE(decodes(good));
+  EXPECT_THROW(decodes(framed({9, 3, 1}, 4)), Error);
+  EXPECT_THROW(decodes(framed({9, 4, 1}, 2)), Error);
+  EXPECT_THROW(decodes(framed({9, -1, 1}, 2)), Error);
+  EXPECT_THROW(decodes(framed({9, 3, 5}, 2)), Error);
+  good[11] = std::byte{1};  // The top byte of the length.
+  EXPECT_THROW(decodes(good), Error);
+}
+
+TEST(RankReport, ItSurvivesTheWireAndNoDamageMakesItUnprintable) {
+  const RankReport sent{.head = {.lastCall = 38, .rank = 2, .process = 77, .state = RankReport::State::running},
+                        .host = "a",
+                        .calls = {{38, {.count = 5120, .type = ncclFloat32}}},
+                        .waits = {{38, 1500, 1, Wait::Kind::credit}},
+                        .traffic = {{1, 4096, 5}}};
+  Bytes wire;
+  sent.appendTo(wire);
+  const auto describe = [](std::span<const std::byte> rest) {
+    const RankReport report = RankReport::decode(rest, 4);
+    std::string words = report.name() + " " + report.activity();
+    for (const LoggedCall& call : report.calls) words += "; " + call.signature.toString();
+    return words;
+  };
+  EXPECT_EQ(describe(wire),
+            "rank 2 (host a, process 77) has waited 1.5 s in call 38 for credits from rank 1; "
+            "AllReduce(count=5120, float32, sum)");
+  int refused = 0;
+  for (size_t at = 0; at < wire.size(); ++at) {
+    EXPECT_THROW(describe(std::span(wire).first(at)), Error);
+    Bytes damaged = wire;
+    damaged[at] = std::byte{0xfe};
+    try {
+      EXPECT_THAT(describe(damaged), testing::StartsWith("rank 2 "));
+    } catch (const Error&) {
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 40);
+}
+
+}  // namespace
+}  // namespace braid
