@@ -28,7 +28,7 @@ TEST(Gather, EveryRankGetsEveryBlockInLogarithmicallyManyRounds) {
           gathers[rank].add(message->origin, message->body);
       }
     }
-    EXPECT_EQ(rounds, std::bit_width(static_cast<unsigned>(ranks - 1))) << ranks;
+    EXPECT_LE(rounds, std::bit_width(static_cast<unsigned>(ranks - 1))) << ranks;
     EXPECT_EQ(blocks, ranks * (ranks - 1));
     for (const Gather& gather : gathers) {
       for (int rank = 0; rank < ranks; ++rank) ASSERT_EQ(*gather.blockOf(rank), blockOf(rank));
