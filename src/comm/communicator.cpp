@@ -115,10 +115,10 @@ void Communicator::link(const UniqueId& id, const Patience& patience) {
   health_.watch(executor_.get());
   registry_ = executor_->registry();
   tracer_ = Tracer::makeIfWanted(settings_.diagnostics.traceFile, *executor_, job, rank_);
-  watchdog_.attach({executor_.get(), proxy_.get(), tracer_.get(), job, deviceOrdinal()});
   // This is also a barrier: no rank may succeed while another can still fail.
   const uint8_t wantsToMeet = log::enabled(log::kSync) ? 1 : 0;
   meetsBeforeCalls_ = std::ranges::max(ring_->allGather(wantsToMeet, patience)) != 0;
+  watchdog_.attach({executor_.get(), proxy_.get(), tracer_.get(), job, deviceOrdinal()});
   log::info(log::kInit, "rank {} of {} is ready in job {:016x}, on {}", rank_, ranks_, job,
             deviceOrdinal() == Device::kCpu ? "the CPU" : text("GPU {}", deviceOrdinal()));
 }
