@@ -145,6 +145,10 @@ class WaitWatch {
       }
     }
     if (const uint64_t call = loadRelaxed(status.parkedCall); call != 0) see(Wait::Kind::stream, -1, call);
+    if (const uint64_t word = loadRelaxed(status.parkedReceive); word != 0) {
+      const auto peer = static_cast<int>(word % (uint64_t{1} << Status::kParkedPeerBits)) - 1;
+      see(Wait::Kind::data, peer, Status::kTransferWait | (word >> Status::kParkedPeerBits));
+    }
     if (meeting != 0) see(Wait::Kind::meeting, -1, meeting);
     std::erase_if(sightings_, [&](const auto& entry) { return now - entry.second.last > kMemory; });
     std::ranges::stable_sort(current_, std::greater(), &Wait::milliseconds);

@@ -43,6 +43,7 @@ struct Status {
   static constexpr size_t kSignatureWords = sizeof(Signature) / sizeof(uint64_t);
   /// Marks a word of `waits` that holds a link's sequence in place of a collective's number.
   static constexpr uint64_t kTransferWait = uint64_t{1} << 63;
+  static constexpr int kParkedPeerBits = 16;
 
   // The host writes these.
   uint32_t abort = 0;
@@ -54,6 +55,8 @@ struct Status {
   alignas(128) std::array<LoggedCall, kLogSize> log{};
   /// The collective for which a stream waits with no kernel running, or 0.
   uint64_t parkedCall = 0;
+  /// Likewise for a receive: one more than its peer, and above that its link's sequence.
+  uint64_t parkedReceive = 0;
   /// By peer, for data and then for credits. The host clears each word that it reads, and a lasting wait sets it again.
   std::array<std::array<uint64_t, 2>, kMaxRanks> waits{};
 
@@ -81,6 +84,10 @@ struct Status {
   /// A wait calls it each time that it looks for aborts. `call` is 0 for a send or receive.
   BRAID_PORTABLE void noteWait(const Link& link, bool forCredit, uint64_t call) {
     storeRelaxed(waits[link.peer][forCredit ? 1 : 0], call != 0 ? call : kTransferWait | link.sequence);
+  }
+
+  BRAID_PORTABLE void parkReceive(const Link& link) {
+    storeRelaxed(parkedReceive, (link.sequence << kParkedPeerBits) | static_cast<uint64_t>(link.peer + 1));
   }
 
   BRAID_PORTABLE void report(const Fault& found) {
