@@ -3,6 +3,8 @@
 
 #include <string_view>
 
+#include "algorithm/butterfly.hpp"
+#include "algorithm/hierarchical.hpp"
 #include "algorithm/one_shot.hpp"
 #include "algorithm/pair.hpp"
 #include "algorithm/ring.hpp"
@@ -26,6 +28,12 @@ BRAID_PORTABLE auto withAlgorithm(Algorithm algorithm, Visitor&& visit) {
       return visit(Ring{});
     case Tree::kId:
       return visit(Tree{});
+    case Hierarchical::kId:
+      return visit(Hierarchical{});
+    case Doubling::kId:
+      return visit(Doubling{});
+    case Halving::kId:
+      return visit(Halving{});
     default:
       return visit(Pair{});
   }
@@ -40,6 +48,10 @@ BRAID_PORTABLE uint64_t stepCount(const Shape& shape) {
   return withAlgorithm(shape.algorithm, [&](auto row) { return decltype(row)::steps(shape); });
 }
 
+BRAID_PORTABLE bool isStaged(Algorithm algorithm) {
+  return withAlgorithm(algorithm, [](auto row) { return decltype(row)::kStaged; });
+}
+
 BRAID_PORTABLE Step stepAt(const Shape& shape, const Seat& seat, const Position& at) {
   return withAlgorithm(shape.algorithm, [&](auto row) { return decltype(row)::step(shape, seat, at); });
 }
@@ -48,23 +60,30 @@ inline std::string_view nameOf(Algorithm algorithm) {
   return withAlgorithm(algorithm, [](auto row) { return decltype(row)::kName; });
 }
 
-/// Whether every rank talks to every other, and sums are one pairwise tree in rank order.
+/// Whether every rank talks to every other.
 inline bool isDirect(Algorithm algorithm) {
   return withAlgorithm(algorithm, [](auto row) { return decltype(row)::kDirect; });
 }
+
+/// Whether sums are one pairwise tree in rank order, rounded to the element type once.
+inline bool isExact(Algorithm algorithm) { return isDirect(algorithm) || isStaged(algorithm); }
 
 inline bool serves(Algorithm algorithm, Collective kind) {
   return withAlgorithm(algorithm, [&](auto row) { return decltype(row)::serves(kind); });
 }
 
 /// How many chunks of the block a channel covers in one round.
-inline int partsPerRound(Algorithm algorithm, Collective kind, int ranks) {
-  return withAlgorithm(algorithm, [&](auto row) { return decltype(row)::parts(kind, ranks); });
+inline int partsPerRound(Algorithm algorithm, Collective kind, const Extent& extent) {
+  return withAlgorithm(algorithm, [&](auto row) { return decltype(row)::parts(kind, extent); });
 }
 
-/// The most links that a byte crosses one after another.
-inline int hopCount(Algorithm algorithm, Collective kind, int ranks) {
-  return withAlgorithm(algorithm, [&](auto row) { return decltype(row)::hops(kind, ranks); });
+/// How many blocks the rounds cover, one after another.
+inline int blocksCovered(Algorithm algorithm, Collective kind, int ranks) {
+  return isStaged(algorithm) && hasBlockEach(kind) ? ranks : 1;
+}
+
+inline Hops hopCount(Algorithm algorithm, Collective kind, const Extent& extent) {
+  return withAlgorithm(algorithm, [&](auto row) { return decltype(row)::hops(kind, extent); });
 }
 
 }  // namespace braid

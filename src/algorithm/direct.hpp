@@ -14,9 +14,8 @@ struct Delays {
 };
 
 template <class Rounds>
-struct Direct {
+struct Direct : Traits {
   static constexpr bool kDirect = true;
-  static constexpr int kLanes = 1;
 
   static BRAID_PORTABLE uint64_t steps(const Shape& shape) {
     return shape.rounds + uint64_t{shape.lag} * Rounds::delays(shape.collective).collect;

@@ -5,15 +5,13 @@
 
 namespace braid {
 
-struct Pair {
+struct Pair : Traits {
   static constexpr Algorithm kId = Algorithm::pair;
   static constexpr const char* kName = "Pair";
-  static constexpr bool kDirect = false;
-  static constexpr int kLanes = 1;
 
   static constexpr bool serves(Collective kind) { return isTransfer(kind); }
-  static constexpr int parts(Collective /*kind*/, int /*ranks*/) { return 1; }
-  static constexpr int hops(Collective /*kind*/, int /*ranks*/) { return 1; }
+  static constexpr int parts(Collective /*kind*/, const Extent& /*extent*/) { return 1; }
+  static constexpr Hops hops(Collective /*kind*/, const Extent& /*extent*/) { return {1, 1}; }
 
   static BRAID_PORTABLE uint64_t steps(const Shape& shape) { return shape.rounds; }
 

@@ -4,22 +4,25 @@
 // all-gather the second, and all-reduce both. Broadcast and reduce cut the ring at the root into a chain.
 #pragma once
 
+#include <algorithm>
+
 #include "algorithm/step.hpp"
 
 namespace braid {
 
-struct Ring {
+struct Ring : Traits {
   static constexpr Algorithm kId = Algorithm::ring;
   static constexpr const char* kName = "Ring";
-  static constexpr bool kDirect = false;
-  static constexpr int kLanes = 1;
 
   static constexpr bool serves(Collective kind) {
     return reduces(kind) || kind == Collective::broadcast || kind == Collective::allGather;
   }
-  static constexpr int parts(Collective kind, int ranks) { return kind == Collective::allReduce ? ranks : 1; }
-  static constexpr int hops(Collective kind, int ranks) {
-    return (kind == Collective::allReduce ? 2 : 1) * (ranks - 1);
+  static constexpr int parts(Collective kind, const Extent& extent) {
+    return kind == Collective::allReduce ? extent.ranks : 1;
+  }
+  static constexpr Hops hops(Collective kind, const Extent& extent) {
+    const int laps = kind == Collective::allReduce ? 2 : 1;
+    return {laps * (extent.ranks - 1), laps * std::min(extent.hosts, extent.ranks - 1)};
   }
 
   static BRAID_PORTABLE uint64_t steps(const Shape& shape) {

@@ -32,19 +32,44 @@ BRAID_PORTABLE constexpr bool isTransfer(Collective kind) {
   return kind == Collective::send || kind == Collective::receive;
 }
 
-enum class Algorithm : uint8_t { oneShot, twoShot, ring, tree, pair };
+enum class Algorithm : uint8_t { oneShot, twoShot, ring, tree, hierarchical, doubling, halving, pair };
 
 /// A family of links. A rank names a link by route and port.
 enum class Route : uint8_t {
-  mesh,  ///< Port r leads to rank r.
-  fan,   ///< As mesh, but every send gives all peers the same bytes, so a transport may store them once.
-  ring,  ///< Port 0 sends to the next rank and receives from the previous one.
-  tree,  ///< Port 0 is the parent; ports 1 and 2 are the children.
-  pair   ///< As mesh, for sends and receives, which are not ordered against collectives.
+  mesh,     ///< Port r leads to rank r.
+  fan,      ///< As mesh, but every send gives all peers the same bytes, so a transport may store them once.
+  ring,     ///< Port 0 sends to the next rank and receives from the previous one.
+  tree,     ///< Port 0 is the parent; ports 1 and 2 are the children.
+  pair,     ///< As mesh, for sends and receives, which are not ordered against collectives.
+  inward,   ///< Port p leads to place p of the rank's group, and the port after those along its rail. For operands.
+  outward,  ///< As inward, for results.
+  cube      ///< Port k leads to the rank whose number differs in bit k.
 };
-constexpr size_t kRouteCount = 5;
+constexpr size_t kRouteCount = 8;
 
-BRAID_PORTABLE constexpr bool portsAreRanks(Route route) { return route != Route::ring && route != Route::tree; }
+/// A group is a host's ranks, or some of them if it has more than this.
+constexpr int kMaxGroupRanks = 15;
+
+BRAID_PORTABLE constexpr bool portsAreRanks(Route route) {
+  return route == Route::mesh || route == Route::fan || route == Route::pair;
+}
+
+/// How ranks are spread over hosts, as far as an algorithm's cost depends on it.
+struct Extent {
+  int ranks = 1;
+  int hosts = 1;
+  int groups = 1;
+  int rails = 1;      ///< The ranks in the smallest group.
+  int layers = 1;     ///< How many times as many the largest has, rounded up.
+  int treeDepth = 0;  ///< The most hops from a leaf to the root.
+  int localBits = 0;  ///< Ranks that differ only in this many low bits share a host.
+};
+
+/// The most links that a byte crosses one after another, and how many of them may join two hosts.
+struct Hops {
+  int all;
+  int betweenHosts;
+};
 
 /// One call, as one rank sees it. The call's block of `bytes` is cut into chunks, dealt to the channels in rounds.
 struct Shape {
@@ -58,14 +83,19 @@ struct Shape {
   uint8_t lag = 0;  ///< How many steps pass before a chunk that was sent is needed. Links hold twice as many slots.
   Collective collective = Collective::allReduce;
   Algorithm algorithm = Algorithm::oneShot;
+  uint16_t groups = 1;  ///< These three as in Extent.
+  uint8_t rails : 4 = 1;
+  uint8_t layers : 4 = 1;
+  uint8_t widening = 1;  ///< Bytes in the scratch and on the wire for each byte of a staged call.
 };
 
 /// A rank's place in one channel's ring and tree.
 struct Seat {
-  const int32_t* ring = nullptr;  ///< The ranks in ring order.
+  const int32_t* ring = nullptr;  ///< The ranks in ring order, then each group's first index in it, then their count.
   int32_t ringIndex = 0;
   bool hasParent = false;
   uint8_t children = 0;
+  int16_t group = 0;
 };
 
 /// Where a channel's lane stands in a call.
@@ -75,18 +105,20 @@ struct Position {
   uint64_t index = 0;
 };
 
-/// A range of ports. Where ports are ranks, the rank's own port has no link and is skipped.
+/// A range of ports. The rank's own port has no link and is skipped.
 struct Ports {
   Route route = Route::mesh;
   int16_t first = 0;
   int16_t count = 0;
+  int8_t own = -1;  ///< The rank's own port, where ports are places in its group.
+
+  /// Counted from the first; it may lie outside the range.
+  [[nodiscard]] BRAID_PORTABLE int ownIndex(int rank) const { return (portsAreRanks(route) ? rank : own) - first; }
 };
 
 BRAID_PORTABLE Ports onePort(Route route, int port) { return {route, static_cast<int16_t>(port), 1}; }
 BRAID_PORTABLE Ports allRanks(Route route, const Shape& shape) { return {route, 0, static_cast<int16_t>(shape.ranks)}; }
-BRAID_PORTABLE bool isOwnPort(const Ports& ports, int i, int rank) {
-  return portsAreRanks(ports.route) && ports.first + i == rank;
-}
+BRAID_PORTABLE bool isOwnPort(const Ports& ports, int i, int rank) { return ports.ownIndex(rank) == i; }
 
 /// How much of `wanted` bytes at `offset` lies before `end`.
 BRAID_PORTABLE uint32_t bytesBefore(uint64_t end, uint64_t offset, uint32_t wanted) {
@@ -100,13 +132,24 @@ struct Pieces {
   uint32_t bytes = 0;
   uint64_t offset = 0;
   uint64_t stride = 0;
-  uint64_t end = UINT64_MAX;  ///< Pieces are cut off here.
+  uint64_t end = UINT64_MAX;         ///< Pieces are cut off here.
+  const int32_t* strides = nullptr;  ///< How many strides each piece lies from the offset; if null, piece i lies i.
 
-  [[nodiscard]] BRAID_PORTABLE uint64_t offsetOf(int i) const { return offset + i * stride; }
+  [[nodiscard]] BRAID_PORTABLE uint64_t offsetOf(int i) const {
+    return offset + (strides != nullptr ? strides[i] : i) * stride;
+  }
   [[nodiscard]] BRAID_PORTABLE uint32_t bytesOf(int i) const { return bytesBefore(end, offsetOf(i), bytes); }
 };
 
 constexpr uint64_t kNowhere = UINT64_MAX;
+
+/// A staged algorithm works in a scratch of one chunk for each channel, which its moves address in place of both input
+/// and output. Only a combine that is alone in its step and has no ports reaches the user's buffers; see staging.hpp.
+enum class Staging : uint8_t {
+  none,
+  load,  ///< From the input to the scratch.
+  store  ///< From the scratch to the output.
+};
 
 /// A move that reduces its sources, if there are several, and writes the result to all its destinations.
 /// Sources are combined as one pairwise tree, in port order.
@@ -116,13 +159,14 @@ struct Combine {
   uint32_t bytes = 0;
   uint64_t input = kNowhere;
   uint64_t output = kNowhere;
-  bool finishes = false;  ///< The result holds every rank's contribution.
+  bool finishes = false;            ///< The result holds every rank's contribution.
+  Staging staging = Staging::none;  ///< If set, `bytes` counts the user's bytes.
 
   /// The input's place among the sources: the rank's own port if `from` has it, else last. -1 if it is not read.
   [[nodiscard]] BRAID_PORTABLE int inputPlace(int rank) const {
     if (input == kNowhere) return -1;
-    const int own = rank - from.first;
-    return portsAreRanks(from.route) && own >= 0 && own < from.count ? own : from.count;
+    const int own = from.ownIndex(rank);
+    return own >= 0 && own < from.count ? own : from.count;
   }
   [[nodiscard]] BRAID_PORTABLE int sources(int rank) const {
     return from.count + (inputPlace(rank) == from.count ? 1 : 0);
@@ -134,6 +178,13 @@ struct Step {
   Pieces spread;  ///< From the input to links.
   Combine combine;
   Pieces collect;  ///< From links to the output.
+};
+
+/// What an algorithm is, unless it says otherwise.
+struct Traits {
+  static constexpr bool kDirect = false;
+  static constexpr bool kStaged = false;
+  static constexpr int kLanes = 1;
 };
 
 /// Where a channel's round starts in the block, if a round covers `parts` chunks.

@@ -1,6 +1,6 @@
 // Double binary tree: chunks are reduced on the way up a tree and copied on the way down, in logarithmically many hops.
 // The two ways are separate lanes, so chunks keep rising while earlier ones come down. Even and odd channels use two
-// trees in which no rank is an inner node twice (wiring.hpp), which evens out the load.
+// trees in which no rank, or no host if there are several, is an inner node twice, which evens out the load.
 #pragma once
 
 #include <bit>
@@ -9,17 +9,16 @@
 
 namespace braid {
 
-struct Tree {
+struct Tree : Traits {
   static constexpr Algorithm kId = Algorithm::tree;
   static constexpr const char* kName = "Tree";
-  static constexpr bool kDirect = false;
   static constexpr int kLanes = 2;
   static constexpr int kUpLane = 0;
 
   static constexpr bool serves(Collective kind) { return kind == Collective::allReduce; }
-  static constexpr int parts(Collective /*kind*/, int /*ranks*/) { return 1; }
-  static constexpr int hops(Collective /*kind*/, int ranks) {
-    return 2 * static_cast<int>(std::bit_width(static_cast<unsigned>(ranks - 1)));
+  static constexpr int parts(Collective /*kind*/, const Extent& /*extent*/) { return 1; }
+  static constexpr Hops hops(Collective /*kind*/, const Extent& extent) {
+    return {2 * extent.treeDepth, 2 * static_cast<int>(std::bit_width(static_cast<unsigned>(extent.hosts - 1)))};
   }
 
   static BRAID_PORTABLE uint64_t steps(const Shape& shape) { return shape.rounds; }

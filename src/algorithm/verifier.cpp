@@ -1,6 +1,7 @@
 #include "algorithm/verifier.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <bitset>
 #include <random>
 #include <unordered_map>
@@ -38,6 +39,7 @@ struct Memory {
   uint64_t inputBytes = 0;
   uint64_t outputStart = 0;
   uint64_t outputBytes = 0;
+  uint64_t scratchStart = 0;  ///< A chunk for each channel.
 };
 
 Memory prepare(const SymbolicCall& call, int rank) {
@@ -58,7 +60,8 @@ Memory prepare(const SymbolicCall& call, int rank) {
   } else if (blocks.input != blocks.output) {
     (blocks.input < blocks.output ? memory.inputStart : memory.outputStart) = rank * shape.bytes;
   }
-  memory.cells.resize(std::max(memory.inputStart + memory.inputBytes, memory.outputStart + memory.outputBytes));
+  memory.scratchStart = std::max(memory.inputStart + memory.inputBytes, memory.outputStart + memory.outputBytes);
+  memory.cells.resize(memory.scratchStart + (isStaged(shape.algorithm) ? shape.channels * shape.chunk : 0));
   for (uint64_t i = 0; i < memory.inputBytes; ++i) {
     memory.cells[memory.inputStart + i].from.set(rank);
     memory.cells[memory.inputStart + i].offset = i;
@@ -79,6 +82,17 @@ Symbol expectedOutput(const Shape& shape, uint64_t offset) {
     symbol.from.set(fromRoot ? shape.root : offset / shape.bytes);
   }
   return symbol;
+}
+
+/// Whether the two sets of ranks are sibling subtrees of the pairwise tree.
+bool areSiblings(const Symbol& one, const Symbol& other, int ranks) {
+  const auto both = one.from | other.from;
+  int first = 0;
+  while (first < ranks && !both[first]) ++first;
+  const auto half = static_cast<int>((one.from[first] ? one : other).from.count());
+  if (!std::has_single_bit(unsigned(half)) || first % (2 * half) != 0) return false;
+  const auto run = [&](int count) { return ~decltype(both)() >> (both.size() - count) << first; };
+  return (one.from == run(half) || other.from == run(half)) && both == run(std::min(2 * half, ranks - first));
 }
 
 class Simulation {
@@ -229,24 +243,29 @@ class Simulation {
   }
 
   void combine(const Worker& worker, const Combine& move) {
+    const Shape& shape = calls_[worker.call].shape;
     Symbols result(move.bytes);
     for (int source = 0; source < move.sources(worker.rank); ++source) {
       const bool isInput = source == move.inputPlace(worker.rank);
       Link* from = isInput ? nullptr : link(worker, move.from, source, Direction::in);
       if (!isInput && from == nullptr) flaw(worker, "a combine names its own port but no input");
-      const Symbols terms = isInput ? readInput(worker, move.input, move.bytes, 1) : pop(worker, *from, move.bytes);
+      const Symbols terms = isInput ? readInput(worker, move.input, move.bytes, 1, move.staging == Staging::load)
+                                    : pop(worker, *from, move.bytes);
       if (source == 0) result = terms;
       for (size_t i = 0; source > 0 && i < terms.size(); ++i) {
         if (terms[i].offset != result[i].offset) flaw(worker, "unrelated elements are combined");
         if ((terms[i].from & result[i].from).any()) flaw(worker, "a contribution is counted twice");
         if (terms[i].finished || result[i].finished) flaw(worker, "a finished result is combined further");
+        if (i == 0 && isStaged(shape.algorithm) && !areSiblings(terms[i], result[i], shape.ranks)) {
+          flaw(worker, "a sum leaves the pairwise tree");
+        }
         result[i].from |= terms[i].from;
       }
     }
     for (size_t i = 0; move.finishes && i < result.size(); ++i) {
       if (std::exchange(result[i].finished, true)) flaw(worker, "a result is finished twice");
     }
-    if (move.output != kNowhere) writeOutput(worker, move.output, result, 1);
+    if (move.output != kNowhere) writeOutput(worker, move.output, result, 1, move.staging == Staging::store);
     for (int i = 0; i < move.to.count; ++i) {
       if (Link* to = link(worker, move.to, i, Direction::out)) push(worker, *to, result);
     }
@@ -266,22 +285,31 @@ class Simulation {
     return slot.symbols;
   }
 
-  Symbols readInput(const Worker& worker, uint64_t offset, uint32_t bytes, int move) {
-    if (bytes == 0) return {};
+  /// Where in the cells a move's bytes start. A staged call reaches the user's buffers only if it `stages`.
+  uint64_t locate(const Worker& worker, const Range& range, bool stages) {
     const Memory& memory = memory_[worker.call][worker.rank];
-    if (offset + bytes > memory.inputBytes) flaw(worker, "a move reads outside the input");
-    const uint64_t begin = memory.inputStart + offset;
-    touched_.push_back({begin, begin + bytes, move, false});
-    return {&memory.cells[begin], &memory.cells[begin] + bytes};
+    uint64_t start = range.written ? memory.outputStart : memory.inputStart;
+    if (isStaged(memory.shape.algorithm) && !stages) {
+      if (range.end > memory.shape.chunk) flaw(worker, "a move leaves the scratch");
+      start = memory.scratchStart + uint64_t{memory.shape.chunk} * worker.channel;
+    } else if (range.end > (range.written ? memory.outputBytes : memory.inputBytes)) {
+      flaw(worker, range.written ? "a move writes outside the output" : "a move reads outside the input");
+    }
+    touched_.push_back({start + range.begin, start + range.end, range.move, range.written});
+    return start + range.begin;
   }
 
-  void writeOutput(const Worker& worker, uint64_t offset, const Symbols& symbols, int move) {
+  Symbols readInput(const Worker& worker, uint64_t offset, uint32_t bytes, int move, bool stages = false) {
+    if (bytes == 0) return {};
+    const Symbol* first =
+        &memory_[worker.call][worker.rank].cells[locate(worker, {offset, offset + bytes, move, false}, stages)];
+    return {first, first + bytes};
+  }
+
+  void writeOutput(const Worker& worker, uint64_t offset, const Symbols& symbols, int move, bool stages = false) {
     if (symbols.empty()) return;
-    Memory& memory = memory_[worker.call][worker.rank];
-    if (offset + symbols.size() > memory.outputBytes) flaw(worker, "a move writes outside the output");
-    const uint64_t begin = memory.outputStart + offset;
-    touched_.push_back({begin, begin + symbols.size(), move, true});
-    std::ranges::copy(symbols, &memory.cells[begin]);
+    const uint64_t begin = locate(worker, {offset, offset + symbols.size(), move, true}, stages);
+    std::ranges::copy(symbols, &memory_[worker.call][worker.rank].cells[begin]);
   }
 
   void checkResults() const {

@@ -25,7 +25,7 @@ struct VerifierOptions {
 
 /// Runs the calls one after another with no barrier between them, a symbol to a byte. Throws an Error that names the
 /// flaw unless every output holds each of its contributions exactly once, no move leaves its buffer or races with
-/// another of its step, nothing deadlocks, and all links end empty.
+/// another of its step, a staged sum is the pairwise tree, nothing deadlocks, and all links end empty.
 ///
 /// Each link has one writing and one reading lane, which is checked, so one interleaving that ends shows that all do.
 void verify(const Wiring& wiring, const std::vector<SymbolicCall>& calls, const VerifierOptions& options);

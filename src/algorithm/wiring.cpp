@@ -3,16 +3,12 @@
 #include <algorithm>
 #include <numeric>
 
+#include "algorithm/butterfly.hpp"
+
 namespace braid {
 namespace {
 
 constexpr int kTreePorts = 3;
-
-std::vector<int32_t> rankOrder(int ranks) {
-  std::vector<int32_t> order(ranks);
-  std::iota(order.begin(), order.end(), 0);
-  return order;
-}
 
 /// The parent in a tree rooted at node 0, where a node's height is its count of trailing zero bits: odd nodes are
 /// leaves.
@@ -22,25 +18,110 @@ int parentOf(int node, int nodes) {
   return above < nodes ? above : node - lowestBit;
 }
 
+/// The second of two trees takes a host's only ring from the middle, and so leaves the host through other NICs.
+Wiring::Order chainOf(const Wiring::Host& host, size_t tree, bool chained) {
+  if (!host.chains.empty()) return host.chains[tree % host.chains.size()];
+  Wiring::Order order = host.rings[tree % host.rings.size()];
+  if (!chained && tree % 2 == 1) std::ranges::rotate(order, order.begin() + std::ssize(order) / 2);
+  return order;
+}
+
+int countLocalBits(const std::vector<Wiring::Host>& hosts, int ranks) {
+  std::vector<size_t> hostOfRank(ranks);
+  for (size_t host = 0; host < hosts.size(); ++host) {
+    for (const int rank : hosts[host].rings.front()) hostOfRank[rank] = host;
+  }
+  int bits = levelCount(ranks);
+  for (int rank = 1; rank < ranks; ++rank) {
+    if (hostOfRank[rank] != hostOfRank[rank - 1]) bits = std::min(bits, levelCount(rank & -rank));
+  }
+  return bits;
+}
+
 }  // namespace
 
-Wiring::Wiring(int ranks) : Wiring(std::vector<std::vector<int32_t>>{rankOrder(ranks)}) {}
+std::vector<Wiring::Host> Wiring::hostsOf(std::span<const int32_t> hostOfRank) {
+  std::vector<Host> hosts(std::ranges::max(hostOfRank) + 1, Host{.rings = {Order{}}});
+  for (int rank = 0; rank < std::ssize(hostOfRank); ++rank) hosts[hostOfRank[rank]].rings.front().push_back(rank);
+  return hosts;
+}
 
-Wiring::Wiring(std::vector<std::vector<int32_t>> rings) : rings_(std::move(rings)) {
-  const int count = ranks();
-  for (const auto& ring : rings_) {
-    auto& indices = ringIndices_.emplace_back(count);
-    for (int index = 0; index < count; ++index) indices[ring[index]] = index;
+Wiring::Wiring(int ranks) : Wiring(hostsOf(Order(ranks)), false) {}
+
+Wiring::Wiring(std::vector<Order> rings) : Wiring({Host{std::move(rings)}}, false) {}
+
+Wiring::Wiring(const std::vector<Host>& hosts, bool chained) {
+  const Order starts = formGroups(hosts);
+  extent_.localBits = countLocalBits(hosts, ranks());
+  size_t rings = 1;
+  size_t chains = 1;
+  for (const Host& host : hosts) {
+    rings = std::max(rings, host.rings.size());
+    chains = std::max(chains, host.chains.size());
   }
-  // The second tree is the first shifted by one rank, which turns its leaves into inner nodes.
-  for (const int shift : {0, 1}) {
-    auto& tree = trees_.emplace_back(count);
-    for (int node = 1; node < count; ++node) {
-      const int rank = (node + shift) % count;
-      const int parent = (parentOf(node, count) + shift) % count;
-      tree[rank].parent = parent;
-      tree[parent].children.push_back(rank);
+  for (size_t index = 0; index < rings; ++index) {
+    Order& ring = rings_.emplace_back();
+    for (const Host& host : hosts) std::ranges::copy(host.rings[index % host.rings.size()], std::back_inserter(ring));
+    Order& indices = ringIndices_.emplace_back(ranks());
+    for (int at = 0; at < ranks(); ++at) indices[ring[at]] = at;
+    ring.insert(ring.end(), starts.begin(), starts.end());
+  }
+  while (trees_.size() < std::lcm(chains, size_t{2})) addTree(hosts, chained);
+}
+
+/// Returns each group's first ring index, and then the rank count.
+Wiring::Order Wiring::formGroups(const std::vector<Host>& hosts) {
+  Order starts{0};
+  int smallest = kMaxGroupRanks;
+  int largest = 1;
+  for (const Host& host : hosts) {
+    auto left = static_cast<int>(host.rings.front().size());
+    for (int groups = ceilDiv(left, kMaxGroupRanks); groups > 0; --groups) {
+      const int size = ceilDiv(left, groups);
+      groupAt_.insert(groupAt_.end(), size, static_cast<int16_t>(starts.size() - 1));
+      starts.push_back(starts.back() + size);
+      smallest = std::min(smallest, size);
+      largest = std::max(largest, size);
+      left -= size;
     }
+  }
+  extent_ = {.ranks = starts.back(),
+             .hosts = static_cast<int>(hosts.size()),
+             .groups = static_cast<int>(starts.size() - 1),
+             .rails = smallest,
+             .layers = ceilDiv(largest, smallest)};
+  return starts;
+}
+
+void Wiring::addTree(const std::vector<Host>& hosts, bool chained) {
+  // Nodes are hosts, or the ranks of a lone host that are all well connected.
+  std::vector<Order> nodes;
+  if (hosts.size() == 1 && !chained) {
+    for (int rank = 0; rank < ranks(); ++rank) nodes.push_back({rank});
+  } else {
+    for (const Host& host : hosts) nodes.push_back(chainOf(host, trees_.size(), chained));
+  }
+  // The second tree is the first shifted by one node, which turns its leaves into inner nodes.
+  const auto count = static_cast<int>(nodes.size());
+  std::ranges::rotate(nodes, nodes.begin() + static_cast<int>(trees_.size() % 2) % count);
+
+  Tree& tree = trees_.emplace_back(ranks());
+  const auto adopt = [&](int parent, int child) {
+    tree[child].parent = parent;
+    tree[parent].children.push_back(child);
+  };
+  // A node's first two ranks each keep a port for another node.
+  for (const Order& node : nodes) {
+    for (size_t i = 1; i < node.size(); ++i) adopt(node[chained || i <= 2 ? i - 1 : (i + 1) / 2], node[i]);
+  }
+  for (int node = 1; node < count; ++node) {
+    const Order& above = nodes[parentOf(node, count)];
+    adopt(above[tree[above[0]].children.size() < 2 ? 0 : 1], nodes[node][0]);
+  }
+  for (int rank = 0; rank < ranks(); ++rank) {
+    int depth = 0;
+    for (int at = rank; tree[at].parent >= 0; at = tree[at].parent) ++depth;
+    extent_.treeDepth = std::max(extent_.treeDepth, depth);
   }
 }
 
@@ -50,33 +131,54 @@ Seat Wiring::seat(int rank, int channel) const {
   return {.ring = rings_[ring].data(),
           .ringIndex = ringIndices_[ring][rank],
           .hasParent = node.parent >= 0,
-          .children = static_cast<uint8_t>(node.children.size())};
+          .children = static_cast<uint8_t>(node.children.size()),
+          .group = groupAt_[ringIndices_[ring][rank]]};
 }
 
 std::optional<Terminal> Wiring::farEnd(const Terminal& near, Direction direction) const {
-  Terminal far = near;
+  std::optional<Terminal> far = near;
   if (portsAreRanks(near.route)) {
-    std::swap(far.rank, far.port);
+    std::swap(far->rank, far->port);
   } else if (near.route == Route::ring) {
     const Seat here = seat(near.rank, near.channel);
-    far.rank = here.ring[(here.ringIndex + (direction == Direction::out ? 1 : ranks() - 1)) % ranks()];
-  } else if (const TreeNode& node = treeNode(near.rank, near.channel); near.port == 0) {
-    if (node.parent < 0) return std::nullopt;
-    const auto& siblings = treeNode(node.parent, near.channel).children;
-    far.rank = node.parent;
-    far.port = 1 + static_cast<int>(std::ranges::find(siblings, near.rank) - siblings.begin());
+    far->rank = here.ring[(here.ringIndex + (direction == Direction::out ? 1 : ranks() - 1)) % ranks()];
+  } else if (near.route == Route::cube) {
+    far->rank ^= 1 << near.port;
   } else {
-    if (near.port > std::ssize(node.children)) return std::nullopt;
-    far.rank = node.children[near.port - 1];
-    far.port = 0;
+    far = near.route == Route::tree ? farEndInTree(near) : farEndInGroup(near, direction);
   }
-  if (far.rank == near.rank) return std::nullopt;
-  return far;
+  return far && far->rank != near.rank && far->rank < ranks() ? far : std::nullopt;
+}
+
+std::optional<Terminal> Wiring::farEndInTree(const Terminal& near) const {
+  const TreeNode& node = treeNode(near.rank, near.channel);
+  if (near.port > std::ssize(node.children) || (near.port == 0 && node.parent < 0)) return std::nullopt;
+  if (near.port > 0) return Terminal{node.children[near.port - 1], near.channel, near.route, 0};
+  const auto& siblings = treeNode(node.parent, near.channel).children;
+  const auto place = static_cast<int>(std::ranges::find(siblings, near.rank) - siblings.begin());
+  return Terminal{node.parent, near.channel, near.route, 1 + place};
+}
+
+std::optional<Terminal> Wiring::farEndInGroup(const Terminal& near, Direction direction) const {
+  const Seat here = seat(near.rank, near.channel);
+  const int32_t* starts = here.ring + ranks();
+  const auto sizeOf = [&](int group) { return starts[group + 1] - starts[group]; };
+  const int place = here.ringIndex - starts[here.group];
+  if (near.port < sizeOf(here.group)) {
+    const bool farIsOwner = (near.route == Route::inward) == (direction == Direction::out);
+    if ((farIsOwner ? near.port : place) >= extent_.rails) return std::nullopt;
+    return Terminal{here.ring[starts[here.group] + near.port], near.channel, near.route, place};
+  }
+  if (near.port > sizeOf(here.group) || place >= extent_.rails) return std::nullopt;
+  const int next = (here.group + (direction == Direction::out ? 1 : extent_.groups - 1)) % extent_.groups;
+  return Terminal{here.ring[starts[next] + place], near.channel, near.route, sizeOf(next)};
 }
 
 int Wiring::portCount(Route route, int ranks) {
   if (portsAreRanks(route)) return ranks;
-  return route == Route::ring ? 1 : kTreePorts;
+  if (route == Route::ring) return 1;
+  if (route == Route::tree) return kTreePorts;
+  return route == Route::cube ? levelCount(ranks) : std::min(ranks, kMaxGroupRanks) + 1;
 }
 
 }  // namespace braid

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "algorithm/step.hpp"
@@ -20,17 +21,33 @@ struct Terminal {
 
 class Wiring {
  public:
-  /// One ring, in rank order.
-  explicit Wiring(int ranks);
-  /// Each ring lists every rank once. Channels take the rings in turn.
-  explicit Wiring(std::vector<std::vector<int32_t>> rings);
+  using Order = std::vector<int32_t>;
 
-  [[nodiscard]] int ranks() const { return static_cast<int>(rings_.front().size()); }
+  /// Each order lists all the ranks of one host. Channels take the orders in turn.
+  struct Host {
+    std::vector<Order> rings;
+    std::vector<Order> chains;  ///< For trees, from the root down. If empty, the rings serve.
+  };
+
+  /// One host with one ring, in rank order.
+  explicit Wiring(int ranks);
+  /// One host with these rings.
+  explicit Wiring(std::vector<Order> rings);
+  /// With `chained`, a tree has no branches inside a host, whose ranks are then well connected only along its orders.
+  Wiring(const std::vector<Host>& hosts, bool chained);
+  /// Hosts that keep their ranks in rank order. They are numbered from 0, without gaps.
+  static std::vector<Host> hostsOf(std::span<const int32_t> hostOfRank);
+
+  [[nodiscard]] int ranks() const { return extent_.ranks; }
+  [[nodiscard]] const Extent& extent() const { return extent_; }
   /// The seat points into this object.
   [[nodiscard]] Seat seat(int rank, int channel) const;
+  /// How many numbers a seat's ring points to.
+  [[nodiscard]] size_t tableSize() const { return rings_.front().size(); }
   /// The far end of the link that leaves or enters `near`, if there is such a link.
   [[nodiscard]] std::optional<Terminal> farEnd(const Terminal& near, Direction direction) const;
 
+  /// The most that any rank has.
   static int portCount(Route route, int ranks);
 
  private:
@@ -38,12 +55,19 @@ class Wiring {
     int parent = -1;
     std::vector<int> children;
   };
+  using Tree = std::vector<TreeNode>;
 
-  [[nodiscard]] const TreeNode& treeNode(int rank, int channel) const { return trees_[channel % 2][rank]; }
+  Order formGroups(const std::vector<Host>& hosts);
+  void addTree(const std::vector<Host>& hosts, bool chained);
+  [[nodiscard]] const TreeNode& treeNode(int rank, int channel) const { return trees_[channel % trees_.size()][rank]; }
+  [[nodiscard]] std::optional<Terminal> farEndInTree(const Terminal& near) const;
+  [[nodiscard]] std::optional<Terminal> farEndInGroup(const Terminal& near, Direction direction) const;
 
-  std::vector<std::vector<int32_t>> rings_;
-  std::vector<std::vector<int32_t>> ringIndices_;
-  std::vector<std::vector<TreeNode>> trees_;
+  Extent extent_;
+  std::vector<Order> rings_;
+  std::vector<Order> ringIndices_;
+  std::vector<int16_t> groupAt_;  ///< By ring index.
+  std::vector<Tree> trees_;
 };
 
 }  // namespace braid

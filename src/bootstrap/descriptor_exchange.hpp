@@ -11,9 +11,14 @@ class DescriptorExchange {
 
   [[nodiscard]] Address address() const { return gate_.address(); }
 
-  /// Gives `own` to the rank at each address, and calls `take` with each of theirs. All ranks must call it, and
-  /// meet in some other way between two calls.
-  void run(const std::vector<Address>& addresses, const Descriptor& own,
+  [[nodiscard]] const Secret& secret() const { return secret_; }
+
+  /// Whether this rank can reach the exchange at that address.
+  [[nodiscard]] static bool reaches(const Address& address, const Patience& patience);
+
+  /// Gives `own` to each other rank of `host`, and calls `take` with each of theirs. `addresses` is indexed by rank.
+  /// All of them must call it, and meet in some other way between two calls.
+  void run(std::span<const int32_t> host, const std::vector<Address>& addresses, const Descriptor& own,
            const std::function<void(int peer, const Descriptor&)>& take, const Patience& patience);
 
  private:

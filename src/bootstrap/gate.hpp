@@ -52,6 +52,8 @@ class Gate {
 
   [[nodiscard]] const Contact& contact() const { return contact_; }
   [[nodiscard]] Address address() const { return listeners_.front().address(); }
+  /// Whether a client has yet to finish its greeting.
+  [[nodiscard]] bool hasStrangers() const { return !strangers_.empty(); }
   /// Adds what to poll before the next admit().
   void watch(std::vector<pollfd>& watched) const;
   /// A client that has presented a known secret and a whole greeting, if there is one by now.

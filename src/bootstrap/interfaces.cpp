@@ -80,13 +80,17 @@ uint64_t hashOf(std::span<const std::byte> bytes, uint64_t seed) {
   return seed;
 }
 
-uint64_t networkIdentity(const std::vector<Interface>& all) {
+uint64_t kernelIdentity() {
   std::array<std::byte, 40> boot{};
   const Descriptor file(open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC));
   if (!file && errno == EMFILE) failErrno("read the host's identity");
   const bool knowsBoot = file && read(file.get(), boot.data(), boot.size()) > 0;
   const std::string name = knowsBoot ? "" : hostName();
-  uint64_t hash = hashOf(std::as_bytes(std::span(name)), hashOf(boot, 0));
+  return hashOf(std::as_bytes(std::span(name)), hashOf(boot, 0));
+}
+
+uint64_t networkIdentity(const std::vector<Interface>& all) {
+  uint64_t hash = kernelIdentity();
   if (struct stat space{}; stat("/proc/thread-self/ns/net", &space) == 0) hash = hashOf(bytesOf(space.st_ino), hash);
   // Virtual machines restored from one snapshot differ in nothing but their addresses. Those of containers come and go.
   for (const Interface& each : all) {

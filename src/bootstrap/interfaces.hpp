@@ -20,6 +20,8 @@ std::vector<IpAddress> chooseInterfaces(const std::vector<Interface>& all, const
 
 bool hasLoopback(const std::vector<Interface>& all, int family);
 
+/// Equal for processes that share a kernel.
+uint64_t kernelIdentity();
 /// Equal for processes that share a kernel and a network namespace, and so a loopback. It is never 0.
 uint64_t networkIdentity(const std::vector<Interface>& all);
 

@@ -1,106 +1,185 @@
 #include "comm/connect.hpp"
 
+#include <map>
+
 #include "base/log.hpp"
+#include "comm/network_setup.hpp"
+#include "transport/slot_sizes.hpp"
 
 namespace braid {
 namespace {
 
 using RankSet = std::bitset<kMaxRanks>;
 
-struct Reach {
-  RankSet attached;
-  Fabric slowest;
-};
+/// Hosts, numbered in the order of their first ranks. A rank that cannot reach its host's first one is a host itself.
+std::vector<int32_t> findHosts(const Connector& connector) {
+  const std::span<const RankFacts> ranks = connector.ranks;
+  const uint64_t own = ranks[connector.rank].neighbourhood;
+  const RankFacts& first = *std::ranges::find(ranks, own, &RankFacts::neighbourhood);
+  const Settings& settings = connector.settings;
+  const bool mayShare = !settings.network.sharedMemoryDisabled || (first.device.isGpu && !settings.p2pDisabled);
+  const bool joins =
+      mayShare && (&first == &ranks[connector.rank] || DescriptorExchange::reaches(first.exchange, connector.patience));
+  const std::vector<uint8_t> joined = connector.ring.allGather(uint8_t{joins}, connector.patience);
 
-/// The pairs that are connected so far.
-class Pairs {
+  std::map<uint64_t, int32_t> known;
+  std::vector<int32_t> hostOfRank(ranks.size());
+  int32_t hosts = 0;
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    hostOfRank[rank] = joined[rank] != 0 ? known.try_emplace(ranks[rank].neighbourhood, hosts).first->second : hosts;
+    if (hostOfRank[rank] == hosts) ++hosts;
+  }
+  return hostOfRank;
+}
+
+Wiring wiringOf(const Routing& routing, std::span<const int32_t> hostOfRank) {
+  std::vector<Wiring::Host> hosts = Wiring::hostsOf(hostOfRank);
+  for (size_t host = 0; host < routing.hosts.size(); ++host) {
+    if (!routing.hosts[host].rings.empty()) hosts[host] = {routing.hosts[host].rings, routing.hosts[host].chains};
+  }
+  return {hosts, !routing.wires.allowsDirect};
+}
+
+/// Gives each pair of a host's ranks the best transport that works between them, if any does.
+class Neighbours {
  public:
-  explicit Pairs(int ranks) : connected_(ranks) {
-    for (int rank = 0; rank < ranks; ++rank) connected_[rank].set(rank);
+  Neighbours(const Connector& connector, const Routing& routing, Connections& connections)
+      : connector_(connector),
+        routing_(routing),
+        result_(connections),
+        machine_(connections.machine),
+        hosts_(Wiring::hostsOf(machine_.hostOfRank)),
+        connected_(machine_.ranks) {
+    for (const RankFacts& peer : connector.ranks) addresses_.push_back(peer.exchange);
+    for (const Wiring::Host& host : hosts_) unconnected_ += host.rings[0].size() * (host.rings[0].size() - 1);
   }
 
-  [[nodiscard]] bool has(int left, int right) const { return connected_[left][right]; }
-
-  void addMutual(const std::vector<Reach>& reaches) {
-    for (size_t left = 0; left < reaches.size(); ++left) {
-      for (size_t right = 0; right < reaches.size(); ++right) {
-        if (reaches[left].attached[right] && reaches[right].attached[left]) connected_[left].set(right);
-      }
+  void connect() {
+    auto candidates = connector_.device.transports(connector_.settings, result_.devices);
+    for (size_t i = 0; i < candidates.size() && !isComplete(); ++i) {
+      const bool usesHostMemory = i + 1 == candidates.size();
+      if (usesHostMemory && connector_.settings.network.sharedMemoryDisabled) break;
+      attempt(std::move(candidates[i]), usesHostMemory);
     }
   }
 
-  [[nodiscard]] size_t count() const {
-    size_t total = 0;
-    for (const RankSet& row : connected_) total += row.count() - 1;
-    return total / 2;
-  }
-
-  [[nodiscard]] bool isComplete() const { return count() == connected_.size() * (connected_.size() - 1) / 2; }
+  [[nodiscard]] bool isComplete() const { return unconnected_ == 0; }
 
  private:
-  std::vector<RankSet> connected_;
-};
+  struct Reach {
+    RankSet attached;
+    Fabric slowest;
+  };
 
-}  // namespace
-
-Connections Connector::connect() const {
-  const auto count = static_cast<int>(ranks.size());
-  Connections result{.machine = sizeMachine(ranks, settings),
-                     .wiring = Wiring(count),
-                     .rank = rank,
-                     .crowded = outnumberCores(ranks),
-                     .arenas = std::vector<ArenaPair>(count)};
-  Machine& machine = result.machine;
-  const size_t bytes = ArenaLayout(machine).bytes();
-  std::vector<Address> addresses;
-  std::vector<DeviceFacts> devices;
-  Fabric slowest = machine.fabric;
-  for (const RankFacts& peer : ranks) {
-    addresses.push_back(peer.exchange);
-    devices.push_back(peer.device);
-    slowest = std::max(slowest, device.fabricTo(peer.device));
+  [[nodiscard]] bool mayTry(int peer, bool usesHostMemory) const {
+    const auto medium = routing_.media.empty() ? topology::Medium::peerMemory : routing_.media[peer];
+    return !connected_[connector_.rank][peer] && medium != topology::Medium::network &&
+           (usesHostMemory || medium == topology::Medium::peerMemory);
   }
 
-  result.devices = devices;
-  if (count == 1) return result;
-
-  Pairs pairs(count);
-  auto candidates = device.transports(settings, devices);
-  for (auto& transport : candidates) {
-    const bool isLast = &transport == &candidates.back();
-    std::vector<std::byte*> attached(count);
-    Reach reach{.slowest = std::max(slowest, transport->fabric())};
+  void attempt(std::unique_ptr<Transport> transport, bool usesHostMemory) {
+    const int rank = connector_.rank;
+    const Wiring::Order& host = hosts_[machine_.hostOfRank[rank]].rings[0];
+    std::vector<std::byte*> attached(machine_.ranks);
+    Reach reach{.slowest = machine_.fabric};
     const auto attach = [&](int peer, const Descriptor& arena) {
-      if (pairs.has(rank, peer)) return;
+      if (!mayTry(peer, usesHostMemory)) return;
       try {
         attached[peer] = transport->attach(peer, arena);
         reach.attached.set(peer);
+        const Fabric wires = routing_.hosts.empty() || machine_.fabric == Fabric::cpu
+                                 ? connector_.device.fabricTo(result_.devices[peer])
+                                 : searchedFabricTo(peer);
+        reach.slowest = std::max({reach.slowest, transport->fabric(), wires});
       } catch (const Error& error) {
-        if (isLast) fail(error.code(), "cannot reach {}: {}", ranks[peer].describe(peer), error.what());
-        log::info(log::kInit | log::kP2p, "rank {} cannot reach rank {} through {}: {}", rank, peer, transport->name(),
-                  error.what());
+        const std::string line = text("rank {} cannot reach {} through {}: {}", rank,
+                                      connector_.ranks[peer].describe(peer), transport->name(), error.what());
+        usesHostMemory ? log::warn("{}", line) : log::info(log::kInit | log::kP2p, "{}", line);
       }
     };
-    exchange.run(addresses, transport->create(bytes), attach, patienceWithPeers);
-    log::info(log::kAlloc, "rank {} has an arena of {} in {}", rank, formatBytes(bytes), transport->name());
-
-    const std::vector<Reach> reaches = ring.allGather(reach, patience);
-    if (pairs.count() > 0) machine.uniform = false;
-    pairs.addMutual(reaches);
-    for (const Reach& other : reaches) machine.fabric = std::max(machine.fabric, other.slowest);
+    if (host.size() > 1) {
+      const size_t bytes = ArenaLayout(machine_).bytes();
+      connector_.exchange.run(host, addresses_, transport->create(bytes), attach, connector_.patienceWithPeers);
+      log::info(log::kAlloc, "rank {} has an arena of {} in {}", rank, formatBytes(bytes), transport->name());
+    }
+    noteMutual(connector_.ring.allGather(reach, connector_.patience));
 
     std::vector<int> reached;
-    for (int peer = 0; peer < count; ++peer) {
-      if (attached[peer] == nullptr || !pairs.has(rank, peer)) continue;
-      result.arenas[peer] = {transport->arena(), attached[peer]};
+    for (const int peer : host) {
+      if (attached[peer] == nullptr || !connected_[rank][peer]) continue;
+      result_.arenas[peer] = {transport->arena(), attached[peer]};
       reached.push_back(peer);
     }
     if (!reached.empty()) {
       log::info(log::kInit | log::kP2p | log::kShm, "rank {} reaches {} through {}", rank, formatRanks(reached),
                 transport->name());
     }
-    result.transports.push_back(std::move(transport));
-    if (pairs.isComplete()) break;
+    if (host.size() > 1) result_.transports.push_back(std::move(transport));
+  }
+
+  /// Only the links of the rings that were found count, not the worst pair of GPUs.
+  [[nodiscard]] Fabric searchedFabricTo(int peer) const {
+    if (connector_.device.fabricTo(result_.devices[peer]) == Fabric::sharedGpu) return Fabric::sharedGpu;
+    return routing_.wires.allNvlink ? Fabric::nvlink : Fabric::pcie;
+  }
+
+  /// A transport counts for a pair only once each has mapped the other's arena.
+  void noteMutual(const std::vector<Reach>& reaches) {
+    const size_t before = unconnected_;
+    for (const Wiring::Host& host : hosts_) {
+      for (const int left : host.rings[0]) {
+        machine_.fabric = std::max(machine_.fabric, reaches[left].slowest);
+        for (const int right : host.rings[0]) {
+          if (!reaches[left].attached[right] || !reaches[right].attached[left]) continue;
+          connected_[left].set(right);
+          --unconnected_;
+        }
+      }
+    }
+    if (unconnected_ != before && std::exchange(hasPairs_, true)) machine_.uniform = false;
+  }
+
+  const Connector& connector_;
+  const Routing& routing_;
+  Connections& result_;
+  Machine& machine_;
+  std::vector<Wiring::Host> hosts_;
+  std::vector<Address> addresses_;
+  std::vector<RankSet> connected_;
+  size_t unconnected_ = 0;  ///< Ordered pairs.
+  bool hasPairs_ = false;
+};
+
+}  // namespace
+
+Connections Connector::connect() const {
+  const auto count = static_cast<int>(ranks.size());
+  const std::vector<int32_t> hostOfRank = findHosts(*this);
+  const Routing routing = chooseRouting({ring, settings, ranks, hostOfRank, rank, patience});
+  Connections result{.machine = {.fabric = ranks.front().device.isGpu ? Fabric::sharedGpu : Fabric::cpu,
+                                 .ranks = count,
+                                 .hostOfRank = hostOfRank,
+                                 .wires = routing.wires,
+                                 .channelMultiple = routing.channelMultiple},
+                     .wiring = wiringOf(routing, hostOfRank),
+                     .rank = rank,
+                     .job = ranks.front().nonce,
+                     .crowded = outnumberCores(ranks, rank),
+                     .arenas = std::vector<ArenaPair>(count)};
+  for (const RankFacts& peer : ranks) result.devices.push_back(peer.device);
+
+  std::optional<NetworkSetup> network;
+  const auto openNetwork = [&] { result.machine.network = network.emplace(*this, routing).network(); };
+  if (result.wiring.extent().hosts > 1 || routing.networkInsideHosts) openNetwork();
+  sizeMachine(result.machine, channelLimit(ranks), settings);
+
+  Neighbours neighbours(*this, routing, result);
+  neighbours.connect();
+  if (!network && !neighbours.isComplete()) openNetwork();
+  if (network) {
+    std::vector<bool> remote(count);
+    for (int peer = 0; peer < count; ++peer) remote[peer] = peer != rank && result.arenas[peer].peer == nullptr;
+    result.proxy = network->makeProxy(result, remote);
   }
   return result;
 }

@@ -18,7 +18,7 @@ struct Connector {
   /// For waits on one peer, which must also end if any rank leaves.
   const Patience& patienceWithPeers;
 
-  /// All ranks must call it. A transport counts for a pair only once each has mapped the other's arena.
+  /// All ranks must call it. Two ranks share memory only once each has mapped the other's; else they use the network.
   [[nodiscard]] Connections connect() const;
 };
 

@@ -3,17 +3,15 @@
 #include <sched.h>
 
 #include "base/system.hpp"
-#include "transport/slot_sizes.hpp"
+#include "bootstrap/interfaces.hpp"
 
 namespace braid {
 namespace {
 
-/// NCCL's own limit unless told otherwise; more would take multiprocessors from the user's kernels.
-constexpr int kDefaultGpuChannels = 32;
-
 constexpr std::array<std::string_view, RankFacts::kSharedSettings> kSharedSettingNames{
-    "NCCL_ALGO",           "NCCL_PROTO",       "NCCL_MIN_CTAS",        "NCCL_MAX_CTAS",
-    "BRAID_DETERMINISTIC", "NCCL_P2P_DISABLE", "BRAID_FIRST_SEQUENCE", "NCCL_AGG_CHANNEL_SIZE or NCCL_FLUSH_ENABLE"};
+    "NCCL_ALGO",           "NCCL_PROTO",        "NCCL_MIN_CTAS",        "NCCL_MAX_CTAS",
+    "BRAID_DETERMINISTIC", "NCCL_P2P_DISABLE",  "BRAID_FIRST_SEQUENCE", "NCCL_AGG_CHANNEL_SIZE or NCCL_FLUSH_ENABLE",
+    "NCCL_SHM_DISABLE",    "BRAID_ALWAYS_PROXY"};
 
 uint64_t hashIgnoringCase(std::string_view value) {
   uint64_t hash = 0;
@@ -26,15 +24,22 @@ uint64_t hashIgnoringCase(std::string_view value) {
 }  // namespace
 
 RankFacts RankFacts::ofThisRank(const DeviceFacts& device, const Address& exchange, const Settings& settings) {
-  RankFacts facts{.host = FixedText<64>(hostName()),
-                  .process = getpid(),
-                  .namesTopologyFile = settings.topology.namesFile(),
-                  .device = device,
-                  .exchange = exchange,
-                  .settingHashes = {hashIgnoringCase(settings.algorithms), hashIgnoringCase(settings.protocols),
-                                    uint64_t(settings.minChannels), uint64_t(settings.maxChannels),
-                                    uint64_t{settings.deterministic}, uint64_t{settings.p2pDisabled},
-                                    settings.firstSequence, settings.fusionDisabled ? 0 : settings.fusionBytes}};
+  const uint64_t network = networkIdentity(listInterfaces());
+  RankFacts facts{
+      .host = FixedText<64>(hostName()),
+      .process = getpid(),
+      .kernel = kernelIdentity(),
+      .network = network,
+      .neighbourhood = hashOf(std::as_bytes(std::span(settings.network.hostId)), network),
+      .nonce = randomValue<uint64_t>(),
+      .namesTopologyFile = settings.topology.namesFile(),
+      .device = device,
+      .exchange = exchange,
+      .settingHashes = {hashIgnoringCase(settings.algorithms), hashIgnoringCase(settings.protocols),
+                        uint64_t(settings.minChannels), uint64_t(settings.maxChannels),
+                        uint64_t{settings.deterministic}, uint64_t{settings.p2pDisabled}, settings.firstSequence,
+                        settings.fusionDisabled ? 0 : settings.fusionBytes,
+                        uint64_t{settings.network.sharedMemoryDisabled}, uint64_t{settings.network.alwaysProxies}}};
   cpu_set_t allowed;
   const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
   for (size_t core = 0; core < facts.cores.size(); ++core) facts.cores[core] = !known || CPU_ISSET(core, &allowed);
@@ -69,29 +74,25 @@ std::vector<GpuUse> gpuUses(std::span<const RankFacts> ranks) {
   return uses;
 }
 
-bool outnumberCores(std::span<const RankFacts> ranks) {
+bool outnumberCores(std::span<const RankFacts> ranks, int rank) {
   decltype(RankFacts::cores) cores;
-  for (const RankFacts& rank : ranks) cores |= rank.cores;
-  return ranks.size() > cores.count();
+  size_t count = 0;
+  for (const RankFacts& other : ranks) {
+    if (other.kernel != ranks[rank].kernel) continue;
+    cores |= other.cores;
+    ++count;
+  }
+  return count > cores.count();
 }
 
-Machine sizeMachine(std::span<const RankFacts> ranks, const Settings& settings) {
-  const bool onGpu = ranks.front().device.isGpu;
-  Machine machine{.fabric = onGpu ? Fabric::sharedGpu : Fabric::cpu, .ranks = static_cast<int>(ranks.size())};
-  int limit = settings.maxChannels > 0 ? std::min(settings.maxChannels, kMaxChannels) : kMaxChannels;
-  if (onGpu) {
-    // Blocks that wait for each other must all be running, and each fills a multiprocessor.
-    const int sharers = mostSharers(gpuUses(ranks));
-    for (const RankFacts& rank : ranks) limit = std::min(limit, rank.device.multiprocessors / sharers);
-    if (limit == 0) fail(ncclInvalidUsage, "{} ranks share a GPU that has fewer multiprocessors than that", sharers);
-  }
-  const int gpuChannels = settings.maxChannels > 0 ? settings.maxChannels : kDefaultGpuChannels;
-  machine.minChannels = std::clamp(settings.minChannels, 1, limit);
-  // One thread serves a CPU rank, so further channels only help where the user asks for them.
-  machine.maxChannels = std::clamp(onGpu ? gpuChannels : 1, machine.minChannels, limit);
-  machine.routes =
-      onGpu ? gpuRoutes(machine.ranks, machine.maxChannels) : cpuRoutes(machine.ranks, machine.maxChannels);
-  return machine;
+int channelLimit(std::span<const RankFacts> ranks) {
+  int limit = kMaxChannels;
+  if (!ranks.front().device.isGpu) return limit;
+  // Blocks that wait for each other must all be running, and each fills a multiprocessor.
+  const int sharers = mostSharers(gpuUses(ranks));
+  for (const RankFacts& rank : ranks) limit = std::min(limit, rank.device.multiprocessors / sharers);
+  if (limit == 0) fail(ncclInvalidUsage, "{} ranks share a GPU that has fewer multiprocessors than that", sharers);
+  return limit;
 }
 
 }  // namespace braid

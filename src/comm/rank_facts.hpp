@@ -10,10 +10,14 @@ namespace braid {
 
 struct RankFacts {
   /// The settings that shape a schedule, which all ranks must share.
-  static constexpr size_t kSharedSettings = 8;
+  static constexpr size_t kSharedSettings = 10;
 
   FixedText<64> host;
   int32_t process = 0;
+  uint64_t kernel = 0;         ///< Equal for ranks that run on one machine.
+  uint64_t network = 0;        ///< Equal for ranks that share its loopback too.
+  uint64_t neighbourhood = 0;  ///< Equal for ranks that may be able to share memory.
+  uint64_t nonce = 0;
   bool namesTopologyFile = false;
   DeviceFacts device;
   Address exchange;
@@ -31,9 +35,10 @@ void checkAgreement(std::span<const RankFacts> ranks);
 
 /// Empty for CPU ranks.
 std::vector<GpuUse> gpuUses(std::span<const RankFacts> ranks);
-bool outnumberCores(std::span<const RankFacts> ranks);
+/// Whether the ranks on this one's machine outnumber the cores that they may use.
+bool outnumberCores(std::span<const RankFacts> ranks, int rank);
 
-/// Channels and slot sizes. The fabric is settled only by connecting.
-Machine sizeMachine(std::span<const RankFacts> ranks, const Settings& settings);
+/// The most channels that every rank's device can run at once.
+int channelLimit(std::span<const RankFacts> ranks);
 
 }  // namespace braid

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "algorithm/wiring.hpp"
 #include "plan/call_class.hpp"
 #include "plan/fabric_constants.hpp"
 
@@ -12,9 +11,14 @@ namespace {
 
 constexpr double kBytesPerMicrosecondPerGbps = 1e3;
 
+/// The block that a profile is taken on, large enough to be halved at every level.
+constexpr uint32_t kSampleBytes = 4096;
+/// A smaller call on CPUs gains nothing from using all of a topology's rings.
+constexpr uint64_t kBytesForAllRings = 64 * kKiB;
+
 int linkCount(const Ports& ports, int rank) {
-  const bool hasOwn = portsAreRanks(ports.route) && rank >= ports.first && rank < ports.first + ports.count;
-  return ports.count - (hasOwn ? 1 : 0);
+  const int own = ports.ownIndex(rank);
+  return ports.count - (own >= 0 && own < ports.count ? 1 : 0);
 }
 
 /// Chunks are whole vectors, and whole cache lines once that costs little balance.
@@ -22,72 +26,130 @@ uint64_t alignChunk(uint64_t bytes) { return roundUp<uint64_t>(bytes, bytes > kK
 
 }  // namespace
 
+bool canRun(const Machine& machine, Algorithm algorithm) {
+  if (isDirect(algorithm)) return machine.allowsDirect();
+  if (algorithm == Algorithm::hierarchical) return machine.has(Route::inward);
+  if (!isStaged(algorithm)) return true;
+  return machine.has(Route::cube) && (machine.network != Network::none || !machine.allowsDirect());
+}
+
 CostModel::CostModel(const Machine& machine) : machine_(machine) {
-  for (size_t algorithm = 0; algorithm < profiles_.size(); ++algorithm) {
-    for (size_t kind = 0; kind < profiles_[algorithm].size(); ++kind) {
-      if (!serves(static_cast<Algorithm>(algorithm), static_cast<Collective>(kind))) continue;
-      profiles_[algorithm][kind] = measure(static_cast<Algorithm>(algorithm), static_cast<Collective>(kind));
+  machine_.hostOfRank.resize(machine.ranks);
+  const std::vector<Wiring::Host> hosts = Wiring::hostsOf(machine_.hostOfRank);
+  const Wiring wiring(hosts, !machine.wires.allowsDirect);
+  extent_ = wiring.extent();
+  // The root, a leaf and an inner node of a tree, and both ends and the middle of a chain.
+  constexpr size_t kSamples = 3;
+  for (const Wiring::Host& host : std::span(hosts).first(std::min(hosts.size(), kSamples))) {
+    std::vector<int32_t>& ranks = sampledHosts_.emplace_back(host.rings.front());
+    const size_t most = hosts.size() == 1 ? kSamples : kMaxDirectGpuRanks;
+    if (hosts.size() > 1 && ranks.size() > most) ranks[most - 1] = ranks.back();
+    ranks.resize(std::min(ranks.size(), most));
+  }
+  for (size_t row = 0; row < profiles_.size(); ++row) {
+    const auto algorithm = static_cast<Algorithm>(row);
+    for (size_t kind = 0; kind < profiles_[row].size() && canRun(machine, algorithm); ++kind) {
+      if (!serves(algorithm, static_cast<Collective>(kind))) continue;
+      profiles_[row][kind] = measure(wiring, algorithm, static_cast<Collective>(kind));
     }
   }
 }
 
-CostModel::Profile CostModel::measure(Algorithm algorithm, Collective kind) const {
-  const int ranks = machine_.ranks;
-  Profile result{.parts = partsPerRound(algorithm, kind, ranks), .hops = hopCount(algorithm, kind, ranks), .slots = 64};
-  // A lone rank may use no link, yet executors size their own buffers by the slots.
-  for (const RouteCapacity& route : machine_.routes) {
-    std::ranges::transform(result.slotPayload, route.slotPayload, result.slotPayload.begin(), std::ranges::max);
-  }
-  const Wiring wiring(ranks);
-  const double share = 1.0 / result.parts;
-
-  const auto count = [&](Traffic& traffic, const Ports& ports, int rank, Direction direction) {
+CostModel::Traffic CostModel::walk(const Wiring& wiring, const Shape& shape, Profile& profile) const {
+  Traffic traffic;
+  const auto shareOf = [&](uint32_t bytes) {
+    return isStaged(shape.algorithm) ? double(bytes) / kSampleBytes : 1.0 / profile.parts;
+  };
+  const auto count = [&](const Ports& ports, uint32_t bytes, Direction direction) {
     if (ports.count == 0) return 0;
     const RouteCapacity& route = machine_.routes[indexOf(ports.route)];
-    const int links = linkCount(ports, rank);
-    (direction == Direction::in ? traffic.received : traffic.sent) += share * links;
-    result.slots = std::min(result.slots, route.slots);
+    const bool sends = direction == Direction::out;
+    const int links = linkCount(ports, shape.rank);
+    const double share = shareOf(bytes);
+    (sends ? traffic.sent : traffic.received) += share * links;
+    profile.slots = std::min(profile.slots, route.slots);
     for (size_t protocol = 0; protocol < kProtocolCount; ++protocol) {
-      result.slotPayload[protocol] = std::min(result.slotPayload[protocol], route.slotPayload[protocol]);
-      if (direction == Direction::out) traffic.stored[protocol] += share * (route.storedOnce[protocol] ? 1 : links);
+      profile.slotPayload[protocol] = std::min(profile.slotPayload[protocol], route.slotPayload[protocol]);
+      if (sends) traffic.stored[protocol] += share * (route.storedOnce[protocol] ? 1 : links);
+    }
+    for (int i = 0; i < ports.count && extent_.hosts > 1; ++i) {
+      const auto far = wiring.farEnd({shape.rank, 0, ports.route, ports.first + i}, direction);
+      if (!far || machine_.hostOfRank[far->rank] == machine_.hostOfRank[shape.rank]) continue;
+      (sends ? traffic.sentAway : traffic.receivedFromAway) += share;
+      traffic.messages += sends ? 1 : 0;
     }
     return links;
   };
 
-  // The root, a leaf and an inner node of the tree, and both ends and the middle of a chain, stand for all ranks.
-  const int sampled = std::min(ranks, 3);
-  for (int rank = 0; rank < sampled; ++rank) {
-    const Shape shape{.bytes = uint64_t(result.parts),
-                      .rounds = 1,
-                      .chunk = 1,
-                      .rank = rank,
-                      .ranks = ranks,
-                      .channels = 1,
-                      .lag = 1,
-                      .collective = kind,
-                      .algorithm = algorithm};
-    Traffic traffic;
-    const uint64_t steps = stepCount(shape);
-    for (uint64_t i = 0; i < steps * laneCount(algorithm); ++i) {
-      const Step step = stepAt(shape, wiring.seat(rank, 0), {0, static_cast<int>(i / steps), i % steps});
-      const int spread = count(traffic, step.spread.ports, rank, Direction::out);
-      const int collected = count(traffic, step.collect.ports, rank, Direction::in);
-      count(traffic, step.combine.from, rank, Direction::in);
-      count(traffic, step.combine.to, rank, Direction::out);
-      traffic.user += share * ((step.spread.stride == 0 ? std::min(spread, 1) : spread) + collected +
-                               (step.combine.input != kNowhere ? 1 : 0) + (step.combine.output != kNowhere ? 1 : 0));
+  const uint64_t steps = stepCount(shape);
+  const Seat seat = wiring.seat(shape.rank, 0);
+  for (uint64_t i = 0; i < steps * laneCount(shape.algorithm); ++i) {
+    const auto [spread, combine, collect] = stepAt(shape, seat, {0, static_cast<int>(i / steps), i % steps});
+    const int spreadTo = count(spread.ports, spread.bytes, Direction::out);
+    const int collectedFrom = count(collect.ports, collect.bytes, Direction::in);
+    count(combine.from, combine.bytes, Direction::in);
+    count(combine.to, combine.bytes, Direction::out);
+    traffic.user +=
+        shareOf(spread.bytes) * (spread.stride == 0 ? std::min(spreadTo, 1) : spreadTo) +
+        shareOf(collect.bytes) * collectedFrom +
+        shareOf(combine.bytes) * ((combine.input != kNowhere ? 1 : 0) + (combine.output != kNowhere ? 1 : 0));
+  }
+  return traffic;
+}
+
+CostModel::Profile CostModel::measure(const Wiring& wiring, Algorithm algorithm, Collective kind) const {
+  const int ranks = machine_.ranks;
+  Profile result{.parts = partsPerRound(algorithm, kind, extent_),
+                 .blocks = blocksCovered(algorithm, kind, ranks),
+                 .hops = hopCount(algorithm, kind, extent_),
+                 .slots = 64};
+  // A lone rank may use no link, yet executors size their own buffers by the slots.
+  for (const RouteCapacity& route : machine_.routes) {
+    std::ranges::transform(result.slotPayload, route.slotPayload, result.slotPayload.begin(), std::ranges::max);
+  }
+  Shape shape = outline(kind, algorithm);
+  shape.bytes = uint64_t{kSampleBytes} * result.parts;
+  shape.chunk = kSampleBytes * result.blocks;
+  result.busySteps = isDirect(algorithm) ? 1 : static_cast<int>(stepCount(shape));
+
+  double sampled = 0;
+  for (const auto& host : sampledHosts_) sampled += static_cast<double>(host.size());
+  for (const auto& host : sampledHosts_) {
+    double sentAway = 0;
+    double receivedFromAway = 0;
+    for (const int rank : host) {
+      shape.rank = rank;
+      // A send's plan depends only on its size, so it is taken to go to another host if there is one.
+      if (isTransfer(kind) && extent_.hosts > 1) shape.root = sampledHosts_[&host == sampledHosts_.data() ? 1 : 0][0];
+      const Traffic traffic = walk(wiring, shape, result);
+      if (touched(traffic, Protocol::simple) > touched(result.busiest, Protocol::simple)) result.busiest = traffic;
+      result.busiest.sent = std::max(result.busiest.sent, traffic.sent);
+      const double weight = (rank == 0 ? 1.0 : (ranks - 1.0) / (sampled - 1)) / ranks;
+      result.mean.user += weight * traffic.user;
+      result.mean.received += weight * traffic.received;
+      for (size_t protocol = 0; protocol < kProtocolCount; ++protocol) {
+        result.mean.stored[protocol] += weight * traffic.stored[protocol];
+      }
+      result.rankAway = std::max(result.rankAway, traffic.sentAway + traffic.receivedFromAway);
+      result.messages = std::max(result.messages, traffic.messages);
+      sentAway += traffic.sentAway;
+      receivedFromAway += traffic.receivedFromAway;
     }
-    result.busySteps = isDirect(algorithm) ? 1 : static_cast<int>(steps);
-    if (touched(traffic, Protocol::simple) > touched(result.busiest, Protocol::simple)) result.busiest = traffic;
-    result.busiest.sent = std::max(result.busiest.sent, traffic.sent);
-    const double weight = (rank == 0 ? 1.0 : (ranks - 1.0) / (sampled - 1)) / ranks;
-    result.mean.user += weight * traffic.user;
-    result.mean.received += weight * traffic.received;
-    for (size_t protocol = 0; protocol < kProtocolCount; ++protocol) {
-      result.mean.stored[protocol] += weight * traffic.stored[protocol];
-    }
+    result.hostAway = std::max({result.hostAway, sentAway, receivedFromAway});
   }
   return result;
+}
+
+Shape CostModel::outline(Collective kind, Algorithm algorithm) const {
+  return {.rounds = 1,
+          .ranks = machine_.ranks,
+          .channels = 1,
+          .lag = 1,
+          .collective = kind,
+          .algorithm = algorithm,
+          .groups = static_cast<uint16_t>(extent_.groups),
+          .rails = static_cast<uint8_t>(extent_.rails),
+          .layers = static_cast<uint8_t>(extent_.layers)};
 }
 
 double CostModel::touched(const Traffic& traffic, Protocol protocol) const {
@@ -97,33 +159,73 @@ double CostModel::touched(const Traffic& traffic, Protocol protocol) const {
 
 Choice CostModel::withChannels(Collective kind, uint64_t bytes, Choice choice, int limit) const {
   const double traffic = static_cast<double>(bytes) * touched(profile(choice.algorithm, kind).busiest, choice.protocol);
-  const double worthwhile =
-      std::ceil(traffic / kFabricConstants[indexOf(machine_.fabric)].bytesPerChannel[indexOf(choice.protocol)]);
+  const double perChannel = kFabricConstants[indexOf(machine_.fabric)].bytesPerChannel[indexOf(choice.protocol)] *
+                            (machine_.network == Network::none ? 1 : kNetworkChannelFactor);
+  double worthwhile = std::ceil(traffic / perChannel);
+  const bool followsRings = !isDirect(choice.algorithm) && !isStaged(choice.algorithm) && !isTransfer(kind);
+  if (followsRings && (machine_.fabric == Fabric::cpu ? bytes >= kBytesForAllRings : worthwhile > 1)) {
+    worthwhile = std::ceil(worthwhile / machine_.channelMultiple) * machine_.channelMultiple;
+  }
   const int least = isTransfer(kind) ? 1 : machine_.minChannels;
   choice.channels = static_cast<uint8_t>(std::clamp<double>(worthwhile, least, std::max(least, limit)));
   return choice;
 }
 
-Shape CostModel::cut(Collective kind, uint64_t bytes, const Choice& choice) const {
+Shape CostModel::cut(Collective kind, uint64_t bytes, const Choice& choice, uint8_t widening) const {
   const Profile& round = profile(choice.algorithm, kind);
-  const uint64_t capacity = round.slotPayload[indexOf(choice.protocol)];
+  uint64_t capacity = round.slotPayload[indexOf(choice.protocol)];
+  if (widening > 1) capacity = capacity / widening / 16 * 16;
+  const uint64_t covered = bytes * round.blocks;
   const uint64_t chunksPerRound = uint64_t{choice.channels} * round.parts;
   // An empty send still takes a slot, so that its receive can be checked against it.
-  const uint64_t share = std::max<uint64_t>(chunksPerRound == 1 ? bytes : ceilDiv(bytes, chunksPerRound), 1);
-  uint64_t rounds = 1;
+  const uint64_t share = std::max<uint64_t>(chunksPerRound == 1 ? covered : ceilDiv(covered, chunksPerRound), 1);
+  Shape shape = outline(kind, choice.algorithm);
   uint64_t chunk = std::min(alignChunk(share), capacity);
   if (share > capacity) {
     chunk = std::min(alignChunk(ceilDiv(share, ceilDiv(share, capacity))), capacity);
-    rounds = ceilDiv(share, chunk);
+    shape.rounds = ceilDiv(share, chunk);
   }
-  return {.bytes = bytes,
-          .rounds = rounds,
-          .chunk = static_cast<uint32_t>(chunk),
-          .ranks = machine_.ranks,
-          .channels = choice.channels,
-          .lag = static_cast<uint8_t>(std::min<uint64_t>(round.slots / 2, rounds)),
-          .collective = kind,
-          .algorithm = choice.algorithm};
+  shape.bytes = bytes;
+  shape.chunk = static_cast<uint32_t>(chunk);
+  shape.channels = choice.channels;
+  shape.lag = static_cast<uint8_t>(std::min<uint64_t>(round.slots / 2, shape.rounds));
+  shape.widening = widening;
+  return shape;
+}
+
+double CostModel::movingInsideHosts(const Profile& round, double size, const Choice& choice) const {
+  const FabricConstants& fabric = kFabricConstants[indexOf(machine_.fabric)];
+  const size_t protocol = indexOf(choice.protocol);
+  // One thread serves all the channels of a CPU rank.
+  const int workers = machine_.fabric == Fabric::cpu ? 1 : choice.channels;
+  double moving = size * touched(round.busiest, choice.protocol) / (workers * fabric.channelBandwidth[protocol]);
+  if (fabric.memoryBandwidth > 0) {
+    const double sharers = double(machine_.ranks) / extent_.hosts;
+    moving = std::max(moving, size * sharers * touched(round.mean, choice.protocol) / fabric.memoryBandwidth);
+  }
+  if (fabric.linkBandwidth == 0) return moving;
+
+  const topology::Wires& wires = machine_.wires;
+  const double sent = std::max(round.busiest.sent, round.busiest.received);
+  const bool followsRing = choice.algorithm == Algorithm::ring || choice.algorithm == Algorithm::pair;
+  double bandwidth = followsRing ? wires.ringBandwidth : wires.directBandwidth;
+  // A tree's bandwidth is that of each of its edges, and a rank's bytes are spread over them.
+  if (choice.algorithm == Algorithm::tree) bandwidth = wires.treeBandwidth * std::max(sent, 1.0);
+  if (bandwidth == 0) {
+    bandwidth = fabric.linkBandwidth / (followsRing || choice.algorithm == Algorithm::tree ? 1 : fabric.directPenalty);
+  }
+  return std::max(moving, size * sent * fabric.inflation[protocol] / bandwidth);
+}
+
+double CostModel::movingBetweenHosts(const Profile& round, double size, const Choice& choice) const {
+  const NetworkConstants& network = kNetworkConstants[indexOf(machine_.network)];
+  // Each of a topology's rings and trees leaves the host through another rank.
+  const bool takesTurns = choice.algorithm == Algorithm::ring || choice.algorithm == Algorithm::tree;
+  const int exits = takesTurns ? std::min<int>(choice.channels, machine_.channelMultiple) : 1;
+  const double wire = machine_.wires.networkBandwidth > 0 ? machine_.wires.networkBandwidth : network.hostBandwidth;
+  const double rankBandwidth =
+      network.takesProcessor ? network.rankBandwidth : std::max(network.rankBandwidth, 2 * wire / extent_.rails);
+  return size * std::max(round.rankAway / (exits * rankBandwidth), wire > 0 ? round.hostAway / wire : 0);
 }
 
 double CostModel::microseconds(Collective kind, uint64_t bytes, const Choice& choice) const {
@@ -134,25 +236,29 @@ double CostModel::microseconds(Collective kind, uint64_t bytes, const Choice& ch
   const auto rounds = static_cast<double>(shape.rounds);
   const double size = static_cast<double>(bytes) / kBytesPerMicrosecondPerGbps;
 
-  // One thread serves all the channels of a CPU rank.
-  const int workers = machine_.fabric == Fabric::cpu ? 1 : choice.channels;
-  double moving = size * touched(round.busiest, choice.protocol) / (workers * fabric.channelBandwidth[protocol]);
-  if (fabric.memoryBandwidth > 0) {
-    moving = std::max(moving, size * machine_.ranks * touched(round.mean, choice.protocol) / fabric.memoryBandwidth);
+  double moving = movingInsideHosts(round, size, choice);
+  double latency = round.hops.all * fabric.hop[protocol];
+  double messages = 0;
+  if (machine_.network != Network::none && extent_.hosts > 1) {
+    const NetworkConstants& network = kNetworkConstants[indexOf(machine_.network)];
+    const bool onCpu = machine_.fabric == Fabric::cpu;
+    const double away = movingBetweenHosts(round, size, choice);
+    moving = onCpu && network.takesProcessor ? moving + away : std::max(moving, away);
+    // Messages that follow each other across ranks cost as much as those that one rank sends.
+    const double sent = rounds * round.messages * (onCpu ? choice.channels : 1);
+    messages = std::max<double>(sent, round.hops.betweenHosts) * network.message;
+    latency += round.hops.betweenHosts * (network.latency + (onCpu ? 0 : kProxyLatency));
   }
-  if (fabric.linkBandwidth > 0) {
-    const double wire = std::max(round.busiest.sent, round.busiest.received) * fabric.inflation[protocol];
-    moving =
-        std::max(moving, size * wire * (isDirect(choice.algorithm) ? fabric.directPenalty : 1) / fabric.linkBandwidth);
-  }
+  // A staged round ends before the next begins.
+  if (isStaged(choice.algorithm)) latency *= rounds;
   // A chain or tree is not full until the first chunk has reached its end.
-  const int fillingSteps = isDirect(choice.algorithm) ? 0 : std::max(round.hops - round.busySteps, 0);
+  const int fillingSteps = isDirect(choice.algorithm) ? 0 : std::max(round.hops.all - round.busySteps, 0);
   const double filling = fillingSteps * moving / (rounds * round.busySteps);
 
   double start = fabric.start + rounds * round.busySteps * fabric.step[protocol];
   if (isShort(shape, choice.protocol)) start = fabric.shortStart;
   if (isTiny(shape, choice.protocol)) start = fabric.tinyStart;
-  return start + round.hops * fabric.hop[protocol] + filling + moving;
+  return start + latency + messages + filling + moving;
 }
 
 }  // namespace braid

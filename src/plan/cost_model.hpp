@@ -2,6 +2,7 @@
 #pragma once
 
 #include "algorithm/algorithms.hpp"
+#include "algorithm/wiring.hpp"
 #include "plan/machine.hpp"
 
 namespace braid {
@@ -12,6 +13,9 @@ struct Choice {
   uint8_t channels = 1;
 };
 
+/// Whether the machine has the links that the algorithm needs, and any use for it.
+bool canRun(const Machine& machine, Algorithm algorithm);
+
 class CostModel {
  public:
   explicit CostModel(const Machine& machine);
@@ -19,7 +23,7 @@ class CostModel {
   /// How many channels, up to `limit`, are worth using.
   [[nodiscard]] Choice withChannels(Collective kind, uint64_t bytes, Choice choice, int limit) const;
   /// Cuts a block into the fewest rounds that fit the slots, with even chunks. Rank and root are left at zero.
-  [[nodiscard]] Shape cut(Collective kind, uint64_t bytes, const Choice& choice) const;
+  [[nodiscard]] Shape cut(Collective kind, uint64_t bytes, const Choice& choice, uint8_t widening = 1) const;
   [[nodiscard]] double microseconds(Collective kind, uint64_t bytes, const Choice& choice) const;
 
  private:
@@ -29,26 +33,41 @@ class CostModel {
     double received = 0;
     double sent = 0;
     PerProtocol<double> stored{};  ///< `sent`, less what a shared fan saves.
+    double sentAway = 0;           ///< The part of `sent` that leaves the host.
+    double receivedFromAway = 0;
+    double messages = 0;  ///< Slots that leave the host in a round.
   };
 
   /// What one round of an algorithm's steps amounts to.
   struct Profile {
     Traffic busiest;
     Traffic mean;
+    double rankAway = 0;  ///< The most that a rank moves to and from other hosts.
+    double hostAway = 0;  ///< The most that a host moves in one direction.
+    double messages = 0;
     int busySteps = 0;
     int parts = 1;
-    int hops = 0;
+    int blocks = 1;
+    Hops hops{};
     int slots = 0;
     PerProtocol<uint32_t> slotPayload{};
   };
 
-  [[nodiscard]] Profile measure(Algorithm algorithm, Collective kind) const;
+  [[nodiscard]] Profile measure(const Wiring& wiring, Algorithm algorithm, Collective kind) const;
+  /// A call of one round on one channel, with no size yet.
+  [[nodiscard]] Shape outline(Collective kind, Algorithm algorithm) const;
+  /// Also narrows the profile's slots to those that the rank uses.
+  Traffic walk(const Wiring& wiring, const Shape& shape, Profile& profile) const;
+  [[nodiscard]] double movingInsideHosts(const Profile& round, double size, const Choice& choice) const;
+  [[nodiscard]] double movingBetweenHosts(const Profile& round, double size, const Choice& choice) const;
   [[nodiscard]] const Profile& profile(Algorithm algorithm, Collective kind) const {
     return profiles_[indexOf(algorithm)][indexOf(kind)];
   }
   [[nodiscard]] double touched(const Traffic& traffic, Protocol protocol) const;
 
   Machine machine_;
+  Extent extent_;
+  std::vector<std::vector<int32_t>> sampledHosts_;  ///< Some ranks of some hosts, which stand for all.
   std::array<std::array<Profile, indexOf(Collective::receive) + 1>, kAlgorithmCount> profiles_{};
 };
 

@@ -59,4 +59,22 @@ constexpr FabricConstants overWires(double latency, double bandwidth, double dir
 constexpr std::array kFabricConstants{kCpuConstants, kSharedGpuConstants, overWires(0.7, 240, 1),
                                       overWires(1.5, 12, 2)};
 
+struct NetworkConstants {
+  double latency;        ///< Of a hop between hosts, beside the time of its message.
+  double message;        ///< What a slot costs its two ends' processors.
+  double rankBandwidth;  ///< Of one rank, counting both directions.
+  double hostBandwidth;  ///< Of one host in one direction, unless its topology says otherwise; 0 if there is no wire.
+  bool takesProcessor;   ///< Whether the rank's thread copies the bytes.
+};
+
+/// In the order of Network. Loopback is fitted to `braid bench`; the others are typical of 25 Gb Ethernet and of a
+/// 100 Gb NIC for each rank, and have never been measured.
+constexpr std::array kNetworkConstants{NetworkConstants{}, NetworkConstants{1, 5, 7, 0, true},
+                                       NetworkConstants{25, 5, 7, 3, true}, NetworkConstants{3, 0.5, 24, 0, false}};
+
+/// What a hop between GPU hosts adds: PCIe at both ends, and two proxies. An estimate.
+constexpr double kProxyLatency = 4;
+/// Each channel adds messages, so a network wants this many times the traffic for one.
+constexpr double kNetworkChannelFactor = 8;
+
 }  // namespace braid

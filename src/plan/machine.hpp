@@ -2,10 +2,11 @@
 #pragma once
 
 #include "plan/task.hpp"
+#include "topology/wires.hpp"
 
 namespace braid {
 
-/// What carries the traffic between ranks. Among GPUs, a later one is slower.
+/// What carries the traffic between the ranks of a host. Among GPUs, a later one is slower.
 enum class Fabric : uint8_t {
   cpu,        ///< Host memory between CPU ranks.
   sharedGpu,  ///< The memory of the one GPU that all ranks use.
@@ -17,8 +18,20 @@ constexpr std::string_view nameOf(Fabric fabric) {
   return std::array{"CPUs", "one shared GPU", "NVLink", "PCIe"}[indexOf(fabric)];
 }
 
+/// What carries it between hosts.
+enum class Network : uint8_t {
+  none,
+  loopback,  ///< TCP between hosts that share a kernel, as containers do.
+  tcp,
+  rdma
+};
+
 constexpr int kMaxDirectGpuRanks = 16;
 constexpr int kMaxDirectCpuRanks = 64;
+/// Beyond this, a connection from every rank to every other costs more than it gains.
+constexpr int kMaxDirectNetworkRanks = 16;
+/// Whether the kernels run the staged algorithms.
+constexpr bool kGpusStage = false;
 
 template <class T>
 using PerProtocol = std::array<T, kProtocolCount>;
@@ -28,6 +41,7 @@ struct RouteCapacity {
   int slots = 0;     ///< In each link; a power of two.
   PerProtocol<uint32_t> slotPayload{};
   PerProtocol<bool> storedOnce{};  ///< Whether all receivers read one copy.
+  int ports = 0;                   ///< The most that any rank uses, if that is fewer than the route allows.
 };
 
 struct Machine {
@@ -35,12 +49,21 @@ struct Machine {
   int ranks = 1;
   int minChannels = 1;
   int maxChannels = 1;
-  bool uniform = true;  ///< Whether every pair of ranks uses the same transport.
+  bool uniform = true;  ///< Whether all pairs of ranks that share memory do so through the same transport.
   std::array<RouteCapacity, kRouteCount> routes{};
+  Network network = Network::none;
+  std::vector<int32_t> hostOfRank;  ///< Hosts are numbered from 0, without gaps. Empty stands for one host.
+  topology::Wires wires;
+  int channelMultiple = 1;  ///< Only a multiple of this many channels loads all rings alike.
 
-  [[nodiscard]] bool allowsDirect() const { return uniform && routes[indexOf(Route::mesh)].channels > 0; }
-  /// PCIe may split a 128-byte store, so that its flag arrives before its data.
-  [[nodiscard]] bool allows(Protocol protocol) const { return protocol != Protocol::ll128 || fabric != Fabric::pcie; }
+  [[nodiscard]] bool has(Route route) const { return routes[indexOf(route)].channels > 0; }
+  [[nodiscard]] bool allowsDirect() const { return uniform && wires.allowsDirect && has(Route::mesh); }
+  /// PCIe may split a 128-byte store, so that its flag arrives before its data. A GPU's relayed slots lie across it.
+  [[nodiscard]] bool allows(Protocol protocol) const {
+    const bool crossesPcie =
+        fabric == Fabric::pcie || !wires.allNvlink || (network != Network::none && fabric != Fabric::cpu);
+    return protocol != Protocol::ll128 || !crossesPcie;
+  }
 };
 
 }  // namespace braid

@@ -6,6 +6,7 @@
 #include "algorithm/algorithms.hpp"
 #include "algorithm/buffers.hpp"
 #include "base/error.hpp"
+#include "plan/cost_model.hpp"
 
 namespace braid {
 namespace {
@@ -94,19 +95,19 @@ Menu makeMenu(const Machine& machine, const Settings& settings) {
   const auto allProtocols = firstValues<Protocol>(kProtocolCount);
   const Override algorithms("NCCL_ALGO", settings.algorithms, allAlgorithms, kForeignAlgorithms);
   const Override protocols("NCCL_PROTO", settings.protocols, allProtocols, {});
-  if (settings.deterministic && !machine.allowsDirect()) {
+  if (settings.deterministic && !machine.allowsDirect() && !canRun(machine, Algorithm::halving)) {
     fail(ncclInvalidUsage,
-         "BRAID_DETERMINISTIC=1 needs the direct algorithms, which serve at most {} GPU or {} CPU ranks that all reach "
-         "each other the same way",
-         kMaxDirectGpuRanks, kMaxDirectCpuRanks);
+         "BRAID_DETERMINISTIC=1 needs the direct algorithms here, which serve at most {} GPU ranks that all reach each "
+         "other the same way",
+         kMaxDirectGpuRanks);
   }
 
   Menu menu;
   for (const Collective kind : firstValues<Collective>(kCollectiveCount)) {
     std::vector<Algorithm> runnable = allAlgorithms;
     std::erase_if(runnable, [&](Algorithm algorithm) {
-      const bool barred = isDirect(algorithm) ? !machine.allowsDirect() : settings.deterministic && reduces(kind);
-      return barred || !serves(algorithm, kind);
+      const bool barred = settings.deterministic && reduces(kind) && !isExact(algorithm);
+      return barred || !canRun(machine, algorithm) || !serves(algorithm, kind);
     });
     // Every algorithm serves all-reduce, so a list that cannot run it can run nothing.
     menu.algorithms[indexOf(kind)] = algorithms.narrow(kind, runnable, kind != Collective::allReduce);

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "algorithm/buffers.hpp"
+#include "algorithm/staging.hpp"
 #include "base/error.hpp"
 
 namespace braid {
@@ -26,6 +27,7 @@ uint64_t largestIn(size_t bucket) { return (5 + bucket % 4) << (bucket / 4); }
 size_t rowOf(Collective kind) { return std::min(indexOf(kind), kCollectiveCount); }
 
 Reduction reductionFor(const Call& call, Algorithm algorithm, int ranks) {
+  if (isStaged(algorithm) && !reduces(call.signature.collective)) return {};  // Its loads and stores copy bytes.
   const TypeFacts& type = kTypes[call.signature.type];
   const Operator op = call.signature.op;
   Reduction how{.factorBits = call.factorBits,
@@ -36,7 +38,7 @@ Reduction reductionFor(const Call& call, Algorithm algorithm, int ranks) {
   if (op == Operator::product) how.fold = Fold::product;
   if (op == Operator::max || op == Operator::min) how.fold = Fold::extremum;
   if (op != Operator::average || ranks == 1) return how;
-  if (isDirect(algorithm) || !type.isFloat) {
+  if (isExact(algorithm) || !type.isFloat) {
     how.divisor = ranks;
     return how;
   }
@@ -136,7 +138,9 @@ Task Planner::build(const Call& call, const Choice& choice) const {
             .signature = signature,
             .hash = signature.hash()};
   }
-  Task task{.shape = model_.cut(signature.collective, signature.bytes(), choice),
+  const bool widens = isStaged(choice.algorithm) && reduces(signature.collective);
+  Task task{.shape = model_.cut(signature.collective, signature.bytes(), choice,
+                                widens ? wideningOf(signature.dataType()) : 1),
             .input = call.input,
             .output = call.output,
             .reduction = reductionFor(call, choice.algorithm, machine_.ranks),

@@ -1,2 +1,15 @@
-target_sources(braid_core PRIVATE transport/arena_layout.cpp transport/link_table.cpp transport/slot_sizes.cpp)
-target_sources(nccl PRIVATE transport/shared_memory_transport.cpp)
+target_sources(braid_core PRIVATE transport/arena_layout.cpp transport/link_table.cpp transport/slot_sizes.cpp
+                                  transport/network/rdma_ports.cpp transport/network/relayed_links.cpp)
+target_sources(nccl PRIVATE transport/shared_memory_transport.cpp transport/network/dialer.cpp
+                            transport/network/relay.cpp transport/network/tcp_wire.cpp)
+
+# Only UCX's headers are needed to build; the library is opened when a job wants it.
+find_path(BRAID_UCX_INCLUDE_DIR ucp/api/ucp.h)
+if(BRAID_UCX_INCLUDE_DIR)
+  target_sources(nccl PRIVATE transport/network/ucx.cpp transport/network/ucx_wire.cpp)
+  target_include_directories(nccl SYSTEM PRIVATE ${BRAID_UCX_INCLUDE_DIR})
+  target_link_libraries(nccl PRIVATE ${CMAKE_DL_LIBS})
+else()
+  message(STATUS "Building without UCX, whose headers were not found")
+  target_sources(nccl PRIVATE transport/network/no_ucx.cpp)
+endif()

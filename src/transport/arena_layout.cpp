@@ -27,7 +27,8 @@ ArenaLayout::ArenaLayout(const Machine& machine)
     pattern.bulkStride = roundUp(wireBytes(Protocol::simple), kLine);
     pattern.slots = static_cast<uint8_t>(capacity.slots);
 
-    const int links = Wiring::portCount(route, machine.ranks) - (portsAreRanks(route) ? 1 : 0);
+    const int ports = capacity.ports > 0 ? capacity.ports : Wiring::portCount(route, machine.ranks);
+    const int links = ports - (portsAreRanks(route) ? 1 : 0);
     layout.linksPerChannel = links;
     layout.credits = reserve(kLine, capacity.channels, links, false);
     layout.lines = reserve(size_t{pattern.lineStride} * pattern.slots, capacity.channels, links,

@@ -1,5 +1,7 @@
 #include "transport/link_table.hpp"
 
+#include <algorithm>
+
 #include "transport/proxy.hpp"
 
 namespace braid {
@@ -27,6 +29,11 @@ LinkTable::LinkTable(const Machine& machine, const Wiring& wiring, int rank, std
           links_[index].push_back(endAt({rank, channel, route, port}, direction));
         }
       }
+      if (route != Route::fan || proxy == nullptr) continue;
+      // The link that the layout has chosen to write a shared slot may lead to another host.
+      const std::span<Link> fan = ports(route, channel, Direction::out);
+      const auto writer = std::ranges::find_if(fan, [](const Link& link) { return link.peer >= 0 && !link.isRelayed; });
+      if (writer != fan.end()) writer->writesLines = writer->writesBulk = true;
     }
   }
 }

@@ -55,8 +55,6 @@ class Proxy {
 
   /// Sends the link's next slot from `payload`, which is free again on return. The link must have room.
   virtual void send(const Link& link, uint64_t header, std::span<const std::byte> payload) = 0;
-  /// Says that the link's credit was just stored.
-  virtual void release(const Link& link) = 0;
   /// Moves what can move now, on the caller's thread. Returns whether anything did.
   virtual bool drive() = 0;
   /// Returns what credits are due, and says whether all that was sent has left this process.

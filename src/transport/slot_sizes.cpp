@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "algorithm/wiring.hpp"
 #include "protocol/link.hpp"
 
 namespace braid {
@@ -35,6 +36,48 @@ RouteCapacity spend(const Budget& budget) {
   return route;
 }
 
+/// NCCL's own limit unless told otherwise; more would take multiprocessors from the user's kernels. Fewer fill a NIC.
+int defaultGpuChannels(Network network) { return std::array{32, 4, 4, 16}[indexOf(network)]; }
+
+/// Adds the routes that only many ranks or several hosts need.
+void addWiderRoutes(Machine& machine, const Settings& settings) {
+  const bool onCpu = machine.fabric == Fabric::cpu;
+  const auto routeOf = [&](Route route) -> RouteCapacity& { return machine.routes[indexOf(route)]; };
+  const auto add = [&](Route route, int ports, const PerProtocol<size_t>& gpuBytes) {
+    routeOf(route) = onCpu ? routeOf(Route::ring) : spend({machine.maxChannels, ports, 2, gpuBytes});
+    routeOf(route).ports = ports;
+  };
+  const bool hasNetwork = machine.network != Network::none;
+  if (hasNetwork && machine.ranks > kMaxDirectNetworkRanks) {
+    routeOf(Route::mesh).channels = routeOf(Route::fan).channels = 0;
+  }
+  // Whether GPUs all reach each other the same way shows only once the arenas exist.
+  const bool needsCube = hasNetwork || !machine.allowsDirect() || (settings.deterministic && !onCpu);
+  if (needsCube && machine.ranks > 1 && (onCpu || kGpusStage)) {
+    add(Route::cube, Wiring::portCount(Route::cube, machine.ranks), kibibytes(256, 512, 4096));
+  }
+
+  std::vector<int> sizes(machine.ranks);
+  for (const int host : machine.hostOfRank) ++sizes[host];
+  const int largest = std::ranges::max(sizes);
+  if (hasNetwork && largest > 1 && largest < machine.ranks && machine.wires.allowsDirect) {
+    for (const Route route : {Route::inward, Route::outward}) {
+      add(route, std::min(largest, kMaxGroupRanks) + 1, kibibytes(512, 0, 8192));
+    }
+  }
+}
+
+/// A system call for each slot wants larger slots than a core's cache does.
+void enlargeForSockets(Machine& machine) {
+  constexpr uint32_t kLargest = 256 * kKiB;
+  constexpr uint32_t kForAllPeers = 2 * kMiB;
+  for (size_t index = 0; index < kRouteCount; ++index) {
+    const auto peers = static_cast<uint32_t>(portsAreRanks(static_cast<Route>(index)) ? machine.ranks : 1);
+    machine.routes[index].slotPayload[indexOf(Protocol::simple)] =
+        std::clamp<uint32_t>(std::bit_floor(kForAllPeers / peers), 16 * kKiB, kLargest);
+  }
+}
+
 }  // namespace
 
 Routes cpuRoutes(int ranks, int channels) {
@@ -46,7 +89,7 @@ Routes cpuRoutes(int ranks, int channels) {
   const RouteCapacity plain{.channels = channels, .slots = 4, .slotPayload = {kLlPayload, kLl128Payload, kBulkPayload}};
 
   Routes routes;
-  routes.fill(plain);
+  std::fill_n(routes.begin(), indexOf(Route::pair) + 1, plain);
   routes[indexOf(Route::mesh)].slotPayload[indexOf(Protocol::simple)] = perPeer;
   routes[indexOf(Route::fan)].storedOnce.fill(true);
   routes[indexOf(Route::pair)].channels = 1;
@@ -72,6 +115,35 @@ Routes gpuRoutes(int ranks, int channels) {
   routes[indexOf(Route::pair)] = spend({pairChannels, peers, 2, kibibytes(256, 512, isPair ? 4096 : 5120)});
   if (ranks > kMaxDirectGpuRanks) routes[indexOf(Route::mesh)].channels = routes[indexOf(Route::fan)].channels = 0;
   return routes;
+}
+
+void sizeMachine(Machine& machine, int channelLimit, const Settings& settings) {
+  const bool onCpu = machine.fabric == Fabric::cpu;
+  const int limit =
+      std::min({channelLimit, kMaxChannels, settings.maxChannels > 0 ? settings.maxChannels : channelLimit});
+  const int multiple = machine.channelMultiple;
+  // One thread serves a CPU rank, so further channels only help where the user or the topology asks for them.
+  int wanted = onCpu ? multiple : std::max(defaultGpuChannels(machine.network), multiple);
+  if (!onCpu && settings.maxChannels > 0) wanted = settings.maxChannels;
+  wanted = std::min(wanted, limit);
+  if (wanted > multiple && settings.maxChannels == 0) wanted -= wanted % multiple;
+  machine.minChannels = std::clamp(settings.minChannels, 1, limit);
+  machine.maxChannels = std::max(wanted, machine.minChannels);
+  machine.routes = (onCpu ? cpuRoutes : gpuRoutes)(machine.ranks, machine.maxChannels);
+  addWiderRoutes(machine, settings);
+  if (onCpu && machine.network != Network::none) enlargeForSockets(machine);
+}
+
+Machine modelMachine(Fabric insideHost, int hosts, int ranksPerHost, const topology::Wires& wires, int channelMultiple,
+                     const Settings& settings) {
+  Machine machine{.fabric = insideHost,
+                  .ranks = hosts * ranksPerHost,
+                  .network = hosts > 1 ? Network::rdma : Network::none,
+                  .wires = wires,
+                  .channelMultiple = channelMultiple};
+  for (int rank = 0; rank < machine.ranks; ++rank) machine.hostOfRank.push_back(rank / ranksPerHost);
+  sizeMachine(machine, kMaxChannels, settings);
+  return machine;
 }
 
 }  // namespace braid

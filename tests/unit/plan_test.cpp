@@ -40,7 +40,8 @@ TEST(Menu, RefusesWhatCannotRun) {
   const auto refuses = [](const Machine& machine, const Settings& settings, const std::string& cause) {
     EXPECT_THAT([&] { makeMenu(machine, settings); }, ThrowsMessage<Error>(HasSubstr(cause)));
   };
-  refuses(gpuMachine(4), {.algorithms = "Rnig"}, "NCCL_ALGO=Rnig: 'Rnig' is none of OneShot, TwoShot, Ring, Tree");
+  refuses(gpuMachine(4), {.algorithms = "Rnig"},
+          "NCCL_ALGO=Rnig: 'Rnig' is none of OneShot, TwoShot, Ring, Tree, Hier");
   refuses(gpuMachine(4), {.algorithms = "allgather:tree"}, "can run AllGather here; what can: OneShot, Ring");
   refuses(gpuMachine(4), {.algorithms = "everything:ring"}, "'everything' is none of AllReduce");
   refuses(gpuMachine(17), {.algorithms = "OneShot"}, "what can: Ring, Tree");
@@ -84,6 +85,18 @@ TEST(Planner, ChoosesBySizeAndFabric) {
   EXPECT_EQ(choice(gpuMachine(64, Fabric::nvlink), 16).first, Algorithm::tree);
 }
 
+TEST(Planner, RespectsTheHierarchy) {
+  const Machine machine = modelMachine(Fabric::cpu, 32, 8, {}, 1, {});
+  const Planner planner(machine, {}, 0);
+  for (const Collective kind : {Collective::allReduce, Collective::reduceScatter, Collective::allGather}) {
+    const Shape small = planner.plan(callOf(kind, 16)).shape;
+    EXPECT_LE(stepCount(small), 2 + 4 * 8) << nameOf(small.algorithm);
+    EXPECT_EQ(planner.plan(callOf(kind, 256 * kMiB)).shape.algorithm, Algorithm::hierarchical);
+  }
+  const Planner exact(machine, {.deterministic = true}, 0);
+  EXPECT_EQ(exact.plan(callOf(Collective::allReduce, 256 * kMiB)).shape.algorithm, Algorithm::halving);
+}
+
 TEST(Planner, EveryCutCoversItsBlockWithinTheSlots) {
   std::mt19937_64 random(1);
   for (const int ranks : {1, 2, 3, 8, 16}) {
@@ -95,7 +108,7 @@ TEST(Planner, EveryCutCoversItsBlockWithinTheSlots) {
       const uint64_t bytes = 1 + (random() >> (24 + random() % 40));
       const Task task = planner.plan(callOf(kind, bytes));
       const Shape& shape = task.shape;
-      const uint64_t round = uint64_t{shape.chunk} * shape.channels * partsPerRound(shape.algorithm, kind, ranks);
+      const uint64_t round = uint64_t{shape.chunk} * shape.channels * partsPerRound(shape.algorithm, kind, {ranks});
       ASSERT_TRUE(round * shape.rounds >= bytes && round * (shape.rounds - 1) < bytes) << bytes;
       ASSERT_TRUE(shape.chunk % 16 == 0 && shape.channels >= 3 && shape.channels <= 16) << bytes;
       const Step step = stepAt(shape, Wiring(ranks).seat(0, 0), {});

@@ -11,16 +11,33 @@ namespace braid {
 namespace {
 
 /// A call whose last round is ragged.
-SymbolicCall callOf(Algorithm algorithm, Collective kind, int ranks, int channels, int rounds, int lag) {
-  const uint64_t whole = uint64_t(channels) * rounds * partsPerRound(algorithm, kind, ranks) * 2;
-  return {.shape = {.bytes = whole - std::min<uint64_t>(whole - 1, 3),
-                    .rounds = uint64_t(rounds),
-                    .chunk = 2,
-                    .ranks = ranks,
+SymbolicCall callOf(Algorithm algorithm, Collective kind, const Extent& extent, int channels, int rounds, int lag) {
+  // Halving cuts at multiples of 16 bytes.
+  const uint32_t chunk = isStaged(algorithm) ? 40 : 2;
+  const int blocks = blocksCovered(algorithm, kind, extent.ranks);
+  const uint64_t round = uint64_t{chunk} * channels * partsPerRound(algorithm, kind, extent);
+  const auto bytes = ceilDiv<uint64_t>(round * rounds - std::min<uint64_t>(round * rounds - 1, 3), blocks);
+  return {.shape = {.bytes = bytes,
+                    .rounds = std::max<uint64_t>(rounds, ceilDiv(bytes * blocks, round)),
+                    .chunk = chunk,
+                    .ranks = extent.ranks,
                     .channels = uint8_t(channels),
                     .lag = uint8_t(std::min(lag, rounds)),
                     .collective = kind,
-                    .algorithm = algorithm}};
+                    .algorithm = algorithm,
+                    .groups = uint16_t(extent.groups),
+                    .rails = uint8_t(extent.rails),
+                    .layers = uint8_t(extent.layers)}};
+}
+
+/// Hosts of these sizes, holding the ranks in any order, each with two rings.
+Wiring shuffledHosts(const std::vector<int>& sizes, bool chained, std::mt19937_64& random) {
+  std::vector<int32_t> hostOfRank;
+  for (int host = 0; host < std::ssize(sizes); ++host) hostOfRank.insert(hostOfRank.end(), sizes[host], host);
+  std::ranges::shuffle(hostOfRank, random);
+  std::vector<Wiring::Host> hosts = Wiring::hostsOf(hostOfRank);
+  for (Wiring::Host& host : hosts) std::ranges::shuffle(host.rings.emplace_back(Wiring::Order(host.rings[0])), random);
+  return {hosts, chained};
 }
 
 Wiring shuffledRings(int ranks, std::mt19937_64& random) {
@@ -31,13 +48,14 @@ Wiring shuffledRings(int ranks, std::mt19937_64& random) {
 }
 
 /// Every algorithm for every collective that it serves.
-std::vector<SymbolicCall> everyCall(int ranks, int channels, int rounds, int lag, std::mt19937_64& random) {
+std::vector<SymbolicCall> everyCall(const Extent& extent, int channels, int rounds, int lag, std::mt19937_64& random) {
+  const int ranks = extent.ranks;
   std::vector<SymbolicCall> calls;
   for (size_t algorithm = 0; algorithm < kAlgorithmCount; ++algorithm) {
     for (size_t kind = 0; kind <= indexOf(Collective::send); ++kind) {
       const auto collective = static_cast<Collective>(kind);
       if (!serves(static_cast<Algorithm>(algorithm), collective) || (isTransfer(collective) && ranks == 1)) continue;
-      SymbolicCall call = callOf(static_cast<Algorithm>(algorithm), collective, ranks, channels, rounds, lag);
+      SymbolicCall call = callOf(static_cast<Algorithm>(algorithm), collective, extent, channels, rounds, lag);
       call.shape.root = static_cast<int>(random() % ranks);
       call.sender = (call.shape.root + 1) % ranks;
       calls.push_back(call);
@@ -46,28 +64,57 @@ std::vector<SymbolicCall> everyCall(int ranks, int channels, int rounds, int lag
   return calls;
 }
 
+void proveSequencesOfUnlikeCalls(const Wiring& wiring, std::mt19937_64& random) {
+  for (const int slots : {2, 4}) {
+    // More rounds than a link has slots, and calls so short that the next begins before they end elsewhere.
+    auto calls = everyCall(wiring.extent(), 2, slots + 3, slots / 2, random);
+    std::ranges::copy(everyCall(wiring.extent(), 3, 1, slots / 2, random), std::back_inserter(calls));
+    for (size_t i = 0, once = calls.size(); i < once; ++i) calls.emplace_back(SymbolicCall(calls[i])).inPlace = true;
+    std::ranges::shuffle(calls, random);
+    EXPECT_NO_THROW(verify(wiring, calls, {.slotsPerLink = slots, .seed = random()}));
+  }
+}
+
 using EveryAlgorithm = testing::TestWithParam<int>;
-INSTANTIATE_TEST_SUITE_P(Ranks, EveryAlgorithm, testing::Range(1, BRAID_SANITIZED ? 10 : 34),
+INSTANTIATE_TEST_SUITE_P(Ranks, EveryAlgorithm, testing::Range(1, BRAID_SANITIZED ? 8 : 34),
                          testing::PrintToStringParamName());
 
 TEST_P(EveryAlgorithm, IsProvedInSequencesOfUnlikeCalls) {
-  const int ranks = GetParam();
-  std::mt19937_64 random(ranks);
-  for (const int slots : {2, 4}) {
-    // More rounds than a link has slots, and calls so short that the next begins before they end elsewhere.
-    auto calls = everyCall(ranks, 2, slots + 3, slots / 2, random);
-    std::ranges::copy(everyCall(ranks, 3, 1, slots / 2, random), std::back_inserter(calls));
-    for (size_t i = 0, once = calls.size(); i < once; ++i) calls.emplace_back(SymbolicCall(calls[i])).inPlace = true;
-    std::ranges::shuffle(calls, random);
-    EXPECT_NO_THROW(verify(shuffledRings(ranks, random), calls, {.slotsPerLink = slots, .seed = random()}));
+  std::mt19937_64 random(GetParam());
+  proveSequencesOfUnlikeCalls(shuffledRings(GetParam(), random), random);
+}
+
+TEST(Verifier, ProvesEveryAlgorithmOnUnequalHostsInAnyOrder) {
+  const std::vector<std::vector<int>> layouts{{1, 2, 3}, {2, 2},  {1, 1, 1},      {3, 5, 2},
+                                              {4, 4, 4}, {17, 4}, {2, 7, 3, 2, 2}};
+  std::mt19937_64 random(5);
+  for (const auto& sizes : std::span(layouts).first(BRAID_SANITIZED ? 2 : layouts.size())) {
+    SCOPED_TRACE(testing::PrintToString(sizes));
+    proveSequencesOfUnlikeCalls(shuffledHosts(sizes, sizes.size() == 2, random), random);
+  }
+}
+
+TEST(Verifier, RingsAndTreesEnterEachHostOnce) {
+  const std::vector<int32_t> hostOfRank{0, 1, 2, 3, 4, 0, 1, 2, 3, 0, 1, 2, 0, 1, 0, 0, 0};
+  const Wiring wiring(Wiring::hostsOf(hostOfRank), false);
+  for (const auto& [route, crossings] : {std::pair(Route::ring, 5), std::pair(Route::tree, 4)}) {
+    for (const int channel : {0, 1}) {
+      int found = 0;
+      for (int rank = 0; rank < wiring.ranks(); ++rank) {
+        const auto far = wiring.farEnd({rank, channel, route, 0}, Direction::out);
+        found += far && hostOfRank[far->rank] != hostOfRank[rank] ? 1 : 0;
+        EXPECT_LE(wiring.seat(rank, channel).children, 2);
+      }
+      EXPECT_EQ(found, crossings);
+    }
   }
 }
 
 TEST(Verifier, ProvesEveryAlgorithmFor256Ranks) {
   if (BRAID_SANITIZED) GTEST_SKIP() << "too slow under a sanitizer";
   std::mt19937_64 random(256);
-  const Wiring wiring = shuffledRings(256, random);
-  for (SymbolicCall call : everyCall(256, 2, 3, 1, random)) {
+  const Wiring wiring = shuffledHosts(std::vector(32, 8), false, random);
+  for (SymbolicCall call : everyCall(wiring.extent(), 2, 3, 1, random)) {
     call.inPlace = random() % 2 == 0;
     EXPECT_NO_THROW(verify(wiring, {call}, {.seed = random()}));
   }
@@ -85,7 +132,7 @@ TEST(Verifier, NoRankIsAnInnerNodeOfBothTrees) {
 using Sabotage = std::function<void(Step&, const Shape&, const Position&)>;
 
 void expectRejected(Algorithm algorithm, const std::string& flaw, const Sabotage& sabotage, int lag = 1) {
-  SymbolicCall call = callOf(algorithm, Collective::allReduce, 4, 1, 5, lag);
+  SymbolicCall call = callOf(algorithm, Collective::allReduce, Wiring(4).extent(), 1, 5, lag);
   call.inPlace = true;
   const auto broken = [&](const Shape& shape, const Seat& seat, const Position& at) {
     Step step = stepAt(shape, seat, at);
@@ -118,6 +165,11 @@ TEST(Verifier, RejectsBrokenSchedules) {
   expectRejected(Algorithm::oneShot, "race", [](Step& step, const Shape&, const Position& at) {
     if (at.index == 1) step.combine.output = step.spread.offset;
   });
+  expectRejected(Algorithm::doubling, "leaves the pairwise tree", [](Step& step, const Shape&, const Position&) {
+    for (Ports* ports : {&step.spread.ports, &step.combine.from}) ports->first ^= 1;
+  });
+  expectRejected(Algorithm::halving, "leaves the scratch",
+                 [](Step& step, const Shape&, const Position&) { step.collect.offset += 32; });
   // Sound steps, but they run further ahead than the links allow.
   expectRejected(Algorithm::twoShot, "deadlock", [](Step&, const Shape&, const Position&) {}, 3);
 }

@@ -111,10 +111,13 @@ class CpuExecutor : public Executor, private Courier {
     return std::ranges::any_of(carried_, [&](const Strand& strand) { return strand.tasks.data() == &task; });
   }
 
-  // Between calls the proxy's thread fills the slots.
-  bool hasSendFrom(int peer) override { return stepper_.hasArrival(Route::pair, peer); }
+  bool hasSendFrom(int peer) override {
+    if (driven_ != nullptr && driven_->carries(peer)) driven_->drive();
+    return stepper_.hasArrival(Route::pair, peer);
+  }
 
   bool isAwaited() override {
+    if (driven_ != nullptr) driven_->drive();
     for (size_t index = 0; index < kRouteCount; ++index) {
       const auto route = static_cast<Route>(index);
       if (route == Route::pair || connections_.machine.routes[index].channels == 0) continue;

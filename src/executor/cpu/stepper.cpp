@@ -1,6 +1,9 @@
 #include "executor/cpu/stepper.hpp"
 
+#include "algorithm/algorithms.hpp"
+#include "algorithm/staging.hpp"
 #include "executor/cpu/lines.hpp"
+#include "executor/cpu/staging.hpp"
 
 namespace braid::cpu {
 namespace {
@@ -28,6 +31,9 @@ Stepper::Stepper(const Connections& connections, uint64_t firstSequence, Status&
   }
   unpacked_.resize((kMaxSources + 1) * unpackedStride_);
   scaled_.resize(largestSlot);
+  const RouteCapacity& cube = connections.machine.routes[indexOf(Route::cube)];
+  scratchStride_ = std::ranges::max(cube.slotPayload);
+  scratch_ = std::make_unique_for_overwrite<std::byte[]>(scratchStride_ * cube.channels);
 }
 
 template <class Visitor>
@@ -53,6 +59,19 @@ Stepper::Outcome Stepper::attempt(const Step& step, const Context& context, bool
   forEachLink(step.combine.to, Direction::out, [&](Link& link, int) { awaitRoom(link); });
   if (outcome_ != Outcome::done) return outcome_;
 
+  if (isStaged(context.task->shape.algorithm)) {
+    if (step.combine.staging != Staging::none) {
+      stage(step.combine);
+      return Outcome::done;
+    }
+    std::byte* scratch = &scratch_[context.channel * scratchStride_];
+    inScratch_ = {.shape = {.rank = context.task->shape.rank},
+                  .input = scratch,
+                  .output = scratch,
+                  .reduction = partialReduction(context.task->reduction),
+                  .protocol = context.task->protocol};
+    context_.task = &inScratch_;
+  }
   if (step.spread.ports.count > 0) spread(step.spread);
   if (step.combine.sources(context.task->shape.rank) > 0) combine(step.combine);
   if (step.collect.ports.count > 0) collect(step.collect);
@@ -111,6 +130,14 @@ void Stepper::fault(FaultKind kind, const Link& link, uint64_t header) {
   outcome_ = Outcome::faulted;
   if (loadRelaxed(status_.hasFault) != 0) return;
   status_.report({context_.number, headerWord(link.sequence, context_.digest), header, link.peer, kind});
+}
+
+void Stepper::stage(const Combine& move) {
+  const Task& task = *context_.task;
+  std::byte* scratch = &scratch_[context_.channel * scratchStride_];
+  const bool loads = move.staging == Staging::load;
+  cpu::stage(move.staging, task.reduction, (loads ? task.input : scratch) + move.input,
+             (loads ? scratch : task.output) + move.output, move.bytes);
 }
 
 void Stepper::spread(const Pieces& move) {
@@ -201,11 +228,7 @@ void Stepper::ringAll(const Ports& ports) {
 
 void Stepper::release(Link& link) {
   storeRelease(*link.credit, ++link.sequence);
-  if (!link.isRelayed) {
-    peers_[link.peer].doorbell.ring();
-  } else if (driven_ != nullptr) {
-    driven_->release(link);
-  }
+  if (!link.isRelayed) peers_[link.peer].doorbell.ring();
 }
 
 }  // namespace braid::cpu

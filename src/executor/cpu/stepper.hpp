@@ -50,6 +50,7 @@ class Stepper {
   [[nodiscard]] bool hasLeft(const Link& link) const { return thorough_ && status_.hasDeparted(link.peer); }
   void fault(FaultKind kind, const Link& link, uint64_t header);
 
+  void stage(const Combine& move);
   void spread(const Pieces& move);
   void combine(const Combine& move);
   std::byte* placeForResult(const Combine& move);
@@ -69,6 +70,9 @@ class Stepper {
   size_t unpackedStride_ = 0;
   std::vector<std::byte> unpacked_;  ///< A place for each source of a combine, and for its result.
   std::vector<std::byte> scaled_;
+  size_t scratchStride_ = 0;
+  std::unique_ptr<std::byte[]> scratch_;  ///< For each channel, if there are staged algorithms.
+  Task inScratch_;                        ///< A staged task, as its moves see it.
 
   Context context_;
   bool thorough_ = false;

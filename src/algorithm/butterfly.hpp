@@ -1,0 +1,159 @@
+// Doubling and Halving: at level k a rank meets the one whose number differs in bit k, so a call takes logarithmically
+// many steps. Levels rise from distance 1, which makes a sum the same pairwise tree as in the direct algorithms,
+// whatever the hosts; partial sums stay wide. Neighbouring ranks mostly share a host, so the first levels stay inside
+// it.
+//
+// A round stages one window of the larger buffer. Under Doubling partners swap all that they hold. Under Halving each
+// keeps half, and the halves come together again on the way back, which moves the least data.
+//
+// That holds at the levels where the last rank's number has a 1. At a 0 some rank would lack a partner, so there all
+// ranks fold: the upper one hands over what it holds, and rests until the way back reaches that level.
+#pragma once
+
+#include "algorithm/step.hpp"
+
+namespace braid {
+
+BRAID_PORTABLE constexpr bool hasBlockEach(Collective kind) {
+  return kind == Collective::allGather || kind == Collective::reduceScatter;
+}
+
+/// The levels that `ranks` ranks need.
+BRAID_PORTABLE constexpr int levelCount(int ranks) {
+  int levels = 0;
+  while ((1 << levels) < ranks) ++levels;
+  return levels;
+}
+
+template <bool kHalves>
+struct Butterfly : Traits {
+  static constexpr Algorithm kId = kHalves ? Algorithm::halving : Algorithm::doubling;
+  static constexpr const char* kName = kHalves ? "Halving" : "Doubling";
+  static constexpr bool kStaged = true;
+
+  static constexpr bool serves(Collective kind) {
+    return reduces(kind) || (!kHalves && (kind == Collective::allGather || kind == Collective::broadcast));
+  }
+  static constexpr int parts(Collective /*kind*/, const Extent& /*extent*/) { return 1; }
+  static constexpr Hops hops(Collective /*kind*/, const Extent& extent) {
+    return {meetings(extent.ranks, 0), meetings(extent.ranks, extent.localBits)};
+  }
+
+  static BRAID_PORTABLE uint64_t steps(const Shape& shape) { return shape.rounds * stepsPerRound(shape); }
+
+  /// A round is a load, a send and a receive for each meeting, and a store.
+  static BRAID_PORTABLE Step step(const Shape& shape, const Seat& /*seat*/, const Position& at) {
+    const uint32_t each = stepsPerRound(shape);
+    const uint64_t round = at.index / each;
+    const auto index = static_cast<int>(at.index - round * each);
+    const uint64_t start = roundOffset(shape, at.channel, round, 1);
+    const uint64_t total = shape.bytes * (hasBlockEach(shape.collective) ? shape.ranks : 1);
+    const Window window{shape, start, bytesBefore(total, start, shape.chunk)};
+    if (index == 0) return {.combine = window.load()};
+    if (index == static_cast<int>(each) - 1) return {.combine = window.store()};
+
+    const bool sends = index % 2 == 1;
+    const int levels = levelCount(shape.ranks);
+    int level = (index - 1) / 2;
+    const bool rises = level < levels;
+    if (!rises) {
+      int skipped = level - levels;
+      for (level = levels - 1; !isRevisited(shape.ranks, level) || skipped-- > 0;) --level;
+    }
+    return meet(window, level, rises, sends);
+  }
+
+ private:
+  /// Bytes of the scratch.
+  struct Range {
+    uint32_t offset = 0;
+    uint32_t bytes = 0;
+  };
+
+  struct Window {
+    const Shape& shape;
+    uint64_t start;
+    uint32_t bytes;
+
+    [[nodiscard]] BRAID_PORTABLE Range whole() const { return {0, bytes * shape.widening}; }
+
+    /// The window's part of these ranks' blocks, in the user's bytes.
+    [[nodiscard]] BRAID_PORTABLE Range blocks(int first, int count) const {
+      const uint32_t begin = bytesBefore(first * shape.bytes, start, bytes);
+      return {begin, bytesBefore((first + count) * shape.bytes, start, bytes) - begin};
+    }
+
+    /// What these ranks bring to a call that reduces nothing.
+    [[nodiscard]] BRAID_PORTABLE Range brought(int first, int count) const {
+      if (shape.collective == Collective::allGather) return blocks(first, count);
+      return shape.root >= first && shape.root < first + count ? whole() : Range{};
+    }
+
+    /// What `rank` holds of the sums, once it has risen through the levels below this one.
+    [[nodiscard]] BRAID_PORTABLE Range share(int rank, int level) const {
+      constexpr uint32_t kVector = 16;
+      Range range = whole();
+      for (int below = 0; kHalves && below < level; ++below) {
+        if (folds(shape.ranks, below)) continue;
+        const uint32_t lower = bytesBefore(range.bytes, 0, roundUp((range.bytes + 1) / 2, kVector));
+        range = bit(rank, below) ? Range{range.offset + lower, range.bytes - lower} : Range{range.offset, lower};
+      }
+      return range;
+    }
+
+    [[nodiscard]] BRAID_PORTABLE Combine load() const {
+      const Range part = reduces(shape.collective) ? Range{0, bytes} : brought(shape.rank, 1);
+      if (part.bytes == 0) return {};
+      const uint64_t ownBlock = shape.collective == Collective::allGather ? shape.rank * shape.bytes : 0;
+      return {.bytes = part.bytes,
+              .input = start + part.offset - ownBlock,
+              .output = part.offset,
+              .staging = Staging::load};
+    }
+
+    [[nodiscard]] BRAID_PORTABLE Combine store() const {
+      const bool scatters = shape.collective == Collective::reduceScatter;
+      const Range part = scatters ? blocks(shape.rank, 1) : Range{0, bytes};
+      if (part.bytes == 0 || (shape.collective == Collective::reduce && shape.rank != shape.root)) return {};
+      return {.bytes = part.bytes,
+              .input = uint64_t{part.offset} * shape.widening,
+              .output = start + part.offset - (scatters ? shape.rank * shape.bytes : 0),
+              .finishes = reduces(shape.collective),
+              .staging = Staging::store};
+    }
+  };
+
+  static BRAID_PORTABLE constexpr bool bit(int number, int level) { return ((number >> level) & 1) != 0; }
+  static BRAID_PORTABLE constexpr bool folds(int ranks, int level) { return !bit(ranks - 1, level); }
+  static BRAID_PORTABLE constexpr bool isRevisited(int ranks, int level) { return kHalves || folds(ranks, level); }
+
+  static BRAID_PORTABLE constexpr int meetings(int ranks, int lowestLevel) {
+    int count = 0;
+    for (int level = lowestLevel; (1 << level) < ranks; ++level) count += isRevisited(ranks, level) ? 2 : 1;
+    return count;
+  }
+
+  static BRAID_PORTABLE uint32_t stepsPerRound(const Shape& shape) { return 2 + 2 * meetings(shape.ranks, 0); }
+
+  static BRAID_PORTABLE Step meet(const Window& window, int level, bool rises, bool sends) {
+    const Shape& shape = window.shape;
+    const int distance = 1 << level;
+    const int partner = shape.rank ^ distance;
+    const bool rests = (shape.rank & ~(shape.ranks - 1) & (distance - 1)) != 0;
+    const int sender = sends ? shape.rank : partner;
+    if (rests || partner >= shape.ranks || (folds(shape.ranks, level) && bit(sender, level) != rises)) return {};
+
+    const bool sums = rises && reduces(shape.collective);
+    const Range range = rises && !sums ? window.brought(sender & ~(distance - 1), distance)
+                                       : window.share(rises ? sender ^ distance : sender, level + 1);
+    const Pieces piece{onePort(Route::cube, level), range.bytes, range.offset};
+    if (sends) return {.spread = piece};
+    if (!sums) return {.collect = piece};
+    return {.combine = {.from = piece.ports, .bytes = range.bytes, .input = range.offset, .output = range.offset}};
+  }
+};
+
+using Doubling = Butterfly<false>;
+using Halving = Butterfly<true>;
+
+}  // namespace braid

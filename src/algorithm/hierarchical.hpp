@@ -1,0 +1,158 @@
+// Hierarchical: direct inside a host, and a ring between hosts for each of a host's ranks, so that all NICs work at
+// once.
+//
+// A group is a host's ranks, each at a place. The first `rails` places of every group are owners, and the owners of one
+// place form a rail: a ring with a stop in each group. In each turn an owner takes one chunk from every rank of its
+// group and from the stop before, and passes the result on; finished chunks go round again and to the whole group.
+// Where each rank has a block, a group that is larger than the smallest takes several passes, a layer of places each.
+#pragma once
+
+#include "algorithm/step.hpp"
+
+namespace braid {
+
+struct Hierarchical : Traits {
+  static constexpr Algorithm kId = Algorithm::hierarchical;
+  static constexpr const char* kName = "Hierarchical";
+
+  static constexpr bool serves(Collective kind) {
+    return kind == Collective::allReduce || kind == Collective::reduceScatter || kind == Collective::allGather;
+  }
+  static constexpr int parts(Collective kind, const Extent& extent) {
+    return kind == Collective::allReduce ? extent.groups * extent.rails : 1;
+  }
+  static constexpr Hops hops(Collective kind, const Extent& extent) {
+    const int laps = kind == Collective::allReduce ? 2 : 1;
+    return {laps * extent.groups, laps * (extent.groups - 1)};
+  }
+
+  static BRAID_PORTABLE uint64_t steps(const Shape& shape) {
+    return roundUp<uint64_t>(passes(shape), shape.lag) * turns(shape) + 2 * uint64_t{shape.lag};
+  }
+
+  /// As in the direct algorithms, a step's three moves belong to turns that are `lag` steps apart.
+  static BRAID_PORTABLE Step step(const Shape& shape, const Seat& seat, const Position& at) {
+    Step step;
+    step.spread = Turn(shape, seat, at, 0).spread();
+    step.combine = Turn(shape, seat, at, 1).combine();
+    step.collect = Turn(shape, seat, at, 2).collect();
+    return step;
+  }
+
+ private:
+  static BRAID_PORTABLE uint32_t layers(const Shape& shape) {
+    return shape.collective == Collective::allReduce ? 1 : shape.layers;
+  }
+  static BRAID_PORTABLE uint64_t passes(const Shape& shape) { return shape.rounds * layers(shape); }
+  static BRAID_PORTABLE int turns(const Shape& shape) {
+    return shape.collective == Collective::allReduce ? 2 * shape.groups - 1 : shape.groups;
+  }
+
+  class Turn {
+   public:
+    BRAID_PORTABLE Turn(const Shape& shape, const Seat& seat, const Position& at, uint32_t delay) : shape_(shape) {
+      if (at.index < delay * shape.lag) return;
+      // `lag` passes take each turn together, so that one's chunk is in flight while another's is moved.
+      const uint64_t index = at.index - delay * shape.lag;
+      const uint32_t stepsPerBatch = turns(shape) * shape.lag;
+      const uint64_t batch = index / stepsPerBatch;
+      const auto inBatch = static_cast<uint32_t>(index - batch * stepsPerBatch);
+      const uint64_t pass = batch * shape.lag + inBatch % shape.lag;
+      if (pass >= passes(shape)) return;
+      turn_ = static_cast<int>(inBatch / shape.lag);
+      const int32_t* starts = seat.ring + shape.ranks;
+      place_ = seat.ringIndex - starts[seat.group];
+      places_ = starts[seat.group + 1] - starts[seat.group];
+
+      // The group whose chunks these are: operands end there, and results start there.
+      const int home = (seat.group + 2 * shape.groups - turn_ - (gathers() ? 0 : 1)) % shape.groups;
+      const uint64_t round = pass / layers(shape);
+      if (shape.collective == Collective::allReduce) {
+        offset_ = roundOffset(shape, at.channel, round, shape.groups * shape.rails) +
+                  uint64_t{shape.chunk} * home * shape.rails;
+        owners_ = shape.rails;
+        return;
+      }
+      offset_ = roundOffset(shape, at.channel, round, 1);
+      firstPlace_ = static_cast<int>(pass - round * layers(shape)) * shape.rails;
+      const int left = starts[home + 1] - starts[home] - firstPlace_;
+      if (left <= 0) return;
+      owners_ = left < shape.rails ? left : shape.rails;
+      blocks_ = seat.ring + starts[home] + firstPlace_;
+    }
+
+    [[nodiscard]] BRAID_PORTABLE Pieces spread() const {
+      if (gathers()) return turn_ == 0 ? withOwnOwner(Route::inward) : Pieces{};
+      return turn_ < shape_.groups ? withOwners(Route::inward) : Pieces{};
+    }
+
+    [[nodiscard]] BRAID_PORTABLE Pieces collect() const {
+      const bool isFinished = turn_ >= shape_.groups - 1;
+      if (shape_.collective == Collective::reduceScatter) return isFinished ? withOwnOwner(Route::outward) : Pieces{};
+      return gathers() || isFinished ? withOwners(Route::outward) : Pieces{};
+    }
+
+    [[nodiscard]] BRAID_PORTABLE Combine combine() const {
+      if (place_ >= owners_) return {};
+      const Pieces chunks = withOwners(Route::inward);
+      const uint64_t offset = chunks.offsetOf(place_);
+      Combine move{.bytes = chunks.bytesOf(place_)};
+      if (!gathers() && turn_ < shape_.groups) {
+        move.from = group(Route::inward, turn_ > 0);
+        move.input = offset;
+        move.finishes = turn_ == shape_.groups - 1;
+      } else if (turn_ > 0) {
+        move.from = onePort(Route::outward, places_);
+      } else if (firstPlace_ > 0) {
+        move.from = onePort(Route::inward, firstPlace_ + place_);
+      } else {
+        move.input = offset_;
+      }
+
+      if (!gathers() && turn_ < shape_.groups - 1) {
+        move.to = onePort(Route::inward, places_);
+      } else if (shape_.collective != Collective::reduceScatter) {
+        move.to = group(Route::outward, turn_ < turns(shape_) - 1);
+        move.output = offset;
+      } else if (firstPlace_ > 0) {
+        move.to = onePort(Route::outward, firstPlace_ + place_);
+      } else {
+        move.output = offset_;
+      }
+      return move;
+    }
+
+   private:
+    [[nodiscard]] BRAID_PORTABLE bool gathers() const { return shape_.collective == Collective::allGather; }
+
+    [[nodiscard]] BRAID_PORTABLE Ports group(Route route, bool withRail) const {
+      return {route, 0, static_cast<int16_t>(places_ + (withRail ? 1 : 0)), static_cast<int8_t>(place_)};
+    }
+
+    /// A chunk for each owner.
+    [[nodiscard]] BRAID_PORTABLE Pieces withOwners(Route route) const {
+      if (owners_ == 0) return {};
+      const Ports ports{route, 0, static_cast<int16_t>(owners_), static_cast<int8_t>(place_)};
+      if (blocks_ == nullptr) return {ports, shape_.chunk, offset_, shape_.chunk, shape_.bytes};
+      return {ports, chunkBytes(shape_, offset_), offset_, shape_.bytes, UINT64_MAX, blocks_};
+    }
+
+    /// The own block of a rank that is no owner, in its layer's pass.
+    [[nodiscard]] BRAID_PORTABLE Pieces withOwnOwner(Route route) const {
+      const int owner = place_ - firstPlace_;
+      if (firstPlace_ == 0 || owner < 0 || owner >= owners_) return {};
+      return {onePort(route, owner), chunkBytes(shape_, offset_), offset_};
+    }
+
+    const Shape& shape_;
+    const int32_t* blocks_ = nullptr;  ///< The ranks whose blocks the owners handle.
+    uint64_t offset_ = 0;
+    int turn_ = 0;
+    int owners_ = 0;  ///< Those that have a chunk in this turn.
+    int place_ = 0;
+    int places_ = 0;
+    int firstPlace_ = 0;  ///< Of the layer.
+  };
+};
+
+}  // namespace braid

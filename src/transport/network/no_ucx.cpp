@@ -1,0 +1,20 @@
+// Stands in for ucx.cpp and ucx_wire.cpp where UCX's headers were not found.
+#include "transport/network/ucx_wire.hpp"
+
+namespace braid {
+namespace {
+
+[[noreturn]] void refuse() { fail(ncclInvalidUsage, "this build has no UCX; install its headers and build again"); }
+
+}  // namespace
+
+struct Ucx::Context {};
+
+Ucx::Ucx(const Request& /*request*/) { refuse(); }
+Ucx::~Ucx() = default;
+
+std::unique_ptr<Wire> makeUcxWire(Wire::Owner& /*owner*/, const RelayParts& /*parts*/, const Proxy::Hooks& /*hooks*/) {
+  refuse();
+}
+
+}  // namespace braid

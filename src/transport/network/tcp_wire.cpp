@@ -1,0 +1,236 @@
+// Frames over TCP. A pair of ranks has one connection for both directions, so that acknowledgements ride with data.
+// Once much has passed, large frames are dealt out over further connections, the stripes.
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
+#include <sys/resource.h>
+#include <sys/uio.h>
+
+#include <cerrno>
+
+#include "transport/network/frame_reader.hpp"
+#include "transport/network/wire.hpp"
+
+namespace braid {
+namespace {
+
+constexpr size_t kLargeFrame = 32 * kKiB;
+constexpr size_t kBytesBeforeStriping = 4 * kMiB;
+/// A read at the start of a frame takes this much, since a copy of it costs less than a second system call.
+constexpr size_t kReadAhead = 20 * kKiB;
+/// A read into a slot takes only enough for the frames that follow it.
+constexpr size_t kReadAheadOfPayload = 8 * sizeof(Frame);
+constexpr size_t kMaxPiecesAtOnce = 64;
+
+struct Stream {
+  struct Outgoing {
+    Frame frame;
+    const std::byte* payload;
+  };
+
+  Stream(RelayedLinks& links, int rank) : peer(rank), reader(links, rank) {}
+
+  /// Returns the bytes written, or nothing if the connection has ended.
+  std::optional<size_t> write() {
+    std::array<iovec, kMaxPiecesAtOnce> pieces;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    msghdr message{.msg_iov = pieces.data()};
+    size_t skipped = written;
+    const auto add = [&](const void* start, size_t bytes) {
+      const size_t skip = std::min(skipped, bytes);
+      skipped -= skip;
+      if (skip == bytes) return;
+      pieces[message.msg_iovlen++] = {static_cast<std::byte*>(const_cast<void*>(start)) + skip, bytes - skip};
+    };
+    for (const Outgoing& next : std::span(queue).first(std::min(queue.size(), kMaxPiecesAtOnce / 2))) {
+      add(&next.frame, sizeof(Frame));
+      add(next.payload, next.frame.bytes);
+    }
+    const ssize_t sent = sendmsg(socket.number(), &message, MSG_NOSIGNAL);
+    if (sent < 0) return errno == EAGAIN || errno == EINTR ? std::optional<size_t>(0) : std::nullopt;
+    auto done = queue.begin();
+    for (written += sent; done != queue.end() && written >= sizeof(Frame) + done->frame.bytes; ++done) {
+      written -= sizeof(Frame) + done->frame.bytes;
+    }
+    queue.erase(queue.begin(), done);
+    return sent;
+  }
+
+  int peer;
+  Socket socket;  ///< Empty before it is adopted, and once it has ended.
+  FrameReader reader;
+  std::vector<Outgoing> queue;
+  size_t written = 0;  ///< Of the queue's first frame.
+  bool isFull = false;
+};
+
+class TcpWire : public Wire {
+ public:
+  TcpWire(Owner& owner, RelayedLinks& links, int ranks, int stripes)
+      : owner_(owner), links_(links), stripes_(stripes), peers_(ranks) {}
+
+  void adopt(int peer, int stripe, Socket socket) override {
+    Peer& other = peers_[peer];
+    if (stripe > 0) other.streams.resize(std::max<size_t>(other.streams.size(), 1));
+    Stream& stream =
+        stripe == 0 ? firstStream(peer) : *other.streams.emplace_back(std::make_unique<Stream>(links_, peer));
+    stream.socket = std::move(socket);
+    open_.push_back(&stream);
+    if (isFinishing_) shutdown(stream.socket.number(), SHUT_WR);
+    push(stream);
+  }
+
+  void send(std::span<const RelayedLinks::Parcel> parcels, const std::byte* source) override {
+    const RelayedLinks::Parcel& last = parcels.back();
+    Peer& peer = peers_[last.peer];
+    if (peer.isAbandoned) return;
+    if (!std::exchange(peer.isAsked, true)) owner_.connect(last.peer, 0);
+    // Small frames join the next large one, so that a slot and its credits take one system call.
+    for (auto first = parcels.begin(); first != parcels.end();) {
+      auto end =
+          std::find_if(first, parcels.end(), [](const auto& parcel) { return parcel.frame.bytes >= kLargeFrame; });
+      Stream& stream = end != parcels.end() ? stripeFor(last.peer, (end++)->frame.bytes) : firstStream(last.peer);
+      if (stream.queue.empty()) ++backlogs_;
+      for (; first != end; ++first) stream.queue.push_back({first->frame, first->payload.data()});
+      const bool borrows = end == parcels.end() && source != nullptr && source != last.payload.data();
+      if (borrows) stream.queue.back().payload = source;
+      push(stream);
+      if (!borrows || stream.queue.empty()) continue;
+      const size_t done = stream.queue.size() == 1 ? std::max(stream.written, sizeof(Frame)) - sizeof(Frame) : 0;
+      std::copy(source + done, source + last.payload.size(), last.payload.data() + done);
+      stream.queue.back().payload = last.payload.data();
+    }
+  }
+
+  void abandon(int peer) override {
+    peers_[peer].isAbandoned = true;
+    for (const auto& stream : peers_[peer].streams) {
+      if (!stream || stream->queue.empty()) continue;
+      stream->queue.clear();
+      --backlogs_;
+    }
+  }
+
+  bool progress() override {
+    if (open_.empty()) return false;
+    polled_.clear();
+    watch(polled_);
+    if (poll(polled_.data(), polled_.size(), 0) <= 0) return false;
+    for (size_t i = 0; i < polled_.size(); ++i) {
+      Stream& stream = *open_[i];
+      if ((polled_[i].revents & ~POLLOUT) != 0) read(stream);
+      if ((polled_[i].revents & POLLOUT) == 0) continue;
+      stream.isFull = false;
+      push(stream);
+    }
+    std::erase_if(open_, [](const Stream* stream) { return !stream->socket; });
+    return true;
+  }
+
+  [[nodiscard]] bool isFlushed() const override { return backlogs_ == 0; }
+
+  bool watch(std::vector<pollfd>& watched) override {
+    for (const Stream* stream : open_) {
+      watched.push_back(
+          {stream->socket.number(), static_cast<short>(POLLIN | (stream->queue.empty() ? 0 : POLLOUT)), 0});
+    }
+    return true;
+  }
+
+  /// A socket that is closed while more arrives for it is reset, and then drops what it has not yet delivered.
+  size_t finish() override {
+    size_t unconfirmed = 0;
+    for (const Stream* stream : open_) {
+      int bytes = 0;
+      if (!isFinishing_) shutdown(stream->socket.number(), SHUT_WR);
+      // The end of the stream counts as a byte, and nobody needs it confirmed.
+      if (ioctl(stream->socket.number(), SIOCOUTQ, &bytes) == 0 && bytes > 1) unconfirmed += bytes;
+    }
+    isFinishing_ = true;
+    return unconfirmed;
+  }
+
+ private:
+  struct Peer {
+    std::vector<std::unique_ptr<Stream>> streams;  ///< Only the first can be null, or not yet adopted.
+    size_t largeBytes = 0;
+    size_t turn = 0;
+    bool isAsked = false;
+    bool isAbandoned = false;
+  };
+
+  Stream& firstStream(int peer) {
+    auto& streams = peers_[peer].streams;
+    if (streams.empty()) streams.emplace_back();
+    if (!streams.front()) streams.front() = std::make_unique<Stream>(links_, peer);
+    return *streams.front();
+  }
+
+  Stream& stripeFor(int rank, size_t bytes) {
+    Peer& peer = peers_[rank];
+    Stream& first = firstStream(rank);
+    if (peer.largeBytes < kBytesBeforeStriping && first.socket && (peer.largeBytes += bytes) >= kBytesBeforeStriping &&
+        hasDescriptorsToSpare()) {
+      for (int stripe = 1; stripe < stripes_; ++stripe) owner_.connect(rank, stripe);
+    }
+    return *peer.streams[peer.turn++ % peer.streams.size()];
+  }
+
+  /// The lowest free number says how many are in use, near enough.
+  static bool hasDescriptorsToSpare() {
+    rlimit limit{};
+    const Descriptor probe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    return probe && getrlimit(RLIMIT_NOFILE, &limit) == 0 && rlim_t(probe.get()) < limit.rlim_cur / 4;
+  }
+
+  void push(Stream& stream) {
+    while (stream.socket && !stream.isFull && !stream.queue.empty()) {
+      const size_t frames = stream.queue.size();
+      // What the peer sent before it went can still be read, and reading tells how the connection ended.
+      if (!stream.write()) return abandon(stream.peer);
+      if (stream.queue.empty()) --backlogs_;
+      stream.isFull = frames - stream.queue.size() < std::min(frames, kMaxPiecesAtOnce / 2);
+    }
+  }
+
+  void read(Stream& stream) {
+    for (bool mayHaveMore = true; mayHaveMore;) {
+      const std::span<std::byte> landing = stream.reader.landing();
+      std::array pieces{iovec{landing.data(), landing.size()},
+                        iovec{readAhead_.data(), landing.empty() ? kReadAhead : kReadAheadOfPayload}};
+      msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
+      const ssize_t got = landing.empty() ? recv(stream.socket.number(), readAhead_.data(), kReadAhead, 0)
+                                          : recvmsg(stream.socket.number(), &message, 0);
+      if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
+      if (got <= 0) {
+        if (got == 0) errno = 0;
+        const std::string cause = whyEnded();
+        stream.socket = {};
+        abandon(stream.peer);
+        owner_.disconnected(stream.peer, cause);
+        return;
+      }
+      const size_t landed = std::min<size_t>(got, landing.size());
+      stream.reader.landed(landed);
+      stream.reader.read(std::span(readAhead_).first(got - landed));
+      // A finished slot is best used at once, while it is in the cache.
+      mayHaveMore = landing.empty() && size_t(got) == kReadAhead;
+    }
+  }
+
+  Owner& owner_;
+  RelayedLinks& links_;
+  int stripes_;
+  std::vector<Peer> peers_;
+  std::vector<Stream*> open_;
+  std::vector<pollfd> polled_;
+  int backlogs_ = 0;  ///< Streams whose queue is not empty.
+  bool isFinishing_ = false;
+  std::array<std::byte, kReadAhead> readAhead_{};
+};
+
+}  // namespace
+
+std::unique_ptr<Wire> makeTcpWire(Wire::Owner& owner, RelayedLinks& links, int ranks, int stripes) {
+  return std::make_unique<TcpWire>(owner, links, ranks, stripes);
+}
+
+}  // namespace braid
