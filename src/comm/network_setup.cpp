@@ -111,7 +111,7 @@ void NetworkSetup::logPaths() const {
       if (parts_.paths[peer].kind == kind) reached.push_back(peer);
     }
     if (reached.empty()) continue;
-    log::info(log::kInit | log::kP2p, "rank {} reaches {} through {}{}", parts_.rank, formatRanks(reached),
+    log::info(log::kInit | log::kNet, "rank {} reaches {} through {}{}", parts_.rank, formatRanks(reached),
               kind == PeerPath::Kind::ucx ? parts_.ucx->name() : "TCP, from " + parts_.dialer->contact().toString(),
               parts_.bulkKind == SlotMemory::device ? ", with GPUDirect RDMA" : "");
   }

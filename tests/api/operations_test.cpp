@@ -4,6 +4,7 @@
 #include <cstring>
 #include <list>
 
+#include "support/hosts.hpp"
 #include "support/operation.hpp"
 
 namespace braid::test {
@@ -15,15 +16,6 @@ constexpr std::array kAlgorithms{"OneShot", "TwoShot", "Ring", "Tree"};
 constexpr std::array kProtocols{"LL", "LL128", "Simple"};
 /// Sanitizers make every byte about ten times as dear.
 constexpr int kEffort = BRAID_SANITIZED ? 1 : 3;
-
-void runWith(Rank& rank, const Environment& environment, const std::function<void(ncclComm_t)>& body) {
-  if (testing::Test::HasFailure()) Rank::die();
-  SCOPED_TRACE(testing::PrintToString(environment));
-  rank.setEnvironment(environment);
-  ncclComm_t comm = rank.connect();
-  body(comm);
-  EXPECT_OK(testing::Test::HasFailure() ? ncclCommAbort(comm) : ncclCommDestroy(comm));
-}
 
 /// LL128 is refused between GPUs that have no NVLink.
 bool allowsLl128(Rank& rank) {

@@ -92,6 +92,7 @@ class CpuExecutor : public Executor, private Courier {
 
   void start(const Task& task) override {
     addStrands({&task, 1}, courierGaveUp_, carried_);
+    for (Strand& strand : carried_) strand.context.mayStall = false;
     courierIdler_.reset();
   }
 

@@ -117,7 +117,7 @@ void Stepper::awaitSlot(const Link& link, uint32_t bytes) {
   const bool linesArrived = linesHaveArrived(link, protocolOn(link), bytes);
   const bool agrees = header == headerWord(link.sequence, context_.digest);
   if (agrees && linesArrived) return;
-  if (thorough_) status_.noteWait(link, false, context_.number);
+  if (thorough_ && context_.mayStall) status_.noteWait(link, false, context_.number);
   if (!agrees && hasArrived(header, link.sequence)) {
     fault(FaultKind::mismatch, link, header);
   } else if (left) {

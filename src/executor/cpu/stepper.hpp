@@ -18,6 +18,7 @@ class Stepper {
     int channel = 0;
     uint64_t number = 0;  ///< 0 for a send or receive.
     uint64_t digest = 0;
+    bool mayStall = true;  ///< False for a receive that was posted ahead, whose waiting is no news.
   };
 
   /// `driven` is the proxy if the caller drives it, and null if there is none or its thread does all the work.

@@ -215,7 +215,7 @@ class Relay : public Proxy, private Wire::Owner {
   bool take(Dialer::Outcome& outcome) {
     Peer& peer = peers_[outcome.peer];
     if (outcome.socket) {
-      log::info(log::kP2p, "rank {} has connection {} with rank {}", parts_.rank, outcome.stripe, outcome.peer);
+      log::info(log::kNet, "rank {} has connection {} with rank {}", parts_.rank, outcome.stripe, outcome.peer);
       {
         const std::scoped_lock lock(stateMutex_);
         ++peer.connections;

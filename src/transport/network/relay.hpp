@@ -3,6 +3,7 @@
 
 #include "topology/affinity.hpp"
 #include "transport/network/dialer.hpp"
+#include "transport/network/relayed_links.hpp"
 #include "transport/network/ucx.hpp"
 #include "transport/proxy.hpp"
 

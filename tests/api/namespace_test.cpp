@@ -1,0 +1,150 @@
+// Hosts and containers, as namespaces.
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include "support/hosts.hpp"
+#include "support/operation.hpp"
+
+namespace braid::test {
+namespace {
+
+std::string withAddress(const std::string& address) {
+  return "address add " + address + " dev eth0" + (address.find(':') != std::string::npos ? " nodad\n" : "\n");
+}
+
+/// Interfaces that lead nowhere, with the same addresses on every host; and one whose packets vanish.
+std::string deadEnds(int host) {
+  const std::string own = std::to_string(host + 1);
+  return "link add docker0 type bridge\naddress add 172.17.0.1/16 dev docker0\nlink set docker0 up\n"
+         "link add name a0 type veth peer name veth1\naddress add 10.9.0.1/24 dev a0\naddress add 10.8.0." +
+         own + "/24 dev a0\nlink set dev a0 up\nlink set veth1 up\n";
+}
+
+/// Rank r runs on the host whose number is digit r of `layout`.
+void runOn(const Lab& lab, const std::string& layout, const std::function<void(Rank&)>& body) {
+  runJob({.ranks = static_cast<int>(layout.size()),
+          .environment = {{"BRAID_INIT_TIMEOUT", "60"}, {"NCCL_IB_DISABLE", "1"}}},
+         [&](Rank& rank) {
+           lab.enter(layout[rank.rank] - '0');
+           body(rank);
+         });
+}
+
+TEST(Namespaces, UnequalHostsWithDeadEndsNeedNoSettings) {
+  Lab::run([](Lab& lab) {
+    for (int host = 0; host < 3; ++host)
+      lab.addHost(deadEnds(host), withAddress("10.1.0." + std::to_string(host + 1) + "/24"));
+    const std::string layout = "212021";
+    runOn(lab, layout, [&](Rank& rank) {
+      std::vector<Environment> environments{{}, {{"NCCL_ALGO", "Hierarchical"}}, {{"BRAID_DETERMINISTIC", "1"}}};
+      if (hasUcx()) {
+        environments.push_back({{"NCCL_NET", "UCX"}, {"NCCL_SOCKET_IFNAME", "eth"}});
+        environments.push_back(
+            {{"NCCL_NET", layout[rank.rank] == '0' ? "Socket" : "IB"}, {"NCCL_SOCKET_IFNAME", "^a,docker,veth"}});
+      }
+      uint64_t seed = 0;
+      for (const Environment& environment : environments) {
+        runWith(rank, environment, [&](ncclComm_t comm) {
+          runRandomOperations(rank, comm, ++seed, BRAID_SANITIZED ? 2 : 8, 1 << 20,
+                              environment.contains("BRAID_DETERMINISTIC"));
+        });
+      }
+    });
+  });
+}
+
+TEST(Namespaces, AnyCommonFamilyServes) {
+  Lab::run([](Lab& lab) {
+    lab.addHost("", withAddress("fd00:1::1/64"));
+    lab.addHost("", withAddress("fd00:1::2/64") + withAddress("10.1.0.2/24"));
+    lab.addHost("", withAddress("10.1.0.3/24"));
+    lab.addHost(deadEnds(3), withAddress("fe80::4/64"));
+    lab.addHost("", withAddress("fe80::5/64"));
+    for (const char* pair : {"01", "10", "12", "21", "34", "43"}) {
+      SCOPED_TRACE(pair);
+      runOn(lab, pair, [](Rank& rank) { runWith(rank, {}, [&](ncclComm_t comm) { expectWorking(rank, comm); }); });
+    }
+    runOn(lab, "02", [](Rank& rank) {
+      const ncclUniqueId id = rank.freshId();
+      ncclComm_t comm = nullptr;
+      if (rank.rank == 1) {
+        EXPECT_ERROR(ncclCommInitRank(&comm, 2, id, 1), ncclRemoteError, "; tried [fd00:1::1]:");
+      }
+      rank.barrier();
+    });
+    runOn(lab, "2", [](Rank& rank) {
+      rank.setEnvironment({{"NCCL_SOCKET_FAMILY", "AF_INET6"}, {"NCCL_SOCKET_IFNAME", "eth0"}});
+      ncclUniqueId id;
+      EXPECT_ERROR(ncclGetUniqueId(&id), ncclInvalidUsage, "eth0 (10.1.0.3)");
+    });
+  });
+}
+
+TEST(Namespaces, RanksMeetAtAFixedPlaceIfTheyKnowTheSecret) {
+  Lab::run([](Lab& lab) {
+    for (const std::string host : {"1", "2"}) {
+      lab.addHost("", withAddress("10.1.0." + host + "/24") + withAddress("fd00:1::" + host + "/64"));
+    }
+    const auto init = [](const Rank& rank, ncclComm_t& comm) {
+      ncclUniqueId id;
+      EXPECT_OK(ncclGetUniqueId(&id));
+      return ncclCommInitRank(&comm, rank.size, id, rank.rank);
+    };
+    runOn(lab, "011", [&](Rank& rank) {
+      ncclComm_t comm = nullptr;
+      for (const char* place : {"10.1.0.1:29500", "10.1.0.1:29500", "[fd00:1::1]:29500"}) {
+        rank.setEnvironment({{"NCCL_COMM_ID", place}, {"BRAID_SECRET", "open sesame"}});
+        if (rank.rank == 0) usleep(50'000);
+        ASSERT_OK(init(rank, comm));
+        expectWorking(rank, comm);
+        EXPECT_OK(ncclCommDestroy(comm));
+      }
+      rank.setEnvironment({{"NCCL_COMM_ID", "10.1.0.1:29500"},
+                           {"BRAID_SECRET", rank.rank == 2 ? "open barley" : "open sesame"},
+                           {"BRAID_INIT_TIMEOUT", "1"}});
+      EXPECT_ERROR(init(rank, comm), ncclRemoteError,
+                   rank.rank == 2 ? "is BRAID_SECRET the same" : "rank 2 never arrived");
+      rank.barrier();
+    });
+  });
+}
+
+bool sharesMemory() {
+  std::ifstream maps("/proc/self/maps");
+  int arenas = 0;
+  for (std::string line; std::getline(maps, line);) arenas += line.find("memfd:braid") != std::string::npos ? 1 : 0;
+  return arenas > 1;
+}
+
+TEST(Namespaces, ContainersShareMemoryOnlyWhereTheyCan) {
+  Lab::run([](Lab& lab) {
+    lab.addHost("", withAddress("10.1.0.1/24"));
+    lab.addHost("", withAddress("10.1.0.2/24"));
+    for (const std::string layout : {"00", "01"}) {
+      runOn(lab, layout, [&](Rank& rank) {
+        // Ranks that can share memory differ in name, and those that cannot have one. /dev/shm is of no use to either.
+        const std::string name = layout == "00" ? "box" + std::to_string(rank.rank) : "box";
+        ASSERT_EQ(unshare(CLONE_NEWNS | CLONE_NEWIPC | CLONE_NEWUTS | (BRAID_SANITIZED ? 0 : CLONE_NEWPID)), 0);
+        ASSERT_EQ(sethostname(name.data(), name.size()), 0);
+        ASSERT_EQ(mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), 0);
+        ASSERT_EQ(mount("none", "/dev/shm", "tmpfs", rank.rank == 0 ? MS_RDONLY : 0, "size=4k"), 0);
+        // The child is process 1 on both sides.
+        runJob({.ranks = 1}, [&](Rank&) {
+          runWith(rank, {}, [&](ncclComm_t comm) {
+            runRandomOperations(rank, comm, 1, 2, 1 << 20, false);
+            EXPECT_EQ(sharesMemory(), layout == "00");
+          });
+        });
+        EXPECT_TRUE(std::filesystem::is_empty("/dev/shm"));
+      });
+    }
+  });
+}
+
+}  // namespace
+}  // namespace braid::test

@@ -1,0 +1,226 @@
+// Ranks that count as being on several hosts, over loopback.
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <numeric>
+
+#include "support/hosts.hpp"
+#include "support/operation.hpp"
+
+namespace braid::test {
+namespace {
+
+struct Setting {
+  const char* name;
+  Device device;
+  const char* layout;
+  Environment environment;
+};
+
+class Hosts : public testing::TestWithParam<Setting> {
+ protected:
+  void SetUp() override {
+    if (GetParam().environment.contains("NCCL_NET") && !hasUcx()) GTEST_SKIP() << "this build has no UCX";
+    requireDevice(GetParam().device);
+  }
+
+  static void run(const std::function<void(Rank&, const Environment&)>& body) {
+    const Setting& setting = GetParam();
+    runJob({setting.device, static_cast<int>(std::strlen(setting.layout))},
+           [&](Rank& rank) { body(rank, onHost(rank, setting.layout, setting.environment)); });
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(
+    , Hosts,
+    testing::Values(Setting{"CpuTcp", Device::cpu, "abbcb"},
+                    Setting{"CpuTcpByThread", Device::cpu, "aba", {{"BRAID_ALWAYS_PROXY", "1"}}},
+                    Setting{"CpuUcx", Device::cpu, "abab", {{"NCCL_NET", "UCX"}}},
+                    Setting{
+                        "CpuMixedByThread", Device::cpu, "abca", {{"NCCL_NET", "mixed"}, {"BRAID_ALWAYS_PROXY", "1"}}},
+                    Setting{"GpuTcp", Device::gpu, "abba"},
+                    Setting{"GpuUcx", Device::gpu, "aba", {{"NCCL_NET", "UCX"}}}),
+    [](const auto& setting) { return setting.param.name; });
+
+TEST_P(Hosts, EveryAlgorithmAndProtocol) {
+  run([](Rank& rank, const Environment& place) {
+    constexpr size_t kBytes = (BRAID_SANITIZED ? 32 : 256) << 10;
+    uint64_t seed = 0;
+    for (const std::string algorithm : {"OneShot", "TwoShot", "Ring", "Tree", "Hierarchical", "Doubling", "Halving"}) {
+      for (const std::string protocol : {"LL", "Simple"}) {
+        if (++seed % 2 == 0 && BRAID_SANITIZED) continue;
+        const bool exact = algorithm.ends_with("Shot") || algorithm == "Doubling" || algorithm == "Halving";
+        Environment environment = place;
+        environment.insert({{"NCCL_ALGO", algorithm},
+                            {"NCCL_PROTO", protocol},
+                            {"BRAID_DETERMINISTIC", exact ? "1" : "0"},
+                            {rank.onGpu ? "NCCL_MAX_CTAS" : "NCCL_MIN_CTAS", std::to_string(1 + seed % 3)},
+                            // Some runs start just before the counters and LL's flags wrap.
+                            {"BRAID_FIRST_SEQUENCE", std::to_string(seed % 3 == 0 ? UINT64_MAX - 39 : 0)}});
+        const size_t bytes = protocol == "LL" && !rank.onGpu ? kBytes / 8 : 8 * kBytes;
+        runWith(rank, environment, [&](ncclComm_t comm) { runRandomOperations(rank, comm, seed, 4, bytes, exact); });
+      }
+    }
+    runWith(rank, place, [&](ncclComm_t comm) { runRandomOperations(rank, comm, 99, 8, 32 * kBytes, false); });
+  });
+}
+
+TEST_P(Hosts, DeterministicSumsHaveTheBitsOfOneHost) {
+  run([](Rank& rank, Environment environment) {
+    environment["BRAID_DETERMINISTIC"] = "1";
+    for (const char* algorithm : {"Doubling", "Halving"}) {
+      environment["NCCL_ALGO"] = algorithm;
+      runWith(rank, environment, [&](ncclComm_t comm) {
+        for (int i = 0; i < int{ncclNumTypes} * ncclNumOps; ++i) {
+          const Operation operation(rank, {.kind = i % 3 == 0 ? Kind::reduceScatter : Kind::allReduce,
+                                           .type = static_cast<ncclDataType_t>(i / ncclNumOps),
+                                           .op = static_cast<ncclRedOp_t>(i % ncclNumOps),
+                                           .count = 333,
+                                           .pairwise = true,
+                                           .seed = uint64_t(i)});
+          ASSERT_OK(operation.enqueue(comm, rank.stream));
+          operation.check();
+        }
+      });
+    }
+  });
+}
+
+TEST_P(Hosts, ASendOutlivesItsSenderAndAMissingOneIsNamed) {
+  run([](Rank& rank, const Environment& environment) {
+    rank.setEnvironment(environment);
+    ncclComm_t comm = rank.connect();
+    std::vector<int32_t> sent(20'000);
+    std::iota(sent.begin(), sent.end(), 7);
+    const Array<int32_t> buffer(rank, rank.rank == 1 ? sent : std::vector<int32_t>(sent.size()));
+    if (rank.rank == 1) {
+      ASSERT_OK(ncclSend(buffer.data(), sent.size(), ncclInt32, 0, comm, rank.stream));
+      EXPECT_OK(ncclCommDestroy(std::exchange(comm, nullptr)));
+    }
+    rank.barrier();
+    if (rank.rank == 0) {
+      usleep(100'000);
+      const auto receive = [&] {
+        return rank.outcome(ncclRecv(buffer.data(), sent.size(), ncclInt32, 1, comm, rank.stream), comm);
+      };
+      ASSERT_OK(receive());
+      EXPECT_EQ(buffer.values(), sent);
+      EXPECT_ERROR(receive(), ncclRemoteError, "rank 1");
+    }
+    EXPECT_OK(ncclCommAbort(comm));
+  });
+}
+
+/// How often this process's proxy has given up its core or lost it, and for how many ticks it has run.
+std::string proxyActivity() {
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string line;
+    if (!std::getline(std::ifstream(task.path() / "comm"), line) || line != "braid-proxy") continue;
+    std::string activity;
+    for (std::ifstream status(task.path() / "status"); std::getline(status, line);) {
+      if (line.starts_with("State") || line.find("ctxt_switches") != std::string::npos) activity += line;
+    }
+    return activity;
+  }
+  throw std::runtime_error("there is no proxy");
+}
+
+TEST_P(Hosts, AnIdleProxySleeps) {
+  run([](Rank& rank, const Environment& environment) {
+    runWith(rank, environment, [&](ncclComm_t comm) {
+      expectWorking(rank, comm);
+      rank.barrier();
+      bool slept = false;
+      for (int tries = 0; tries < 100 && !slept; ++tries) {
+        const std::string before = proxyActivity();
+        usleep(100'000);
+        slept = before == proxyActivity() && before.find("sleeping") != std::string::npos;
+      }
+      EXPECT_TRUE(slept);
+      expectWorking(rank, comm);
+    });
+  });
+}
+
+TEST(Network, AbruptDeathOnAnotherHostIsNamed) {
+  runJob({.ranks = 3}, [](Rank& rank) {
+    rank.setEnvironment(onHost(rank, "abc"));
+    ncclComm_t comm = rank.connect();
+    expectWorking(rank, comm);
+    rank.barrier();
+    if (rank.rank == 2) Rank::die();
+    std::vector<float> values(1 << 20);
+    EXPECT_ERROR(ncclAllReduce(values.data(), values.data(), values.size(), ncclFloat, ncclSum, comm, nullptr),
+                 ncclRemoteError, "rank 2");
+    EXPECT_OK(ncclCommAbort(comm));
+  });
+}
+
+ptrdiff_t openDescriptors() { return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {}); }
+
+TEST(Network, LargeMessagesTakeSeveralSocketsAndLeaveNoneBehind) {
+  runJob({.ranks = 2}, [](Rank& rank) {
+    const Environment environment = onHost(rank, "ab", {{"NCCL_NSOCKS_PERTHREAD", "2"}, {"NCCL_SOCKET_NTHREADS", "2"}});
+    const auto settlesAt = [](ptrdiff_t count) {
+      for (int tries = 0; tries < 2000 && openDescriptors() != count; ++tries) usleep(5'000);
+      return openDescriptors();
+    };
+    const ptrdiff_t atFirst = openDescriptors();
+    runWith(rank, environment, [&](ncclComm_t comm) {
+      expectWorking(rank, comm);
+      usleep(200'000);  // The meeting closes by itself.
+      const ptrdiff_t withOne = openDescriptors();
+      rank.barrier();
+      for (uint64_t seed = 0; seed < 3; ++seed) {
+        const Operation operation(rank, {.count = 3 << 19, .seed = seed});
+        ASSERT_OK(operation.enqueue(comm, nullptr));
+        operation.check();
+      }
+      EXPECT_EQ(settlesAt(withOne + 3), withOne + 3);
+      rank.barrier();
+    });
+    EXPECT_LE(settlesAt(atFirst), atFirst);
+  });
+}
+
+TEST(Network, ManyRanksMeetAndSumExactlyUnderAFileLimit) {
+  // More ranks than the meeting holds connections to, or than the direct algorithms serve.
+  if (BRAID_SANITIZED) GTEST_SKIP() << "too many processes for a sanitizer";
+  runJob({.ranks = 70}, [](Rank& rank) {
+    const rlimit limit{110, 110};
+    ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+    std::string layout;
+    for (int other = 0; other < rank.size; ++other) layout += static_cast<char>('a' + other % 9);
+    runWith(rank, onHost(rank, layout, {{"BRAID_DETERMINISTIC", "1"}}), [&](ncclComm_t comm) {
+      for (const Kind kind : {Kind::allReduce, Kind::reduceScatter, Kind::allGather, Kind::broadcast, Kind::reduce}) {
+        const Operation operation(rank, {kind, ncclBfloat16, ncclAvg, 50, 69, false, true, true});
+        ASSERT_OK(operation.enqueue(comm, nullptr));
+        operation.check();
+      }
+    });
+  });
+}
+
+TEST(Network, BadSettingsAreRefusedByName) {
+  runJob({.ranks = 1}, [](Rank& rank) {
+    const auto expectRefusal = [&](const std::string& name, const std::string& value, const std::string& cause) {
+      rank.setEnvironment({{name, value}});
+      ncclUniqueId id;
+      EXPECT_NE(ncclGetUniqueId(&id), ncclSuccess);
+      EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr(cause));
+    };
+    expectRefusal("NCCL_SOCKET_IFNAME", "=l", "fits NCCL_SOCKET_IFNAME==l; there are lo (127.0.0.1)");
+    expectRefusal("NCCL_SOCKET_IFNAME", "^", "expected names");
+    expectRefusal("NCCL_SOCKET_FAMILY", "AF_UNIX", "expected AF_INET or AF_INET6");
+    expectRefusal("NCCL_COMM_ID", "::1:5000", "expected host:port");
+    expectRefusal("NCCL_COMM_ID", "127.0.0.1:70000", "from 1 to 65535");
+    expectRefusal("NCCL_NET", "AWS Libfabric", "expected Socket, UCX or IB");
+    expectRefusal("NCCL_IB_HCA", "mlx5_0:x", "NCCL_IB_HCA=mlx5_0:x");
+  });
+}
+
+}  // namespace
+}  // namespace braid::test

@@ -1,0 +1,106 @@
+#include "support/hosts.hpp"
+
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+
+namespace braid::test {
+namespace {
+
+/// Whether `body` returns true in a child process.
+bool holdsInChild(const std::function<bool()>& body) {
+  std::fflush(nullptr);
+  const pid_t child = fork();
+  if (child == 0) _exit(body() ? 0 : 1);
+  int status = 1;
+  waitpid(child, &status, 0);
+  return status == 0;
+}
+
+bool leaveThisNetwork() {
+  if (unshare(CLONE_NEWNET) == 0) return true;
+  const std::string user = "0 " + std::to_string(getuid()) + " 1";
+  const std::string group = "0 " + std::to_string(getgid()) + " 1";
+  if (unshare(CLONE_NEWUSER | CLONE_NEWNET) != 0) return false;
+  const auto put = [](const char* path, const std::string& line) {
+    return bool(std::ofstream(path) << line << std::flush);
+  };
+  return put("/proc/self/setgroups", "deny") && put("/proc/self/uid_map", user) && put("/proc/self/gid_map", group);
+}
+
+bool runIp(const std::string& lines) {
+  // NOLINTNEXTLINE(bugprone-command-processor): the command is fixed.
+  FILE* input = popen("PATH=$PATH:/usr/sbin:/sbin ip -batch -", "w");
+  if (input == nullptr) return false;
+  std::fputs(lines.c_str(), input);
+  return pclose(input) == 0;
+}
+
+int currentNamespace() { return open("/proc/self/ns/net", O_RDONLY | O_CLOEXEC); }
+
+constexpr const char* kMakeBridge = "link add name hub type bridge mcast_snooping 0\nlink set dev hub up\n";
+
+}  // namespace
+
+bool hasUcx() {
+#if __has_include(<ucp/api/ucp.h>)
+  return true;
+#else
+  return false;
+#endif
+}
+
+Environment onHost(const Rank& rank, std::string_view layout, Environment more) {
+  more["NCCL_HOSTID"] = layout[rank.rank];
+  more.emplace("NCCL_SOCKET_IFNAME", "lo");
+  more.emplace("NCCL_IB_DISABLE", "1");
+  if (const auto net = more.find("NCCL_NET"); net != more.end() && net->second == "mixed") {
+    net->second = layout[rank.rank] == std::ranges::max(layout) ? "Socket" : "UCX";
+  }
+  return more;
+}
+
+void runWith(Rank& rank, const Environment& environment, const std::function<void(ncclComm_t)>& body) {
+  if (testing::Test::HasFailure()) Rank::die();
+  SCOPED_TRACE(testing::PrintToString(environment));
+  rank.setEnvironment(environment);
+  ncclComm_t comm = rank.connect();
+  body(comm);
+  EXPECT_OK(testing::Test::HasFailure() ? ncclCommAbort(comm) : ncclCommDestroy(comm));
+}
+
+void Lab::run(const std::function<void(Lab&)>& body) {
+  if (!holdsInChild([] {
+        return leaveThisNetwork() && runIp(kMakeBridge + std::string("link add name end0 type veth peer name end1\n"));
+      })) {
+    GTEST_SKIP() << "needs ip(8), bridges, and the right to make a network namespace, if only in a user namespace";
+  }
+  runJob({.ranks = 1}, [&](Rank&) {
+    ASSERT_TRUE(leaveThisNetwork() && runIp(kMakeBridge));
+    Lab lab;
+    body(lab);
+  });
+}
+
+Lab::Lab() : hub_(currentNamespace()) {}
+
+void Lab::addHost(const std::string& before, const std::string& after) {
+  const std::string port = "port" + std::to_string(hosts_.size());
+  const std::string hub = "/proc/" + std::to_string(getpid()) + "/fd/" + std::to_string(hub_);
+  ASSERT_EQ(unshare(CLONE_NEWNET), 0);
+  hosts_.push_back(currentNamespace());
+  ASSERT_TRUE(runIp("link set lo up\n" + before + "link add eth0 type veth peer name " + port + " netns " + hub +
+                    "\nlink set eth0 addrgenmode none\nlink set eth0 up\n" + after));
+  ASSERT_EQ(setns(hub_, CLONE_NEWNET), 0);
+  ASSERT_TRUE(runIp("link set " + port + " master hub up\n"));
+}
+
+void Lab::enter(int host) const {
+  if (setns(hosts_.at(host), CLONE_NEWNET) != 0) throw std::runtime_error("cannot enter a host's namespace");
+}
+
+}  // namespace braid::test

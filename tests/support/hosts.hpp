@@ -1,0 +1,36 @@
+// Jobs whose ranks count as being on several hosts, or are, in network namespaces of the test's own.
+#pragma once
+
+#include "support/job.hpp"
+
+namespace braid::test {
+
+/// Whether Braid was built with UCX, and this machine has it.
+bool hasUcx();
+
+/// `more`, and what makes the rank count as being on the host that its letter in `layout` names, with only loopback
+/// between hosts. NCCL_NET=mixed gives UCX to all but the last host.
+Environment onHost(const Rank& rank, std::string_view layout, Environment more = {});
+
+/// A new communicator under that environment, for as long as `body` runs.
+void runWith(Rank& rank, const Environment& environment, const std::function<void(ncclComm_t)>& body);
+
+/// Network namespaces, each with an interface eth0 on one bridge. Nothing leads from them to this machine's networks.
+class Lab {
+ public:
+  /// Runs `body` in a process of its own, which may make namespaces. Skips the test where no process may.
+  static void run(const std::function<void(Lab&)>& body);
+
+  /// Adds a host. `before` and `after` are lines for ip(8), run before and after its eth0 is made.
+  void addHost(const std::string& before, const std::string& after);
+  /// Moves the calling process, which must have no other thread.
+  void enter(int host) const;
+
+ private:
+  Lab();
+
+  int hub_;
+  std::vector<int> hosts_;
+};
+
+}  // namespace braid::test
