@@ -24,7 +24,9 @@ Gate::Gate(const OnNetwork& place, size_t greetingBytes, std::function<bool(cons
     contact_ = *place.fixed;
     for (const IpAddress& host : {IpAddress::any(AF_INET), IpAddress::any(AF_INET6)}) {
       const std::vector<IpAddress> named = contact_.hosts(host.family);
-      if (named.empty()) continue;
+      const bool hasFamily =
+          std::ranges::any_of(all, [&](const auto& own) { return own.address.family == host.family; });
+      if (named.empty() || (!hasFamily && !listeners_.empty())) continue;
       const bool staysHere = contact_.isLiteral != 0 && named.front().isLoopback();
       listeners_.push_back(Socket::listenOn((staysHere ? named.front() : host).at(contact_.portOf(host.family))));
     }

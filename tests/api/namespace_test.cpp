@@ -1,7 +1,7 @@
 // Hosts and containers, as namespaces.
+#include <braid.h>
 #include <sched.h>
 #include <sys/mount.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -110,6 +110,41 @@ TEST(Namespaces, RanksMeetAtAFixedPlaceIfTheyKnowTheSecret) {
       EXPECT_ERROR(init(rank, comm), ncclRemoteError,
                    rank.rank == 2 ? "is BRAID_SECRET the same" : "rank 2 never arrived");
       rank.barrier();
+    });
+  });
+}
+
+TEST(Namespaces, EachLaunchersRanksFindEachOther) {
+  Lab::run([](Lab& lab) {
+    for (const std::string host : {"1", "2"}) lab.addHost("", withAddress("10.1.0." + host + "/24"));
+    const auto expectLaunch = [&](const std::string& layout, const char* rankName, const Environment& shared) {
+      runOn(lab, layout, [&](Rank& rank) {
+        Environment environment = shared;
+        environment[rankName] = std::to_string(rank.rank);
+        rank.setEnvironment(environment);
+        braidLaunch_t launch{};
+        ASSERT_OK(braidGetLaunch(&launch));
+        ASSERT_EQ(std::pair(launch.rank, launch.nranks), std::pair(rank.rank, 2));
+        for (int round = 0; round < 2; ++round) {
+          ncclUniqueId id;
+          ncclComm_t comm = nullptr;
+          ASSERT_OK(braidGetLaunchId(&id));
+          ASSERT_OK(ncclCommInitRank(&comm, 2, id, rank.rank));
+          expectWorking(rank, comm);
+          EXPECT_OK(ncclCommDestroy(comm));
+        }
+      });
+    };
+    expectLaunch("01", "RANK",
+                 {{"WORLD_SIZE", "2"}, {"MASTER_ADDR", "10.1.0.1"}, {"SLURM_PROCID", "5"}, {"SLURM_NTASKS", "9"}});
+    expectLaunch("10", "SLURM_PROCID", {{"SLURM_NTASKS", "2"}, {"SLURM_STEP_NODELIST", "10.1.0.[2-3,7],b"}});
+    expectLaunch("11", "OMPI_COMM_WORLD_RANK", {{"OMPI_COMM_WORLD_SIZE", "2"}, {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}});
+    runOn(lab, "0", [](Rank& rank) {
+      ncclUniqueId id;
+      rank.setEnvironment({{"PMI_RANK", "1"}, {"PMI_SIZE", "4"}, {"MPI_LOCALNRANKS", "2"}});
+      EXPECT_ERROR(braidGetLaunchId(&id), ncclInvalidUsage, "set NCCL_COMM_ID");
+      rank.setEnvironment({{"RANK", "4"}, {"WORLD_SIZE", "4"}});
+      EXPECT_ERROR(braidGetLaunchId(&id), ncclInvalidArgument, "RANK=4: expected a number from 0 to 3");
     });
   });
 }

@@ -1,0 +1,111 @@
+#include "bootstrap/launcher.hpp"
+
+#include <cstdlib>
+
+#include "base/settings.hpp"
+#include "bootstrap/interfaces.hpp"
+#include "bootstrap/rendezvous.hpp"
+
+namespace braid {
+namespace {
+
+struct Launcher {
+  const char* rank;
+  const char* ranks;
+  const char* localRank;
+  const char* localRanks;
+  std::array<const char*, 3> identity;  ///< Together, they differ between jobs.
+};
+
+/// An inner launcher comes before those that may have started it.
+constexpr std::array kLaunchers{
+    Launcher{"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", {"MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", ""}},
+    Launcher{"OMPI_COMM_WORLD_RANK",
+             "OMPI_COMM_WORLD_SIZE",
+             "OMPI_COMM_WORLD_LOCAL_RANK",
+             "OMPI_COMM_WORLD_LOCAL_SIZE",
+             {"PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports", ""}},
+    Launcher{
+        "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {"PMI_KVSNAME", "SLURM_JOB_ID", "SLURM_STEP_ID"}},
+    Launcher{"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "", {"SLURM_JOB_ID", "SLURM_STEP_ID", ""}}};
+
+/// A job's port is one of these, below those that the system hands out.
+constexpr uint16_t kFirstLaunchPort = 20000;
+constexpr uint16_t kLaunchPorts = 6000;
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return trim(value != nullptr ? value : "");
+}
+
+int numberIn(const char* name, int least, int most) {
+  try {
+    return parseNumber(variable(name), least, most);
+  } catch (const Error& error) {
+    fail(error.code(), "{}={}: {}", name, variable(name), error.what());
+  }
+}
+
+const Launcher* findLauncher() {
+  for (const Launcher& launcher : kLaunchers) {
+    // A batch script has Slurm's variables for all its tasks, but is one process.
+    const bool isScript =
+        &launcher == &kLaunchers.back() && variable("ENVIRONMENT") == "BATCH" && variable("SLURM_STEP_ID").empty();
+    if (!variable(launcher.rank).empty() && !variable(launcher.ranks).empty() && !isScript) return &launcher;
+  }
+  return nullptr;
+}
+
+/// The first of a list such as "gpu[07-09,12]-ib,login1".
+std::string firstSlurmHost(std::string_view list) {
+  std::string host;
+  for (size_t at = 0; at < list.size() && list[at] != ','; ++at) {
+    if (list[at] != '[') {
+      host += list[at];
+      continue;
+    }
+    host += list.substr(at + 1, list.find_first_of("-,]", at) - at - 1);
+    at = std::min(list.find(']', at), list.size());
+  }
+  return host;
+}
+
+std::string hostOfRankZero(const Launcher& launcher, int ranks) {
+  const std::string_view local = variable(launcher.localRanks);
+  if (local == std::to_string(ranks) || (local.empty() && variable("SLURM_STEP_NUM_NODES") == "1")) return "localhost";
+  if (!variable("MASTER_ADDR").empty()) return std::string(variable("MASTER_ADDR"));
+  for (const char* list : {"SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST"}) {
+    if (!variable(list).empty()) return firstSlurmHost(variable(list));
+  }
+  if (local.empty()) return "localhost";
+  fail(ncclInvalidUsage, "the launcher does not say where rank 0 runs; set NCCL_COMM_ID=host:port on all ranks");
+}
+
+}  // namespace
+
+braidLaunch_t findLaunch() {
+  const Launcher* launcher = findLauncher();
+  if (launcher == nullptr) return {0, 1, 0};
+  const int ranks = numberIn(launcher->ranks, 1, kMaxRanks);
+  const int rank = numberIn(launcher->rank, 0, ranks - 1);
+  for (const char* name : {launcher->localRank, "SLURM_LOCALID"}) {
+    if (!variable(name).empty()) return {rank, ranks, numberIn(name, 0, kMaxRanks - 1)};
+  }
+  return {rank, ranks, rank};
+}
+
+UniqueId nextLaunchMeeting() {
+  const NetworkSettings settings = loadSettings().network;
+  const Launcher* launcher = findLauncher();
+  const int ranks = findLaunch().nranks;
+  if (launcher == nullptr || ranks == 1) return openMeeting();
+  std::string job;
+  for (const char* name : launcher->identity) job += text("{}\n", variable(name));
+  const auto port = static_cast<uint16_t>(kFirstLaunchPort + hashOf(std::as_bytes(std::span(job)), 0) % kLaunchPorts);
+  static std::atomic<int> meetings{0};
+  return fixedMeeting(
+      settings.meetingPlace ? *settings.meetingPlace : HostAndPort{hostOfRankZero(*launcher, ranks), port}, settings,
+      text("{}{}", job, meetings.fetch_add(1, std::memory_order_relaxed)));
+}
+
+}  // namespace braid
