@@ -46,9 +46,9 @@ constexpr std::array kRows{
         [](Settings& s, Value value) { s.network.rdmaDisabled = parseSwitch(value); }},
     Row{"NCCL_NSOCKS_PERTHREAD", "number", "",
         "Times NCCL_SOCKET_NTHREADS, the sockets that large messages to a peer use.",
-        [](Settings& s, Value value) { s.network.socketsPerThread = parseNumber(value, 1, 64); }},
+        [](Settings& s, Value value) { s.network.socketsPerThread = parseNumber(value, 0, 1024); }},
     Row{"NCCL_SOCKET_NTHREADS", "number", "", "Multiplies NCCL_NSOCKS_PERTHREAD; one thread serves all the sockets.",
-        [](Settings& s, Value value) { s.network.socketThreads = parseNumber(value, 1, 16); }},
+        [](Settings& s, Value value) { s.network.socketThreads = parseNumber(value, 0, 1024); }},
     Row{"BRAID_ALWAYS_PROXY", "0 or 1", "0", "For tests: CPU ranks leave the network to a thread, as GPU ranks do.",
         [](Settings& s, Value value) { s.network.alwaysProxies = parseSwitch(value); }},
 };
@@ -66,8 +66,10 @@ NameFilter::NameFilter(std::string_view list, bool takesPorts) : text_(list) {
   for (std::string_view entry : split(list, ',')) {
     if (isExact_ && entry.starts_with('=')) entry.remove_prefix(1);
     const size_t colon = takesPorts ? entry.find(':') : std::string_view::npos;
+    // A rail and a plane may follow the port.
+    if (colon != std::string_view::npos) entry = entry.substr(0, entry.find(':', colon + 1));
     entries_.push_back({std::string(entry.substr(0, colon)),
-                        colon == std::string_view::npos ? 0 : parseNumber(entry.substr(colon + 1), 1, 255)});
+                        colon >= entry.size() - 1 ? 0 : parseNumber(entry.substr(colon + 1), 1, 255)});
   }
   if (entries_.empty()) fail(ncclInvalidArgument, "expected names, separated by commas");
 }

@@ -111,6 +111,11 @@ class TcpWire : public Wire {
 
   bool progress() override {
     if (open_.empty()) return false;
+    if (open_.size() == 1 && backlogs_ == 0) {  // Asking first would only add a system call.
+      const bool moved = read(*open_.front());
+      if (!open_.front()->socket) open_.clear();
+      return moved;
+    }
     polled_.clear();
     watch(polled_);
     if (poll(polled_.data(), polled_.size(), 0) <= 0) return false;
@@ -191,28 +196,29 @@ class TcpWire : public Wire {
     }
   }
 
-  void read(Stream& stream) {
-    for (bool mayHaveMore = true; mayHaveMore;) {
+  /// Returns whether anything has come.
+  bool read(Stream& stream) {
+    for (bool moved = false;; moved = true) {
       const std::span<std::byte> landing = stream.reader.landing();
       std::array pieces{iovec{landing.data(), landing.size()},
                         iovec{readAhead_.data(), landing.empty() ? kReadAhead : kReadAheadOfPayload}};
       msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
       const ssize_t got = landing.empty() ? recv(stream.socket.number(), readAhead_.data(), kReadAhead, 0)
                                           : recvmsg(stream.socket.number(), &message, 0);
-      if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
+      if (got < 0 && (errno == EAGAIN || errno == EINTR)) return moved;
       if (got <= 0) {
         if (got == 0) errno = 0;
         const std::string cause = whyEnded();
         stream.socket = {};
         abandon(stream.peer);
         owner_.disconnected(stream.peer, cause);
-        return;
+        return true;
       }
       const size_t landed = std::min<size_t>(got, landing.size());
       stream.reader.landed(landed);
       stream.reader.read(std::span(readAhead_).first(got - landed));
       // A finished slot is best used at once, while it is in the cache.
-      mayHaveMore = landing.empty() && size_t(got) == kReadAhead;
+      if (!landing.empty() || size_t(got) < kReadAhead) return true;
     }
   }
 

@@ -118,8 +118,7 @@ class UcxWire : public Wire {
     watched.push_back({events_, POLLIN, 0});
     const ucs_status_t status = api_.ucp_worker_arm(worker_.get());
     if (status != UCS_ERR_BUSY) api_.check(status, "prepare to wait");
-    // UCX signals neither room to send nor the end of every operation.
-    return status == UCS_OK && operations_.empty();
+    return status == UCS_OK;
   }
 
   size_t finish() override {

@@ -1,0 +1,17 @@
+# What the library has of the decoders, beside braid_core.
+set(decoders decoders.cpp)
+foreach(name contact control_message fork_shield socket)
+  list(APPEND decoders ${PROJECT_SOURCE_DIR}/src/bootstrap/${name}.cpp)
+endforeach()
+
+add_executable(network_tests decoder_test.cpp ${decoders})
+target_link_libraries(network_tests PRIVATE braid_core)
+target_compile_options(network_tests PRIVATE -O0)
+add_test_program(network_tests)
+
+# With Clang, and BRAID_SANITIZE=address,undefined,fuzzer-no-link.
+if(BRAID_SANITIZE MATCHES fuzzer)
+  add_executable(decoder_fuzzer ${decoders})
+  target_include_directories(decoder_fuzzer PRIVATE ..)
+  target_link_libraries(decoder_fuzzer PRIVATE braid_core -fsanitize=fuzzer)
+endif()

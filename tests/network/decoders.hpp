@@ -1,0 +1,42 @@
+// Feeds bytes to all that parses what comes from another rank. The fuzzer and a unit test share it.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "transport/network/frame_reader.hpp"
+#include "transport/slot_sizes.hpp"
+
+namespace braid::test {
+
+/// One rank of three that are each on a host of their own, with slots that end where their allocations do.
+class RelayedRank {
+ public:
+  RelayedRank(int rank, uint64_t firstSequence)
+      : links(machine(), Wiring(3), rank, {rank != 0, rank != 1, rank != 2}, true),
+        lines_(links.lineBytes()),
+        bulk_(links.bulkBytes()) {
+    links.place(lines_.data(), bulk_.data(), firstSequence);
+  }
+
+  static constexpr uint32_t kLlBytes = 24;
+  static constexpr uint32_t kSimpleBytes = 128;
+
+  RelayedLinks links;
+
+ private:
+  static Machine machine() {
+    Machine small{.fabric = Fabric::sharedGpu, .ranks = 3};
+    for (const Route route : {Route::ring, Route::pair})
+      small.routes[indexOf(route)] = {1, 2, {kLlBytes, 0, kSimpleBytes}};
+    return small;
+  }
+
+  std::vector<std::byte> lines_;
+  std::vector<std::byte> bulk_;
+};
+
+/// Each decoder may refuse the input with an Error, and must do nothing worse. Returns how many of them took it all.
+int feedDecoders(std::span<const std::byte> input);
+
+}  // namespace braid::test
