@@ -2,7 +2,7 @@
 PRESET ?= release
 BUILD := $(if $(filter release,$(PRESET)),build,build-$(PRESET))
 
-.PHONY: all setup demo test lint clean
+.PHONY: all setup demo test lint install deb clean
 .NOTPARALLEL:
 
 all:
@@ -21,5 +21,11 @@ test: setup all
 lint:
 	scripts/lint $(BUILD)
 
+install: all
+	cmake --install $(BUILD) --strip $(if $(PREFIX),--prefix "$(PREFIX)")
+
+deb: all
+	cpack --config $(BUILD)/CPackConfig.cmake -B $(BUILD)
+
 clean:
-	rm -rf build build-debug build-asan build-tsan
+	rm -rf build build-package build-debug build-asan build-tsan

@@ -1,0 +1,18 @@
+# Builds within Braid's tree, and by itself against an installed Braid.
+cmake_minimum_required(VERSION 3.22)
+if(NOT TARGET Braid::braid)
+  project(BraidExamples LANGUAGES C CXX)
+  find_package(Braid REQUIRED)
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.c *.cpp *.cu)
+if(NOT CMAKE_CUDA_COMPILER_LOADED)
+  list(FILTER sources EXCLUDE REGEX "\\.cu$")
+endif()
+foreach(source ${sources})
+  cmake_path(GET source FILENAME name)
+  string(REPLACE . _ name ${name})
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE Braid::braid)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+endforeach()
