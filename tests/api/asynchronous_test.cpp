@@ -10,7 +10,7 @@
 namespace braid::test {
 namespace {
 
-using Numbers = std::vector<int>;
+using Ints = std::vector<int>;
 using testing::Each;
 using testing::ElementsAre;
 using testing::HasSubstr;
@@ -18,7 +18,8 @@ using namespace std::chrono_literals;
 
 /// Far beyond what a link holds.
 constexpr size_t kLarge = size_t{1} << 20;
-const Environment kLongDelay{{"NCCL_AGG_CHANNEL_TIME", "60000000"}};
+
+Environment longDelay() { return {{"NCCL_AGG_CHANNEL_TIME", "60000000"}}; }
 
 void runRanks(int ranks, const std::function<void(Rank&, Communicator&)>& body, const Environment& environment = {}) {
   runJob({.ranks = ranks, .environment = environment}, [&](Rank& rank) {
@@ -44,10 +45,10 @@ void poll(const Request& request) {
 TEST(Cpp, EveryCollectiveTakesItsCountsFromItsBuffers) {
   runRanks(3, [](Rank& rank, Communicator& comm) {
     const int me = rank.rank;
-    const Numbers one{me + 1};
-    const Numbers three{10 * me, 10 * me + 1, 10 * me + 2};
-    Numbers single(1);
-    Numbers triple(3);
+    const Ints one{me + 1};
+    const Ints three{10 * me, 10 * me + 1, 10 * me + 2};
+    Ints single(1);
+    Ints triple(3);
     comm.all_reduce(three, triple, ncclMax);
     EXPECT_THAT(triple, ElementsAre(20, 21, 22));
     comm.all_gather(one, triple);
@@ -82,7 +83,7 @@ TEST(Cpp, EveryCollectiveTakesItsCountsFromItsBuffers) {
 
 TEST(Cpp, ErrorsAreExceptionsAndOneDiscardsItsGroup) {
   runRanks(2, [](Rank&, Communicator& comm) {
-    Numbers numbers(3, 1);
+    Ints numbers(3, 1);
     EXPECT_THAT(errorOf([&] { comm.all_to_all(numbers, numbers); }), HasSubstr("3 elements do not divide among 2"));
     EXPECT_THAT(errorOf([&] { comm.broadcast(numbers, 5); }), HasSubstr("root 5 is out of range"));
     const auto refusedGroup = [&] {
@@ -98,8 +99,8 @@ TEST(Cpp, ErrorsAreExceptionsAndOneDiscardsItsGroup) {
 
 TEST(Asynchronous, CallsRunInOrderWhileTheCallerDoesOtherThings) {
   runRanks(3, [](Rank& rank, Communicator& comm) {
-    Numbers numbers(kLarge, rank.rank + 1);
-    Numbers gathered(3);
+    Ints numbers(kLarge, rank.rank + 1);
+    Ints gathered(3);
     if (rank.rank == 0) rank.barrier();
     const Request sum = comm.all_reduce_async(numbers);
     Group group;
@@ -120,7 +121,7 @@ TEST(Asynchronous, TimingNeverChangesAResult) {
     std::mt19937 alike(1);
     std::mt19937 own(rank.rank);
     for (int round = 0; round < 30; ++round) {
-      std::vector<Numbers> buffers;
+      std::vector<Ints> buffers;
       std::vector<int> expected;
       std::vector<Request> requests;
       for (int call = 0; call < 40; ++call) {
@@ -143,21 +144,21 @@ TEST(Asynchronous, TimingNeverChangesAResult) {
 }
 
 /// The sizes of the batches in which 11 queued all-reduces of 400 bytes run.
-Numbers batchesWith(Environment environment) {
+Ints batchesWith(Environment environment) {
   const auto log = std::filesystem::temp_directory_path() / ("braid-fusion-" + std::to_string(getpid()));
   environment.insert({{"NCCL_DEBUG", "INFO"}, {"NCCL_DEBUG_SUBSYS", "COLL"}});
   runJob({.ranks = 2, .environment = environment}, [&](Rank& rank) {
     rank.setEnvironment({{"NCCL_DEBUG_FILE", rank.rank == 0 ? log.string() : "/dev/null"}});
     Communicator comm(rank.connect());
-    std::vector<Numbers> buffers(11, Numbers(100, 1));
+    std::vector<Ints> buffers(11, Ints(100, 1));
     std::vector<Request> requests;
     requests.reserve(buffers.size());
-    for (Numbers& buffer : buffers) requests.push_back(comm.all_reduce_async(buffer));
+    for (Ints& buffer : buffers) requests.push_back(comm.all_reduce_async(buffer));
     rank.barrier();
     requests.back().wait();
     EXPECT_THAT(buffers, Each(Each(2)));
   });
-  Numbers batches;
+  Ints batches;
   std::ifstream lines(log);
   for (std::string word; lines >> word;) {
     if (word == "fuses") lines >> batches.emplace_back();
@@ -167,10 +168,10 @@ Numbers batchesWith(Environment environment) {
 }
 
 TEST(Asynchronous, QueuedAllReducesAreFusedUpToTheLimit) {
-  Environment environment = kLongDelay;
+  Environment environment = longDelay();
   EXPECT_THAT(batchesWith(environment), ElementsAre(10));
   environment["NCCL_AGG_CHANNEL_SIZE"] = "1700";
-  const Numbers limited = batchesWith(environment);
+  const Ints limited = batchesWith(environment);
   EXPECT_THAT(limited, testing::AllOf(testing::Not(testing::IsEmpty()), Each(testing::Le(4))));
   environment["NCCL_FLUSH_ENABLE"] = "1";
   EXPECT_THAT(batchesWith(environment), ElementsAre());
@@ -178,7 +179,7 @@ TEST(Asynchronous, QueuedAllReducesAreFusedUpToTheLimit) {
 
 TEST(Asynchronous, TheDelayEndsOnceAnyRankWaits) {
   const auto body = [](Rank& rank, Communicator& comm) {
-    Numbers numbers(1, 1);
+    Ints numbers(1, 1);
     const Request request = comm.all_reduce_async(numbers);
     std::this_thread::sleep_for(50ms);
     EXPECT_FALSE(request.done());
@@ -189,12 +190,12 @@ TEST(Asynchronous, TheDelayEndsOnceAnyRankWaits) {
     poll(request);
     EXPECT_EQ(numbers[0], 3);
   };
-  runRanks(3, body, kLongDelay);
+  runRanks(3, body, longDelay());
 }
 
 TEST(Asynchronous, TheDelayEndsByItself) {
   runRanks(2, [](Rank&, Communicator& comm) {
-    Numbers numbers(1, 1);
+    Ints numbers(1, 1);
     poll(comm.all_reduce_async(numbers));
     EXPECT_EQ(numbers[0], 2);
   });
@@ -202,8 +203,8 @@ TEST(Asynchronous, TheDelayEndsByItself) {
 
 TEST(Asynchronous, AMismatchFailsItsRequestAndTheLaterOnes) {
   runRanks(2, [](Rank& rank, Communicator& comm) {
-    Numbers uneven(5 + rank.rank);
-    Numbers later(1);
+    Ints uneven(5 + rank.rank);
+    Ints later(1);
     const Request first = comm.all_reduce_async(uneven);
     const Request second = comm.all_reduce_async(later);
     EXPECT_THAT(errorOf([&] { second.wait(); }), HasSubstr("call 1 differs"));
@@ -213,7 +214,7 @@ TEST(Asynchronous, AMismatchFailsItsRequestAndTheLaterOnes) {
 
 TEST(Asynchronous, DestroyFinishesTheQueueAndAbortFailsIt) {
   runRanks(2, [](Rank& rank, Communicator& comm) {
-    Numbers numbers(1, 1);
+    Ints numbers(1, 1);
     std::optional<Communicator> other = comm.split(0);
     ASSERT_TRUE(other);
     const Request finished = other->all_reduce_async(numbers);
@@ -233,7 +234,7 @@ TEST(Asynchronous, DestroyFinishesTheQueueAndAbortFailsIt) {
 TEST(Asynchronous, MisuseIsRefusedByName) {
   runRanks(1, [](Rank& rank, Communicator& comm) {
     Communicator mail(rank.connect());
-    Numbers numbers(1);
+    Ints numbers(1);
     comm.all_reduce_async(numbers).wait();
     mail.send_tagged(numbers, 0).wait();
     EXPECT_THAT(errorOf([&] { comm.send_tagged(numbers, 0).wait(); }), HasSubstr("takes no other calls"));
@@ -264,25 +265,26 @@ TEST(Tagged, LargeMessagesCrossAndOvertake) {
   runRanks(3, [](Rank& rank, Communicator& comm) {
     const int next = (rank.rank + 1) % 3;
     const int previous = (rank.rank + 2) % 3;
-    std::vector<Numbers> sent{Numbers(kLarge, rank.rank), Numbers(2, 10 + rank.rank), Numbers(2, 20 + rank.rank), {}};
-    std::vector<Numbers> got{Numbers(kLarge), Numbers(2), Numbers(2), {}};
+    std::vector<Ints> sent{Ints(kLarge, rank.rank), Ints(2, 10 + rank.rank), Ints(2, 20 + rank.rank), {}};
+    std::vector<Ints> got{Ints(kLarge), Ints(2), Ints(2), {}};
     const std::array tags{7, -1, -1, 0};
     std::vector<Request> sends;
+    sends.reserve(sent.size());
     for (int i = 0; i < 4; ++i) sends.push_back(comm.send_tagged(sent[i], next, tags[i]));
     for (const int i : {3, 1, 2, 0}) poll(comm.recv_tagged(got[i], previous, tags[i]));
-    for (int i = 0; i < 3; ++i) EXPECT_EQ(got[i], Numbers(sent[i].size(), 10 * i + previous));
+    for (int i = 0; i < 3; ++i) EXPECT_EQ(got[i], Ints(sent[i].size(), 10 * i + previous));
     for (const Request& send : sends) send.wait();
   });
 }
 
 TEST(Tagged, AReceiveFromAnyPeerNeedsOnlyOneToStay) {
   runRanks(4, [](Rank& rank, Communicator& comm) {
-    Numbers number{100 + rank.rank};
+    Ints number{100 + rank.rank};
     if (rank.rank == 1) comm.abort();
     rank.barrier();
     if (rank.rank >= 2) comm.send_tagged(number, 0).wait();
     if (rank.rank != 0) return;
-    Numbers senders;
+    Ints senders;
     for (int i = 0; i < 2; ++i) {
       const Request request = comm.recv_tagged(number);
       request.wait();
@@ -295,7 +297,7 @@ TEST(Tagged, AReceiveFromAnyPeerNeedsOnlyOneToStay) {
 
 TEST(Tagged, AWrongSizeFailsOnlyItsReceiveAndADepartureAll) {
   runRanks(2, [](Rank& rank, Communicator& comm) {
-    Numbers numbers(3, rank.rank);
+    Ints numbers(3, rank.rank);
     if (rank.rank == 1) {
       for (int i = 0; i < 2; ++i) comm.send_tagged(numbers, 0, 4).wait();
       return;

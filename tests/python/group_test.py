@@ -110,6 +110,20 @@ class Groups(Case):
             dist.broadcast(number := torch.tensor(rank), 3, group=odd)
             self.assertEqual(number.item(), 3)
 
+    @on_ranks(4)
+    def test_a_group_over_two_hosts(self, rank, size):
+        os.environ.update(NCCL_HOSTID=str(rank // 2), NCCL_SOCKET_IFNAME="lo")
+        group = dist.new_group()
+        sent, got = torch.full((LARGE,), rank), torch.empty(LARGE, dtype=torch.int64)
+        sending = dist.isend(sent, (rank + 2) % size, group)
+        tensors = [torch.tensor(i) for i in range(100)]
+        for work in [dist.all_reduce(tensor, group=group, async_op=True) for tensor in tensors]:
+            work.wait()
+        source = dist.recv(got, group=group)
+        sending.wait()
+        self.assertEqual([source, got.unique().item()], [(rank + 2) % size] * 2)
+        self.assertEqual(tensors, [size * i for i in range(100)])
+
     @on_ranks(2)
     def test_a_group_leaves_nothing_behind_and_its_store_serves_again(self, rank, size):
         store, held = dist.distributed_c10d._get_default_store(), []
