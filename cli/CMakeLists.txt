@@ -16,7 +16,7 @@ add_dependencies(braid_bench nccl)
 
 file(GLOB command_sources CONFIGURE_DEPENDS *.cpp status/*.cpp topology/*.cpp)
 add_executable(braid ${command_sources} bench/local_ranks.cpp)
-target_link_libraries(braid PRIVATE braid_bench nlohmann_json::nlohmann_json)
+target_link_libraries(braid PRIVATE braid_bench braid_topology nlohmann_json::nlohmann_json)
 if(BRAID_HAS_CUDA)
   target_sources(braid PRIVATE bench/gpu_workspace.cpp)
   target_link_libraries(braid PRIVATE CUDA::cudart_static)

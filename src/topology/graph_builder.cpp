@@ -11,6 +11,7 @@ namespace {
 
 constexpr double kMegabitsPerGigabyte = 8000;
 constexpr int64_t kLargest = INT32_MAX;
+constexpr size_t kLongestName = 255;
 
 double pciBandwidth(const Node& node) {
   // The first two generations spend a fifth of their bits on encoding.
@@ -243,7 +244,7 @@ class Builder {
   [[nodiscard]] bool isNewPort(const Element& net, int host) const {
     if (net.integer("net", -1, kLargest) == 0) return false;
     const int64_t dev = net.integer("dev", -1, kMaxDev).value_or(-1);
-    const std::string name = printable(net.get("name"));
+    const std::string name = printable(net.get("name"), kLongestName);
     return std::ranges::none_of(graph_.ports, [&](const Port& port) {
       const Node& known = graph_.nodes[port.node];
       return known.host == host && port.dev == dev && known.name == name && (dev >= 0 || !name.empty());
@@ -261,8 +262,8 @@ class Builder {
                 .bandwidth = speed > 0 ? static_cast<double>(speed) / kMegabitsPerGigabyte : kUnknownPortBandwidth,
                 .gpuDirect = net.integer("gdr", -1, kLargest).value_or(1) != 0};
       if (number) port.isRdma = *number > 0;
-      port.node = attach(net, {.kind = NodeKind::port, .name = printable(net.get("name"))}, nic, LinkKind::network,
-                         port.bandwidth);
+      port.node = attach(net, {.kind = NodeKind::port, .name = printable(net.get("name"), kLongestName)}, nic,
+                         LinkKind::network, port.bandwidth);
       graph_.ports.push_back(port);
       // Virtual functions of one physical port have its GUID and number.
       if (net.bits("guid") == 0 || !number) continue;

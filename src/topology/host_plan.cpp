@@ -1,6 +1,7 @@
 #include "topology/host_plan.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/settings.hpp"
 #include "topology/search.hpp"
@@ -16,12 +17,18 @@ Graph withPort(Graph graph, int hosts) {
 }  // namespace
 
 PathRules rulesOf(const Settings& settings) {
+  const bool namesDirect =
+      settings.algorithms.find('^') == std::string::npos && strcasestr(settings.algorithms.c_str(), "shot") != nullptr;
   return {.p2pLevel = settings.p2pDisabled ? PathType::loc : settings.topology.p2pLevel,
-          .gdrLevel = settings.topology.gdrLevel};
+          .gdrLevel = settings.topology.gdrLevel,
+          .needsDirect = settings.deterministic || namesDirect};
 }
 
 HostPlan::HostPlan(Graph machine, const PathRules& rules, int hostCount)
-    : graph(withPort(std::move(machine), hostCount)), paths(graph, rules), hosts(hostCount) {}
+    : graph(withPort(std::move(machine), hostCount)),
+      paths(graph, rules),
+      hosts(hostCount),
+      needsDirect(rules.needsDirect) {}
 
 void HostPlan::search() {
   if (rings.list.empty()) rings = searchChannels(demand(Pattern::ring));
@@ -59,9 +66,8 @@ std::vector<std::vector<double>> HostPlan::traffic(Pattern pattern) const {
 Wires HostPlan::wires() const {
   const auto gpus = static_cast<int>(graph.gpus.size());
   const Demand taken = demand(Pattern::ring, View::taken);
-  // A rank inside a chain sends each byte twice, once up and once down.
-  Wires result{.ringBandwidth = takenBandwidth(Pattern::ring),
-               .treeBandwidth = takenBandwidth(Pattern::tree) * (gpus * hosts > 2 ? 2 : 1)};
+
+  Wires result{.ringBandwidth = takenBandwidth(Pattern::ring), .treeBandwidth = takenBandwidth(Pattern::tree)};
   std::vector<double> loads(graph.links.size());
   PathType worst = PathType::loc;
   for (int from = 0; from < gpus; ++from) {
@@ -72,8 +78,9 @@ Wires HostPlan::wires() const {
     }
   }
   // Between two GPUs, a ring is all there is to be direct about.
-  result.allowsDirect = worst <= PathType::nvl || (gpus == 2 && worst < PathType::net);
+  result.allowsDirect = worst <= PathType::nvl || (gpus == 2 && worst < PathType::net) || needsDirect;
   result.allNvlink = std::max(taken.worstInside(rings.list), taken.worstInside(trees.list)) <= PathType::nvl;
+  if (needsDirect && worst > PathType::nvl) result.allNvlink = false;
   if (gpus > 1) result.directBandwidth = findLimit(graph, loads).speed * (gpus - 1);
   if (hosts > 1) result.networkBandwidth = result.ringBandwidth;
   return result;

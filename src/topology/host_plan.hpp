@@ -18,6 +18,7 @@ struct HostPlan {
   Graph graph;
   Paths paths;
   int hosts;
+  bool needsDirect;
   Channels rings;
   Channels trees;
 

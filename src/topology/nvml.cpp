@@ -79,7 +79,7 @@ void readC2c(const Session& session, nvml::Device device, GpuFacts& facts) {
   }
 }
 
-GpuFacts read(const Session& session, nvml::Device device) {
+GpuFacts readDevice(const Session& session, nvml::Device device) {
   GpuFacts facts{.dev = session.number("nvmlDeviceGetIndex", device).value_or(-1),
                  .pcieGeneration = session.number("nvmlDeviceGetCurrPcieLinkGeneration", device).value_or(0),
                  .pcieWidth = session.number("nvmlDeviceGetCurrPcieLinkWidth", device).value_or(0)};
@@ -105,7 +105,7 @@ std::vector<GpuFacts> readAllGpus(const std::string& library) {
   for (int index = 0; index < std::min(count, kMaxGpus); ++index) {
     nvml::Device device = nullptr;
     if (session.call("nvmlDeviceGetHandleByIndex_v2", static_cast<uint32_t>(index), &device))
-      gpus.push_back(read(session, device));
+      gpus.push_back(readDevice(session, device));
   }
   return gpus;
 }
@@ -114,7 +114,7 @@ GpuFacts readGpu(const std::string& library, uint64_t busId) {
   const Session session(library);
   nvml::Device device = nullptr;
   const bool isKnown = session && session.call("nvmlDeviceGetHandleByPciBusId_v2", formatBusId(busId).c_str(), &device);
-  GpuFacts facts = isKnown ? read(session, device) : GpuFacts{};
+  GpuFacts facts = isKnown ? readDevice(session, device) : GpuFacts{};
   facts.busId = busId;
   return facts;
 }

@@ -16,14 +16,14 @@ double distance(PathType type) { return static_cast<double>(type); }
 
 }  // namespace
 
-Packing::Packing(const Layout& layout, double speed)
+Packing::Packing(const Layout& layout, double speed, Exit exit)
     : layout_(layout),
-      speed_(speed),
+      exit_(exit),
       left_(layout.capacities),
       successors_(layout.gpus),
       predecessors_(layout.gpus),
       choices_(layout.gpus) {
-  for (double& left : left_) left /= speed_;
+  for (double& left : left_) left /= speed;
 }
 
 void Packing::fill(size_t wanted) {
@@ -42,6 +42,7 @@ void Packing::improve(size_t wanted, int64_t work) {
   };
   for (const int64_t end = work_ + work; best.size() < wanted && work_ < end;) {
     const std::vector<Placed> before = placed_;
+    exit_ = dice_.roll(2) == 0 ? Exit::sameRail : Exit::farSide;
     // Mostly a few, and now and then any number, to leave a dead end behind.
     const bool isLeap = dice_.roll(16) == 0;
     size_t torn = 1 + dice_.roll(isLeap ? placed_.size() + 1 : 3);
@@ -151,10 +152,14 @@ std::vector<Packing::Ranked> Packing::rankExits() {
     const Door& door = layout_.exits[index];
     const double space = room(door.leg);
     if (space < kOne || (door.gpu == current_.entry->gpu && layout_.gpus > 1)) continue;
-    // A ring that leaves by the port that it came in by stays on one rail of the network.
-    const bool changesRail = door.port != current_.entry->port && (!shuffles_ || dice_.roll(4) != 0);
+    double dislike = door.port == current_.entry->port ? 0 : 1;
+    if (exit_ == Exit::farSide) {
+      const auto& back = layout_.hop(door.gpu, current_.entry->gpu);
+      dislike = distance(PathType::net) - distance(back ? back->type : PathType::net);
+    }
+    if (shuffles_ && dice_.roll(4) == 0) dislike = 0;
     const double nearness = distance(std::max(door.leg.type, PathType::p2c));
-    ranked.push_back({2 * nearness + (changesRail ? 1 : 0) + crowding(space), index});
+    ranked.push_back({2 * nearness + dislike + crowding(space), index});
   }
   work_ += 2 * std::ssize(layout_.exits);
   std::sort(ranked.begin(), ranked.end());

@@ -17,6 +17,7 @@ struct Door {
   int gpu;
   int port;  ///< -1 if there is only one host.
   Leg leg;
+  bool isNearest = true;  ///< False if the GPU has a nearer port that is as fast.
 };
 
 /// The legs that channels may use.
@@ -33,7 +34,11 @@ struct Layout {
 
 class Packing {
  public:
-  Packing(const Layout& layout, double speed);
+  /// A ring that leaves by the port that it came in by stays on one rail of the network. One that leaves at the far
+  /// side of the host saves the way back, which counts where that is PCIe.
+  enum class Exit : uint8_t { sameRail, farSide };
+
+  Packing(const Layout& layout, double speed, Exit exit = Exit::sameRail);
 
   /// Adds channels until there are `wanted` or none is found.
   void fill(size_t wanted);
@@ -78,7 +83,7 @@ class Packing {
   [[nodiscard]] bool canFinish(int here) const;
 
   const Layout& layout_;
-  double speed_;
+  Exit exit_;
   std::vector<double> left_;  ///< By link, in channels.
   std::vector<Placed> placed_;
   bool shuffles_ = false;

@@ -34,7 +34,7 @@ td { min-width: 34px; height: 26px; text-align: center; border: 1px solid #fff; 
 constexpr std::array kRingColours{"#1f6feb", "#bf3989", "#1a7f72", "#b25e00", "#7c4dcc", "#57606a"};
 
 constexpr double kMargin = 96;
-constexpr double kColumn = 76;
+constexpr double kColumn = 86;
 constexpr double kRow = 54;
 constexpr double kLane = 44;
 constexpr double kHalfHeight = 11;
@@ -109,7 +109,12 @@ class Drawing {
     constexpr size_t kLettersThatFit = 11;
     std::string label =
         node.kind == NodeKind::pciSwitch || node.kind == NodeKind::nic ? std::string(nameOf(node.kind)) : node.name;
-    if (label.size() > kLettersThatFit) label = label.substr(0, 4) + "…" + label.substr(label.size() - 6);
+    if (label.size() > kLettersThatFit) {
+      // The end tells ports apart.
+      size_t tail = label.size() - (kLettersThatFit - 1);
+      while (continuesLetter(label[tail])) ++tail;
+      label = "…" + label.substr(tail);
+    }
     boxes_ += text(R"(<g><title>{}</title><rect class="{}" x="{}" y="{}" width="{}" height="{}" rx="4"/>)"
                    "<text x=\"{}\" y=\"{}\">{}</text></g>\n",
                    escapeMarkup(node.name), nameOf(node.kind), centre.x - width / 2, centre.y - kHalfHeight, width,

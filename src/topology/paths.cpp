@@ -110,7 +110,7 @@ bool isNear(const Path& path) { return !path.throughHost && path.type <= PathTyp
 }  // namespace
 
 Paths::Paths(const Graph& graph, const PathRules& rules) {
-  const PathType p2pLevel = rules.p2pLevel.value_or(defaultP2pLevel(graph));
+  const PathType p2pLevel = rules.p2pLevel.value_or(rules.needsDirect ? PathType::sys : defaultP2pLevel(graph));
   const bool hasRdma = std::ranges::any_of(graph.ports, [](const Port& port) { return port.isRdma == true; });
   for (const Port& port : graph.ports) usable_.push_back(!hasRdma || port.isRdma != false);
 
@@ -130,7 +130,7 @@ Paths::Paths(const Graph& graph, const PathRules& rules) {
   toPort_ = takenToPort_;
   addRelaysBetweenGpus(p2pLevel);
   addRelaysToPorts();
-  preferFasterNetwork();
+  if (!rules.needsDirect) preferFasterNetwork();
 }
 
 void Paths::addRelaysBetweenGpus(PathType p2pLevel) {

@@ -10,6 +10,8 @@ namespace braid::topology {
 struct PathRules {
   std::optional<PathType> p2pLevel;
   std::optional<PathType> gdrLevel;
+  /// Whether the user insists on direct algorithms, which need one transport for all pairs.
+  bool needsDirect = false;
 };
 
 struct Path {

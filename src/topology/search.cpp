@@ -18,6 +18,8 @@ constexpr double kRingWork = 1.6e6;
 constexpr double kTreeWork = 4e5;
 /// A communicator's default. More are only sought where NVLinks need one each.
 constexpr size_t kMostChannels = 32;
+/// A GPU passes over its nearest ports only for a gain this large, and so never for a host's one front-end NIC.
+constexpr double kWorthFartherPorts = 1.3;
 constexpr double kTokenSpeed = 0.1;
 constexpr double kSlack = 1e-9;
 
@@ -30,9 +32,8 @@ double merit(const Demand& demand, size_t channels, double speed) {
 /// Switches make no difference that is worth a NIC's bandwidth; relays and CPUs do.
 PathType coarse(PathType type) { return std::max(type, PathType::p2c); }
 
-/// Each GPU's doors, less those for which it has a nearer one that is as wide.
 template <class PathOf, class LegOf>
-std::vector<Door> nearestDoors(const Demand& demand, const PathOf& pathOf, const LegOf& legOf) {
+std::vector<Door> allDoors(const Demand& demand, const PathOf& pathOf, const LegOf& legOf) {
   std::vector<Door> doors;
   const auto ports = static_cast<int>(demand.graph.ports.size());
   for (int gpu = 0; gpu < std::ssize(demand.graph.gpus); ++gpu) {
@@ -45,9 +46,8 @@ std::vector<Door> nearestDoors(const Demand& demand, const PathOf& pathOf, const
     }
     for (int port = 0; port < ports; ++port) {
       const Path& path = pathOf(gpu, port);
-      if (demand.paths.isUsable(port) && path.bandwidth > widestNearer[static_cast<size_t>(path.type)]) {
-        doors.push_back({gpu, port, legOf(gpu, port)});
-      }
+      if (!demand.paths.isUsable(port) || path.type == PathType::dis) continue;
+      doors.push_back({gpu, port, legOf(gpu, port), path.bandwidth > widestNearer[static_cast<size_t>(path.type)]});
     }
   }
   return doors;
@@ -64,24 +64,25 @@ Layout wholeLayout(const Demand& demand) {
     }
   }
   if (demand.hosts == 1) return layout;
-  layout.entries = nearestDoors(
+  layout.entries = allDoors(
       demand, [&](int gpu, int port) -> const Path& { return demand.paths.fromPort(port, gpu); },
       [&](int gpu, int port) { return demand.entry(port, gpu); });
   if (demand.pattern == Pattern::tree) return layout;
-  layout.exits = nearestDoors(
+  layout.exits = allDoors(
       demand, [&](int gpu, int port) -> const Path& { return demand.paths.toPort(gpu, port); },
       [&](int gpu, int port) { return demand.exit(gpu, port); });
   return layout;
 }
 
-/// Nothing if the limits leave no way in or out.
-std::optional<Layout> restricted(const Layout& whole, PathType farthestHop, PathType farthestDoor) {
+/// Nothing if the limits leave no way in or out. With no limit on doors, even those beyond a nearer one remain.
+std::optional<Layout> restricted(const Layout& whole, PathType farthestHop, std::optional<PathType> farthestDoor) {
   Layout layout = whole;
   for (auto& hop : layout.hops) {
     if (hop && hop->type > farthestHop) hop.reset();
   }
   for (auto* doors : {&layout.entries, &layout.exits}) {
-    std::erase_if(*doors, [&](const Door& door) { return door.leg.type > farthestDoor; });
+    std::erase_if(*doors,
+                  [&](const Door& door) { return farthestDoor && (door.leg.type > *farthestDoor || !door.isNearest); });
   }
   if (layout.entries.empty() || layout.exits.empty() != whole.exits.empty()) return std::nullopt;
   return layout;
@@ -240,32 +241,31 @@ class Search {
 
   Channels run() {
     const Layout whole = wholeLayout(demand_);
-    // NVLink comes first: farther hops are taken only if nearer ones cannot join all GPUs.
-    size_t lastHops = SIZE_MAX;
-    for (const PathType hop : {PathType::nvl, PathType::nvb, PathType::sys}) {
-      const size_t hops = std::ranges::count_if(whole.hops, [&](const auto& leg) { return leg && leg->type <= hop; });
-      if (std::exchange(lastHops, hops) == hops) continue;
-      size_t lastDoors = 0;
+    // NVLink comes first: relays and PCIe are taken only if it cannot join all GPUs.
+    for (const PathType hop : {PathType::nvl, PathType::nvb, PathType::phb, PathType::sys}) {
       for (const PathType door : {PathType::p2c, PathType::pxn, PathType::phb, PathType::sys}) {
-        const auto layout = restricted(whole, hop, door);
-        if (!layout) continue;
-        const size_t doors = layout->entries.size() + layout->exits.size();
-        if (std::exchange(lastDoors, doors) != doors) explore(*layout);
+        exploreIfNew(restricted(whole, hop, door));
       }
-      if (!best_.list.empty()) break;
+      const bool isLast = hop == PathType::sys || (hop <= PathType::nvb && !best_.list.empty());
+      if (!isLast) continue;
+      toBeat_ *= kWorthFartherPorts;
+      exploreIfNew(restricted(whole, hop, std::nullopt));
+      break;
     }
     return best_;
   }
 
  private:
   [[nodiscard]] bool beatsBest(size_t channels, double speed) const {
-    return merit(demand_, channels, speed) > merit(demand_, best_.list.size(), best_.speed) * (1 + kSlack);
+    return merit(demand_, channels, speed) > toBeat_ * (1 + kSlack);
   }
 
   /// Channels found for one speed may fit at a higher one.
   void consider(std::vector<Channel> channels) {
     const double speed = findLimit(demand_.graph, demand_.loads(channels)).speed;
-    if (beatsBest(channels.size(), speed)) best_ = {std::move(channels), speed};
+    if (!beatsBest(channels.size(), speed)) return;
+    toBeat_ = merit(demand_, channels.size(), speed);
+    best_ = {std::move(channels), speed};
   }
 
   /// Packing seldom finds the last ring of a mesh that has no link to spare.
@@ -286,6 +286,15 @@ class Search {
     consider(std::move(channels));
   }
 
+  void exploreIfNew(const std::optional<Layout>& layout) {
+    if (!layout) return;
+    const std::pair size(std::ranges::count_if(layout->hops, [](const auto& hop) { return hop.has_value(); }),
+                         layout->entries.size() + layout->exits.size());
+    if (std::ranges::count(explored_, size) > 0) return;
+    explored_.emplace_back(size);
+    explore(*layout);
+  }
+
   void explore(const Layout& layout) {
     constexpr double kCrawl = 1e-6;
     if (Cuts(layout, demand_.pattern).mostChannels(kCrawl) == 0) return;
@@ -301,11 +310,14 @@ class Search {
       splitMesh(layout, candidates[0]);
     }
     for (const Candidate& candidate : candidates) {
-      if (left <= 0 || !beatsBest(candidate.channels, candidate.speed)) break;
-      Packing packing(layout, candidate.speed);
-      packing.fill(candidate.channels);
-      consider(packing.channels());
-      left -= packing.workDone();
+      for (const auto exit : {Packing::Exit::sameRail, Packing::Exit::farSide}) {
+        if (left <= 0 || !beatsBest(candidate.channels, candidate.speed)) break;
+        Packing packing(layout, candidate.speed, exit);
+        packing.fill(candidate.channels);
+        consider(packing.channels());
+        left -= packing.workDone();
+        if (layout.exits.empty()) break;
+      }
     }
     // The most promising candidate gets half of the rest, and several others a little each.
     int64_t share = work_ / 2;
@@ -317,13 +329,15 @@ class Search {
       consider(packing.channels());
       left -= packing.workDone();
     }
-    // Later layouts only add farther ports, and get less, so that the whole search stays bounded.
-    work_ /= 2;
+    // Later layouts only add farther hops and ports, and get less, so that the whole search stays bounded.
+    work_ = work_ * 3 / 5;
   }
 
   const Demand& demand_;
   int64_t work_;
+  std::vector<std::pair<int64_t, size_t>> explored_;  ///< Each layout's numbers of hops and doors.
   Channels best_;
+  double toBeat_ = 0;
 };
 
 /// Splits channels that are faster than one block of the GPU can drive.

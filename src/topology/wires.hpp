@@ -13,7 +13,7 @@ struct Wires {
   bool allowsDirect = true;     ///< Whether every pair of a host's GPUs is well connected.
   bool allNvlink = true;        ///< Whether a host's rings and trees stay off PCIe. LL128 needs that.
   double ringBandwidth = 0;     ///< Of all rings together, their way through the NICs included.
-  double treeBandwidth = 0;     ///< Of all trees together, likewise.
+  double treeBandwidth = 0;     ///< Of all trees together, on each edge and in each direction.
   double directBandwidth = 0;   ///< What a GPU can send while all of its host's GPUs send to all.
   double networkBandwidth = 0;  ///< Of all the NICs that a host's rings use.
 };

@@ -3,6 +3,7 @@
 #include <pugixml.hpp>
 
 #include <algorithm>
+#include <bit>
 #include <cerrno>
 #include <cstdlib>
 
@@ -282,11 +283,18 @@ std::string escapeMarkup(std::string_view value) {
   return result;
 }
 
-std::string printable(std::string_view value) {
-  constexpr size_t kLongest = 80;
-  std::string result(value.substr(0, kLongest));
-  std::ranges::replace_if(result, isControl, '?');
-  return value.size() > kLongest ? result + "..." : result;
+std::string printable(std::string_view value, size_t longest) {
+  std::string result;
+  while (!value.empty() && result.size() < longest) {
+    const auto length = static_cast<size_t>(std::max(std::countl_one(static_cast<uint8_t>(value[0])), 1));
+    const std::string_view letter = value.substr(0, length);
+    const bool isValid =
+        length == 1 ? static_cast<uint8_t>(value[0]) < 0x80 && !isControl(value[0])
+                    : length <= 4 && letter.size() == length && std::ranges::all_of(letter.substr(1), continuesLetter);
+    result += isValid ? letter : "?";
+    value.remove_prefix(isValid ? length : 1);
+  }
+  return value.empty() ? result : result + "...";
 }
 
 }  // namespace braid::topology

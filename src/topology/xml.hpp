@@ -52,9 +52,12 @@ Element parseXml(std::string content, const std::string& file, std::string_view 
 Element readXml(const std::string& path, std::string_view root);
 std::string formatXml(const Element& root);
 
+/// Whether a byte of UTF-8 is not the first of its letter.
+inline bool continuesLetter(char byte) { return (static_cast<uint8_t>(byte) & 0xc0) == 0x80; }
+
 /// Safe as the text or a quoted attribute of XML and HTML.
 std::string escapeMarkup(std::string_view value);
-/// Short, and without control characters, for a line on a terminal.
-std::string printable(std::string_view value);
+/// Valid UTF-8 without control characters, cut short after about `longest` bytes.
+std::string printable(std::string_view value, size_t longest = 80);
 
 }  // namespace braid::topology

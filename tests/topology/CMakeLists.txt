@@ -15,3 +15,10 @@ if(BRAID_SANITIZE MATCHES fuzzer)
   target_include_directories(topology_fuzzer PRIVATE ..)
   target_link_libraries(topology_fuzzer PRIVATE braid_topology -fsanitize=fuzzer)
 endif()
+
+if(NOT BRAID_SANITIZE)
+  add_test(NAME TopologyCommands COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/commands_test.py)
+  add_test(NAME TopologyTraffic COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/traffic_test.py)
+  set_tests_properties(TopologyCommands TopologyTraffic
+                       PROPERTIES ENVIRONMENT "BRAID_TEST_BUILD=${PROJECT_BINARY_DIR};BRAID_DEVICE=cpu" TIMEOUT 600)
+endif()

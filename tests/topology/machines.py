@@ -9,15 +9,20 @@ def bus(gpu):
     return f"0000:{0x10 + 4 * gpu:02x}:00.0"
 
 
+def links_of(rings):
+    links = Counter()
+    for ring in rings:
+        for left, right in zip(ring, ring[1:] + ring[:1], strict=True):
+            links.update([(left, right), (right, left)])
+    return links
+
+
 def machine(gpus=8, per_switch=2, sockets=2, sm=80, nvswitch=0, rings=(), nics=0, speed=200000, model=106, **changes):
     """`nics` is for each switch. With `per_switch` 0 all hangs from the CPUs, and `nics` is for each GPU.
 
     Each of `rings` gets an NVLink both ways. `changes` are gdr, rate, and widths (by GPU).
     """
-    links = Counter()
-    for ring in rings:
-        for left, right in zip(ring, ring[1:] + ring[:1], strict=True):
-            links.update([(left, right), (right, left)])
+    links = links_of(rings)
 
     def pci(busid, kind, inside, width=16):
         link = f'link_speed="{changes.get("rate", 16)}.0 GT/s PCIe" link_width="{width}"'

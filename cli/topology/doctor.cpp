@@ -1,0 +1,328 @@
+#include "topology/doctor.hpp"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <set>
+
+#include "base/text.hpp"
+#include "topology/search.hpp"
+
+namespace braid::cli {
+namespace {
+
+using namespace topology;
+
+/// Boards whose NVLinks are all wired, by vendor and device id: V100, A100, H100, H200 and B200 on SXM.
+constexpr std::array<std::pair<uint32_t, int>, 7> kWiredNvlinks{{{0x10de1db1, 6},
+                                                                 {0x10de1db5, 6},
+                                                                 {0x10de20b0, 12},
+                                                                 {0x10de20b2, 12},
+                                                                 {0x10de2330, 18},
+                                                                 {0x10de2335, 18},
+                                                                 {0x10de2901, 18}}};
+
+std::string listOf(const std::vector<std::string>& names) { return join(names, ", "); }
+
+double gigabits(const Port& port) { return port.bandwidth * 8; }
+
+class Doctor {
+ public:
+  Doctor(const Graph& graph, const PathRules& rules) : graph_(graph), rules_(rules), paths_(graph, rules) {
+    // Slower interfaces manage the machine; their place and GPUDirect cost no speed.
+    constexpr double kDataGigabits = 25;
+    double fastest = 0;
+    for (const Port& port : graph.ports) fastest = std::max(fastest, port.bandwidth);
+    for (int index = 0; index < std::ssize(graph.ports); ++index) {
+      const Port& port = graph.ports[index];
+      const bool carriesData = port.isRdma == true || gigabits(port) >= kDataGigabits;
+      const bool isVirtual = port.isRdma == false && graph.links[nicOf(port).links.front()].bandwidth >= kUnlimited;
+      if (carriesData && !isVirtual && paths_.isUsable(index) && port.bandwidth >= fastest / 8)
+        dataPorts_.push_back(index);
+    }
+  }
+
+  std::vector<Finding> run() {
+    checkNvlinkCounts();
+    checkNvlinkPairs();
+    checkPciLinks();
+    checkPortSpeeds();
+    checkNicDistance(PathType::phb);
+    checkNicDistance(PathType::sys);
+    checkGpuDirect();
+    checkLevels();
+    return std::move(findings_);
+  }
+
+ private:
+  [[nodiscard]] int gpuCount() const { return static_cast<int>(graph_.gpus.size()); }
+  [[nodiscard]] const Node& nicOf(const Port& port) const { return graph_.nodes[graph_.nodes[port.node].parent]; }
+
+  [[nodiscard]] PathType distanceToNic(int gpu) const {
+    PathType nearest = PathType::dis;
+    for (const int port : dataPorts_) nearest = std::min(nearest, paths_.toPort(gpu, port).distance);
+    return nearest;
+  }
+
+  template <class Test>
+  [[nodiscard]] std::vector<std::string> gpusWhere(const Test& test) const {
+    std::vector<std::string> names;
+    for (int gpu = 0; gpu < gpuCount(); ++gpu) {
+      if (test(gpu)) names.push_back(graph_.gpuNode(gpu).name);
+    }
+    return names;
+  }
+
+  /// `problem` follows the devices' names. Does nothing if there are none.
+  void add(std::string_view kind, std::vector<std::string> devices, std::string_view problem, std::string mend) {
+    if (devices.empty()) return;
+    std::string sentence = text("{}: {}", listOf(devices), problem);
+    findings_.push_back({kind, std::move(devices), std::move(sentence), std::move(mend)});
+  }
+
+  [[nodiscard]] int expectedNvlinks(int gpu) const {
+    const Gpu& own = graph_.gpus[gpu];
+    const uint64_t product = graph_.gpuNode(gpu).model >> 32;
+    if (own.sm == 0 || gpuCount() < 2) return 0;
+    int expected = 0;
+    for (const auto& [known, links] : kWiredNvlinks) {
+      if (known == product) expected = links;
+    }
+    for (const Gpu& other : graph_.gpus) {
+      if (other.sm == own.sm && graph_.nodes[other.node].model >> 32 == product)
+        expected = std::max(expected, other.nvlinks);
+    }
+    return expected;
+  }
+
+  void checkNvlinkCounts() {
+    add("missing-nvlink", gpusWhere([&](int gpu) { return graph_.gpus[gpu].selfLinks > 0; }),
+        "NVLinks lead back to the GPU that they leave, so they carry nothing",
+        "In the topology file, give each <nvlink> the bus id of the GPU at its far end as its target.");
+    std::map<std::pair<int, int>, std::vector<std::string>> lacking;
+    for (int gpu = 0; gpu < gpuCount(); ++gpu) {
+      const int links = graph_.gpus[gpu].nvlinks;
+      if (links < expectedNvlinks(gpu)) lacking[{links, expectedNvlinks(gpu)}].push_back(graph_.gpuNode(gpu).name);
+    }
+    for (auto& [counts, names] : lacking) {
+      add("missing-nvlink", std::move(names), text("only {} of {} NVLinks are up", counts.first, counts.second),
+          "Find the inactive links with `nvidia-smi nvlink --status`. Check that nvidia-fabricmanager runs on a host "
+          "with NVSwitches, and reseat any NVLink bridge.");
+    }
+  }
+
+  void checkNvlinkPairs() {
+    for (const Link& link : graph_.links) {
+      if (link.kind != LinkKind::nvlink) continue;
+      const int back = graph_.find(link.to, link.from, link.kind);
+      const int backCount = back < 0 ? 0 : graph_.links[back].count;
+      if (backCount >= link.count) continue;
+      add("missing-nvlink", {graph_.nodes[link.from].name, graph_.nodes[link.to].name},
+          text("{} NVLinks lead one way but {} back", link.count, backCount),
+          "If the topology file is right, a link is down: see `nvidia-smi nvlink --status`. Else list it under both "
+          "GPUs.");
+    }
+  }
+
+  /// Devices of one model, in the same role, should have the same link.
+  [[nodiscard]] bool areSiblings(const Node& left, const Node& right) const {
+    if (left.kind != right.kind || left.model >> 32 != right.model >> 32 || left.parent < 0 || right.parent < 0)
+      return false;
+    if (left.kind == NodeKind::gpu) return true;
+    if (left.model != right.model) return false;
+    return left.kind == NodeKind::nic ? fastestPort(left) == fastestPort(right)
+                                      : graph_.nodes[left.parent].kind == graph_.nodes[right.parent].kind;
+  }
+
+  [[nodiscard]] double fastestPort(const Node& nic) const {
+    double fastest = 0;
+    for (const int link : nic.links) {
+      if (graph_.links[link].kind == LinkKind::network) fastest = std::max(fastest, graph_.links[link].bandwidth);
+    }
+    return fastest;
+  }
+
+  void checkPciLinks() {
+    for (const Node& node : graph_.nodes) {
+      if (node.kind != NodeKind::gpu && node.kind != NodeKind::nic && node.kind != NodeKind::pciSwitch) continue;
+      int widest = 0;
+      double fastest = 0;
+      for (const Node& other : graph_.nodes) {
+        if (!areSiblings(node, other)) continue;
+        widest = std::max(widest, other.width);
+        fastest = std::max(fastest, other.gigatransfers);
+      }
+      const bool isNarrow = node.width > 0 && node.width < widest;
+      const bool isSlow = node.gigatransfers > 0 && node.gigatransfers < fastest;
+      if (isNarrow) {
+        add("narrow-link", {node.name},
+            text("its PCIe link is x{}, narrower than its siblings' x{}", node.width, widest),
+            text("Reseat the card or its riser, or move it to an x{} slot; `lspci -vv` shows the link's state.",
+                 widest));
+      }
+      if (isSlow) {
+        add("slow-link", {node.name},
+            text("its PCIe link runs at {} GT/s, slower than its siblings' {} GT/s", node.gigatransfers, fastest),
+            text("{}Check the slot's generation in the firmware, and reseat the card or its riser.",
+                 node.kind == NodeKind::gpu ? "Look again under load, since an idle GPU slows its link. " : ""));
+      }
+      const double link = graph_.links[node.links.front()].bandwidth;
+      if (!isNarrow && !isSlow && node.width > 0 && node.gigatransfers > 0 && link < 0.75 * fastestPort(node)) {
+        add("slow-link", {node.name},
+            text("its PCIe link carries {:.4g} GB/s, less than its port's {:.4g} GB/s", link, fastestPort(node)),
+            "Move the card to a wider or newer slot.");
+      }
+    }
+  }
+
+  /// Only among the ports beside GPUs, since the same card often serves storage at a lower speed.
+  void checkPortSpeeds() {
+    std::vector<const Port*> beside;
+    for (int port = 0; port < std::ssize(graph_.ports); ++port) {
+      const auto isBeside = [&](int gpu) { return paths_.toPort(gpu, port).distance <= PathType::pxb; };
+      if (paths_.isUsable(port) && !gpusWhere(isBeside).empty()) beside.push_back(&graph_.ports[port]);
+    }
+    for (const Port* port : beside) {
+      double fastest = 0;
+      size_t asFast = 0;
+      size_t asSlow = 0;
+      for (const Port* other : beside) {
+        if (nicOf(*other).model != nicOf(*port).model) continue;
+        if (other->bandwidth > fastest) std::tie(fastest, asFast) = std::pair(other->bandwidth, 0);
+        asFast += other->bandwidth == fastest ? 1 : 0;
+        asSlow += other->bandwidth == port->bandwidth ? 1 : 0;
+      }
+      if (port->bandwidth == fastest || asFast < asSlow) continue;
+      add("slow-link", {graph_.nodes[port->node].name},
+          text("the port runs at {:.4g} Gb/s, slower than its siblings' {:.4g} Gb/s", gigabits(*port), fastest * 8),
+          "Check its cable and the switch's port; `ibstat` or `ethtool` shows the rate.");
+    }
+  }
+
+  void checkNicDistance(PathType distance) {
+    auto names = gpusWhere([&](int gpu) { return distanceToNic(gpu) == distance; });
+    if (distance == PathType::sys) {
+      add("far-nic", std::move(names),
+          "the nearest NIC is across the socket (SYS), so network traffic shares the link between CPUs",
+          "Fit a NIC on that socket, best under the GPUs' PCIe switch, or keep jobs that span hosts to the other "
+          "GPUs.");
+    } else {
+      add("far-nic", std::move(names),
+          "the nearest NIC is across the root complex (PHB), where GPUDirect RDMA is off by default",
+          "Put a NIC under the GPUs' PCIe switch. In a virtual machine that hides its switches, set NCCL_TOPO_FILE to "
+          "the vendor's file, or try NCCL_NET_GDR_LEVEL=PHB.");
+    }
+  }
+
+  void checkGpuDirect() {
+    std::vector<std::string> ports;
+    bool hasRdma = false;
+    for (const int port : dataPorts_) {
+      hasRdma |= graph_.ports[port].isRdma != false;
+      if (!graph_.ports[port].gpuDirect && gpuCount() > 0 && graph_.ports[port].isRdma != false)
+        ports.push_back(graph_.portNode(port).name);
+    }
+    add("gpudirect-off", std::move(ports), "GPUDirect RDMA is off, so network traffic is staged in host memory",
+        "Load the nvidia-peermem module, or use NVIDIA's open kernel driver.");
+    add("gpudirect-off", gpusWhere([&](int gpu) { return hasRdma && !graph_.gpus[gpu].gpuDirect; }),
+        "GPUDirect RDMA is not supported, so network traffic is staged in host memory",
+        "Only data-centre and workstation GPUs have it; on those, check the driver.");
+  }
+
+  void checkLevels() {
+    const Paths defaults(graph_, {});
+    const auto losesGpuDirect = [&](int gpu) {
+      const auto isStaged = [&](const Paths& paths) {
+        return std::ranges::all_of(dataPorts_,
+                                   [&](int port) { return paths.toPort(gpu, port, View::taken).throughHost; });
+      };
+      return isStaged(paths_) && !isStaged(defaults);
+    };
+    add("gpudirect-off", gpusWhere(losesGpuDirect),
+        text("NCCL_NET_GDR_LEVEL={} turns GPUDirect RDMA off", nameOf(rules_.gdrLevel.value_or(PathType::loc))),
+        "Unset NCCL_NET_GDR_LEVEL.");
+    const auto losesNvlink = [&](int gpu) {
+      for (int peer = 0; peer < gpuCount(); ++peer) {
+        if (defaults.between(gpu, peer).type == PathType::nvl && paths_.between(gpu, peer).throughHost) return true;
+      }
+      return false;
+    };
+    add("p2p-off", gpusWhere(losesNvlink), "peer access is off, so NVLink lies unused",
+        "Unset NCCL_P2P_DISABLE and NCCL_P2P_LEVEL.");
+  }
+
+  const Graph& graph_;
+  const PathRules& rules_;
+  Paths paths_;
+  std::vector<int> dataPorts_;
+  std::vector<Finding> findings_;
+};
+
+/// Every set on a small host; on a larger one, those that grow from each GPU by its best-connected neighbour.
+std::set<std::vector<int>> candidateSets(const Graph& graph, const Paths& paths, size_t size) {
+  constexpr int kSmallHost = 8;
+  const auto gpus = static_cast<int>(graph.gpus.size());
+  std::set<std::vector<int>> sets;
+  for (unsigned bits = 0; gpus <= kSmallHost && bits < 1U << gpus; ++bits) {
+    std::vector<int> set;
+    for (int gpu = 0; gpu < gpus; ++gpu) {
+      if ((bits >> gpu & 1) != 0) set.push_back(gpu);
+    }
+    if (set.size() == size) sets.insert(set);
+  }
+  for (int first = 0; gpus > kSmallHost && first < gpus; ++first) {
+    std::vector<int> set;
+    std::vector<double> pull(gpus);
+    for (int next = first; set.size() < size; next = static_cast<int>(std::ranges::max_element(pull) - pull.begin())) {
+      set.push_back(next);
+      for (int gpu = 0; gpu < gpus; ++gpu) {
+        const Path& path = paths.between(next, gpu, View::taken);
+        pull[gpu] += path.bandwidth / (1 + static_cast<int>(path.type));
+      }
+      for (const int member : set) pull[member] = -1;
+    }
+    std::ranges::sort(set);
+    sets.insert(set);
+  }
+  return sets;
+}
+
+double ringBandwidth(const Graph& graph, const PathRules& rules, const std::vector<int>& gpus) {
+  constexpr double kEffort = 0.1;
+  const Graph part = graph.withGpus(gpus);
+  const Paths paths(part, rules);
+  const Channels rings = searchChannels({part, paths, Pattern::ring, 1}, kEffort);
+  const Demand taken{part, paths, Pattern::ring, 1, View::taken};
+  return findLimit(part, taken.loads(rings.list)).speed * static_cast<double>(rings.list.size());
+}
+
+}  // namespace
+
+std::vector<Finding> examine(const Graph& graph, const PathRules& rules) { return Doctor(graph, rules).run(); }
+
+std::optional<Finding> findBetterGpus(const Graph& graph, const PathRules& rules, const std::vector<int>& current) {
+  constexpr double kClearlyMore = 1.05;
+  if (current.size() < 2 || current.size() == graph.gpus.size()) return std::nullopt;
+  const double now = ringBandwidth(graph, rules, current);
+  double most = now;
+  std::vector<int> best;
+  for (const std::vector<int>& set : candidateSets(graph, Paths(graph, rules), current.size())) {
+    if (const double bandwidth = ringBandwidth(graph, rules, set); bandwidth > most * kClearlyMore)
+      std::tie(most, best) = std::pair(bandwidth, set);
+  }
+  if (best.empty()) return std::nullopt;
+  const auto numbers = [&](const std::vector<int>& gpus) {
+    std::vector<std::string> devs;
+    devs.reserve(gpus.size());
+    for (const int gpu : gpus) devs.push_back(std::to_string(graph.gpus[gpu].dev));
+    return join(devs, ",");
+  };
+  Finding finding{.kind = "better-gpus",
+                  .problem = text("rings on GPUs {} carry {:.4g} GB/s, where {} would carry {:.4g} GB/s",
+                                  numbers(current), now, numbers(best), most),
+                  .mend = text("Set CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={}", numbers(best))};
+  for (const int gpu : best) finding.devices.push_back(graph.gpuNode(gpu).name);
+  return finding;
+}
+
+}  // namespace braid::cli

@@ -1,0 +1,21 @@
+// What the library's planner would choose on a machine, and how long its cost model expects each call to take.
+#pragma once
+
+#include "base/settings.hpp"
+#include "topology/host_plan.hpp"
+
+namespace braid::cli {
+
+struct Forecast {
+  std::string_view collective;
+  uint64_t bytes;  ///< Of the larger of a rank's buffers.
+  std::string_view algorithm;
+  std::string_view protocol;
+  int channels;
+  double microseconds;
+};
+
+/// For float32 sums, with a rank on each GPU.
+std::vector<Forecast> forecast(const topology::HostPlan& plan, const Settings& settings);
+
+}  // namespace braid::cli

@@ -1,0 +1,133 @@
+#include <nlohmann/json.hpp>
+
+#include "topology/reports.hpp"
+#include "topology/topology_file.hpp"
+
+namespace braid::cli {
+namespace {
+
+using namespace topology;
+using Json = nlohmann::ordered_json;
+
+/// A file in another encoding may give names that are not UTF-8.
+std::string print(const Json& document) { return document.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
+
+Json linkJson(const Graph& graph, int index) {
+  const Link& link = graph.links[index];
+  return {{"from", link.from},
+          {"to", link.to},
+          {"kind", nameOf(link.kind)},
+          {"bandwidth", link.bandwidth},
+          {"description", graph.describeLink(index)}};
+}
+
+Json pathJson(const Path& path) {
+  return {{"type", nameOf(path.type)},
+          {"bandwidth", path.bandwidth},
+          {"wired_as", nameOf(path.distance)},
+          {"through_host", path.throughHost}};
+}
+
+void addDevices(const Graph& graph, Json& document) {
+  document["gpus"] = document["ports"] = Json::array();
+  for (const Gpu& gpu : graph.gpus) {
+    document["gpus"].push_back({{"name", graph.nodes[gpu.node].name},
+                                {"node", gpu.node},
+                                {"dev", gpu.dev},
+                                {"sm", gpu.sm},
+                                {"ranks", gpu.ranks},
+                                {"gpudirect", gpu.gpuDirect}});
+  }
+  for (const Port& port : graph.ports) {
+    document["ports"].push_back({{"name", graph.nodes[port.node].name},
+                                 {"node", port.node},
+                                 {"dev", port.dev},
+                                 {"bandwidth", port.bandwidth},
+                                 {"gpudirect", port.gpuDirect}});
+  }
+  document["warnings"] = graph.warnings;
+}
+
+Json channelsJson(const HostPlan& plan, Pattern pattern) {
+  const Channels& channels = plan.channels(pattern);
+  const Demand demand = plan.demand(pattern);
+  const int limit = plan.limit(pattern).link;
+  Json list = Json::array();
+  for (const Channel& channel : channels.list) {
+    list.push_back({{"gpus", channel.gpus}});
+    if (channel.entry < 0) continue;
+    list.back()["entry"] = channel.entry;
+    list.back()["exit"] = channel.exit;
+  }
+  return {{"bandwidth", channels.bandwidth()},
+          {"channel_speed", channels.speed},
+          {"bandwidth_as_run", plan.takenBandwidth(pattern)},
+          {"type_inside", nameOf(demand.worstInside(channels.list))},
+          {"type_to_ports", plan.hosts > 1 ? Json(nameOf(demand.worstToPorts(channels.list))) : Json()},
+          {"limit", limit < 0 ? Json() : linkJson(plan.graph, limit)},
+          {"channels", list},
+          {"traffic", plan.traffic(pattern)}};
+}
+
+}  // namespace
+
+std::string topologyJson(const HostPlan& plan) {
+  const Graph& graph = plan.graph;
+  Json document;
+  addDevices(graph, document);
+  for (const char* key : {"nodes", "links", "gpu_to_gpu", "gpu_to_port", "port_to_gpu"}) document[key] = Json::array();
+  for (const Node& node : graph.nodes) {
+    document["nodes"].push_back({{"name", node.name},
+                                 {"kind", nameOf(node.kind)},
+                                 {"parent", node.parent < 0 ? Json() : Json(node.parent)},
+                                 {"busid", node.busId ? Json(formatBusId(*node.busId)) : Json()}});
+  }
+  for (int link = 0; link < std::ssize(graph.links); ++link) document["links"].push_back(linkJson(graph, link));
+  const auto fill = [&](const char* key, size_t rows, size_t columns, const auto& cell) {
+    for (size_t row = 0; row < rows; ++row) {
+      Json cells = Json::array();
+      for (size_t column = 0; column < columns; ++column) cells.push_back(cell(row, column));
+      document[key].push_back(std::move(cells));
+    }
+  };
+  const size_t gpus = graph.gpus.size();
+  fill("gpu_to_gpu", gpus, gpus, [&](int from, int to) {
+    Json path = pathJson(plan.paths.between(from, to));
+    path["transport"] =
+        std::array{"peer memory", "host memory", "network"}[static_cast<size_t>(plan.paths.medium(from, to))];
+    return path;
+  });
+  fill("gpu_to_port", gpus, graph.ports.size(),
+       [&](int gpu, int port) { return pathJson(plan.paths.toPort(gpu, port)); });
+  fill("port_to_gpu", graph.ports.size(), gpus,
+       [&](int port, int gpu) { return pathJson(plan.paths.fromPort(port, gpu)); });
+  return print(document);
+}
+
+std::string planJson(const HostPlan& plan, const std::vector<Forecast>& forecasts) {
+  Json document{{"nodes", plan.hosts}};
+  addDevices(plan.graph, document);
+  document["rings"] = channelsJson(plan, Pattern::ring);
+  document["trees"] = channelsJson(plan, Pattern::tree);
+  document["predictions"] = Json::array();
+  for (const Forecast& each : forecasts) {
+    document["predictions"].push_back({{"collective", each.collective},
+                                       {"bytes", each.bytes},
+                                       {"algorithm", each.algorithm},
+                                       {"protocol", each.protocol},
+                                       {"channels", each.channels},
+                                       {"predicted_microseconds", each.microseconds}});
+  }
+  return print(document);
+}
+
+std::string findingsJson(const Graph& graph, const std::vector<Finding>& findings) {
+  Json list = Json::array();
+  for (const Finding& finding : findings) {
+    list.push_back(
+        {{"kind", finding.kind}, {"devices", finding.devices}, {"problem", finding.problem}, {"mend", finding.mend}});
+  }
+  return print({{"findings", list}, {"warnings", graph.warnings}});
+}
+
+}  // namespace braid::cli
