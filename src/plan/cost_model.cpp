@@ -13,6 +13,8 @@ constexpr double kBytesPerMicrosecondPerGbps = 1e3;
 
 /// The block that a profile is taken on, large enough to be halved at every level.
 constexpr uint32_t kSampleBytes = 4096;
+/// A staged call's scratch stays in a core's own cache, where a byte costs this much of one that ranks share.
+constexpr double kScratchCost = 0.45;
 /// A smaller call on CPUs gains nothing from using all of a topology's rings.
 constexpr uint64_t kBytesForAllRings = 64 * kKiB;
 
@@ -199,6 +201,7 @@ double CostModel::movingInsideHosts(const Profile& round, double size, const Cho
   // One thread serves all the channels of a CPU rank.
   const int workers = machine_.fabric == Fabric::cpu ? 1 : choice.channels;
   double moving = size * touched(round.busiest, choice.protocol) / (workers * fabric.channelBandwidth[protocol]);
+  if (machine_.fabric == Fabric::cpu && isStaged(choice.algorithm)) moving *= kScratchCost;
   if (fabric.memoryBandwidth > 0) {
     const double sharers = double(machine_.ranks) / extent_.hosts;
     moving = std::max(moving, size * sharers * touched(round.mean, choice.protocol) / fabric.memoryBandwidth);
