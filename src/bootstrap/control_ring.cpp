@@ -306,6 +306,13 @@ void ControlRing::announceRevoked() {
   spreadNews();
 }
 
+void ControlRing::announceDeath(int peer) {
+  const std::scoped_lock lock(mutex_);
+  if (isGone(fates_[peer].departure.how())) return;
+  lost(peer, Absence::died, "");
+  wake();
+}
+
 void ControlRing::lost(int peer, Absence how, std::string_view tried) {
   if (isGone(fates_[peer].departure.how())) return;
   note({0, peer, static_cast<uint32_t>(how)});

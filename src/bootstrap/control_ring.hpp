@@ -73,6 +73,8 @@ class ControlRing : ControlLinks::Handler {
   /// Tells every rank, unless another failure is on its way.
   void announceFailure(const Error& error);
   void announceRevoked();
+  /// For a death that no connection shows.
+  void announceDeath(int peer);
   /// Tells every rank. Of notices with one id, each rank hears only the first.
   void publish(uint8_t topic, uint64_t id, std::span<const std::byte> body);
   /// Sends `body` back along the way that the notice came.

@@ -5,12 +5,18 @@
 #include "base/system.hpp"
 #include "bootstrap/rendezvous.hpp"
 #include "comm/connect.hpp"
+#include "comm/local_processes.hpp"
 
 namespace braid {
 namespace {
 
 /// Whatever is left of an abort by then goes on in the background.
 constexpr std::chrono::milliseconds kTimeToAbort{700};
+
+struct LastWord {
+  uint64_t processNamespace = 0;
+  uint64_t wantsToMeet = 0;
+};
 
 /// Another thread may be about to make a call when a communicator is aborted, and cannot know. So the last few stay,
 /// emptied, for such a call to be refused by.
@@ -116,9 +122,16 @@ void Communicator::link(const UniqueId& id, const Patience& patience) {
   registry_ = executor_->registry();
   tracer_ = Tracer::makeIfWanted(settings_.diagnostics.traceFile, *executor_, job, rank_);
   // This is also a barrier: no rank may succeed while another can still fail.
-  const uint8_t wantsToMeet = log::enabled(log::kSync) ? 1 : 0;
-  meetsBeforeCalls_ = std::ranges::max(ring_->allGather(wantsToMeet, patience)) != 0;
-  watchdog_.attach({executor_.get(), proxy_.get(), tracer_.get(), job, deviceOrdinal()});
+  const auto lastWords = ring_->allGather(LastWord{processNamespace(), log::enabled(log::kSync) ? 1U : 0U}, patience);
+  Watchdog::Subject subject{executor_.get(), proxy_.get(), tracer_.get(), job, deviceOrdinal()};
+  for (int peer = 0; peer < ranks_; ++peer) {
+    meetsBeforeCalls_ |= lastWords[peer].wantsToMeet != 0;
+    const bool sharesMemory = !proxy_ || !proxy_->carries(peer);
+    const uint64_t ids = lastWords[peer].processNamespace;
+    if (sharesMemory && ids != 0 && ids == lastWords[rank_].processNamespace)
+      subject.processes[peer] = ranks[peer].process;
+  }
+  watchdog_.attach(std::move(subject));
   log::info(log::kInit, "rank {} of {} is ready in job {:016x}, on {}", rank_, ranks_, job,
             deviceOrdinal() == Device::kCpu ? "the CPU" : text("GPU {}", deviceOrdinal()));
 }

@@ -58,16 +58,24 @@ struct Growth {
   int32_t hasId = 0;
 };
 
-UniqueId agreeOnGrowth(Communicator& parent, const Growth& own) {
-  const std::vector<Growth> all = parent.allGather(own);
+UniqueId chooseId(const std::vector<Growth>& all) {
   const auto holder = std::ranges::find(all, 1, &Growth::hasId);
   if (holder == all.end()) fail(ncclInvalidArgument, "no rank has an id to grow with; see ncclCommGetUniqueId");
-  for (int rank = 0; rank < parent.ranks(); ++rank) {
+  for (int rank = 0; rank < std::ssize(all); ++rank) {
     if (all[rank].hasId != 0 && all[rank].id.secret != holder->id.secret) {
       fail(ncclInvalidUsage, "ranks {} and {} have different ids to grow with", holder - all.begin(), rank);
     }
   }
   return holder->id;
+}
+
+UniqueId agreeOnGrowth(Communicator& parent, const Growth& own, int ranks) {
+  try {
+    return chooseId(parent.allGather(own));
+  } catch (const std::exception&) {
+    if (own.hasId != 0) callOffMeeting(own.id, parent.rank(), ranks, currentError());  // New ranks may wait there.
+    throw;
+  }
 }
 
 Setup childSetup(Communicator& parent, const std::shared_ptr<Communicator>& child, const RankMask& members,
@@ -104,7 +112,8 @@ Setup growSetup(Communicator& parent, int ranks, const std::optional<UniqueId>& 
   const auto child = Communicator::create(parent.rank(), ranks, parent.placement(), config);
   const std::optional<UniqueId> made = std::exchange(parent.idForGrowth(), std::nullopt);
   const Growth own{id.value_or(made.value_or(UniqueId())), id || made ? 1 : 0};
-  return childSetup(parent, child, ~RankMask(), [&parent, own] { return agreeOnGrowth(parent, own); }, handle);
+  return childSetup(
+      parent, child, ~RankMask(), [&parent, own, ranks] { return agreeOnGrowth(parent, own, ranks); }, handle);
 }
 
 }  // namespace braid

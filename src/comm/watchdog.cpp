@@ -2,6 +2,7 @@
 
 #include "base/log.hpp"
 #include "comm/diagnosis.hpp"
+#include "comm/local_processes.hpp"
 
 namespace braid {
 namespace {
@@ -59,10 +60,10 @@ void Watchdog::listenTo(ControlRing& ring) {
                                        [this](const Question& question, bool now) { return report(question, now); });
 }
 
-void Watchdog::attach(const Subject& subject) {
-  subject_ = subject;
+void Watchdog::attach(Subject subject) {
+  subject_ = std::move(subject);
   try {
-    server_.emplace(subject.job, rank_, ranks_);
+    server_.emplace(subject_.job, rank_, ranks_);
   } catch (const Error& error) {
     log::warn("'braid status' will not find rank {}: {}", rank_, error.what());
   }
@@ -79,7 +80,7 @@ void Watchdog::takeLeave() {
 void Watchdog::peerDeparted(int rank, Absence how) {
   health_.noteDeparture(rank, how);
   unsettled_.try_emplace(rank, Clock::now());
-  anyVanished_ |= how == Absence::died || how == Absence::silent;
+  if (!vanished_ && (how == Absence::died || how == Absence::silent)) vanished_ = rank;
 }
 
 bool Watchdog::noticed(const ControlMessage& notice) {
@@ -173,13 +174,25 @@ void Watchdog::sample() {
   logCredits(false);
   if (subject_.tracer != nullptr) subject_.tracer->flush();
   if (!health_.isWell()) return;
-  if (subject_.proxy != nullptr) checkConnections();
-  if (waits_.current().empty() || waits_.current().front().seconds() < secondsBeforeClaim(ranks_)) return;
-  publishClaim();
-  // The ranks that would have noticed a further death may be among the dead.
+  if (subject_.proxy != nullptr) {
+    checkProxy();
+    checkConnections();
+  }
+  if (waits_.current().empty() || waits_.current().front().milliseconds == 0) return;
   const Wait& longest = waits_.current().front();
-  if (anyVanished_ && longest.peer >= 0) ring_->reach(longest.peer);
+  if (longest.seconds() >= secondsBeforeClaim(ranks_)) publishClaim();
+  checkAwaitedRanks();
   checkForStall(longest);
+}
+
+void Watchdog::checkAwaitedRanks() {
+  const int awaited = waits_.current().front().peer;
+  // The ranks that would have noticed a further death may be among the dead.
+  if (vanished_ && awaited >= 0) ring_->reach(awaited);
+  for (const auto& [peer, process] : subject_.processes) {
+    const bool matters = awaited < 0 || std::ranges::count(waits_.current(), peer, &Wait::peer) > 0;
+    if (matters && hasExited(process)) ring_->announceDeath(peer);
+  }
 }
 
 void Watchdog::checkForStall(const Wait& longest) {
@@ -217,8 +230,22 @@ void Watchdog::settleDepartures() {
   });
 }
 
+void Watchdog::checkProxy() {
+  const Error* failure = subject_.proxy->failure();
+  if (failure == nullptr) return;
+  // It may have failed to reach a rank that is gone, which is the better account.
+  if (!proxyFailedAt_) proxyFailedAt_ = Clock::now();
+  if (Clock::now() - *proxyFailedAt_ < kTimeForGoodbye) return;
+  if (!vanished_) {
+    health_.fail(*failure);
+    return;
+  }
+  health_.conclude(
+      {ncclRemoteError, text("{}, and on rank {}: {}", describeDeparture(*vanished_, health_.absenceOf(*vanished_)),
+                             rank_, failure->what())});
+}
+
 void Watchdog::checkConnections() {
-  if (const Error* failure = subject_.proxy->failure()) health_.fail(*failure);
   for (const Wait& wait : waits_.current()) {
     if (wait.peer < 0 || health_.absenceOf(wait.peer) != Absence::none) continue;
     const std::string breakage = subject_.proxy->stateOf(wait.peer).breakage;

@@ -22,13 +22,14 @@ class Watchdog : public ControlRing::Observer {
     const Tracer* tracer = nullptr;
     uint64_t job = 0;
     int device = Device::kCpu;
+    std::map<int, pid_t> processes;  ///< Of the ranks whose ids are certain to mean the same here.
   };
 
   Watchdog(Health& health, int rank, int ranks, const DiagnosticSettings& settings);
 
   /// Both come once, in this order, and the first before the ring is joined.
   void listenTo(ControlRing& ring);
-  void attach(const Subject& subject);
+  void attach(Subject subject);
   /// Once the ring has ended.
   void detach() { server_.reset(); }
 
@@ -60,7 +61,9 @@ class Watchdog : public ControlRing::Observer {
 
   void sample();
   void settleDepartures();
+  void checkProxy();
   void checkConnections();
+  void checkAwaitedRanks();
   void checkForStall(const Wait& longest);
   void logCredits(bool totals);
 
@@ -89,7 +92,8 @@ class Watchdog : public ControlRing::Observer {
   std::deque<RankReport> claims_;
   std::map<int, Clock::time_point> unsettled_;  ///< Departed ranks whose data may still be on its way, and since when.
   std::map<int, Clock::time_point> broken_;
-  bool anyVanished_ = false;
+  std::optional<Clock::time_point> proxyFailedAt_;
+  std::optional<int> vanished_;  ///< The first rank that went without a goodbye.
   Clock::time_point stallReportedAt_;
   uint64_t stallReportedIn_ = 0;
 

@@ -1,9 +1,7 @@
 // Seeded faults at random moments among checked calls. After each that fails the communicator, the other ranks shrink
 // it and go on, and a victim that is still alive joins again. BRAID_TEST_CHAOS_ROUNDS and BRAID_TEST_CHAOS_SEED ask for
 // more.
-#include <netinet/in.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
 
 #include <csignal>
 #include <numeric>
@@ -33,15 +31,8 @@ struct Noticeboard {
   std::array<std::atomic<int>, kMishapKinds> mishaps;
 };
 
-/// Cuts one of this process's own TCP connections, all of which are Braid's.
 void cutOwnConnection(uint64_t choice) {
-  std::vector<int> connections;
-  for (int descriptor = 3; descriptor < 512; ++descriptor) {
-    sockaddr_in6 peer{};
-    socklen_t length = sizeof peer;
-    if (getpeername(descriptor, reinterpret_cast<sockaddr*>(&peer), &length) != 0) continue;
-    if (peer.sin6_family == AF_INET || peer.sin6_family == AF_INET6) connections.push_back(descriptor);
-  }
+  const std::vector<int> connections = ownConnections();
   if (!connections.empty()) shutdown(connections[choice % connections.size()], SHUT_RDWR);
 }
 
@@ -203,11 +194,12 @@ TEST_P(Chaos, AbruptFaultsEndInErrorsAndTheJobGoesOn) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     board.idRound.store(-1, std::memory_order_relaxed);
     board.arrivals.store(0, std::memory_order_relaxed);
-    const int ranks = GetParam() == Device::gpu ? 4 : 4 + seed % (kMostChaosRanks - 3);
+    const int ranks = GetParam() == Device::gpu ? 4 : 4 + seed / 3 % (kMostChaosRanks - 3);
     runJob({GetParam(), ranks, false, {{"BRAID_TIMEOUT", "60"}, {"BRAID_INIT_TIMEOUT", "60"}}}, [&](Rank& rank) {
       board.processes[rank.rank].store(getpid(), std::memory_order_relaxed);
-      // Odd seeds put the ranks on two hosts.
-      if (seed % 2 == 1) rank.setEnvironment({{"NCCL_HOSTID", rank.rank % 2 == 0 ? "even" : "odd"}});
+      const std::vector<std::string> transports = everyTransport();
+      const std::string& transport = transports[seed % transports.size()];
+      if (!transport.empty()) rank.setEnvironment(onHost(rank, "ababab", {{"NCCL_NET", transport}}));
       ChaosRank(rank, board, seed).run(left);
     });
   }

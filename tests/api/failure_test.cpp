@@ -1,10 +1,10 @@
 // Calls that differ, peers that leave, and aborts: each ends in an error, never in a hang or a wrong result.
 #include <net/if.h>
-#include <sched.h>
 #include <sys/ioctl.h>
-#include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
+#include <csignal>
 #include <cstring>
 #include <thread>
 
@@ -80,8 +80,8 @@ TEST_P(Failure, EveryPartOfTheSignatureIsCompared) {
 TEST_P(Failure, EveryRankGetsTheNumberAndBothVersions) {
   runJob({GetParam(), 3}, [](Rank& rank) {
     const Array<float> buffer(rank, 3 * 5120, 0);
-    for (const bool apart : {false, true}) {
-      rank.setEnvironment(placed(rank, apart));
+    for (const std::string& transport : everyTransport()) {
+      rank.setEnvironment(over(transport, rank));
       ncclComm_t comm = rank.connect();
       for (int call = 1; call < 38; ++call) ASSERT_OK(sumFloats(rank, comm, buffer, 4));
       rank.synchronize();
@@ -97,11 +97,11 @@ TEST_P(Failure, CallsThatExchangeNoDataAreFoundToDiffer) {
   runJob({GetParam(), 4}, [](Rank& rank) {
     const Array<float> buffer(rank, 64, 1);
     void* data = buffer.data();
-    for (const bool apart : {false, true}) {
-      rank.setEnvironment(placed(rank, apart, {{"NCCL_ALGO", "Ring;allreduce:Tree"}}));
+    for (const std::string& transport : everyTransport()) {
+      rank.setEnvironment(over(transport, rank, {{"NCCL_ALGO", "Ring;allreduce:Tree"}}));
       ncclComm_t comm = rank.connect();
       // The odd rank comes when the others have long been waiting.
-      if (rank.rank == 2 && apart) usleep(700'000);
+      if (rank.rank == 2 && transport.empty()) usleep(700'000);
       const ncclResult_t result = rank.rank == 2 ? ncclAllGather(buffer.at(8), data, 4, ncclFloat, comm, rank.stream)
                                                  : sumFloats(rank, comm, buffer, 4);
       EXPECT_ERROR(rank.outcome(result, comm), ncclInvalidUsage,
@@ -193,15 +193,17 @@ TEST_P(Failure, APeerThatIsGoneAbruptlyOrNotIsNamed) {
 }
 
 TEST_P(Failure, AnAbruptDeathShowsDespiteAForkedChild) {
-  for (const bool apart : {false, true}) {
+  for (const std::string& transport : everyTransport()) {
     std::array<int, 2> childsLife{};
     ASSERT_EQ(pipe(childsLife.data()), 0);
     runJob({GetParam(), 3}, [&](Rank& rank) {
-      rank.setEnvironment(placed(rank, apart));
+      rank.setEnvironment(over(transport, rank));
       const Array<float> buffer(rank, 100'000, 0);
       ncclComm_t comm = rank.connect();
       if (rank.rank == 0) {  // It made the id.
-        if (fork() == 0) {
+        // Without the C library's help, the child keeps its copies of the sockets.
+        const bool isRaw = transport.empty() && !BRAID_SANITIZED;
+        if ((isRaw ? syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0) : fork()) == 0) {
           close(childsLife[1]);
           char nothing = 0;
           _exit(static_cast<int>(read(childsLife[0], &nothing, 1)));
@@ -223,8 +225,8 @@ TEST_P(Failure, AnAbruptDeathShowsDespiteAForkedChild) {
 
 TEST_P(Failure, ARankThatSentAndLeftIsNoErrorUntilItIsNeeded) {
   runJob({GetParam(), 2}, [](Rank& rank) {
-    for (const bool apart : {false, true}) {
-      rank.setEnvironment(placed(rank, apart));
+    for (const std::string& transport : everyTransport()) {
+      rank.setEnvironment(over(transport, rank));
       const Array<float> buffer(rank, 1000, static_cast<float>(rank.rank));
       ncclComm_t comm = rank.connect();
       if (rank.rank == 1) {
@@ -263,35 +265,58 @@ TEST(Departures, TheLastTwoOfManyStillHearEachOther) {
   });
 }
 
-/// Moves this process to a network of its own, which has only loopback.
-bool leaveTheHostsNetwork() { return unshare(CLONE_NEWNET) == 0 || unshare(CLONE_NEWUSER | CLONE_NEWNET) == 0; }
+TEST_P(Failure, ACutControlConnectionHealsAndACutDataConnectionIsNamed) {
+  runJob({GetParam(), 3}, [](Rank& rank) {
+    const Array<float> buffer(rank, 4, 1);
+    for (const std::string transport : {"", "Socket"}) {
+      rank.setEnvironment(over(transport, rank));
+      ncclComm_t comm = rank.connect();
+      expectWorking(rank, comm);
+      rank.barrier();
+      for (const int connection : rank.rank == 1 ? ownConnections() : std::vector<int>())
+        shutdown(connection, SHUT_RDWR);
+      rank.barrier();
+      if (transport.empty()) {
+        ncclComm_t child = nullptr;
+        EXPECT_OK(ncclCommSplit(comm, 0, 0, &child, nullptr));
+        expectWorking(rank, child);
+        EXPECT_OK(ncclCommDestroy(child));
+      } else {
+        EXPECT_ERROR(rank.outcome(sumFloats(rank, comm, buffer, 4), comm), ncclRemoteError, " broke");
+      }
+      EXPECT_OK(ncclCommDestroy(comm));
+    }
+  });
+}
 
-void switchLoopback(bool on) {
+/// In a namespace of the test's own.
+void pullTheCable() {
   ifreq request{};
-  std::memcpy(request.ifr_name, "lo", 3);
-  request.ifr_flags = on ? IFF_UP : 0;
+  std::memcpy(request.ifr_name, "eth0", sizeof "eth0");
   const int any = socket(AF_INET, SOCK_DGRAM, 0);
   EXPECT_EQ(ioctl(any, SIOCSIFFLAGS, &request), 0);
   close(any);
 }
 
 TEST_P(Failure, AHostThatFallsSilentIsReported) {
-  const pid_t probe = fork();
-  if (probe == 0) _exit(leaveTheHostsNetwork() ? 0 : 1);
-  int status = 1;
-  waitpid(probe, &status, 0);
-  if (status != 0) GTEST_SKIP() << "this user may not make a network namespace";
-  runJob({.ranks = 1}, [](Rank&) {
-    ASSERT_TRUE(leaveTheHostsNetwork());
-    switchLoopback(true);
-    runJob({GetParam(), 2, false, {{"BRAID_PEER_TIMEOUT", "1"}}}, [](Rank& rank) {
+  Lab::run([](Lab& lab) {
+    for (const std::string host : {"1", "2"}) lab.addHost("", "addr add 10.1.0." + host + "/24 dev eth0\n");
+    runJob({GetParam(), 3, false, {{"BRAID_PEER_TIMEOUT", "1"}}}, [&](Rank& rank) {
+      lab.enter(rank.rank / 2);
       const Array<float> buffer(rank, 4, 1);
       ncclComm_t comm = rank.connect();
+      expectWorking(rank, comm);
       rank.barrier();
-      if (rank.rank == 0) {
-        switchLoopback(false);
-        EXPECT_ERROR(rank.outcome(sumFloats(rank, comm, buffer, 4), comm), ncclRemoteError, "rank 1 (host ");
+      if (rank.rank == 2) pullTheCable();
+      rank.barrier();
+      if (rank.rank < 2) {
+        EXPECT_ERROR(rank.outcome(sumFloats(rank, comm, buffer, 4), comm), ncclRemoteError, "rank 2 (host ");
         EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr("fell silent"));
+        int silent = 2;
+        ncclComm_t rest = nullptr;
+        ASSERT_OK(ncclCommShrink(comm, &silent, 1, &rest, nullptr, NCCL_SHRINK_ABORT));
+        expectPlace(rank, rest, rank.rank, 2);
+        EXPECT_OK(ncclCommDestroy(rest));
       }
       rank.barrier();
       EXPECT_OK(ncclCommAbort(comm));

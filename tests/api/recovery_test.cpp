@@ -74,8 +74,8 @@ TEST_P(Recovery, SurvivorsShrinkAfterAnAbruptDeathOfRankZero) {
 
 TEST_P(Recovery, AJobShrinksAndGrowsAgain) {
   runJob({GetParam(), 4}, [](Rank& rank) {
-    for (const bool apart : {false, true}) {
-      rank.setEnvironment(placed(rank, apart));
+    for (const std::string& transport : everyTransport()) {
+      rank.setEnvironment(over(transport, rank));
       ncclComm_t whole = rank.connect();
       ncclComm_t pair = nullptr;
       const bool stays = rank.rank % 2 == 1;
@@ -93,7 +93,7 @@ TEST_P(Recovery, AJobShrinksAndGrowsAgain) {
       id = shared.values().front();
       ncclComm_t grown = nullptr;
       // The id's maker need not pass it.
-      ASSERT_OK(stays ? ncclCommGrow(pair, 4, apart && rank.rank == 3 ? &id : nullptr, -1, &grown, nullptr)
+      ASSERT_OK(stays ? ncclCommGrow(pair, 4, transport.empty() && rank.rank == 3 ? &id : nullptr, -1, &grown, nullptr)
                       : ncclCommGrow(nullptr, 4, &id, 2 + rank.rank / 2, &grown, nullptr));
       expectPlace(rank, grown, rank.rank / 2 + (stays ? 0 : 2), 4);
       for (ncclComm_t comm : {whole, pair, grown}) EXPECT_OK(ncclCommDestroy(comm));
@@ -230,7 +230,7 @@ std::ostream& operator<<(std::ostream& out, const Holdings& held) {
 /// Ends in turn with a destroy, an abort and a failed init, and leaves an id unused.
 void makeAndEndCommunicators(Rank& rank, int rounds) {
   for (int round = 0; round < rounds && !testing::Test::HasFailure(); ++round) {
-    rank.setEnvironment(placed(rank, round % 2 == 1));
+    rank.setEnvironment(over(round % 2 == 1 ? "Socket" : "", rank));
     rank.freshId();
     ncclComm_t comm = nullptr;
     if (round % 3 == 2) {

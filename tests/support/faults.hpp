@@ -1,11 +1,14 @@
 // What the tests of failures and recovery share.
 #pragma once
 
+#include <netinet/in.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <filesystem>
 #include <fstream>
 
+#include "support/hosts.hpp"
 #include "support/memory.hpp"
 
 namespace braid::test {
@@ -49,10 +52,29 @@ inline void expectPlace(const Rank& rank, ncclComm_t comm, int own, int ranks) {
   EXPECT_THAT(buffer.values(), testing::Each(static_cast<float>(ranks)));
 }
 
-/// With `apart`, each rank counts as a host of its own, and so reaches the others over TCP.
-inline Environment placed(const Rank& rank, bool apart, Environment others = {}) {
-  if (apart) others["NCCL_HOSTID"] = "host" + std::to_string(rank.rank);
-  return others;
+/// Values of NCCL_NET, and the empty one for shared memory.
+inline std::vector<std::string> everyTransport() {
+  if (hasUcx()) return {"", "Socket", "UCX"};
+  return {"", "Socket"};
+}
+
+/// Over a network, each rank counts as a host of its own.
+inline Environment over(const std::string& transport, const Rank& rank, Environment others = {}) {
+  if (transport.empty()) return others;
+  others["NCCL_NET"] = transport;
+  return onHost(rank, "abcdefgh", others);
+}
+
+/// This process's own TCP connections, all of which are Braid's.
+inline std::vector<int> ownConnections() {
+  std::vector<int> connections;
+  for (int descriptor = 3; descriptor < 512; ++descriptor) {
+    sockaddr_in6 peer{};
+    socklen_t length = sizeof peer;
+    if (getpeername(descriptor, reinterpret_cast<sockaddr*>(&peer), &length) != 0) continue;
+    if (peer.sin6_family == AF_INET || peer.sin6_family == AF_INET6) connections.push_back(descriptor);
+  }
+  return connections;
 }
 
 /// The number in a variable that asks for a longer run.
