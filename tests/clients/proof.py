@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 
-PLANNED_CALL = re.compile(r"\): (OneShot|TwoShot|Ring|Tree|Pair)/\w+ on \d+ channels")
+PLANNED_CALL = re.compile(r"\): \w+/\w+ on \d+ channels")
 
 
 class CallLog:

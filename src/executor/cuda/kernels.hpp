@@ -88,7 +88,8 @@ struct Transfer {
 /// Transfers with one peer in one direction. Each of its channels is a strand, which advances by itself.
 struct TransferQueue {
   RankState rank;
-  Link* links;  ///< One for each channel.
+  Link* links;    ///< One for each channel.
+  uint8_t* bell;  ///< To ring when a send begins, if the receiver may be waiting at a Turnstile.
   uint32_t firstTransfer;
   uint32_t transfers;
   uint32_t firstStrand;
@@ -130,14 +131,21 @@ struct TurnstilePage {
   };
 
   uint64_t arrivals;
-  std::array<Bell, kMaxRanks> bells;
+  /// By who waits and by whose send. A rank's own place is for collectives.
+  std::array<std::array<Bell, kMaxDirectGpuRanks>, kMaxDirectGpuRanks> bells;
 };
 
 struct ArrivalArguments {
   RankState rank;
   TurnstilePage* page;
   int own;
-  int sharers;
+  uint32_t sharers = 0;  ///< A bit for each rank.
+};
+
+struct InquiryArguments {
+  RankState rank;
+  const Link* link;  ///< Null once the wait is over.
+  uint8_t* bell;
 };
 
 // The kernels' host symbols. Each has a file of its own, so that they compile side by side.
@@ -149,5 +157,6 @@ const void* tinyKernel();
 const void* transferKernel();
 const void* stashKernel();
 const void* arrivalKernel();
+const void* inquiryKernel();
 
 }  // namespace braid::gpu

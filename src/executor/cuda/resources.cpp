@@ -54,9 +54,9 @@ void Resources::meetNeighbours(std::shared_ptr<PeerService> service, const Setti
     return;
   }
   if (const auto& turns = sharing_.takingTurns; !turns.empty()) {
-    const auto own = static_cast<int>(std::ranges::find(turns, rank) - turns.begin());
-    turnstile_ = std::make_unique<Turnstile>(own, static_cast<int>(turns.size()), services[turns.front()]);
-    if (own == 0) log::info(log::kInit, "ranks {} take turns on their GPU; MPS would be faster", formatRanks(turns));
+    turnstile_ = std::make_unique<Turnstile>(rank, turns, services[turns.front()]);
+    if (rank == turns.front())
+      log::info(log::kInit, "ranks {} take turns on their GPU; MPS would be faster", formatRanks(turns));
   }
   if (!settings.p2pDisabled && std::ranges::all_of(devices, &DeviceFacts::sharesMemory)) {
     registry_ = std::make_shared<GpuRegistry>(

@@ -38,6 +38,7 @@ class Runtime {
   [[nodiscard]] CUfunction transferKernel() const { return transfer_; }
   [[nodiscard]] CUfunction stashKernel() const { return stash_; }
   [[nodiscard]] CUfunction arrivalKernel() const { return arrival_; }
+  [[nodiscard]] CUfunction inquiryKernel() const { return inquiry_; }
 
   /// `arguments` points to the kernel's one parameter.
   void launch(CUfunction kernel, const Grid& grid, const void* arguments, cudaStream_t stream) const;
@@ -54,6 +55,7 @@ class Runtime {
   CUfunction transfer_;
   CUfunction stash_;
   CUfunction arrival_;
+  CUfunction inquiry_;
   bool overlapsLaunches_;
 
   std::mutex mutex_;

@@ -46,6 +46,7 @@ class Strand {
     channel_ = static_cast<int>(index - queue.firstStrand);
     home_ = queue.links + channel_;
     port_ = {*home_, queue.sends};
+    bell_ = channel_ == 0 ? queue.bell : nullptr;
     current_ = list.transfers + queue.firstTransfer;
     end_ = rank_.device->failed != 0 ? current_ : current_ + queue.transfers;
     skipUnused();
@@ -78,6 +79,10 @@ class Strand {
   BRAID_DEVICE void finishStep() {
     const Signal signal = port_.signal(caller(), protocol());
     sends() ? signal.postHeader(protocol()) : signal.post();
+    if (bell_ != nullptr && round_ == 0) {
+      cuda::atomic_thread_fence(cuda::memory_order_seq_cst, cuda::thread_scope_system);
+      storeByte(*bell_, 1);
+    }
     port_.advance(home_, *rank_.device);
     ++port_.link.sequence;
     if (++round_ < transfer_.rounds) return;
@@ -99,6 +104,7 @@ class Strand {
   RankState rank_;
   Port port_{};
   Link* home_ = nullptr;
+  uint8_t* bell_ = nullptr;
   const Transfer* current_ = nullptr;
   const Transfer* end_ = nullptr;
   Transfer transfer_{};

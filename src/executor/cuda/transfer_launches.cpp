@@ -69,6 +69,7 @@ class TransferList {
     const Shape& first = tasks.front().shape;
     const bool sends = first.collective == Collective::send;
     queues_.push_back({rank.state(), rank.pairLinks(first.root, sends ? Direction::out : Direction::in),
+                       sends && rank.turnstile() != nullptr ? rank.turnstile()->bellOf(first.root) : nullptr,
                        static_cast<uint32_t>(transfers_.size()), static_cast<uint32_t>(tasks.size()), strands_, sends});
     uint8_t channels = 0;
     for (const Task& task : tasks) {
@@ -104,9 +105,20 @@ void launch(const TransferList& list, std::span<const Participant> ranks, cudaSt
   launchFor(ranks, host.runtime().transferKernel(), {.blocks = blocks}, &arguments, stream);
 }
 
+/// With anything else in the launch, the peer's send might be waiting for that.
+void awaitLoneSender(const Participant& rank, cudaStream_t stream) {
+  const Resources& own = *rank.resources;
+  const auto& transfers = rank.schedule->transfers;
+  if (own.turnstile() == nullptr || transfers.empty() || queueLength(transfers) < transfers.size()) return;
+  const Shape& first = transfers.front().shape;
+  if (first.collective != Collective::receive) return;
+  own.turnstile()->awaitSend(own.runtime(), own.state(), first.root, own.pairLinks(first.root, Direction::in), stream);
+}
+
 }  // namespace
 
 void launchTransfers(std::span<const Participant> ranks, cudaStream_t stream) {
+  if (ranks.size() == 1) awaitLoneSender(ranks.front(), stream);
   TransferList list;
   for (const Participant& rank : ranks) list.add(rank, rank.schedule->transfers, rank.schedule->copies);
   launch(list, ranks, stream);

@@ -12,12 +12,17 @@ Descriptor fetchPage(const ServiceAddress& first) {
       .receiveDescriptor(patience, "the first rank on this GPU");
 }
 
+void awaitBell(const uint8_t& bell, cudaStream_t stream) {
+  check(driver().cuStreamWaitValue32_(stream, reinterpret_cast<CUdeviceptr>(&bell), 1, CU_STREAM_WAIT_VALUE_GEQ),
+        "wait for the ranks that share the GPU");
+}
+
 }  // namespace
 
-Turnstile::Turnstile(int own, int sharers, const ServiceAddress& first)
-    : own_(own),
-      sharers_(sharers),
-      file_(own == 0 ? createMemoryFile(pageBytes()) : fetchPage(first)),
+Turnstile::Turnstile(int rank, std::vector<int> sharers, const ServiceAddress& first)
+    : own_(rank),
+      sharers_(std::move(sharers)),
+      file_(rank == sharers_.front() ? createMemoryFile(pageBytes()) : fetchPage(first)),
       page_(file_, pageBytes()),
       onGpu_(reinterpret_cast<TurnstilePage*>(page_.onGpu())) {}
 
@@ -26,15 +31,27 @@ void Turnstile::share(const Socket& peer) const {
 }
 
 void Turnstile::pass(const Runtime& runtime, const RankState& rank, cudaStream_t stream) const {
-  const ArrivalArguments arguments{rank, onGpu_, own_, sharers_};
+  ArrivalArguments arguments{rank, onGpu_, own_};
+  for (const int sharer : sharers_) arguments.sharers |= 1U << sharer;
   runtime.launch(runtime.arrivalKernel(), {.threads = 1}, &arguments, stream);
-  check(driver().cuStreamWaitValue32_(stream, reinterpret_cast<CUdeviceptr>(&onGpu_->bells[own_]), 1,
-                                      CU_STREAM_WAIT_VALUE_GEQ),
-        "wait for the ranks that share the GPU");
+  awaitBell(onGpu_->bells[own_][own_].rung, stream);
 }
 
+void Turnstile::awaitSend(const Runtime& runtime, const RankState& rank, int peer, const Link* link,
+                          cudaStream_t stream) const {
+  if (!isSharer(peer)) return;
+  InquiryArguments arguments{rank, link, &onGpu_->bells[own_][peer].rung};
+  runtime.launch(runtime.inquiryKernel(), {.threads = 1}, &arguments, stream);
+  awaitBell(*arguments.bell, stream);
+  arguments.link = nullptr;
+  runtime.launch(runtime.inquiryKernel(), {.threads = 1, .startsEarly = false}, &arguments, stream);
+}
+
+uint8_t* Turnstile::bellOf(int peer) const { return isSharer(peer) ? &onGpu_->bells[peer][own_].rung : nullptr; }
+
 void Turnstile::holdOpen() const {
-  storeRelease(reinterpret_cast<TurnstilePage*>(page_.onHost())->bells[own_].heldOpen, uint8_t{1});
+  for (auto& bell : reinterpret_cast<TurnstilePage*>(page_.onHost())->bells[own_])
+    storeRelease(bell.heldOpen, uint8_t{1});
 }
 
 }  // namespace braid::gpu

@@ -1,4 +1,4 @@
-// One rank's arrival at a Turnstile.
+// What a rank does before its stream waits at a Turnstile.
 #include "executor/cuda/sentinel.cuh"
 
 namespace braid::gpu {
@@ -9,14 +9,29 @@ __global__ void arrive(const __grid_constant__ ArrivalArguments arguments) {
   awaitPreviousKernel();
   storeRelaxed(arguments.rank.status->parkedCall, arguments.rank.device->histories[0].calls + 1);
   // No bell rings again before this rank has arrived, so clearing it loses nothing.
-  storeByte(page.bells[arguments.own].rung, 0);
+  storeByte(page.bells[arguments.own][arguments.own].rung, 0);
   const uint64_t arrivals = InSystem<uint64_t>(page.arrivals).fetch_add(1, cuda::memory_order_acq_rel) + 1;
-  if (arrivals % arguments.sharers != 0) return;
-  for (int sharer = 0; sharer < arguments.sharers; ++sharer) storeByte(page.bells[sharer].rung, 1);
+  if (arrivals % __popc(arguments.sharers) != 0) return;
+  for (int rank = 0; rank < kMaxDirectGpuRanks; ++rank) {
+    if ((arguments.sharers >> rank & 1) != 0) storeByte(page.bells[rank][rank].rung, 1);
+  }
+}
+
+/// A sender stores its header and then rings, so either this finds the header or that ring comes after the clearing.
+__global__ void inquire(const __grid_constant__ InquiryArguments arguments) {
+  awaitPreviousKernel();
+  Status& status = *arguments.rank.status;
+  if (arguments.link == nullptr) return storeRelaxed(status.parkedReceive, uint64_t{0});
+  const Link link = *arguments.link;
+  storeByte(*arguments.bell, 0);
+  cuda::atomic_thread_fence(cuda::memory_order_seq_cst, cuda::thread_scope_system);
+  if (hasArrived(loadRelaxed(*link.header()), link.sequence)) return storeByte(*arguments.bell, 1);
+  status.parkReceive(link);
 }
 
 }  // namespace
 
+const void* inquiryKernel() { return reinterpret_cast<const void*>(inquire); }
 const void* arrivalKernel() { return reinterpret_cast<const void*>(arrive); }
 
 }  // namespace braid::gpu
