@@ -36,7 +36,8 @@ using Value = std::string_view;
 constexpr std::array kRows{
     Row{"BRAID_DEVICE", "auto, cpu or gpu", "auto", "Where buffers live; auto takes the GPU if one is usable.",
         [](Settings& s, Value value) { s.device = parseDevice(value); }},
-    Row{"NCCL_ALGO", "list", "", "Allowed algorithms: OneShot, TwoShot, Ring, Tree; ^ excludes.",
+    Row{"NCCL_ALGO", "list", "",
+        "Allowed algorithms: OneShot, TwoShot, Ring, Tree, Hierarchical, Doubling, Halving; ^ excludes.",
         [](Settings& s, Value value) { s.algorithms = value; }},
     Row{"NCCL_PROTO", "list", "", "Allowed protocols: LL, LL128, Simple; ^ excludes.",
         [](Settings& s, Value value) { s.protocols = value; }},
@@ -117,7 +118,9 @@ void logSettings() {
   }
   for (const Row& row : settingRows()) {
     const std::string_view value = environmentValue(row.name);
-    if (!value.empty()) log::info(log::kEnv, "{} set by environment to {}", row.name, value);
+    if (value.empty()) continue;
+    log::info(log::kEnv, "{} set by environment to {}", row.name,
+              row.name == std::string_view("BRAID_SECRET") ? "(hidden)" : value);
   }
 }
 

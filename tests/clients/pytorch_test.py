@@ -104,6 +104,8 @@ def test_a_captured_all_reduce():
 
 def main():
     log = CallLog()
+    if "--two-hosts" in sys.argv:
+        os.environ["NCCL_HOSTID"] = str(2 * RANK // SIZE)
     torch.cuda.set_device(DEVICE)
     # With a device, PyTorch connects at once and splits; without, it makes each communicator on first use.
     tidy = "--untidy" not in sys.argv

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "algorithm/algorithms.hpp"
+#include "executor/cuda/staging.cuh"
 #include "executor/cuda/zero_copy.cuh"
 
 namespace braid::gpu {
@@ -46,7 +47,7 @@ class Team {
       const int channel = static_cast<int>(blockIdx.x) - task_.firstChannel;
       const Step step = stepAt(task_.shape, memory_.channel.seat, {channel, lane_, range.first + index});
       Duties duties(step, memory_.channel);
-      duties.stage<kProtocol>(step, task_, handover.stage);
+      duties.stage<kProtocol>(step, task_, buffersFor(step.combine.staging), handover.stage);
       handover.signals[0][laneIndex()] = duties.early.signal(caller, kProtocol);
       handover.signals[1][laneIndex()] = duties.late.signal(caller, kProtocol);
       const auto awaitLinks = [&] {
@@ -67,13 +68,16 @@ class Team {
     }
   }
 
-  BRAID_DEVICE void move(Crew crew) const {
+  BRAID_DEVICE void move(Crew crew, const Reduction& whole) const {
     const Mover<kProtocol, kProtocol == Protocol::ll ? 2 : 8> mover(crew, task_.reduction, memory_.sentinel);
     for (unsigned index = 0;; ++index) {
       const Handover& handover = handoverAt(index);
       opened_.wait();
       const bool isEnd = handover.isEnd;
-      if (!isEnd) {
+      if (const StagedCombine& move = handover.stage.combine; !isEnd && move.staging != Staging::none) {
+        runStaging(move.staging, whole, move.input, move.output, move.bytes, crew.warp * kWarp + laneIndex(),
+                   crew.warps * kWarp);
+      } else if (!isEnd) {
         mover.spread(handover.stage.spread);
         mover.combine(handover.stage.combine);
         mover.collect(handover.stage.collect);
@@ -110,6 +114,13 @@ class Team {
   }
 
  private:
+  [[nodiscard]] BRAID_DEVICE Buffers buffersFor(Staging staging) const {
+    const Buffers user = buffersOf(task_);
+    if (!isStaged(task_.shape.algorithm)) return user;
+    std::byte* scratch = memory_.channel.scratch;
+    return {staging == Staging::load ? user.input : scratch, staging == Staging::store ? user.output : scratch};
+  }
+
   BRAID_DEVICE void openRounds(const ZeroCopy& zeroCopy) const {
     uint64_t round = 0;
     for (; round < zeroCopy.rounds() && !__any_sync(kAllLanes, memory_.sentinel.hasStopped()); ++round) {
@@ -143,10 +154,10 @@ class Team {
 };
 
 /// All threads of the block call it.
-BRAID_DEVICE void copyChannel(ChannelState& to, const ChannelState& from) {
-  static_assert(sizeof(ChannelState) / sizeof(uint4) <= kBlockThreads);
-  if (threadIdx.x < sizeof(ChannelState) / sizeof(uint4)) {
-    reinterpret_cast<uint4*>(&to)[threadIdx.x] = reinterpret_cast<const uint4*>(&from)[threadIdx.x];
+BRAID_DEVICE void copyChannel(ChannelState& to, const ChannelState& from, int ports) {
+  const unsigned vectors = (sizeof(ChannelState) - (kChannelPorts - ports) * sizeof from.links[0]) / sizeof(uint4);
+  for (unsigned i = threadIdx.x; i < vectors; i += kBlockThreads) {
+    reinterpret_cast<uint4*>(&to)[i] = reinterpret_cast<const uint4*>(&from)[i];
   }
 }
 
@@ -160,15 +171,15 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
   awaitPreviousKernel();
   History history = rank.device->histories[blockIdx.x];
-  copyChannel(memory.channel, rank.device->channels[blockIdx.x]);
+  copyChannel(memory.channel, rank.device->channels[blockIdx.x], arguments.ports);
   if (threadIdx.x == kBlockThreads - 1) memory.sentinel = {rank, rank.device->failed};
   if (arguments.steps.first > 0 && threadIdx.x == 0 && blockIdx.x == 0)
     storeRelaxed(rank.status->parkedCall, uint64_t{0});
   bool hadStopped = __syncthreads_or(threadIdx.x == kBlockThreads - 1 && memory.sentinel.hasStopped()) != 0;
 
   for (int i = 0; i < arguments.tasksEach; ++i) {
-    const unsigned place = blockIdx.y * arguments.tasksEach + i;
-    const Task& task = arguments.tasks[place];
+    const Job& job = arguments.jobs[blockIdx.y * arguments.tasksEach + i];
+    const Task& task = job.task;
     history = history.then(task.hash);
     if (blockIdx.x < task.firstChannel || blockIdx.x >= task.firstChannel + task.shape.channels) continue;
     static_assert(kMaxLanes == 2);
@@ -181,16 +192,16 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       // Calls queued behind a fault must not overwrite the log that explains it.
       if (threadIdx.x == 0 && blockIdx.x == task.firstChannel && !hadStopped)
         rank.status->logCall(history.calls, task.signature);
-      team.move({role, warps - 2});
+      team.move({role, warps - 2}, job.whole);
     } else if (role == warps - 2) {
-      team.open(history, arguments.offers[place], arguments.steps);
+      team.open(history, job.offer, arguments.steps);
     } else {
       team.post();
     }
     hadStopped = __syncthreads_or(memory.sentinel.hasStopped()) != 0;
   }
 
-  copyChannel(rank.device->channels[blockIdx.x], memory.channel);
+  copyChannel(rank.device->channels[blockIdx.x], memory.channel, arguments.ports);
   if (warp == kDataWarps && arguments.steps.endsCall()) storeHistory(*rank.device, history);
   if (!arguments.retirements[blockIdx.y]) return;
   __syncthreads();

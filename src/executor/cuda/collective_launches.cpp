@@ -2,6 +2,7 @@
 
 #include "algorithm/algorithms.hpp"
 #include "algorithm/buffers.hpp"
+#include "algorithm/staging.hpp"
 #include "executor/cuda/launches.hpp"
 
 namespace braid::gpu {
@@ -101,6 +102,20 @@ class Offers {
   std::vector<std::shared_ptr<Registration>> eager_;
 };
 
+Job jobOf(const Task& task, Offer offer = {}) {
+  Job job{task, task.reduction, offer};
+  if (isStaged(task.shape.algorithm)) job.task.reduction = partialReduction(task.reduction);
+  return job;
+}
+
+CollectiveArguments argumentsFor(const Participant& rank, const Job& job) {
+  return {.members = {rank.resources->state()},
+          .retirements = {rank.retirement},
+          .tasksEach = 1,
+          .ports = rank.resources->ports(),
+          .jobs = {job}};
+}
+
 /// A step of a direct algorithm needs only the peers' earlier steps.
 bool takesTurns(const Participant& rank, const Task& task) {
   return rank.resources->turnstile() != nullptr && isDirect(task.shape.algorithm);
@@ -108,7 +123,7 @@ bool takesTurns(const Participant& rank, const Task& task) {
 
 void launchInTurns(const Participant& rank, const Task& task, cudaStream_t stream) {
   const Runtime& runtime = rank.resources->runtime();
-  CollectiveArguments arguments{{rank.resources->state()}, {rank.retirement}, 1, {task}};
+  CollectiveArguments arguments = argumentsFor(rank, jobOf(task));
   const uint64_t steps = stepCount(task.shape);
   for (uint64_t step = 0; step < steps; ++step) {
     if (step > 0) rank.resources->turnstile()->pass(runtime, rank.resources->state(), stream);
@@ -128,14 +143,14 @@ size_t launchSome(std::span<const Participant> ranks, size_t first, cudaStream_t
   for (; last < end && tasks[last].protocol == protocol && !takesTurns(ranks.front(), tasks[last]); ++last) {
     blocks = std::max(blocks, tasks[last].firstChannel + tasks[last].shape.channels);
   }
-  CollectiveArguments arguments{.tasksEach = static_cast<int>(last - first)};
+  CollectiveArguments arguments{.tasksEach = static_cast<int>(last - first), .ports = ranks.front().resources->ports()};
   Offers offers;
   for (size_t member = 0, place = 0; member < ranks.size(); ++member) {
     arguments.members[member] = ranks[member].resources->state();
     arguments.retirements[member] = ranks[member].retirement;
     for (size_t i = first; i < last; ++i, ++place) {
-      arguments.tasks[place] = ranks[member].schedule->collectives[i];
-      arguments.offers[place] = offers.add(ranks[member], arguments.tasks[place]);
+      const Task& task = ranks[member].schedule->collectives[i];
+      arguments.jobs[place] = jobOf(task, offers.add(ranks[member], task));
     }
   }
   launchFor(ranks, ranks.front().resources->runtime().collectiveKernel(protocol),
@@ -161,8 +176,7 @@ void launchCollective(const Participant& rank, const Task& task, cudaStream_t st
               &arguments, stream);
   } else {
     Offers offers;
-    const CollectiveArguments arguments{
-        {rank.resources->state()}, {rank.retirement}, 1, {task}, {offers.add(rank, task)}};
+    const CollectiveArguments arguments = argumentsFor(rank, jobOf(task, offers.add(rank, task)));
     launchFor({&rank, 1}, runtime.collectiveKernel(task.protocol), {.blocks = blocks}, &arguments, stream);
     offers.launched(stream);
   }

@@ -21,8 +21,16 @@ struct EndCounts {
   int collected;
 };
 
+/// What a step's offsets count from.
+struct Buffers {
+  std::byte* input;
+  std::byte* output;
+};
+
+BRAID_DEVICE Buffers buffersOf(const Task& task) { return {const_cast<std::byte*>(task.input), task.output}; }
+
 /// Stages all but the ends. One thread calls it.
-BRAID_DEVICE void stageCounts(const Step& step, const Task& task, EndCounts counts, Stage& stage) {
+BRAID_DEVICE void stageCounts(const Step& step, const Task& task, Buffers buffers, EndCounts counts, Stage& stage) {
   stage.spread.count = counts.spread;
   stage.spread.longest = step.spread.bytes;
   stage.collect.count = counts.collected;
@@ -31,11 +39,12 @@ BRAID_DEVICE void stageCounts(const Step& step, const Task& task, EndCounts coun
   StagedCombine& staged = stage.combine;
   staged.from.count = move.sources(task.shape.rank);
   staged.to.count = counts.delivered;
-  staged.input = move.input != kNowhere ? const_cast<std::byte*>(task.input) + move.input : nullptr;
-  staged.output = move.output != kNowhere ? task.output + move.output : nullptr;
+  staged.input = move.input != kNowhere ? buffers.input + move.input : nullptr;
+  staged.output = move.output != kNowhere ? buffers.output + move.output : nullptr;
   staged.bytes = static_cast<int>(move.bytes);
   staged.inputPlace = move.inputPlace(task.shape.rank);
   staged.finishes = move.finishes;
+  staged.staging = move.staging;
   // A copy onto itself, as a rank's own block is when in place.
   if (staged.from.count == 1 && staged.input == staged.output && task.reduction.factor == Factor::none) {
     staged.output = nullptr;
@@ -52,13 +61,13 @@ class Duties {
   BRAID_DEVICE Duties(const Step& step, ChannelState& channel)
       : earlyHome_(find(sends() ? step.spread.ports : step.combine.from, channel)),
         lateHome_(find(sends() ? step.combine.to : step.collect.ports, channel)),
-        early{earlyHome_ != nullptr ? *earlyHome_ : Link{}, sends(), step.spread.bytesOf(port())},
-        late{lateHome_ != nullptr ? *lateHome_ : Link{}, sends(), step.combine.bytes} {}
+        early{earlyHome_ != nullptr ? *earlyHome_ : Link{}, sends(), sends() ? bytesOf(step.spread) : 0},
+        late{lateHome_ != nullptr ? *lateHome_ : Link{}, sends(),
+             sends() ? step.combine.bytes : bytesOf(step.collect)} {}
 
   /// The whole warp must call it.
   template <Protocol kProtocol>
-  BRAID_DEVICE void stage(const Step& step, const Task& task, Stage& stage) const {
-    auto* input = const_cast<std::byte*>(task.input);
+  BRAID_DEVICE void stage(const Step& step, const Task& task, Buffers buffers, Stage& stage) const {
     const bool usesEarly = early.exists() && (!sends() || early.link.writes(kProtocol));
     const bool usesLate = late.exists() && (!sends() || late.link.writes(kProtocol));
     const unsigned earlyMask = __ballot_sync(kAllLanes, usesEarly);
@@ -66,17 +75,17 @@ class Duties {
     const unsigned before = ((1U << laneIndex()) - 1) & (sends() ? kSenders : ~kSenders);
     if (usesEarly) {
       End& end = sends() ? stage.spread.ends[__popc(earlyMask & before)] : stage.combine.from.ends[port()];
-      end = {early.link.area(kProtocol), early.link.sequence, input + step.spread.offsetOf(port()),
-             step.spread.bytesOf(port())};
+      end = {early.link.area(kProtocol), early.link.sequence,
+             sends() ? buffers.input + step.spread.offsetOf(port()) : nullptr, early.bytes};
     }
     if (usesLate) {
       (sends() ? stage.combine.to : stage.collect).ends[__popc(lateMask & before)] = {
-          late.link.area(kProtocol), late.link.sequence, task.output + step.collect.offsetOf(port()),
-          step.collect.bytesOf(port())};
+          late.link.area(kProtocol), late.link.sequence,
+          sends() ? nullptr : buffers.output + step.collect.offsetOf(port()), late.bytes};
     }
     if (laneIndex() != 0) return;
-    stageCounts(step, task, {__popc(earlyMask & kSenders), __popc(lateMask & kSenders), __popc(lateMask & ~kSenders)},
-                stage);
+    stageCounts(step, task, buffers,
+                {__popc(earlyMask & kSenders), __popc(lateMask & kSenders), __popc(lateMask & ~kSenders)}, stage);
   }
 
   /// Moves both links on to their next slots.
@@ -89,6 +98,10 @@ class Duties {
   static constexpr unsigned kSenders = (1U << kMaxDirectGpuRanks) - 1;
 
   static BRAID_DEVICE int port() { return laneIndex() % kMaxDirectGpuRanks; }
+
+  static BRAID_DEVICE uint32_t bytesOf(const Pieces& pieces) {
+    return port() < pieces.ports.count ? pieces.bytesOf(port()) : 0;
+  }
 
   static BRAID_DEVICE Link* find(Ports ports, ChannelState& channel) {
     if (port() >= ports.count) return nullptr;

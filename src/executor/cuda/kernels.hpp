@@ -53,6 +53,13 @@ struct Offer {
   uint16_t output = 0;
 };
 
+/// A task as the kernel takes it.
+struct Job {
+  Task task;  ///< If it is staged, its reduction is that of the partial results.
+  Reduction whole;
+  Offer offer;
+};
+
 /// The steps of each task that a launch runs.
 struct StepRange {
   uint64_t first = 0;
@@ -70,9 +77,9 @@ struct CollectiveArguments {
   std::array<RankState, kMaxMembers> members;
   std::array<Retirement, kMaxMembers> retirements{};
   int tasksEach = 0;
-  std::array<Task, kMaxTasks> tasks;  ///< Member by member.
-  std::array<Offer, kMaxTasks> offers{};
+  int ports = 0;  ///< Of a channel, as far as the communicator has any.
   StepRange steps;
+  std::array<Job, kMaxTasks> jobs;  ///< Member by member.
 };
 
 /// The parts of a send's or receive's Task that are not in its queue.

@@ -21,6 +21,7 @@ struct StagedCombine {
   int bytes;
   int inputPlace;
   bool finishes;
+  Staging staging;
 };
 
 /// The data warps that share a step.

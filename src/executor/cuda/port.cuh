@@ -53,7 +53,7 @@ BRAID_DEVICE bool awaitPeer(Sentinel& sentinel, LookOnce look) {
 struct Port {
   Link link;  ///< A copy, at that slot.
   bool sends;
-  uint32_t bytes = 0;  ///< That a sender puts in the slot.
+  uint32_t bytes = 0;  ///< Of payload in the slot; a receiver need not know.
   uint64_t blockedSince = 0;
 
   [[nodiscard]] BRAID_DEVICE bool exists() const { return link.peer >= 0; }

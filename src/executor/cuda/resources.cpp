@@ -49,7 +49,8 @@ void Resources::meetNeighbours(std::shared_ptr<PeerService> service, const Setti
   std::ranges::transform(devices, services.begin(), &DeviceFacts::service);
   sharing_ = sharingOf(uses, rank);
   // Only then is it known, to all alike, that all reach each other's Unix sockets.
-  if (!connections_.machine.uniform || connections_.proxy || devices.size() > kMaxDirectGpuRanks) {
+  if (!connections_.machine.uniform || connections_.machine.network != Network::none ||
+      devices.size() > kMaxDirectGpuRanks) {
     service->stop();
     return;
   }
@@ -98,7 +99,7 @@ std::byte* Resources::staging() {
   return staging_.get();
 }
 
-void Resources::upload(uint64_t firstSequence) const {
+void Resources::upload(uint64_t firstSequence) {
   const Machine& machine = connections_.machine;
   LinkTable links(machine, connections_.wiring, connections_.rank, connections_.arenas, firstSequence,
                   connections_.proxy.get());
@@ -111,28 +112,42 @@ void Resources::upload(uint64_t firstSequence) const {
     image->mailboxes[peer] = reinterpret_cast<Mailbox*>(arenas.peer);
     image->mailboxes[connections_.rank] = reinterpret_cast<Mailbox*>(arenas.own);
   }
-  std::map<const int32_t*, size_t> ringOffsets;
-  for (int channel = 0; channel < machine.maxChannels; ++channel) {
-    ChannelState& state = image->channels[channel];
-    state.seat = connections_.wiring.seat(connections_.rank, channel);
-    const size_t offset = ringOffsets.try_emplace(state.seat.ring, ringOffsets.size() * machine.ranks).first->second;
-    if (offset + machine.ranks > image->rings.size()) fail(ncclInternalError, "the rings do not fit their table");
-    std::copy_n(state.seat.ring, machine.ranks, &image->rings[offset]);
-    state.seat.ring = memory_->state.device->rings.data() + offset;
+  const RouteCapacity& cube = machine.routes[indexOf(Route::cube)];
+  const size_t scratchEach = roundUp<size_t>(std::ranges::max(cube.slotPayload), 128);
+  if (cube.channels > 0) scratch_ = allocateShareable(context_, scratchEach * machine.maxChannels);
 
-    for (const Direction direction : {Direction::out, Direction::in}) {
-      for (const Route route : {Route::mesh, Route::fan, Route::ring, Route::tree}) {
-        if (machine.routes[indexOf(route)].channels == 0) continue;
-        int port = firstPortOf(route);
-        for (const Link& link : links.ports(route, channel, direction)) state.links[port++][indexOf(direction)] = link;
-      }
-      if (channel >= machine.routes[indexOf(Route::pair)].channels) continue;
-      for (int peer = 0; peer < machine.ranks; ++peer) {
-        image->pairLinks.at(pairIndex(peer, direction) + channel) = links.ports(Route::pair, channel, direction)[peer];
-      }
+  std::map<const int32_t*, size_t> ringOffsets;
+  const size_t ringSize = connections_.wiring.tableSize();
+  for (int channel = 0; channel < machine.maxChannels; ++channel) {
+    ChannelState& described = image->channels[channel];
+    described.seat = connections_.wiring.seat(connections_.rank, channel);
+    const size_t offset = ringOffsets.try_emplace(described.seat.ring, ringOffsets.size() * ringSize).first->second;
+    if (offset + ringSize > image->rings.size()) {
+      fail(ncclInvalidUsage, "{} ranks leave room for {} different rings; lower NCCL_MAX_CTAS", machine.ranks,
+           image->rings.size() / ringSize);
     }
+    std::copy_n(described.seat.ring, ringSize, &image->rings[offset]);
+    described.seat.ring = state().device->rings.data() + offset;
+    if (scratch_) described.scratch = scratch_.get() + scratchEach * channel;
+    copyLinks(channel, links, *image);
   }
   uploadNow(state().device, bytesOf(*image));
+}
+
+void Resources::copyLinks(int channel, LinkTable& links, DeviceState& image) {
+  for (size_t index = 0; index < kRouteCount; ++index) {
+    const auto route = static_cast<Route>(index);
+    if (channel >= connections_.machine.routes[index].channels) continue;
+    for (const Direction direction : {Direction::out, Direction::in}) {
+      int port = 0;
+      for (const Link& link : links.ports(route, channel, direction)) {
+        (route == Route::pair ? image.pairLinks.at(pairIndex(port, direction) + channel)
+                              : image.channels[channel].links.at(firstPortOf(route) + port)[indexOf(direction)]) = link;
+        ++port;
+      }
+      if (route != Route::pair) ports_ = std::max(ports_, firstPortOf(route) + port);
+    }
+  }
 }
 
 void Resources::freeInBackground(Resources* resources) {

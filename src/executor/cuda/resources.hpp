@@ -26,6 +26,8 @@ class Resources {
   [[nodiscard]] const Connections& connections() const { return connections_; }
   [[nodiscard]] const RankState& state() const { return memory_->state; }
   [[nodiscard]] DeviceTables* tables() const { return memory_->tables; }
+  /// How far a channel's ports are in use.
+  [[nodiscard]] int ports() const { return ports_; }
   [[nodiscard]] const Sharing& sharing() const { return sharing_; }
   /// Null unless this rank takes turns on its GPU with others.
   [[nodiscard]] const Turnstile* turnstile() const { return turnstile_.get(); }
@@ -64,7 +66,8 @@ class Resources {
   static void freeInBackground(Resources* resources);
   void meetNeighbours(std::shared_ptr<PeerService> service, const Settings& settings);
   void startProxy();
-  void upload(uint64_t firstSequence) const;
+  void upload(uint64_t firstSequence);
+  void copyLinks(int channel, LinkTable& links, DeviceState& image);
   [[nodiscard]] size_t pairIndex(int peer, Direction direction) const {
     return (2 * size_t(peer) + indexOf(direction)) * connections_.machine.routes[indexOf(Route::pair)].channels;
   }
@@ -75,6 +78,8 @@ class Resources {
   Lease memory_;
   StreamOrder order_;
   TrafficReader traffic_;
+  int ports_ = 0;
+  std::shared_ptr<std::byte> scratch_;
   size_t stagingBytes_;
   std::shared_ptr<std::byte> staging_;
   std::atomic<uint32_t> expectedBlocks_{0};

@@ -23,7 +23,7 @@ BRAID_DEVICE void controlShortCall(const ShortArguments& arguments, Stage& stage
   Duties duties(step, device.channels[channel]);
 
   if (laneIndex() == 0) sentinel = {arguments.rank, failed};
-  duties.stage<kProtocol>(step, task, stage);
+  duties.stage<kProtocol>(step, task, buffersOf(task), stage);
   if (laneIndex() == 0 && channel == 0 && failed == 0) arguments.rank.status->logCall(caller.calls, task.signature);
   __syncwarp();
   if (Duties::sends()) {

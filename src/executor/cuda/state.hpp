@@ -1,21 +1,40 @@
 // What a rank keeps in GPU memory. Counters live here and not on the host, so that graphs can be replayed.
 #pragma once
 
+#include <bit>
+
 #include "algorithm/wiring.hpp"
 #include "plan/machine.hpp"
 #include "protocol/status.hpp"
 
 namespace braid::gpu {
 
-/// The links of one channel in one direction: mesh, fan, ring, tree.
-constexpr int kChannelPorts = 2 * kMaxDirectGpuRanks + 4;
-
-BRAID_PORTABLE int firstPortOf(Route route) {
-  return route == Route::tree ? 2 * kMaxDirectGpuRanks + 1 : static_cast<int>(route) * kMaxDirectGpuRanks;
+/// The most ports that a GPU rank has on each route of a channel. Those of the pair route lie elsewhere.
+BRAID_PORTABLE constexpr int mostPortsOf(Route route) {
+  if (route == Route::ring) return 1;
+  if (route == Route::tree) return 3;
+  if (route == Route::cube) return std::bit_width(unsigned{kMaxRanks - 1});
+  return route == Route::pair ? 0 : kMaxDirectGpuRanks;
 }
 
+/// Among a channel's ports.
+BRAID_PORTABLE constexpr int firstPortOf(Route route) {
+  int first = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll
+#endif
+  for (size_t earlier = 0; earlier < kRouteCount; ++earlier) {
+    if (earlier < indexOf(route)) first += mostPortsOf(static_cast<Route>(earlier));
+  }
+  return first;
+}
+
+constexpr int kChannelPorts = firstPortOf(static_cast<Route>(kRouteCount));
+
+/// A kernel copies it to shared memory, up to the last port that the communicator has.
 struct ChannelState {
   Seat seat;
+  std::byte* scratch = nullptr;                          ///< For the staged algorithms.
   std::array<std::array<Link, 2>, kChannelPorts> links;  ///< By port and direction.
 };
 
@@ -68,7 +87,7 @@ struct DeviceState {
   std::array<Mailbox*, kMaxDirectGpuRanks> mailboxes{};  ///< Each rank's, by channel and sender.
 
   alignas(128) std::array<ChannelState, kMaxChannels> channels;
-  std::array<int32_t, 16 * kMaxRanks> rings{};
+  std::array<int32_t, 32 * kMaxRanks> rings{};
   std::array<Link, 2 * kMaxRanks> pairLinks;  ///< By peer, direction and channel.
   std::array<SentToPeer, kMaxRanks> sent{};
 };

@@ -74,7 +74,7 @@ class ZeroCopy {
       stage.collect.ends[__popc(pullMask & before)] = {sentFrom, 0, task_.output + own.collect.offsetOf(port),
                                                        own.collect.bytesOf(port)};
     }
-    if (laneIndex() == 0) stageCounts(own, task_, {0, __popc(pushMask), __popc(pullMask)}, stage);
+    if (laneIndex() == 0) stageCounts(own, task_, buffersOf(task_), {0, __popc(pushMask), __popc(pullMask)}, stage);
   }
 
   /// To be posted, as a header is, after the last round.

@@ -14,6 +14,9 @@ class OnGpu : public testing::Test {
   void SetUp() override { requireDevice(Device::gpu); }
 };
 
+/// Sets the flag. Under lazy loading, the launch may wait for all running kernels.
+cudaError_t launchUnloadedKernel(int* flag, cudaStream_t stream);
+
 inline std::shared_ptr<CUstream_st> makeStream() {
   cudaStream_t stream = nullptr;
   EXPECT_EQ(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), cudaSuccess);

@@ -1,5 +1,6 @@
 // What only a GPU has: streams and graphs.
 #include <list>
+#include <thread>
 
 #include "api/cuda/helpers.hpp"
 
@@ -125,6 +126,34 @@ TEST_F(StreamsGpu, MoreThreadRanksThanQueuesAreRefusedUnlessGrouped) {
     for (const Operation& operation : operations) operation.check();
     for (ncclComm_t comm : comms) EXPECT_OK(ncclCommDestroy(comm));
   });
+}
+
+TEST_F(StreamsGpu, AKernelThatLoadsLazilyBlocksNeitherASendNorAnAbort) {
+  for (const bool aborts : {false, true}) {
+    runJob({Device::gpu, 2, false, {{"CUDA_MODULE_LOADING", "LAZY"}}}, [&](Rank& rank) {
+      ncclComm_t comm = rank.connect();
+      const Array<int> message(rank, 1, rank.rank);
+      const Array<int> flag(rank, 1, 0);
+      const auto other = makeStream();
+      rank.barrier();
+      if (rank.rank == 0) {
+        ASSERT_OK(ncclRecv(message.data(), 1, ncclInt32, 1, comm, rank.stream));
+        const std::jthread aborter([&] {
+          usleep(300'000);
+          EXPECT_OK(aborts ? ncclCommAbort(comm) : ncclSuccess);
+        });
+        ASSERT_CUDA(launchUnloadedKernel(flag.at(0), other.get()));
+        ASSERT_CUDA(cudaDeviceSynchronize());
+        EXPECT_EQ(flag.values()[0], 1);
+        EXPECT_EQ(message.values()[0], aborts ? 0 : 1);
+      } else if (!aborts) {
+        usleep(300'000);
+        ASSERT_OK(ncclSend(message.data(), 1, ncclInt32, 0, comm, rank.stream));
+      }
+      rank.barrier();
+      EXPECT_OK(ncclCommDestroy(rank.rank == 0 && aborts ? nullptr : comm));
+    });
+  }
 }
 
 TEST_F(StreamsGpu, LaunchesMayBlockAndQueuesBeFew) {
