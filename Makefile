@@ -2,17 +2,23 @@
 PRESET ?= release
 BUILD := $(if $(filter release,$(PRESET)),build,build-$(PRESET))
 
-.PHONY: all setup demo test lint install deb clean
+.PHONY: all program configure setup demo test lint install deb clean
 .NOTPARALLEL:
 
-all:
-	cmake --preset $(PRESET) $(CMAKE_FLAGS)
+all: configure
 	cmake --build --preset $(PRESET) --parallel $$(nproc)
+
+# The library and the command, without the tests.
+program: configure
+	cmake --build --preset $(PRESET) --parallel $$(nproc) --target braid
+
+configure:
+	cmake --preset $(PRESET) $(CMAKE_FLAGS)
 
 setup:
 	scripts/install-packages
 
-demo: setup all
+demo: setup program
 	$(BUILD)/bin/braid bench --ranks 4 --factor 8 --max-bytes 16M
 
 test: setup all
@@ -21,10 +27,10 @@ test: setup all
 lint:
 	scripts/lint $(BUILD)
 
-install: all
+install: program
 	cmake --install $(BUILD) --strip $(if $(PREFIX),--prefix "$(PREFIX)")
 
-deb: all
+deb: program
 	cpack --config $(BUILD)/CPackConfig.cmake -B $(BUILD)
 
 clean:

@@ -171,6 +171,15 @@ class Failures(Case):
         meet("over")
 
     @on_ranks(2)
+    def test_a_shorter_braid_timeout_holds_and_a_missing_member_is_named(self, rank, size):
+        os.environ["BRAID_TIMEOUT"] = "2"
+        group = dist.new_group()
+        if rank == 0:
+            self.assertRaisesRegex(RuntimeError, "rank 1", dist.barrier, group)
+            self.assertRaisesRegex(RuntimeError, "no word from rank 1", dist.new_group, timeout=timedelta(seconds=0.1))
+        meet("over")
+
+    @on_ranks(2)
     def test_a_wait_can_give_up_and_an_abort_ends_the_call(self, rank, size):
         if rank == 0:
             work = dist.barrier(async_op=True)

@@ -86,7 +86,7 @@ class ProcessGroupBraid(dist.ProcessGroup):  # type: ignore[misc]
         super().__init__(rank, size)
         self._store, self._rank, self._size = store, rank, size
         self._name = self._description = ""
-        self._link = Link(store, rank, size, timeout.total_seconds())
+        self._link = Link(store, rank, size, timeout)
 
     def allreduce(self, *arguments: Any, **named: Any) -> dist.Work:
         # A blocking call on a dense tensor needs no plan, which would cost more than a small sum does.

@@ -4,6 +4,7 @@ import atexit
 import math
 import os
 import threading
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -13,25 +14,37 @@ from braid.torch.native import Communicator, Request, unique_id
 from braid.torch.plan import BYTE, Plan
 from braid.torch.work import Tracker, Work
 
-_ID_KEY = "braid/id"
+
+def _meet(store: dist.Store, rank: int, size: int, timeout: timedelta) -> tuple[Communicator, Communicator]:
+    """Two communicators. Ranks first wait for each other in the store, so that the group's timeout holds."""
+    keys = [f"braid/{each}" for each in range(size)]  # Rank 0's holds the id.
+    if rank > 0:
+        store.set(keys[rank], "")
+    awaited = range(1, size) if rank == 0 else [0]
+    try:
+        if awaited:
+            store.wait([keys[each] for each in awaited], timeout)
+    except RuntimeError as error:
+        missing = ", ".join(str(each) for each in awaited if not store.check([keys[each]]))
+        raise dist.DistBackendError(f"Braid: making a group timed out, with no word from rank {missing}") from error
+    if rank == 0:
+        store.set(keys[0], unique_id())
+    first = Communicator.join(store.get(keys[0]), rank, size)
+    try:
+        # A later group may get this one's name, but cannot start before rank 0 has taken part in the split.
+        for key in keys if rank == 0 else ():
+            store.delete_key(key)
+        return first, first.duplicate()
+    except BaseException:
+        first.close(abort=True)
+        raise
 
 
 class Link:
     """Collectives run in order on one communicator. Messages, which may overtake them, have another."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
-        if rank == 0:
-            store.set(_ID_KEY, unique_id())
-        self._collectives = Communicator.join(store.get(_ID_KEY), rank, size)
-        try:
-            if rank == 0:
-                store.delete_key(
-                    _ID_KEY
-                )  # A later group may get this name, and cannot start before the next line ends.
-            self._messages = self._collectives.duplicate()
-        except BaseException:
-            self._collectives.close(abort=True)
-            raise
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        self._collectives, self._messages = _meet(store, rank, size, timeout)
         self._process = os.getpid()
         self._calls = Tracker(in_order=True)
         self._posts = Tracker(in_order=False)
@@ -39,12 +52,15 @@ class Link:
         self._ended = Work(Plan([]), None, self._calls)
         self._token = torch.zeros(1, dtype=torch.uint8, device="cpu")
         atexit.register(self._leave)
-        self.set_timeout(timeout)
+        self.set_timeout(timeout.total_seconds())
         self.barrier(True)  # The first call makes the queue, which two threads must not do at once.
 
     def set_timeout(self, seconds: float) -> None:
-        self._collectives.set_timeout(seconds)
-        self.timeout = seconds
+        """PyTorch always gives one, so it must not undo a shorter BRAID_TIMEOUT. Init has checked that variable."""
+        setting = os.environ.get("BRAID_TIMEOUT", "").strip().lower()
+        limits = (seconds, 0.0 if setting in ("", "off") else float(setting))
+        self.timeout = min((limit for limit in limits if limit > 0), default=0.0)
+        self._collectives.set_timeout(self.timeout)
 
     def run(self, plan: Plan, wait: bool) -> Work:
         if wait:

@@ -139,9 +139,7 @@ class Tracker:
 
     def close(self) -> None:
         """Needs the communicator closed, which ends every work."""
-        for work in list(self._works):
-            work.is_completed()
-        self._works.clear()
+        self._works = deque(work for work in list(self._works) if not work.is_completed())
         self._triggers.put(None)
         for thread in self._threads:
             if thread is not threading.current_thread():
