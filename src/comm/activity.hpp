@@ -128,6 +128,8 @@ class WaitWatch {
   void sample(Status& status, int ranks, uint64_t meeting) {
     const auto now = Clock::now();
     current_.clear();
+    // First, so that time for which this process was itself stopped does not count.
+    std::erase_if(sightings_, [&](const auto& entry) { return now - entry.second.last > kMemory; });
     const auto see = [&](Wait::Kind kind, int peer, uint64_t word) {
       Sighting& sighting = sightings_.try_emplace({kind, peer, word}, Sighting{now, now}).first->second;
       sighting.last = now;
@@ -150,7 +152,6 @@ class WaitWatch {
       see(Wait::Kind::data, peer, Status::kTransferWait | (word >> Status::kParkedPeerBits));
     }
     if (meeting != 0) see(Wait::Kind::meeting, -1, meeting);
-    std::erase_if(sightings_, [&](const auto& entry) { return now - entry.second.last > kMemory; });
     std::ranges::stable_sort(current_, std::greater(), &Wait::milliseconds);
   }
 

@@ -55,9 +55,9 @@ class Surveys {
     return true;
   }
 
-  void take(uint64_t id, RankReport report) {
+  void take(uint64_t id, const RankReport& report) {
     for (auto& [purpose, survey] : own_) {
-      if (survey.id == id) survey.answers[report.head.rank] = std::move(report);
+      if (survey.id == id) survey.answers[report.head.rank] = report;
     }
   }
 
@@ -118,10 +118,10 @@ class Surveys {
   }
 
   bool pay(const Debt& debt) {
-    auto report = reporter_(debt.question, Clock::now() - debt.since > kTimeToCatchUp);
+    const auto report = reporter_(debt.question, Clock::now() - debt.since > kTimeToCatchUp);
     if (!report) return false;
     if (debt.question.asker == rank_) {
-      take(debt.id, std::move(*report));
+      take(debt.id, *report);
     } else {
       Bytes body;
       report->appendTo(body);
