@@ -91,10 +91,9 @@ class ProcessGroupBraid(dist.ProcessGroup):  # type: ignore[misc]
     def allreduce(self, *arguments: Any, **named: Any) -> dist.Work:
         # A blocking call on a dense tensor needs no plan, which would cost more than a small sum does.
         match arguments:
-            case [[tensor], dist.AllreduceOptions(asyncOp=False) as opts] if how := reductions.plain(
-                tensor, opts.reduceOp
-            ):
-                return self._link.all_reduce(tensor, *how)
+            case [[tensor], dist.AllreduceOptions(asyncOp=False) as opts]:
+                if how := reductions.plain(tensor, opts.reduceOp):
+                    return self._link.all_reduce(tensor, *how)
         return self._planned_allreduce(*arguments, **named)
 
     @_collective(lists=1, name="allreduce")
@@ -234,10 +233,11 @@ class ProcessGroupBraid(dist.ProcessGroup):  # type: ignore[misc]
         return work
 
     def _start_coalescing(self, device: torch.device) -> None:
-        """Calls are queued as they come, so there is nothing to begin."""
+        if device.type == "cuda":
+            self._gpu_backend._start_coalescing()
 
-    def _end_coalescing(self, device: torch.device) -> Work:
-        return self._link.drain()
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        return self._gpu_backend._end_coalescing() if device.type == "cuda" else self._link.drain()
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._link.set_timeout(timeout.total_seconds())
