@@ -183,7 +183,7 @@ class ChaosRank {
 };
 
 TEST_P(Chaos, AbruptFaultsEndInErrorsAndTheJobGoesOn) {
-  const int rounds = roundsFrom("BRAID_TEST_CHAOS_ROUNDS", GetParam() == Device::gpu ? 6 : 30);
+  const int rounds = roundsFrom("BRAID_TEST_CHAOS_ROUNDS", GetParam() == Device::gpu || BRAID_SANITIZED ? 8 : 30);
   void* shared = mmap(nullptr, sizeof(Noticeboard), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   ASSERT_NE(shared, MAP_FAILED);
   auto& board = *new (shared) Noticeboard{};

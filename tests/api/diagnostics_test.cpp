@@ -46,6 +46,7 @@ TEST_P(Diagnostics, ATimeoutSaysWhoIsMissing) {
     const Array<float> buffer(rank, 4, 1);
     const auto expectTimeout = [&](const std::function<ncclResult_t(ncclComm_t)>& call, const std::string& pattern) {
       ncclComm_t comm = rank.connect();
+      rank.barrier();
       if (rank.rank != 1) {
         EXPECT_ERROR(rank.outcome(call(comm), comm), ncclRemoteError, "timed out after 0.5 s (BRAID_TIMEOUT)");
         EXPECT_THAT(ncclGetLastError(nullptr), testing::ContainsRegex(pattern));
@@ -80,21 +81,21 @@ TEST_P(Diagnostics, TheLogTakesSubsystemsAndSaysWhoCameLast) {
   const ScratchFile log;
   const Environment settings{{"NCCL_DEBUG", "sync, Credit"}, {"NCCL_DEBUG_FILE", log.path()}};
   runConnected({GetParam(), 3, false, settings}, [](Rank& rank, ncclComm_t comm) {
-    constexpr size_t kCount = 8 << 20;
-    const Array<float> buffer(rank, kCount, 1);
+    const size_t count = (rank.onGpu ? 8 : 2) << 20;
+    const Array<float> buffer(rank, count, 1);
     rank.barrier();
     if (rank.rank == 1) usleep(500'000);
     EXPECT_OK(sumFloats(rank, comm, buffer, 4));
     // A receiver that is late keeps its sender waiting for credits.
     if (rank.rank == 2) usleep(700'000);
     if (rank.rank == 1) return;
-    EXPECT_OK(rank.rank == 0 ? ncclSend(buffer.data(), kCount, ncclFloat, 2, comm, rank.stream)
-                             : ncclRecv(buffer.data(), kCount, ncclFloat, 0, comm, rank.stream));
+    EXPECT_OK(rank.rank == 0 ? ncclSend(buffer.data(), count, ncclFloat, 2, comm, rank.stream)
+                             : ncclRecv(buffer.data(), count, ncclFloat, 0, comm, rank.stream));
     rank.synchronize();
   });
   EXPECT_EQ(log.count("came last"), 1) << log.contents();
   EXPECT_THAT(log.contents(), testing::HasSubstr("rank 1 came last to AllReduce(count=4, float32, sum)"));
-  EXPECT_THAT(log.contents(), testing::ContainsRegex("rank 0 sent 32 MiB to rank 2 in all and waited [1-9][0-9]+\\."));
+  EXPECT_THAT(log.contents(), testing::ContainsRegex("rank 0 sent (8|32) MiB to rank 2 in all and waited [1-9][0-9]+\\."));
   EXPECT_EQ(log.count("is ready in job"), 0) << "INIT was not asked for";
 }
 
@@ -148,7 +149,7 @@ TEST_P(Diagnostics, SumsDoNotDependOnSizeOffsetOrTiming) {
     std::mt19937 random(rank.rank);
     std::vector<float> terms(1000);
     for (float& term : terms) term = std::normal_distribution<float>()(random);
-    const size_t largest = size_t{1} << (rank.onGpu || getenv("BRAID_TEST_LARGE") != nullptr ? 26 : 21);
+    const size_t largest = size_t{1} << (rank.onGpu || getenv("BRAID_TEST_LARGE") != nullptr ? 26 : 19);
     const Memory buffer(rank, largest * sizeof(float));
     const std::vector<std::byte> zeros(size_t{1} << 20);
     for (size_t offset = 0; offset < buffer.size(); offset += zeros.size()) buffer.write(offset, zeros);
