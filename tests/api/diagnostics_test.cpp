@@ -95,7 +95,8 @@ TEST_P(Diagnostics, TheLogTakesSubsystemsAndSaysWhoCameLast) {
   });
   EXPECT_EQ(log.count("came last"), 1) << log.contents();
   EXPECT_THAT(log.contents(), testing::HasSubstr("rank 1 came last to AllReduce(count=4, float32, sum)"));
-  EXPECT_THAT(log.contents(), testing::ContainsRegex("rank 0 sent (8|32) MiB to rank 2 in all and waited [1-9][0-9]+\\."));
+  EXPECT_THAT(log.contents(),
+              testing::ContainsRegex("rank 0 sent (8|32) MiB to rank 2 in all and waited [1-9][0-9]+\\."));
   EXPECT_EQ(log.count("is ready in job"), 0) << "INIT was not asked for";
 }
 

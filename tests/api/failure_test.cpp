@@ -200,6 +200,8 @@ TEST_P(Failure, AnAbruptDeathShowsDespiteAForkedChild) {
       rank.setEnvironment(over(transport, rank));
       const Array<float> buffer(rank, 100'000, 0);
       ncclComm_t comm = rank.connect();
+      EXPECT_OK(rank.outcome(sumFloats(rank, comm, buffer, 100'000), comm));
+      rank.barrier();
       if (rank.rank == 0) {  // It made the id.
         // Without the C library's help, the child keeps its copies of the sockets.
         const bool isRaw = transport.empty() && !BRAID_SANITIZED;
