@@ -55,6 +55,7 @@ Json channelsJson(const HostPlan& plan, Pattern pattern) {
   Json list = Json::array();
   for (const Channel& channel : channels.list) {
     list.push_back({{"gpus", channel.gpus}});
+    for (const int gpu : channel.gpus) list.back()["devs"].push_back(plan.graph.gpus[gpu].dev);
     if (channel.entry < 0) continue;
     list.back()["entry"] = channel.entry;
     list.back()["exit"] = channel.exit;

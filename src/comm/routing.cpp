@@ -2,9 +2,13 @@
 #include "comm/routing.hpp"
 
 #include <algorithm>
+#include <map>
+#include <mutex>
 #include <numeric>
 
+#include "base/log.hpp"
 #include "topology/host_routes.hpp"
+#include "transport/network/ucx.hpp"
 
 namespace braid {
 namespace {
@@ -23,16 +27,28 @@ std::vector<std::vector<int32_t>> ranksByHost(std::span<const int> hostOfRank) {
   return hosts;
 }
 
+/// Starting NVML takes longer than the rest of an init, and a job makes many communicators.
+topology::GpuFacts readGpuOnce(const std::string& library, uint64_t busId) {
+  // Never destroyed, since a communicator may be made while the process exits.
+  static auto* const mutex = new std::mutex;
+  static auto* const known = new std::map<std::pair<std::string, uint64_t>, topology::GpuFacts>;
+  const std::scoped_lock lock(*mutex);
+  const auto [entry, isNew] = known->try_emplace({library, busId});
+  if (isNew) entry->second = topology::readGpu(library, busId);
+  return entry->second;
+}
+
 std::vector<topology::GpuFacts> gatherGpus(const RoutingRequest& request) {
   const DeviceFacts& device = request.ranks[request.rank].device;
   if (!device.isGpu) return std::vector<topology::GpuFacts>(request.ranks.size());
-  topology::GpuFacts own = topology::readGpu(request.settings.topology.nvmlLibrary, device.busId);
+  topology::GpuFacts own = readGpuOnce(request.settings.topology.nvmlLibrary, device.busId);
   own.sm = device.sm;
   own.gpuDirect = device.gpuDirect ? 1 : 0;
   return request.ring.allGather(own, request.patience);
 }
 
-std::vector<HostRoutes> gatherRoutes(const RoutingRequest& request, const std::vector<std::vector<int32_t>>& hosts) {
+std::vector<HostRoutes> gatherRoutes(const RoutingRequest& request, const std::vector<std::vector<int32_t>>& hosts,
+                                     bool hasGpuDirect) {
   const std::vector<topology::GpuFacts> gpus = gatherGpus(request);
   std::vector<std::byte> own;
   if (const auto& neighbours = hosts[request.hostOfRank[request.rank]]; request.rank == neighbours.front()) {
@@ -44,7 +60,8 @@ std::vector<HostRoutes> gatherRoutes(const RoutingRequest& request, const std::v
                                .onGpus = request.ranks.front().device.isGpu,
                                .hosts = static_cast<int>(hosts.size()),
                                .host = request.hostOfRank[request.rank],
-                               .writesDumps = request.rank == 0})
+                               .writesDumps = request.rank == 0,
+                               .hasGpuDirect = hasGpuDirect})
               .encode();
   }
   const auto blobs = request.ring.allGatherBlobs(own, request.patience);
@@ -52,6 +69,24 @@ std::vector<HostRoutes> gatherRoutes(const RoutingRequest& request, const std::v
   routes.reserve(hosts.size());
   for (const auto& ranks : hosts) routes.push_back(HostRoutes::decode(blobs[ranks.front()], ranks.size()));
   return routes;
+}
+
+/// The network beats PCIe only with GPUDirect RDMA, which the hardware may have and UCX still lack.
+bool allHaveGpuDirect(const RoutingRequest& request) {
+  bool has = false;
+  try {
+    const Ucx::Request wish{.rdmaPorts = rdmaPorts(request.settings, {}), .wantsGpuMemory = true};
+    has = !wish.rdmaPorts.empty() && Ucx(wish).takesGpuMemory();
+  } catch (const Error& error) {
+    log::info(log::kGraph, "rank {} keeps to PCIe inside its host: {}", request.rank, error.what());
+  }
+  return std::ranges::count(request.ring.allGather(uint8_t{has}, request.patience), 0) == 0;
+}
+
+bool usesNetworkInside(const HostRoutes& routes) {
+  return std::ranges::any_of(routes.devices, [](const HostRoutes::Device& device) {
+    return std::ranges::count(device.media, topology::Medium::network) > 0;
+  });
 }
 
 /// Ranks that share a device follow each other.
@@ -90,7 +125,9 @@ void addOwnPart(const RoutingRequest& request, const HostRoutes& routes, const s
   if (!routes.isPlanned) return;
   for (size_t place = 0; place < neighbours.size(); ++place)
     routing.media[neighbours[place]] = own.media[routes.deviceOfRank[place]];
-  for (const int port : own.ports) routing.nics.push_back(routes.portNames[port]);
+  // The ports of another machine mean nothing here.
+  for (const int port : routes.standsIn ? std::vector<int32_t>() : own.ports)
+    routing.nics.push_back(routes.portNames[port]);
   routing.gpuDirect = own.gpuDirect;
 }
 
@@ -99,7 +136,10 @@ void addOwnPart(const RoutingRequest& request, const HostRoutes& routes, const s
 Routing chooseRouting(const RoutingRequest& request) {
   if (!needsTopology(request.ranks)) return {};
   const auto hosts = ranksByHost(request.hostOfRank);
-  const std::vector<HostRoutes> routes = gatherRoutes(request, hosts);
+  std::vector<HostRoutes> routes = gatherRoutes(request, hosts, true);
+  const auto countsOnGpuDirect = [](const HostRoutes& host) { return !host.standsIn && usesNetworkInside(host); };
+  if (std::ranges::any_of(routes, countsOnGpuDirect) && !allHaveGpuDirect(request))
+    routes = gatherRoutes(request, hosts, false);
   const int ownHost = request.hostOfRank[request.rank];
 
   Routing routing;
@@ -112,9 +152,7 @@ Routing chooseRouting(const RoutingRequest& request) {
       takeWorse(routing.wires, found.wires);
       const int multiple = std::lcm(routing.channelMultiple, std::min(found.channelMultiple, kMaxChannels));
       if (multiple <= kMaxChannels) routing.channelMultiple = multiple;
-      for (const HostRoutes::Device& device : found.devices) {
-        routing.networkInsideHosts |= std::ranges::count(device.media, topology::Medium::network) > 0;
-      }
+      routing.networkInsideHosts |= usesNetworkInside(found);
     }
     for (const int host : request.hostOfRank) {
       routing.media.push_back(host == ownHost ? topology::Medium::peerMemory : topology::Medium::network);

@@ -185,7 +185,7 @@ class Discovery {
 
 Graph Description::graph() const {
   Graph graph = buildGraph(system);
-  graph.warnings = warnings;
+  graph.warnings.insert(graph.warnings.begin(), warnings.begin(), warnings.end());
   return graph;
 }
 
@@ -218,11 +218,11 @@ Description describeMachine(const Settings& settings) {
       ranks.push_back({index, {.busId = busId, .dev = index}});
     }
   }
-  description.isHints =
+  const bool isForAnotherMachine =
       description.system.file && std::ranges::none_of(ranks, [&](const RankOnGpu& rank) {
         return findElement(description.system, "pci", "busid", formatBusId(rank.gpu.busId)) != nullptr;
       });
-  if (description.isHints) {
+  if (isForAnotherMachine) {
     description.warnings.push_back(
         text("{} describes no GPU in full. As hints, it needs the machine that it was written for; here, NVLinks and "
              "ports that it does not list are unknown",

@@ -13,7 +13,6 @@ namespace braid::topology {
 struct Description {
   Element system{.name = "system", .attributes = {{"version", "1"}}};
   std::vector<std::string> warnings;
-  bool isHints = false;  ///< Whether it is a partial file for some other machine.
 
   /// With the warnings.
   [[nodiscard]] Graph graph() const;

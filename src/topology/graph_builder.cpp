@@ -80,6 +80,7 @@ int broadcomGeneration(uint64_t model, bool isLower) {
 class Builder {
  public:
   Graph build(const Element& system) {
+    isWhole_ = isWhole(system);
     for (const Element& cpu : system.children) addCpu(cpu);
     for (const auto& [from, bandwidth] : cpus_) {
       for (const auto& [to, unused] : cpus_) {
@@ -192,9 +193,9 @@ class Builder {
     }
   }
 
-  /// A `pci` that holds nothing is known only by its class.
+  /// A `pci` that holds nothing is known only by its class. Beside GPUs that are described, it is not one of them.
   void addHint(const Element& pci, const Node& node, int parent) {
-    if (pci.get("class").starts_with("0x03")) {
+    if (!isWhole_ && pci.get("class").starts_with("0x03")) {
       addGpu(pci, node, parent);
     } else if (pci.get("class").starts_with("0x02")) {
       nicAt(pci, node, parent);
@@ -295,10 +296,18 @@ class Builder {
     for (Node& node : graph_.nodes) node.name = text("{}/{}", node.host, node.name);
   }
 
+  /// NCCL leaves out a GPU without a rank. A short file gives none, and means all.
   void giveRanks() {
-    if (std::ranges::none_of(graph_.gpus, [](const Gpu& gpu) { return gpu.ranks.empty(); })) return;
+    const auto lacksRank = [](const Gpu& gpu) { return gpu.ranks.empty(); };
+    const bool takesAll = std::ranges::all_of(graph_.gpus, lacksRank);
     int rank = 0;
-    for (Gpu& gpu : graph_.gpus) gpu.ranks = {rank++};
+    for (Gpu& gpu : graph_.gpus) {
+      if (takesAll) gpu.ranks = {rank++};
+      if (!lacksRank(gpu)) continue;
+      graph_.warnings.push_back(
+          gpu.element->locate(text("GPU {} is left out, since it has no rank and others do", gpu.dev)));
+    }
+    std::erase_if(graph_.gpus, lacksRank);
   }
 
   void addGpuLinks(Gpu& gpu) {
@@ -348,6 +357,7 @@ class Builder {
   std::vector<std::pair<int, double>> cpus_;  ///< Each node, and its bandwidth to the others.
   std::vector<std::pair<int, const Element*>> pciLinks_;
   int nvSwitch_ = -1;
+  bool isWhole_ = false;
 };
 
 }  // namespace

@@ -17,12 +17,12 @@ namespace {
 /// Both directions of the encoding, so that they cannot differ. `io` takes plain values and sizes.
 template <class Io, class Value>
 void transfer(Io& io, Value& value) {
+  [[maybe_unused]] const auto each = [&](auto&... fields) { (transfer(io, fields), ...); };
   if constexpr (requires { value.deviceOfRank; }) {
-    transfer(io, value.isPlanned), transfer(io, value.wires), transfer(io, value.channelMultiple);
-    transfer(io, value.deviceOfRank), transfer(io, value.rings), transfer(io, value.chains);
-    transfer(io, value.devices), transfer(io, value.portNames);
+    each(value.isPlanned, value.standsIn, value.wires, value.channelMultiple, value.deviceOfRank, value.rings,
+         value.chains, value.devices, value.portNames);
   } else if constexpr (requires { value.media; }) {
-    transfer(io, value.media), transfer(io, value.ports), transfer(io, value.gpuDirect), transfer(io, value.cores);
+    each(value.media, value.ports, value.gpuDirect, value.cores);
   } else if constexpr (requires { value.begin(); }) {
     io.size(value);
     for (auto& item : value) transfer(io, item);
@@ -188,7 +188,9 @@ HostRoutes routeHost(const HostJob& job) {
   const bool standsIn = standIn(job, description);
   if (!standsIn) complete(description, job.onGpus ? job.ranks : std::span<const RankOnGpu>(), job.settings);
 
-  HostPlan plan(description.graph(), rulesOf(job.settings), job.hosts);
+  PathRules rules = rulesOf(job.settings);
+  if (!job.hasGpuDirect) rules.gdrLevel = PathType::loc;
+  HostPlan plan(description.graph(), rules, job.hosts);
   if (!settings.graphFile.empty()) adoptGraphs(readXml(settings.graphFile, "graphs"), plan);
   plan.search();
   if (job.host % 2 == 1) plan.mirrorRings();
@@ -200,10 +202,7 @@ HostRoutes routeHost(const HostJob& job) {
     return {};
   }
   HostRoutes routes = summarise(job, plan);
-  // The ports of another machine mean nothing here.
-  for (HostRoutes::Device& device : routes.devices) {
-    if (standsIn) device.ports.clear();
-  }
+  routes.standsIn = standsIn;
   return routes;
 }
 

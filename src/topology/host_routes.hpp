@@ -16,6 +16,7 @@ struct HostRoutes {
 
   /// False if the topology has nothing to say of the ranks' order: they are CPUs, say, or share the only GPU.
   bool isPlanned = false;
+  bool standsIn = false;
   Wires wires;
   int32_t channelMultiple = 1;
   std::vector<int32_t> deviceOfRank;        ///< By the rank's place among its host's.
@@ -36,6 +37,7 @@ struct HostJob {
   int hosts;
   int host;  ///< Its number among them.
   bool writesDumps;
+  bool hasGpuDirect = true;  ///< False if the network transport turned out to lack it.
 };
 
 /// Ranks that are CPUs, or that share a GPU, stand in for the GPUs of a whole topology file about another machine.

@@ -13,9 +13,9 @@
 namespace braid::topology {
 namespace {
 
-/// For each layout, in Packing's units. A ring is worth more, since it carries the large calls.
-constexpr double kRingWork = 1.6e6;
-constexpr double kTreeWork = 4e5;
+/// For each GPU of the first layout, in Packing's units. A ring is worth more, since it carries the large calls.
+constexpr double kRingWork = 1e5;
+constexpr double kTreeWork = 2.5e4;
 /// A communicator's default. More are only sought where NVLinks need one each.
 constexpr size_t kMostChannels = 32;
 /// A GPU passes over its nearest ports only for a gain this large, and so never for a host's one front-end NIC.
@@ -237,7 +237,8 @@ class Search {
  public:
   Search(const Demand& demand, double effort)
       : demand_(demand),
-        work_(static_cast<int64_t>(effort * (demand.pattern == Pattern::ring ? kRingWork : kTreeWork))) {}
+        work_(static_cast<int64_t>(effort * std::clamp<double>(demand.graph.gpus.size(), 4, 16) *
+                                   (demand.pattern == Pattern::ring ? kRingWork : kTreeWork))) {}
 
   Channels run() {
     const Layout whole = wholeLayout(demand_);

@@ -220,6 +220,9 @@ TEST_F(Discovery, TakesNvlinkAndThenTheFasterOfPcieAndTheNetwork) {
   EXPECT_THAT(routes.devices[0].media,
               ElementsAre(Medium::peerMemory, Medium::peerMemory, Medium::hostMemory, Medium::network));
   EXPECT_FALSE(routes.wires.allNvlink || routes.wires.allowsDirect);
+  settings_.deterministic = true;
+  EXPECT_THAT(route({0, 1, 2, 4}).devices[0].media, testing::Each(Medium::peerMemory));
+  settings_.deterministic = false;
   settings_.network.rdmaDisabled = true;
   EXPECT_EQ(route({0, 1, 2, 4}).devices[0].media[3], Medium::hostMemory);
 }

@@ -109,6 +109,14 @@ TEST(TopologyFile, AShortOnePlans) {
   EXPECT_EQ(plan.paths.toPort(1, 0).type, PathType::pix);
 }
 
+TEST(TopologyFile, LeavesOutGpusAsNcclDoes) {
+  const Graph unranked = buildGraph(parse(replaced(sample(), " rank=\"2\"", "")));
+  EXPECT_EQ(unranked.gpus.size(), 3);
+  EXPECT_THAT(unranked.warnings, ElementsAre(HasSubstr("t.xml:24: GPU 2 is left out")));
+  EXPECT_EQ(buildGraph(parse(replaced(sample(), "<gpu dev=\"3\"", "<gone"))).gpus.size(), 3);
+  EXPECT_EQ(buildGraph(parse(replaced(sample(), "gpu", "gone"))).gpus.size(), 4) << "hints name GPUs by class alone";
+}
+
 TEST(TopologyFile, AnyBytesArePlannedOrRefused) {
   const std::string clean = sample() + "\f" + formatGraphs(planOf(sample(), 2));
   const std::vector<std::string> words{"0",        "1", "-1",           "255",   "0x068000",    "0x068001",
