@@ -59,6 +59,8 @@ class Proxy {
   virtual bool drive() = 0;
   /// Returns what credits are due, and says whether all that was sent has left this process.
   virtual bool flush() = 0;
+  /// The peers that flush() is waiting for.
+  [[nodiscard]] virtual std::vector<int> backloggedPeers() = 0;
   /// Lets the thread take over at once, as the caller is about to sleep.
   virtual void handOver() = 0;
 };

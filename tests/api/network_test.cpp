@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -157,6 +158,49 @@ TEST(Network, AbruptDeathOnAnotherHostIsNamed) {
                  ncclRemoteError, "rank 2");
     EXPECT_OK(ncclCommAbort(comm));
   });
+}
+
+TEST(Network, ASendToAStoppedRankTimesOut) {
+  runJob({.ranks = 2}, [](Rank& rank) {
+    rank.setEnvironment(onHost(rank, "ab", {{"BRAID_TIMEOUT", "0.3"}}));
+    std::array<pid_t, 2> processes{};
+    const pid_t own = getpid();
+    ncclComm_t first = rank.connect();
+    ASSERT_OK(ncclAllGather(&own, processes.data(), 1, ncclInt32, first, nullptr));
+    // This one has no connection yet, and a stopped rank cannot answer.
+    ncclComm_t second = rank.connect();
+    rank.barrier();
+    if (rank.rank == 0) {
+      kill(processes[1], SIGSTOP);
+      usleep(100'000);
+      EXPECT_NE(ncclSend(&own, 1, ncclInt32, 1, second, nullptr), ncclSuccess);
+      EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr("rank 1"));
+      kill(processes[1], SIGCONT);
+    }
+    rank.barrier();
+    for (ncclComm_t comm : {first, second}) EXPECT_OK(ncclCommAbort(comm));
+  });
+}
+
+TEST(Network, ManyCommunicatorsFitTheUsualFileLimit) {
+  const bool isFull = getenv("BRAID_TEST_FULL_SIZE") != nullptr;
+  for (const std::string layout : {"aaaaaaaaaaaaaaaa", "abcdabcdabcdabcd"}) {
+    runJob({.ranks = isFull ? 16 : 5}, [&](Rank& rank) {
+      // Descriptors past select()'s range, and then 1024 more.
+      constexpr rlim_t kHeld = 1100;
+      const rlimit limit{kHeld + 1024, kHeld + 1024};
+      ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+      for (rlim_t held = 0; held < kHeld; ++held) ASSERT_GE(dup(1), 0);
+      rank.setEnvironment(onHost(rank, layout));
+      std::vector<ncclComm_t> comms(isFull ? 32 : 2);
+      for (ncclComm_t& comm : comms) {
+        const Operation operation(rank, {.kind = Kind::allToAll, .count = 100});
+        ASSERT_OK(operation.enqueue(comm = rank.connect(), nullptr));
+        operation.check();
+      }
+      for (ncclComm_t comm : comms) EXPECT_OK(ncclCommDestroy(comm));
+    });
+  }
 }
 
 ptrdiff_t openDescriptors() { return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {}); }

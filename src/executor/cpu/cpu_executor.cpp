@@ -217,6 +217,8 @@ class CpuExecutor : public Executor, private Courier {
     idler.reset();
     flush(networked);
     leave(networked);
+    // What a failed communicator has sent may never have left.
+    for (const Strand& strand : strands_) *strand.gaveUp |= strand.owner->isFlushBroken_;
   }
 
   /// After a pass over the strands.
@@ -231,11 +233,22 @@ class CpuExecutor : public Executor, private Courier {
 
   /// A finished send must not be lost if the process then exits.
   static void flush(Owners networked) {
-    for (const CpuExecutor* owner : networked) {
+    for (CpuExecutor* owner : networked) {
       if (owner->driven_ == nullptr) continue;
-      Idler idler(owner->doorbell_, owner->connections_.crowded, false);
-      while (!owner->driven_->flush() && loadAcquire(owner->status_.abort) == 0) pace(idler, false, networked);
+      Idler idler(owner->doorbell_, owner->connections_.crowded, networked.size() == 1);
+      while (!owner->driven_->flush() && (!idler.isDrowsy() || owner->keepsFlushing())) pace(idler, false, networked);
     }
+  }
+
+  /// Tells of the wait, so that it can be reported and timed like one for credits.
+  bool keepsFlushing() {
+    bool isHeard = false;
+    for (const int peer : driven_->backloggedPeers()) {
+      status_.noteWait(Link{.peer = static_cast<int16_t>(peer)}, true, 0);
+      isHeard |= !status_.hasDeparted(peer);
+    }
+    isFlushBroken_ = loadAcquire(status_.abort) != 0;
+    return isHeard && !isFlushBroken_;
   }
 
   static void enter(Owners networked) {
@@ -254,6 +267,7 @@ class CpuExecutor : public Executor, private Courier {
   Connections connections_;
   Proxy* driven_;  ///< The proxy, if there is one and callers drive it.
   std::atomic<bool> isInCall_{false};
+  bool isFlushBroken_ = false;
   Stepper stepper_;
   uint32_t unheardBell_ = 0;  ///< A rank that is alone on its host has no arena.
   Doorbell doorbell_;

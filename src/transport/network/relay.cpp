@@ -103,6 +103,17 @@ class Relay : public Proxy, private Wire::Owner {
     });
   }
 
+  std::vector<int> backloggedPeers() override {
+    std::vector<int> ranks;
+    locked([&] {
+      for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+        if (carries(peer) && peers_[peer].wire->hasBacklog(peer)) ranks.push_back(peer);
+      }
+      return true;
+    });
+    return ranks;
+  }
+
   void handOver() override {
     if (isCallerNear_.exchange(false, std::memory_order_relaxed) || !isAsleep_.load(std::memory_order_relaxed)) {
       waker_.wake();

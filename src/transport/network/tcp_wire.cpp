@@ -132,6 +132,11 @@ class TcpWire : public Wire {
 
   [[nodiscard]] bool isFlushed() const override { return backlogs_ == 0; }
 
+  [[nodiscard]] bool hasBacklog(int peer) const override {
+    return std::ranges::any_of(peers_[peer].streams,
+                               [](const auto& stream) { return stream && !stream->queue.empty(); });
+  }
+
   bool watch(std::vector<pollfd>& watched) override {
     for (const Stream* stream : open_) {
       watched.push_back(

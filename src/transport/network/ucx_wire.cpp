@@ -107,9 +107,13 @@ class UcxWire : public Wire {
   }
 
   [[nodiscard]] bool isFlushed() const override {
-    return waiting_ == 0 && std::ranges::none_of(operations_, [&](const Operation& operation) {
-             return operation.kind == Operation::Kind::send && !peers_[operation.peer].isAbandoned;
-           });
+    return waiting_ == 0 && std::ranges::none_of(operations_, [&](const Operation& each) { return isSending(each); });
+  }
+
+  [[nodiscard]] bool hasBacklog(int peer) const override {
+    return !peers_[peer].waiting.empty() || std::ranges::any_of(operations_, [&](const Operation& each) {
+      return each.peer == peer && isSending(each);
+    });
   }
 
   bool watch(std::vector<pollfd>& watched) override {
@@ -165,6 +169,10 @@ class UcxWire : public Wire {
 
   static ucs_memory_type_t typeOf(SlotMemory kind) {
     return kind == SlotMemory::host ? UCS_MEMORY_TYPE_HOST : UCS_MEMORY_TYPE_CUDA;
+  }
+
+  [[nodiscard]] bool isSending(const Operation& operation) const {
+    return operation.kind == Operation::Kind::send && !peers_[operation.peer].isAbandoned;
   }
 
   static bool isBulk(const Frame& frame) { return frame.bytes > 0 && frame.protocol == indexOf(Protocol::simple); }

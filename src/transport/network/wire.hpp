@@ -33,6 +33,8 @@ class Wire {
   virtual bool progress() = 0;
   /// Whether all that was sent would still go out if this thread stopped.
   [[nodiscard]] virtual bool isFlushed() const = 0;
+  /// Whether something for this peer keeps isFlushed() false.
+  [[nodiscard]] virtual bool hasBacklog(int peer) const = 0;
   /// Adds what to poll before the next progress(). Returns false if that should come at once.
   virtual bool watch(std::vector<pollfd>& watched) = 0;
   /// Ends sending. Returns a measure, 0 at the end, of what the peers' hosts have yet to confirm. It may be repeated.
