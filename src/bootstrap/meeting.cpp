@@ -8,6 +8,7 @@ namespace {
 
 /// Further ranks are sent away to ask again, so that no process holds a connection to every rank of a large job.
 constexpr int kMostHeld = 64;
+constexpr std::chrono::seconds kTimeForLatecomers{60};
 
 void tell(const Socket& socket, const Reply& reply) {
   // A new connection always has room for so few bytes. If the rank is gone, its neighbours in the ring will miss it.
@@ -44,6 +45,7 @@ void Meeting::admit(Socket socket, const CheckIn& rank) {
 
 void Meeting::tellOutcome(const Socket& socket, int rank) {
   ++told_;
+  endsAt_ = Clock::now() + kTimeForLatecomers;
   if (failure_) {
     tell(socket, {.code = failure_->code(), .cause = Cause(failure_->what())});
   } else {
@@ -69,8 +71,9 @@ void Meeting::hear(int descriptor) {
     if (member.socket.number() != descriptor) continue;
     std::byte word{};
     const auto got = member.socket.receiveSome({&word, 1});
-    if (!got) {
+    if (!got || word == kWithdraws) {
       callOff({ncclRemoteError, text("rank {} left before all ranks had arrived", number)});
+      if (got && members_.size() == 1) endsAt_ = Clock::now();  // Nobody else is known to care.
     } else if (*got > 0) {
       callOff(timeIsUp(number));
     }
@@ -80,6 +83,7 @@ void Meeting::hear(int descriptor) {
 
 void Meeting::callOff(const Error& cause) {
   failure_ = cause;
+  endsAt_ = Clock::now() + kTimeForLatecomers;
   releaseAll();
 }
 

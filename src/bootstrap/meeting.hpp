@@ -26,6 +26,8 @@ struct Reply {
 
 /// What a waiting rank sends when its time is up, to learn who is missing.
 constexpr std::byte kTimeIsUp{1};
+/// What it sends when it is aborted.
+constexpr std::byte kWithdraws{2};
 
 class Meeting {
  public:
@@ -36,8 +38,11 @@ class Meeting {
   void callOff(const Error& cause);
 
   [[nodiscard]] bool hasWaiting() const { return held_ > 0; }
-  /// A meeting stays until every rank has come and heard the outcome.
-  [[nodiscard]] bool isOver() const { return told_ > 0 && told_ >= expected_ && held_ == 0; }
+  /// A meeting stays until every rank has come and heard the outcome, but not for ever once it has one.
+  [[nodiscard]] bool isOver() const {
+    return held_ == 0 && endsAt_ && (told_ >= expected_ || Clock::now() >= *endsAt_);
+  }
+  [[nodiscard]] bool isEnding() const { return endsAt_.has_value(); }
 
  private:
   struct Member {
@@ -56,6 +61,7 @@ class Meeting {
   int told_ = 0;
   std::map<int, Member> members_;
   std::optional<Error> failure_;
+  std::optional<Clock::time_point> endsAt_;
 };
 
 }  // namespace braid

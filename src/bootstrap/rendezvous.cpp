@@ -86,8 +86,10 @@ class Venue {
       const size_t members = watched.size();
       for (const auto& [port, gate] : gates_) gate->watch(watched);
       watched.push_back(waker_->readable());
+      const bool isEnding =
+          std::ranges::any_of(meetings_, [](const auto& entry) { return entry.second.meeting.isEnding(); });
       lock.unlock();
-      poll(watched.data(), watched.size(), -1);
+      poll(watched.data(), watched.size(), isEnding ? 1000 : -1);
       lock.lock();
       waker_->clear();
       attend(std::span(watched).first(members));
@@ -176,7 +178,12 @@ class Visit {
         socket.send(bytesOf(kTimeIsUp), Patience(kBrief), host_);
         break;
       }
-      patience_.check(host_);
+      try {
+        patience_.check(host_);
+      } catch (const Error&) {
+        std::ignore = socket.sendSome(bytesOf(patience_.expired() ? kTimeIsUp : kWithdraws));
+        throw;
+      }
     }
     try {
       Reply reply;

@@ -30,8 +30,6 @@ constexpr int kMaxDirectGpuRanks = 16;
 constexpr int kMaxDirectCpuRanks = 64;
 /// Beyond this, a connection from every rank to every other costs more than it gains.
 constexpr int kMaxDirectNetworkRanks = 16;
-/// Whether the kernels run the staged algorithms.
-constexpr bool kGpusStage = true;
 
 template <class T>
 using PerProtocol = std::array<T, kProtocolCount>;

@@ -95,12 +95,6 @@ Menu makeMenu(const Machine& machine, const Settings& settings) {
   const auto allProtocols = firstValues<Protocol>(kProtocolCount);
   const Override algorithms("NCCL_ALGO", settings.algorithms, allAlgorithms, kForeignAlgorithms);
   const Override protocols("NCCL_PROTO", settings.protocols, allProtocols, {});
-  if (settings.deterministic && !machine.allowsDirect() && !canRun(machine, Algorithm::halving)) {
-    fail(ncclInvalidUsage,
-         "BRAID_DETERMINISTIC=1 needs the direct algorithms here, which serve at most {} GPU ranks that all reach each "
-         "other the same way",
-         kMaxDirectGpuRanks);
-  }
 
   Menu menu;
   for (const Collective kind : firstValues<Collective>(kCollectiveCount)) {

@@ -37,9 +37,6 @@ BRAID_PORTABLE uint64_t llWord(uint32_t payload, uint64_t sequence) {
   return (uint64_t{llFlag(sequence)} << 32) | payload;
 }
 
-/// The digest of a collective: its signature's hash and its number on the communicator.
-BRAID_PORTABLE uint64_t callDigest(uint64_t hash, uint64_t number) { return hash + number * 0x9e3779b97f4a7c15; }
-
 constexpr int kHeaderFlagBits = 8;
 
 /// Every use of a slot rewrites its header, so a few bits tell it from the last. A send's digest is its size.

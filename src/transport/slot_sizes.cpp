@@ -53,7 +53,7 @@ void addWiderRoutes(Machine& machine, const Settings& settings) {
   }
   // Whether GPUs all reach each other the same way shows only once the arenas exist.
   const bool needsCube = hasNetwork || !machine.allowsDirect() || (settings.deterministic && !onCpu);
-  if (needsCube && machine.ranks > 1 && (onCpu || kGpusStage)) {
+  if (needsCube && machine.ranks > 1) {
     add(Route::cube, Wiring::portCount(Route::cube, machine.ranks), kibibytes(256, 512, 4096));
   }
 

@@ -153,6 +153,14 @@ TEST(Bootstrap, CommunicatorsLeaveNothingBehind) {
         EXPECT_OK(round % 2 == 0 ? ncclCommDestroy(comm) : ncclCommAbort(comm));
         EXPECT_EQ(ncclCommInitRank(&comm, 2, rank.freshId(), 0), ncclInvalidUsage);
       }
+      ncclUniqueId id;
+      ncclComm_t waiting = nullptr;
+      ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+      config.blocking = 0;
+      EXPECT_OK(ncclGetUniqueId(&id));
+      EXPECT_EQ(ncclCommInitRankConfig(&waiting, 2, id, 0, &config), ncclInProgress);
+      usleep(300'000);
+      EXPECT_OK(ncclCommAbort(waiting));
       usleep(300'000);  // The meeting's thread ends by itself.
       return descriptorsThreadsAndArenas();
     };

@@ -183,7 +183,7 @@ TEST(Network, ASendToAStoppedRankTimesOut) {
 }
 
 TEST(Network, ManyCommunicatorsFitTheUsualFileLimit) {
-  const bool isFull = getenv("BRAID_TEST_FULL_SIZE") != nullptr;
+  const bool isFull = getenv("BRAID_TEST_LARGE") != nullptr;
   for (const std::string layout : {"aaaaaaaaaaaaaaaa", "abcdabcdabcdabcd"}) {
     runJob({.ranks = isFull ? 16 : 5}, [&](Rank& rank) {
       // Descriptors past select()'s range, and then 1024 more.

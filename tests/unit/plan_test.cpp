@@ -46,7 +46,8 @@ TEST(Menu, RefusesWhatCannotRun) {
   refuses(gpuMachine(4), {.algorithms = "everything:ring"}, "'everything' is none of AllReduce");
   refuses(gpuMachine(17), {.algorithms = "OneShot"}, "what can: Ring, Tree");
   refuses(gpuMachine(4), {.algorithms = "Ring", .deterministic = true}, "what can: OneShot, TwoShot");
-  refuses(gpuMachine(17), {.deterministic = true}, "BRAID_DETERMINISTIC=1 needs the direct algorithms");
+  refuses(modelMachine(Fabric::nvlink, 1, 17, {}, 1, {}), {.algorithms = "Ring", .deterministic = true},
+          "what can: Doubling, Halving");
   refuses(gpuMachine(4, Fabric::pcie), {.protocols = "LL128"}, "what can: LL, Simple");
   refuses(gpuMachine(4), {.protocols = "^LL,LL128,Simple"}, "NCCL_PROTO=^LL,LL128,Simple leaves nothing");
 }
