@@ -2,8 +2,6 @@
 // terms are combined in their wide type, and a store finishes and rounds the result.
 #pragma once
 
-#include <cstring>
-
 #include "base/reduction.hpp"
 
 namespace braid {
@@ -23,12 +21,11 @@ BRAID_PORTABLE Reduction partialReduction(const Reduction& how) {
           .isSigned = how.isSigned};
 }
 
-/// Loads element `i`. The scratch is aligned for terms.
+/// Loads element `i`. Buffers are aligned for elements, and the scratch for terms.
 template <class Element>
 BRAID_PORTABLE void stageIn(const Reduction& how, const std::byte* input, std::byte* scratch, size_t i) {
   using Math = Arithmetic<Element>;
-  typename Element::Stored bits;
-  std::memcpy(&bits, input + i * sizeof bits, sizeof bits);
+  auto bits = reinterpret_cast<const typename Element::Stored*>(input)[i];
   if (how.factor != Factor::none) bits = Math::scaled(bits, Math::factorOf(how));
   auto term = Element::widen(bits);
   if constexpr (Math::kIsFloat) term *= Math::headroom(how);
@@ -41,8 +38,7 @@ BRAID_PORTABLE void stageOut(const Reduction& how, const std::byte* scratch, std
   using Math = Arithmetic<Element>;
   auto result = reinterpret_cast<const typename Element::Wide*>(scratch)[i];
   if (how.divisor > 1) result = Math::divided(result, Math::headroom(how), how);
-  const typename Element::Stored bits = Element::narrow(result);
-  std::memcpy(output + i * sizeof bits, &bits, sizeof bits);
+  reinterpret_cast<typename Element::Stored*>(output)[i] = Element::narrow(result);
 }
 
 }  // namespace braid

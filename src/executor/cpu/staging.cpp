@@ -1,5 +1,7 @@
 #include "executor/cpu/staging.hpp"
 
+#include <cstring>
+
 #include "algorithm/staging.hpp"
 
 namespace braid::cpu {
