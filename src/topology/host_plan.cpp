@@ -77,10 +77,9 @@ Wires HostPlan::wires() const {
       for (const Use& use : leg.uses) loads[use.link] += use.weight;
     }
   }
-  // Between two GPUs, a ring is all there is to be direct about.
+  // Two GPUs have only one path, which a ring would take too.
   result.allowsDirect = worst <= PathType::nvl || (gpus == 2 && worst < PathType::net) || needsDirect;
-  result.allNvlink = std::max(taken.worstInside(rings.list), taken.worstInside(trees.list)) <= PathType::nvl;
-  if (needsDirect && worst > PathType::nvl) result.allNvlink = false;
+  result.allNvlink = worst <= PathType::nvl;
   if (gpus > 1) result.directBandwidth = findLimit(graph, loads).speed * (gpus - 1);
   if (hosts > 1) result.networkBandwidth = result.ringBandwidth;
   return result;

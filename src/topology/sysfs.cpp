@@ -31,7 +31,7 @@ double leadingNumber(std::string_view value) {
 }
 
 /// A link runs at the lower of what its two ends can do.
-const std::string& lowerOf(const std::string& device, const std::string& port) {
+std::string lowerOf(const std::string& device, const std::string& port) {
   return leadingNumber(port) > 0 && leadingNumber(port) < leadingNumber(device) ? port : device;
 }
 

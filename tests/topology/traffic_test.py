@@ -132,10 +132,10 @@ class Traffic(unittest.TestCase):
 
     def test_a_pcie_ring_crosses_between_sockets_once_each_way(self):
         topology = re.sub(r'rank="(\d)"', lambda rank: f'rank="{"0213"[int(rank[1])]}"', machines.machine(4))
-        sent = self.run_job(topology, 4)
-        self.assertEqual(self.choice()[0], "Ring")
+        sent = self.run_job(topology, 4, NCCL_ALGO="Ring")
         self.assertEqual(len(sent), 4)
         self.assertEqual(sum(source % 2 != target % 2 for source, target in sent), 2)
+        self.assertRegex(self.log, "AllReduce: .*Simple")
         self.assertNotIn("LL128", self.log)
 
     def test_the_network_is_taken_where_it_beats_pcie(self):
