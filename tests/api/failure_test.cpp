@@ -1,11 +1,11 @@
 // Calls that differ, peers that leave, and aborts: each ends in an error, never in a hang or a wrong result.
 #include <net/if.h>
+#include <sched.h>
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <csignal>
-#include <cstring>
 #include <thread>
 
 #include "support/faults.hpp"
@@ -292,24 +292,48 @@ TEST_P(Failure, ACutControlConnectionHealsAndACutDataConnectionIsNamed) {
 }
 
 /// In a namespace of the test's own.
-void pullTheCable() {
+void switchInterface(std::string_view name, bool on) {
   ifreq request{};
-  std::memcpy(request.ifr_name, "eth0", sizeof "eth0");
+  name.copy(request.ifr_name, IFNAMSIZ - 1);
+  request.ifr_flags = on ? IFF_UP : 0;
   const int any = socket(AF_INET, SOCK_DGRAM, 0);
   EXPECT_EQ(ioctl(any, SIOCSIFFLAGS, &request), 0);
   close(any);
 }
 
-TEST_P(Failure, AHostThatFallsSilentIsReported) {
+/// Needs no ip(8), unlike the next test.
+TEST_P(Failure, ANetworkThatFallsSilentIsReported) {
+  const auto isolate = [] { return unshare(CLONE_NEWNET) == 0 || unshare(CLONE_NEWUSER | CLONE_NEWNET) == 0; };
+  const pid_t probe = fork();
+  if (probe == 0) _exit(isolate() ? 0 : 1);
+  int status = 1;
+  waitpid(probe, &status, 0);
+  if (status != 0) GTEST_SKIP() << "this user may not make a network namespace";
+  runJob({.ranks = 1}, [&](Rank&) {
+    ASSERT_TRUE(isolate());
+    switchInterface("lo", true);
+    runConnected({GetParam(), 2, false, {{"BRAID_PEER_TIMEOUT", "1"}}}, [](Rank& rank, ncclComm_t comm) {
+      const Array<float> buffer(rank, 4, 1);
+      rank.barrier();
+      if (rank.rank == 0) {
+        switchInterface("lo", false);
+        EXPECT_ERROR(rank.outcome(sumFloats(rank, comm, buffer, 4), comm), ncclRemoteError, "fell silent");
+      }
+      rank.barrier();
+    });
+  });
+}
+
+TEST(Departures, AHostThatFallsSilentIsNamedAndLeftOut) {
   Lab::run([](Lab& lab) {
     for (const std::string host : {"1", "2"}) lab.addHost("", "addr add 10.1.0." + host + "/24 dev eth0\n");
-    runJob({GetParam(), 3, false, {{"BRAID_PEER_TIMEOUT", "1"}}}, [&](Rank& rank) {
+    runJob({Device::cpu, 3, false, {{"BRAID_PEER_TIMEOUT", "1"}}}, [&](Rank& rank) {
       lab.enter(rank.rank / 2);
       const Array<float> buffer(rank, 4, 1);
       ncclComm_t comm = rank.connect();
       expectWorking(rank, comm);
       rank.barrier();
-      if (rank.rank == 2) pullTheCable();
+      if (rank.rank == 2) switchInterface("eth0", false);
       rank.barrier();
       if (rank.rank < 2) {
         EXPECT_ERROR(rank.outcome(sumFloats(rank, comm, buffer, 4), comm), ncclRemoteError, "rank 2 (host ");
