@@ -164,7 +164,7 @@ Connections Connector::connect() const {
                      .wiring = wiringOf(routing, hostOfRank),
                      .rank = rank,
                      .job = ranks.front().nonce,
-                     .crowded = outnumberCores(ranks, rank),
+                     .crowded = coresForEach(ranks, rank) == 0,
                      .arenas = std::vector<ArenaPair>(count)};
   for (const RankFacts& peer : ranks) result.devices.push_back(peer.device);
 

@@ -9,11 +9,15 @@ namespace {
 /// A single flow is capped on many clouds and bonded links. Within one kernel there is no such cap.
 constexpr int kDefaultStripes = 4;
 
-int stripeCount(const NetworkSettings& settings, Network network) {
-  if (settings.socketsPerThread == 0 && settings.socketThreads == 0) {
-    return network == Network::loopback ? 1 : kDefaultStripes;
-  }
-  return std::min(std::max(settings.socketsPerThread, 1) * std::max(settings.socketThreads, 1), Dialer::kMaxStripes);
+/// Two threads nearly double what one moves, and each further one spins while a kernel runs.
+constexpr int kDefaultThreads = 2;
+
+/// For each of a rank's `threads`.
+int stripeCount(const NetworkSettings& settings, Network network, int threads) {
+  const bool isChosen = settings.socketsPerThread > 0 || settings.socketThreads > 0;
+  const int usual = network == Network::loopback ? 1 : kDefaultStripes;
+  const int all = isChosen ? std::max(settings.socketsPerThread, 1) * std::max(settings.socketThreads, 1) : usual;
+  return std::min(ceilDiv(all, threads), Dialer::kMaxStripes);
 }
 
 /// The interface for UCX's TCP lane, which cannot try several.
@@ -27,16 +31,23 @@ std::string bestInterface(const Contact& own, bool allShareLoopback) {
 
 }  // namespace
 
-NetworkSetup::NetworkSetup(const Connector& connector, const Routing& routing) : connector_(connector) {
-  parts_.secret = connector.exchange.secret();
-  parts_.rank = connector.rank;
-  parts_.cores = routing.cores;
-  parts_.dialer = std::make_unique<Dialer>(parts_.secret, connector.rank, routing.nics.empty() ? "" : routing.nics[0]);
+NetworkSetup::NetworkSetup(const Connector& connector, const Routing& routing)
+    : connector_(connector), cores_(routing.cores) {
+  Offer own;
+  const auto addDialer = [&] {
+    const size_t index = dialers_.size();
+    const std::string interface = routing.nics.empty() ? "" : routing.nics[index % routing.nics.size()];
+    dialers_.push_back(std::make_unique<Dialer>(connector.exchange.secret(), connector.rank, interface));
+    own.contacts[index] = dialers_.back()->contact();
+  };
+  addDialer();
   openUcx(routing);
-  const Ucx* ucx = parts_.ucx.get();
-  offers_ = connector.ring.allGather(Offer{parts_.dialer->contact(), ucx != nullptr, ucx != nullptr && ucx->usesRdma(),
-                                           ucx != nullptr && ucx->takesGpuMemory()},
-                                     connector.patience);
+  own.threads = threadsWanted();
+  while (std::ssize(dialers_) < own.threads) addDialer();
+  own.hasUcx = ucx_ != nullptr;
+  own.hasRdma = ucx_ && ucx_->usesRdma();
+  own.hasDeviceSlots = ucx_ && ucx_->takesGpuMemory();
+  offers_ = connector.ring.allGather(own, connector.patience);
   const uint64_t kernel = connector.ranks.front().kernel;
   if (std::ranges::all_of(offers_, &Offer::hasRdma)) {
     network_ = Network::rdma;
@@ -58,62 +69,90 @@ void NetworkSetup::openUcx(const Routing& routing) {
     }
     if (!isForced) return;
     const auto sharers = std::ranges::count(connector_.ranks, own.network, &RankFacts::network);
-    request.interface = bestInterface(parts_.dialer->contact(), sharers == std::ssize(connector_.ranks));
+    request.interface = bestInterface(dialers_.front()->contact(), sharers == std::ssize(connector_.ranks));
   }
   try {
-    parts_.ucx = std::make_unique<Ucx>(request);
+    ucx_ = std::make_unique<Ucx>(request);
   } catch (const Error& error) {
     if (isForced) fail(error.code(), "NCCL_NET asks for UCX: {}", error.what());
     log::warn("rank {} uses TCP, though it has {}: {}", connector_.rank, join(request.rdmaPorts, ", "), error.what());
   }
 }
 
+int NetworkSetup::threadsWanted() const {
+  const NetworkSettings& settings = connector_.settings.network;
+  if (ucx_ || (!connector_.ranks[connector_.rank].device.isGpu && !settings.alwaysProxies)) return 1;
+  if (settings.socketThreads > 0) return std::min(settings.socketThreads, kMaxThreads);
+  // The rank's own thread needs a core too.
+  return std::clamp(coresForEach(connector_.ranks, connector_.rank) - 1, 1, kDefaultThreads);
+}
+
 std::shared_ptr<Proxy> NetworkSetup::makeProxy(const Connections& connections, const std::vector<bool>& remote) {
   if (std::ranges::count(remote, true) == 0) return nullptr;
   const Settings& settings = connector_.settings;
   const Offer& own = offers_[connector_.rank];
-  std::vector<Contact> contacts(remote.size());
-  parts_.paths.resize(remote.size());
+  std::vector<PeerPath> paths(remote.size());
   for (size_t peer = 0; peer < remote.size(); ++peer) {
-    if (!remote[peer]) continue;
     const Offer& other = offers_[peer];
     const bool takesUcx = own.hasUcx && other.hasUcx && own.hasRdma == other.hasRdma;
-    parts_.paths[peer] = {takesUcx ? PeerPath::Kind::ucx : PeerPath::Kind::tcp, other.hasDeviceSlots};
-    contacts[peer] = other.contact;
+    if (remote[peer]) paths[peer] = {takesUcx ? PeerPath::Kind::ucx : PeerPath::Kind::tcp, other.hasDeviceSlots};
   }
-  parts_.dialer->learn(std::move(contacts));
-  parts_.stripes = stripeCount(settings.network, network_);
-  parts_.crowded = connections.crowded || settings.network.alwaysProxies;
 
-  const bool takesLl = connections.machine.fabric != Fabric::cpu || settings.network.alwaysProxies;
-  parts_.links =
-      std::make_unique<RelayedLinks>(connections.machine, connections.wiring, connector_.rank, remote, takesLl);
-  const Device& device = connector_.device;
-  parts_.lines = device.slotMemory(parts_.links->lineBytes(), SlotMemory::host);
-  // A socket cannot read GPU memory.
-  if (own.hasDeviceSlots && std::ranges::count(parts_.paths, PeerPath::Kind::tcp, &PeerPath::kind) == 0) {
-    parts_.bulk = device.slotMemory(parts_.links->bulkBytes(), SlotMemory::device);
+  const Machine& machine = connections.machine;
+  const int threads = std::clamp(std::ranges::min(offers_, {}, &Offer::threads).threads, 1, machine.maxChannels);
+  const bool takesLl = machine.fabric != Fabric::cpu || settings.network.alwaysProxies;
+  std::vector<std::shared_ptr<Proxy>> team;
+  for (int thread = 0; thread < threads; ++thread) {
+    std::vector<Contact> contacts(remote.size());
+    for (size_t peer = 0; peer < remote.size(); ++peer) {
+      if (remote[peer]) contacts[peer] = offers_[peer].contacts[thread];
+    }
+    dialers_[thread]->learn(std::move(contacts));
+    RelayParts parts{.links = std::make_unique<RelayedLinks>(machine, connections.wiring, connector_.rank, remote,
+                                                             takesLl, RelayedLinks::Share{thread, threads}),
+                     .paths = paths,
+                     .dialer = std::move(dialers_[thread]),
+                     .ucx = std::move(ucx_),
+                     .secret = connector_.exchange.secret(),
+                     .rank = connector_.rank,
+                     .stripes = stripeCount(settings.network, network_, threads),
+                     .crowded = coresForEach(connector_.ranks, connector_.rank) <= threads,
+                     .cores = cores_};
+    placeSlots(parts);
+    if (thread == 0) logPaths(parts);
+    team.push_back(makeRelay(std::move(parts)));
   }
-  parts_.bulkKind = parts_.bulk ? SlotMemory::device : SlotMemory::host;
-  if (!parts_.bulk) parts_.bulk = device.slotMemory(parts_.links->bulkBytes(), SlotMemory::host);
-  if (!parts_.lines || !parts_.bulk) fail(ncclInternalError, "the device has no memory for the network's slots");
-  parts_.links->place(parts_.lines.get(), parts_.bulk.get(), settings.firstSequence);
-  logPaths();
-  return makeRelay(std::move(parts_));
+  return makeRelayTeam(std::move(team));
 }
 
-void NetworkSetup::logPaths() const {
-  log::info(log::kAlloc, "rank {} has {} of slots for the network", parts_.rank,
-            formatBytes(parts_.links->lineBytes() + parts_.links->bulkBytes()));
+void NetworkSetup::placeSlots(RelayParts& parts) const {
+  // A thread may have no link at all.
+  const size_t lineBytes = std::max<size_t>(parts.links->lineBytes(), 1);
+  const size_t bulkBytes = std::max<size_t>(parts.links->bulkBytes(), 1);
+  const Device& device = connector_.device;
+  parts.lines = device.slotMemory(lineBytes, SlotMemory::host);
+  // A socket cannot read GPU memory.
+  if (offers_[parts.rank].hasDeviceSlots &&
+      std::ranges::count(parts.paths, PeerPath::Kind::tcp, &PeerPath::kind) == 0) {
+    parts.bulk = device.slotMemory(bulkBytes, SlotMemory::device);
+  }
+  parts.bulkKind = parts.bulk ? SlotMemory::device : SlotMemory::host;
+  if (!parts.bulk) parts.bulk = device.slotMemory(bulkBytes, SlotMemory::host);
+  if (!parts.lines || !parts.bulk) fail(ncclInternalError, "the device has no memory for the network's slots");
+  parts.links->place(parts.lines.get(), parts.bulk.get(), connector_.settings.firstSequence);
+  log::info(log::kAlloc, "rank {} has {} of slots for a proxy thread", parts.rank, formatBytes(lineBytes + bulkBytes));
+}
+
+void NetworkSetup::logPaths(const RelayParts& parts) const {
   for (const auto kind : {PeerPath::Kind::tcp, PeerPath::Kind::ucx}) {
     std::vector<int> reached;
-    for (int peer = 0; peer < std::ssize(parts_.paths); ++peer) {
-      if (parts_.paths[peer].kind == kind) reached.push_back(peer);
+    for (int peer = 0; peer < std::ssize(parts.paths); ++peer) {
+      if (parts.paths[peer].kind == kind) reached.push_back(peer);
     }
     if (reached.empty()) continue;
-    log::info(log::kInit | log::kNet, "rank {} reaches {} through {}{}", parts_.rank, formatRanks(reached),
-              kind == PeerPath::Kind::ucx ? parts_.ucx->name() : "TCP, from " + parts_.dialer->contact().toString(),
-              parts_.bulkKind == SlotMemory::device ? ", with GPUDirect RDMA" : "");
+    log::info(log::kInit | log::kNet, "rank {} reaches {} through {}{}", connector_.rank, formatRanks(reached),
+              kind == PeerPath::Kind::ucx ? parts.ucx->name() : "TCP, from " + parts.dialer->contact().toString(),
+              parts.bulkKind == SlotMemory::device ? ", with GPUDirect RDMA" : "");
   }
 }
 

@@ -18,18 +18,25 @@ class NetworkSetup {
   std::shared_ptr<Proxy> makeProxy(const Connections& connections, const std::vector<bool>& remote);
 
  private:
+  static constexpr int kMaxThreads = 4;
+
   struct Offer {
-    Contact contact;
+    std::array<Contact, kMaxThreads> contacts{};  ///< One for each thread.
+    int32_t threads = 1;
     bool hasUcx = false;
     bool hasRdma = false;
     bool hasDeviceSlots = false;
   };
 
   void openUcx(const Routing& routing);
-  void logPaths() const;
+  [[nodiscard]] int threadsWanted() const;
+  void placeSlots(RelayParts& parts) const;
+  void logPaths(const RelayParts& parts) const;
 
   const Connector& connector_;
-  RelayParts parts_;
+  topology::Cores cores_;
+  std::vector<std::unique_ptr<Dialer>> dialers_;
+  std::unique_ptr<Ucx> ucx_;
   std::vector<Offer> offers_;
   Network network_ = Network::tcp;
 };

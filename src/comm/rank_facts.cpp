@@ -74,7 +74,7 @@ std::vector<GpuUse> gpuUses(std::span<const RankFacts> ranks) {
   return uses;
 }
 
-bool outnumberCores(std::span<const RankFacts> ranks, int rank) {
+int coresForEach(std::span<const RankFacts> ranks, int rank) {
   decltype(RankFacts::cores) cores;
   size_t count = 0;
   for (const RankFacts& other : ranks) {
@@ -82,7 +82,7 @@ bool outnumberCores(std::span<const RankFacts> ranks, int rank) {
     cores |= other.cores;
     ++count;
   }
-  return count > cores.count();
+  return static_cast<int>(cores.count() / count);
 }
 
 int channelLimit(std::span<const RankFacts> ranks) {

@@ -35,8 +35,8 @@ void checkAgreement(std::span<const RankFacts> ranks);
 
 /// Empty for CPU ranks.
 std::vector<GpuUse> gpuUses(std::span<const RankFacts> ranks);
-/// Whether the ranks on this one's machine outnumber the cores that they may use.
-bool outnumberCores(std::span<const RankFacts> ranks, int rank);
+/// The cores that the ranks on this one's machine may use, for each of them and rounded down.
+int coresForEach(std::span<const RankFacts> ranks, int rank);
 
 /// The most channels that every rank's device can run at once.
 int channelLimit(std::span<const RankFacts> ranks);

@@ -13,8 +13,8 @@ constexpr double kBytesPerMicrosecondPerGbps = 1e3;
 
 /// The block that a profile is taken on, large enough to be halved at every level.
 constexpr uint32_t kSampleBytes = 4096;
-/// A staged call's scratch stays in a core's own cache, where a byte costs this much of one that ranks share.
-constexpr double kScratchCost = 0.45;
+/// A scratch and relayed slots stay in a core's own cache, where a byte costs this much of one that ranks share.
+constexpr double kUnsharedCost = 0.45;
 /// A smaller call on CPUs gains nothing from using all of a topology's rings.
 constexpr uint64_t kBytesForAllRings = 64 * kKiB;
 
@@ -159,11 +159,28 @@ double CostModel::touched(const Traffic& traffic, Protocol protocol) const {
   return traffic.user + inflation * (traffic.received + traffic.stored[indexOf(protocol)]);
 }
 
+/// On a network each channel adds messages, so that fewer are often faster.
+int CostModel::fastestChannels(Collective kind, uint64_t bytes, Choice choice, int limit) const {
+  const auto timeOn = [&](int channels) {
+    choice.channels = static_cast<uint8_t>(std::min(channels, limit));
+    return microseconds(kind, bytes, choice);
+  };
+  int best = 1;
+  double least = timeOn(best);
+  for (int channels = 2; channels < 2 * limit; channels *= 2) {
+    if (const double time = timeOn(channels); time < least) {
+      least = time;
+      best = channels;
+    }
+  }
+  return best;
+}
+
 Choice CostModel::withChannels(Collective kind, uint64_t bytes, Choice choice, int limit) const {
   const double traffic = static_cast<double>(bytes) * touched(profile(choice.algorithm, kind).busiest, choice.protocol);
-  const double perChannel = kFabricConstants[indexOf(machine_.fabric)].bytesPerChannel[indexOf(choice.protocol)] *
-                            (machine_.network == Network::none ? 1 : kNetworkChannelFactor);
-  double worthwhile = std::ceil(traffic / perChannel);
+  double worthwhile =
+      std::ceil(traffic / kFabricConstants[indexOf(machine_.fabric)].bytesPerChannel[indexOf(choice.protocol)]);
+  if (machine_.fabric != Fabric::cpu && extent_.hosts > 1) worthwhile = fastestChannels(kind, bytes, choice, limit);
   const bool followsRings = !isDirect(choice.algorithm) && !isStaged(choice.algorithm) && !isTransfer(kind);
   if (followsRings && (machine_.fabric == Fabric::cpu ? bytes >= kBytesForAllRings : worthwhile > 1)) {
     worthwhile = std::ceil(worthwhile / machine_.channelMultiple) * machine_.channelMultiple;
@@ -201,7 +218,10 @@ double CostModel::movingInsideHosts(const Profile& round, double size, const Cho
   // One thread serves all the channels of a CPU rank.
   const int workers = machine_.fabric == Fabric::cpu ? 1 : choice.channels;
   double moving = size * touched(round.busiest, choice.protocol) / (workers * fabric.channelBandwidth[protocol]);
-  if (machine_.fabric == Fabric::cpu && isStaged(choice.algorithm)) moving *= kScratchCost;
+  if (machine_.fabric == Fabric::cpu && (isStaged(choice.algorithm) || round.rankAway > 0)) {
+    const double relayed = round.rankAway / std::max(round.busiest.sent + round.busiest.received, round.rankAway);
+    moving *= isStaged(choice.algorithm) ? kUnsharedCost : 1 - relayed * (1 - kUnsharedCost);
+  }
   if (fabric.memoryBandwidth > 0) {
     const double sharers = double(machine_.ranks) / extent_.hosts;
     moving = std::max(moving, size * sharers * touched(round.mean, choice.protocol) / fabric.memoryBandwidth);
@@ -226,8 +246,12 @@ double CostModel::movingBetweenHosts(const Profile& round, double size, const Ch
   const bool takesTurns = choice.algorithm == Algorithm::ring || choice.algorithm == Algorithm::tree;
   const int exits = takesTurns ? std::min<int>(choice.channels, machine_.channelMultiple) : 1;
   const double wire = machine_.wires.networkBandwidth > 0 ? machine_.wires.networkBandwidth : network.hostBandwidth;
-  const double rankBandwidth =
-      network.takesProcessor ? network.rankBandwidth : std::max(network.rankBandwidth, 2 * wire / extent_.rails);
+  double rankBandwidth = network.rankBandwidth;
+  if (!network.takesProcessor) {
+    rankBandwidth = std::max(rankBandwidth, 2 * wire / extent_.rails);
+  } else if (machine_.fabric != Fabric::cpu) {
+    rankBandwidth *= kRelayConstants.threadShare * std::min<int>(choice.channels, kRelayConstants.threads);
+  }
   return size * std::max(round.rankAway / (exits * rankBandwidth), wire > 0 ? round.hostAway / wire : 0);
 }
 
@@ -242,15 +266,24 @@ double CostModel::microseconds(Collective kind, uint64_t bytes, const Choice& ch
   double moving = movingInsideHosts(round, size, choice);
   double latency = round.hops.all * fabric.hop[protocol];
   double messages = 0;
+  double step = fabric.step[protocol];
   if (machine_.network != Network::none && extent_.hosts > 1) {
     const NetworkConstants& network = kNetworkConstants[indexOf(machine_.network)];
-    const bool onCpu = machine_.fabric == Fabric::cpu;
     const double away = movingBetweenHosts(round, size, choice);
-    moving = onCpu && network.takesProcessor ? moving + away : std::max(moving, away);
+    double sent = rounds * round.messages * choice.channels;
+    latency += round.hops.betweenHosts * network.latency;
+    if (machine_.fabric != Fabric::cpu) {
+      const RelayConstants& relay = kRelayConstants;
+      sent /= network.takesProcessor ? std::min<int>(choice.channels, relay.threads) : 1;
+      moving = std::max(moving, size * round.rankAway / (choice.channels * relay.channelBandwidth[protocol]));
+      latency += round.hops.betweenHosts * relay.latency + (choice.channels - 1) * relay.channel;
+      step += relay.step;
+    }
+    // The two overlap from the second round on, unless one thread does both.
+    const bool isOneThread = machine_.fabric == Fabric::cpu && network.takesProcessor;
+    moving = std::max(moving, away) + std::min(moving, away) / (isOneThread ? 1 : rounds);
     // Messages that follow each other across ranks cost as much as those that one rank sends.
-    const double sent = rounds * round.messages * (onCpu ? choice.channels : 1);
     messages = std::max<double>(sent, round.hops.betweenHosts) * network.message;
-    latency += round.hops.betweenHosts * (network.latency + (onCpu ? 0 : kProxyLatency));
   }
   // A staged round ends before the next begins.
   if (isStaged(choice.algorithm)) latency *= rounds;
@@ -258,7 +291,7 @@ double CostModel::microseconds(Collective kind, uint64_t bytes, const Choice& ch
   const int fillingSteps = isDirect(choice.algorithm) ? 0 : std::max(round.hops.all - round.busySteps, 0);
   const double filling = fillingSteps * moving / (rounds * round.busySteps);
 
-  double start = fabric.start + rounds * round.busySteps * fabric.step[protocol];
+  double start = fabric.start + rounds * round.busySteps * step;
   if (isShort(shape, choice.protocol)) start = fabric.shortStart;
   if (isTiny(shape, choice.protocol)) start = fabric.tinyStart;
   return start + latency + messages + filling + moving;

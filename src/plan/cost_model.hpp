@@ -58,6 +58,7 @@ class CostModel {
   [[nodiscard]] Shape outline(Collective kind, Algorithm algorithm) const;
   /// Also narrows the profile's slots to those that the rank uses.
   Traffic walk(const Wiring& wiring, const Shape& shape, Profile& profile) const;
+  [[nodiscard]] int fastestChannels(Collective kind, uint64_t bytes, Choice choice, int limit) const;
   [[nodiscard]] double movingInsideHosts(const Profile& round, double size, const Choice& choice) const;
   [[nodiscard]] double movingBetweenHosts(const Profile& round, double size, const Choice& choice) const;
   [[nodiscard]] const Profile& profile(Algorithm algorithm, Collective kind) const {

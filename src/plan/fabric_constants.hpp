@@ -69,12 +69,18 @@ struct NetworkConstants {
 
 /// In the order of Network. Loopback is fitted to `braid bench`; the others are typical of 25 Gb Ethernet and of a
 /// 100 Gb NIC for each rank, and have never been measured.
-constexpr std::array kNetworkConstants{NetworkConstants{}, NetworkConstants{1, 5, 7, 0, true},
-                                       NetworkConstants{25, 5, 7, 3, true}, NetworkConstants{3, 0.5, 24, 0, false}};
+constexpr std::array kNetworkConstants{NetworkConstants{}, NetworkConstants{0.5, 7, 6, 0, true},
+                                       NetworkConstants{25, 7, 6, 3, true}, NetworkConstants{3, 0.5, 24, 0, false}};
 
-/// What a hop between GPU hosts adds: PCIe at both ends, and two proxies. An estimate.
-constexpr double kProxyLatency = 4;
-/// Each channel adds messages, so a network wants this many times the traffic for one.
-constexpr double kNetworkChannelFactor = 8;
+/// What relayed slots in pinned host memory cost a GPU rank. Fitted to `braid bench --hosts` on one Hopper GPU.
+struct RelayConstants {
+  double latency = 7;  ///< Of a hop: PCIe at both ends, and two proxies.
+  double step = 5;     ///< What each step adds, unless the call is short.
+  double channel = 3;  ///< What each further channel adds, as a call ends with its slowest.
+  PerProtocol<double> channelBandwidth{1.5, 1.5, 8};  ///< Of payload, counting both directions.
+  double threadShare = 0.65;  ///< Of a socket's bandwidth that is left when the bytes are in no cache.
+  int threads = 2;            ///< Each serves every other channel.
+};
+constexpr RelayConstants kRelayConstants;
 
 }  // namespace braid

@@ -37,13 +37,12 @@ class Hosts : public testing::TestWithParam<Setting> {
 
 INSTANTIATE_TEST_SUITE_P(
     , Hosts,
-    testing::Values(Setting{"CpuTcp", Device::cpu, "abbcb"},
-                    Setting{"CpuTcpByThread", Device::cpu, "aba", {{"BRAID_ALWAYS_PROXY", "1"}}},
-                    Setting{"CpuUcx", Device::cpu, "abab", {{"NCCL_NET", "UCX"}}},
-                    Setting{
-                        "CpuMixedByThread", Device::cpu, "abca", {{"NCCL_NET", "mixed"}, {"BRAID_ALWAYS_PROXY", "1"}}},
-                    Setting{"GpuTcp", Device::gpu, "abba"},
-                    Setting{"GpuUcx", Device::gpu, "aba", {{"NCCL_NET", "UCX"}}}),
+    testing::Values(
+        Setting{"CpuTcp", Device::cpu, "abbcb"},
+        Setting{"CpuTcpByThread", Device::cpu, "aba", {{"BRAID_ALWAYS_PROXY", "1"}, {"NCCL_SOCKET_NTHREADS", "2"}}},
+        Setting{"CpuUcx", Device::cpu, "abab", {{"NCCL_NET", "UCX"}}},
+        Setting{"CpuMixedByThread", Device::cpu, "abca", {{"NCCL_NET", "mixed"}, {"BRAID_ALWAYS_PROXY", "1"}}},
+        Setting{"GpuTcp", Device::gpu, "abba"}, Setting{"GpuUcx", Device::gpu, "aba", {{"NCCL_NET", "UCX"}}}),
     [](const auto& setting) { return setting.param.name; });
 
 TEST_P(Hosts, EveryAlgorithmAndProtocol) {

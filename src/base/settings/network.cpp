@@ -47,7 +47,7 @@ constexpr std::array kRows{
     Row{"NCCL_NSOCKS_PERTHREAD", "number", "",
         "Times NCCL_SOCKET_NTHREADS, the sockets that large messages to a peer use.",
         [](Settings& s, Value value) { s.network.socketsPerThread = parseNumber(value, 0, 1024); }},
-    Row{"NCCL_SOCKET_NTHREADS", "number", "", "Multiplies NCCL_NSOCKS_PERTHREAD; one thread serves all the sockets.",
+    Row{"NCCL_SOCKET_NTHREADS", "number", "", "The threads, up to 4, that serve a GPU rank's sockets.",
         [](Settings& s, Value value) { s.network.socketThreads = parseNumber(value, 0, 1024); }},
     Row{"BRAID_ALWAYS_PROXY", "0 or 1", "0", "For tests: CPU ranks leave the network to a thread, as GPU ranks do.",
         [](Settings& s, Value value) { s.network.alwaysProxies = parseSwitch(value); }},

@@ -33,5 +33,7 @@ struct RelayParts {
 };
 
 std::shared_ptr<Proxy> makeRelay(RelayParts parts);
+/// Member i has the links of the channels that are i modulo their number. No caller may drive more than one member.
+std::shared_ptr<Proxy> makeRelayTeam(std::vector<std::shared_ptr<Proxy>> members);
 
 }  // namespace braid

@@ -21,8 +21,15 @@ class RelayedLinks {
     std::span<std::byte> payload;  ///< It stays as it is until the peer has returned the slot's credit.
   };
 
+  /// The channels that are `index` modulo `count`.
+  struct Share {
+    int index;
+    int count;
+  };
+
   /// `remote` is indexed by rank. Without `takesLl`, slots have room only for Simple.
-  RelayedLinks(const Machine& machine, const Wiring& wiring, int rank, const std::vector<bool>& remote, bool takesLl);
+  RelayedLinks(const Machine& machine, const Wiring& wiring, int rank, const std::vector<bool>& remote, bool takesLl,
+               Share share = {0, 1});
 
   /// Headers, credits and LL areas, which processors must reach.
   [[nodiscard]] size_t lineBytes() const { return lineBytes_; }
