@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <memory>
+#include <memory_resource>
 
 #include "base/settings.hpp"
 #include "base/system.hpp"
@@ -132,7 +133,9 @@ class Venue {
   std::condition_variable changed_;
   std::unique_ptr<Waker> waker_;                     ///< Exists while the thread runs.
   std::map<uint16_t, std::unique_ptr<Gate>> gates_;  ///< By fixed port, or 0.
-  std::map<Secret, Held> meetings_;
+  /// An id that is never used stays for good. Scattered over the heap, each would keep a page from being reused.
+  std::pmr::unsynchronized_pool_resource pool_;
+  std::pmr::map<Secret, Held> meetings_{&pool_};
 };
 
 /// One rank's dealings with a meeting.
