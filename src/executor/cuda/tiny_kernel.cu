@@ -124,12 +124,13 @@ __global__ void __launch_bounds__(kShortBlockThreads, 1) runTinyCall(const __gri
   awaitPreviousKernel();
   Port port{home, sends, bytesBefore(arguments.bytes, blockIdx.x * arguments.chunk, arguments.chunk)};
   const History before = device.histories[blockIdx.x];
-  const uint32_t failed = device.failed;
+  const uint32_t failedSeen = device.failed;
   tile.readInput();
+  const bool failed = __any_sync(kAllLanes, failedSeen != 0);  // Another block may be setting it.
   if (index >= side.ports) port.link.peer = -1;
   const Caller caller = before.then(arguments.hash);
   const auto log = [&] {
-    if (threadIdx.x == 0 && blockIdx.x == 0 && failed == 0)
+    if (threadIdx.x == 0 && blockIdx.x == 0 && !failed)
       arguments.rank.status->logCall(caller.calls, arguments.signature);
   };
   if (threadIdx.x == 0) sentinel = {arguments.rank, 0};
@@ -139,12 +140,12 @@ __global__ void __launch_bounds__(kShortBlockThreads, 1) runTinyCall(const __gri
   if (__any_sync(kAllLanes, sends && port.exists() && (!port.link.hasRoom() || port.link.isDueForCleaning()))) {
     log();
     __syncwarp();
-    if (controls && sends && failed == 0) port.await<Protocol::ll>(sentinel, caller);
+    if (controls && sends && !failed) port.await<Protocol::ll>(sentinel, caller);
     __syncwarp();
     stopped = __syncthreads_or(controls && sentinel.hasStopped()) != 0;
   }
-  if (!controls && !stopped && failed == 0) tile.send(port);
-  stopped = __syncthreads_or(stopped || failed != 0) != 0;
+  if (!controls && !stopped && !failed) tile.send(port);
+  stopped = __syncthreads_or(stopped || failed) != 0;
 
   if (!stopped && !controls) tile.receive(port, sentinel);
   if (!stopped && controls) {
