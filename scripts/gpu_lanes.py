@@ -16,7 +16,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-SHOWN_LINES = 40
+SHOWN_LINES = 25  # At each end of a failure's output.
 
 
 class Mps:
@@ -48,7 +48,12 @@ def run(name: str, command: str, environment: dict[str, str], limit: float) -> b
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         output.seek(0)
-        shown = "" if verdict == "ok" else "".join(output.readlines()[-SHOWN_LINES:])
+        lines = output.readlines()
+    if verdict == "ok" and any(line.startswith("[  SKIPPED ]") for line in lines):
+        name += ", skipped"
+    if len(lines) > 2 * SHOWN_LINES:
+        lines[SHOWN_LINES:-SHOWN_LINES] = ["...\n"]
+    shown = "" if verdict == "ok" else "".join(lines)
     print(f"{verdict} {time.monotonic() - start:.1f} s {name}\n{shown}", end="", flush=True)
     return verdict == "ok"
 

@@ -20,4 +20,10 @@ inline bool isTiny(const Shape& shape, Protocol protocol) {
          shape.chunk <= kMaxTinyChunk && shape.ranks <= kMaxTinyRanks;
 }
 
+/// A group that is nothing but a few small all-reduces can be gathered: its bundle is a one-shot call under LL in
+/// chunks that are as small, and a kernel reaches the calls' own buffers with no staging.
+constexpr size_t kMaxGatheredCalls = 128;
+constexpr int kMaxGatheredRounds = 2;
+constexpr uint32_t kGatheredAlignment = 256;
+
 }  // namespace braid

@@ -6,9 +6,6 @@
 namespace braid {
 namespace {
 
-/// Each call starts on a whole vector.
-uint64_t padded(uint64_t bytes) { return roundUp<uint64_t>(bytes, 16); }
-
 bool isFusable(const Signature& call, const FusionLimits& limits) {
   // A scaled sum has a factor of its own.
   return call.collective == Collective::allReduce && call.op != Operator::scaledSum && call.bytes() <= limits.callBytes;
@@ -27,7 +24,7 @@ std::vector<std::vector<size_t>> chooseBundles(std::span<const Call> calls, cons
     uint64_t usedThen = used;
     size_t fitting = 0;
     for (; fitting < members.size(); ++fitting) {
-      const uint64_t bytes = padded(calls[members[fitting]].signature.bytes());
+      const uint64_t bytes = roundUp<uint64_t>(calls[members[fitting]].signature.bytes(), limits.alignment);
       if (usedThen + bytes > limits.groupBytes) break;
       usedThen += bytes;
     }
@@ -54,12 +51,13 @@ std::vector<Bundle> fuse(std::vector<Call>& calls, const FusionLimits& limits) {
     }
     Bundle& bundle = bundles.emplace_back();
     bundle.place = kept.size();
+    bundle.alignment = limits.alignment;
     uint64_t counts = 0;
     for (const size_t member : led[i]) {
       const Call& call = calls[member];
       absorbed[member] = true;
       bundle.calls.push_back({call.input, call.output, call.signature.bytes()});
-      bundle.bytes += padded(call.signature.bytes());
+      bundle.bytes += roundUp<uint64_t>(call.signature.bytes(), limits.alignment);
       counts = scramble(counts + call.signature.count);
     }
     Signature whole = calls[i].signature;
@@ -85,7 +83,7 @@ void stageBundles(Schedule& schedule, std::byte* staging) {
     for (const LocalCopy& call : bundle.calls) {
       schedule.copiesBefore.push_back({call.from, staging, call.bytes});
       schedule.copies.push_back({staging, call.to, call.bytes});
-      staging += padded(call.bytes);
+      staging += roundUp<uint64_t>(call.bytes, bundle.alignment);
     }
   }
 }

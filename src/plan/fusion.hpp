@@ -9,6 +9,7 @@ struct FusionLimits {
   uint64_t callBytes = 0;   ///< The largest call that joins a bundle.
   uint64_t groupBytes = 0;  ///< Of all of a group's bundles together.
   size_t fewestCalls = 2;
+  uint32_t alignment = 16;
 };
 
 /// Replaces each bundle's calls by one, which stands where the first stood and has no buffers until stageBundles().

@@ -12,12 +12,12 @@ namespace braid {
 /// One rank's view. GPUs go by a hash of their UUID, which is never 0.
 struct GpuUse {
   uint64_t own = 0;
-  uint64_t process = 0;
-  bool takesTurns = false;  ///< Whether its kernels never run beside another process's, as without MPS.
   /// The GPUs that its process sees and has found in none of its communicators so far; 0 fills the rest.
   std::array<uint64_t, 16> unclaimed{};
   /// The most ranks on its GPU in any of those communicators. A sub-group's kernels must leave room for them too.
   int32_t sharersBefore = 0;
+  bool takesTurns = false;  ///< Whether its kernels never run beside another process's, as without MPS.
+  uint64_t process = 0;
 };
 
 /// How one rank shares its GPU within a communicator.

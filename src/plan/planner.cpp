@@ -8,6 +8,7 @@
 #include "algorithm/buffers.hpp"
 #include "algorithm/staging.hpp"
 #include "base/error.hpp"
+#include "plan/call_class.hpp"
 
 namespace braid {
 namespace {
@@ -98,6 +99,12 @@ Planner::Planner(const Machine& machine, const Settings& settings, int rank)
   fusion_ = {.callBytes = largestWorthFusing(),
              .groupBytes = settings.fusionDisabled ? 0 : settings.fusionBytes,
              .fewestCalls = size_t(machine.maxChannels) + 1};
+  const size_t row = indexOf(Collective::allReduce);
+  if (machine.fabric != Fabric::cpu && machine.network == Network::none && machine.ranks > 1 &&
+      machine.ranks <= kMaxTinyRanks && table_[row][0].algorithm == Algorithm::oneShot &&
+      table_[row][0].protocol == Protocol::ll) {
+    gatheredChunk_ = std::min(machine.routes[indexOf(Route::fan)].slotPayload[indexOf(Protocol::ll)], kMaxTinyChunk);
+  }
 }
 
 /// Staging adds two copies, which pays while a call's time is mostly latency.
@@ -169,10 +176,33 @@ Schedule Planner::schedule(std::span<const Call> calls) const {
   std::ranges::copy_if(calls, std::back_inserter(transfers),
                        [](const Call& call) { return isTransfer(call.signature.collective); });
   Schedule schedule;
-  schedule.bundles = fuse(collectives, fusion_);
-  planCollectives(std::move(collectives), schedule);
+  if (!planGathered(collectives, schedule)) {
+    schedule.bundles = fuse(collectives, fusion_);
+    planCollectives(std::move(collectives), schedule);
+  }
   planTransfers(transfers, schedule);
   return schedule;
+}
+
+bool Planner::planGathered(const std::vector<Call>& calls, Schedule& schedule) const {
+  if (gatheredChunk_ == 0 || calls.size() < 2 || calls.size() > kMaxGatheredCalls) return false;
+  const uint64_t most =
+      std::min(fusion_.groupBytes, uint64_t{gatheredChunk_} * kMaxGatheredRounds * machine_.maxChannels);
+  std::vector<Call> fused = calls;
+  auto bundles = fuse(fused, {.callBytes = most, .groupBytes = most, .alignment = kGatheredAlignment});
+  if (fused.size() > 1) return false;
+
+  const uint64_t bytes = bundles.front().bytes;
+  Choice choice =
+      model_.withChannels(Collective::allReduce, bytes, {Algorithm::oneShot, Protocol::ll}, machine_.maxChannels);
+  choice.channels = static_cast<uint8_t>(
+      std::clamp<uint64_t>(ceilDiv<uint64_t>(bytes, gatheredChunk_), choice.channels, machine_.maxChannels));
+  Shape& shape = schedule.collectives.emplace_back(build(fused.front(), choice)).shape;
+  shape.rounds = ceilDiv(bytes, uint64_t{gatheredChunk_} * shape.channels);
+  shape.chunk = roundUp<uint64_t>(ceilDiv(bytes, shape.rounds * shape.channels), kGatheredAlignment);
+  schedule.bundles = std::move(bundles);
+  schedule.isGathered = true;
+  return true;
 }
 
 void Planner::planCollectives(std::vector<Call> calls, Schedule& schedule) const {

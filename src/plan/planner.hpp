@@ -36,6 +36,8 @@ class Planner {
   [[nodiscard]] Choice choose(Collective kind, uint64_t bytes, int channelLimit) const;
   [[nodiscard]] Task build(const Call& call, const Choice& choice) const;
   [[nodiscard]] uint64_t largestWorthFusing() const;
+  /// Returns false, and changes nothing, unless the calls make one gathered bundle.
+  bool planGathered(const std::vector<Call>& calls, Schedule& schedule) const;
   void planCollectives(std::vector<Call> calls, Schedule& schedule) const;
   void planTransfers(std::span<const Call> calls, Schedule& schedule) const;
 
@@ -44,6 +46,7 @@ class Planner {
   CostModel model_;
   Menu menu_;
   FusionLimits fusion_;
+  uint32_t gatheredChunk_ = 0;  ///< The largest; 0 if this communicator gathers nothing.
   /// The last row serves sends and receives.
   std::array<std::array<Choice, kBuckets>, kCollectiveCount + 1> table_{};
 };

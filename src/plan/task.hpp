@@ -76,7 +76,8 @@ struct LocalCopy {
 
 /// All-reduces that travel as one.
 struct Bundle {
-  uint32_t place = 0;  ///< In the signature of the task that carries them.
+  uint32_t place = 0;      ///< In the signature of the task that carries them.
+  uint32_t alignment = 0;  ///< Of each call within it.
   uint64_t bytes = 0;
   std::vector<LocalCopy> calls;  ///< From each one's input to its output.
 };
@@ -88,6 +89,7 @@ struct Schedule {
   std::vector<LocalCopy> copies;  ///< They follow the collectives.
   std::vector<Bundle> bundles;
   std::vector<LocalCopy> copiesBefore;
+  bool isGathered = false;  ///< See call_class.hpp.
 };
 
 /// How many transfers at the front have the first one's peer and direction.

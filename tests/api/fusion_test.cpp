@@ -42,6 +42,33 @@ TEST_P(Groups, SmallAllReducesKeepTheirBitsWhenFused) {
   });
 }
 
+TEST_P(Groups, FewCallsOfOneKindGoStraightFromTheirBuffers) {
+  // The counters wrap on the way, and a GPU's calls fill one round or two.
+  runConnected({GetParam(),
+                3,
+                false,
+                {{"BRAID_DETERMINISTIC", "1"},
+                 {"BRAID_FIRST_SEQUENCE", std::to_string(UINT64_MAX - 39)},
+                 {"NCCL_MAX_CTAS", "3"}}},
+               [](Rank& rank, ncclComm_t comm) {
+                 std::mt19937_64 random(5);
+                 for (int group = 0; group < 40; ++group) {
+                   Recipe recipe = Recipe::random(random, rank.size, 8, true);
+                   recipe.kind = Kind::allReduce;
+                   std::list<Operation> operations;
+                   for (uint64_t left = 2 + random() % 24; left > 0; --left) {
+                     recipe.count = 1 + random() % 300;
+                     recipe.seed = random();
+                     operations.emplace_back(rank, recipe);
+                   }
+                   ncclGroupStart();
+                   for (const Operation& operation : operations) ASSERT_OK(operation.enqueue(comm, rank.stream));
+                   ASSERT_OK(rank.outcome(ncclGroupEnd(), comm));
+                   for (const Operation& operation : operations) operation.check();
+                 }
+               });
+}
+
 TEST_P(Groups, FusedCallsWhoseCountsAreSwappedDiffer) {
   runConnected({GetParam(), 2}, [](Rank& rank, ncclComm_t comm) {
     constexpr int kCalls = 80;

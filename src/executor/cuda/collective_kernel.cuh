@@ -57,7 +57,8 @@ class Team {
       // Flagged lines are read as they come, and their headers checked meanwhile.
       const bool waitsFirst = kProtocol == Protocol::simple || Duties::sends();
       if (waitsFirst) awaitLinks();
-      duties.advance(*sentinel.rank.device);
+      duties.advance();
+      duties.countBytes(*sentinel.rank.device);
       const bool stopped = __any_sync(kAllLanes, sentinel.hasStopped());
       handover.isEnd = stopped;
       opened_.wait();

@@ -116,6 +116,29 @@ CollectiveArguments argumentsFor(const Participant& rank, const Job& job) {
           .jobs = {job}};
 }
 
+void launchGathered(const Participant& rank, cudaStream_t stream) {
+  const Task& task = rank.schedule->collectives.front();
+  const Bundle& bundle = rank.schedule->bundles.front();
+  BundleArguments arguments{.rank = rank.resources->state(),
+                            .bytes = static_cast<uint32_t>(task.shape.bytes),
+                            .chunk = task.shape.chunk,
+                            .rounds = static_cast<int>(task.shape.rounds),
+                            .ranks = task.shape.ranks,
+                            .retirement = rank.retirement,
+                            .reduction = task.reduction,
+                            .hash = task.hash,
+                            .signature = task.signature};
+  uint64_t tile = 0;
+  for (const LocalCopy& call : bundle.calls) {
+    arguments.firstTiles[arguments.count] = static_cast<uint16_t>(tile);
+    arguments.calls[arguments.count++] = call;
+    tile += ceilDiv<uint64_t>(call.bytes, kGatheredAlignment);
+  }
+  const auto warps = static_cast<int>(1 + task.shape.chunk / kGatheredAlignment);
+  launchFor({&rank, 1}, rank.resources->runtime().bundleKernel(),
+            {.blocks = task.shape.channels, .threads = kWarp * warps}, &arguments, stream);
+}
+
 /// A step of a direct algorithm needs only the peers' earlier steps.
 bool takesTurns(const Participant& rank, const Task& task) {
   return rank.resources->turnstile() != nullptr && isDirect(task.shape.algorithm);
@@ -188,6 +211,7 @@ void launchCollectives(std::span<const Participant> ranks, cudaStream_t stream) 
   }
   requireQueues(ranks);
   requireSameCalls(ranks);
+  if (ranks.front().schedule->isGathered) return launchGathered(ranks.front(), stream);
   launchCopiesBefore(ranks, stream);
   const auto& tasks = ranks.front().schedule->collectives;
   if (ranks.size() == 1 && tasks.size() == 1) return launchCollective(ranks.front(), tasks.front(), stream);

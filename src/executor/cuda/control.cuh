@@ -89,9 +89,14 @@ class Duties {
   }
 
   /// Moves both links on to their next slots.
-  BRAID_DEVICE void advance(DeviceState& device) const {
-    early.advance(earlyHome_, device);
-    late.advance(lateHome_, device);
+  BRAID_DEVICE void advance() const {
+    early.advance(earlyHome_);
+    late.advance(lateHome_);
+  }
+
+  BRAID_DEVICE void countBytes(DeviceState& device) const {
+    early.countBytes(device);
+    late.countBytes(device);
   }
 
  private:

@@ -19,8 +19,9 @@ class CudaExecutor : public Executor {
   CudaExecutor(const CudaExecutor&) = delete;
   CudaExecutor& operator=(const CudaExecutor&) = delete;
   ~CudaExecutor() override {
-    log::info(log::kReg, "rank {} ran {} calls with zero copy", resources_->connections().rank,
-              loadRelaxed(resources_->state().status->zeroCopyCalls));
+    uint64_t calls = 0;
+    for (const uint64_t& some : resources_->state().status->zeroCopyCalls) calls += loadRelaxed(some);
+    log::info(log::kReg, "rank {} ran {} calls with zero copy", resources_->connections().rank, calls);
     Resources::release(std::move(resources_));
   }
 
@@ -44,7 +45,11 @@ class CudaExecutor : public Executor {
     std::vector<std::vector<const Batch*>> jobs;
     std::vector<const Batch*> transferring;
     for (Batch& batch : batches) {
-      if (!batch.schedule.bundles.empty()) stageBundles(batch.schedule, ownerOf(batch).resources_->staging());
+      Resources& owner = *ownerOf(batch).resources_;
+      const auto isSibling = [&](const Batch& other) { return jobOf(other) == jobOf(batch); };
+      // That kernel neither shares a launch nor takes turns. Peers see the same slots either way.
+      batch.schedule.isGathered &= owner.turnstile() == nullptr && std::ranges::count_if(batches, isSibling) == 1;
+      if (!batch.schedule.bundles.empty() && !batch.schedule.isGathered) stageBundles(batch.schedule, owner.staging());
       if (!batch.schedule.transfers.empty() || !batch.schedule.copies.empty()) transferring.push_back(&batch);
       if (batch.schedule.collectives.empty()) continue;
       const auto known = std::ranges::find(jobs, jobOf(batch), [](const auto& job) { return jobOf(*job.front()); });

@@ -61,8 +61,8 @@ class Gpu : public Device {
                             context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
                       .busId = busId(),
                       .gpu = {.own = visible_[ordinal()],
-                              .process = processIdentity(),
-                              .takesTurns = context_.attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) == 0},
+                              .takesTurns = context_.attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) == 0,
+                              .process = processIdentity()},
                       .service = service_->address()};
     const std::scoped_lock lock(census().mutex);
     facts.gpu.sharersBefore = census().sharers[facts.gpu.own];

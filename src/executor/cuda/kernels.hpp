@@ -38,6 +38,22 @@ struct TinyArguments {
   Retirement retirement;
 };
 
+/// For the kernel that runs a group which is one gathered bundle.
+struct BundleArguments {
+  RankState rank;
+  uint32_t bytes;
+  uint32_t chunk;
+  int rounds;
+  int ranks;
+  int count;
+  Retirement retirement;
+  Reduction reduction;
+  uint64_t hash;
+  Signature signature;
+  std::array<uint16_t, kMaxGatheredCalls> firstTiles;
+  std::array<LocalCopy, kMaxGatheredCalls> calls;
+};
+
 /// For the kernel that runs one call for which isShort() holds, a block to a channel.
 struct ShortArguments {
   RankState rank;
@@ -119,6 +135,7 @@ struct TransferArguments {
   uint32_t transfers = 0;
   uint32_t retiring = 0;
   uint32_t strands = 0;
+  uint32_t smallCopies = 0;  ///< They come first.
   const std::byte* stashedList = nullptr;
   alignas(16) std::array<std::byte, 3072> list;
 };
@@ -137,7 +154,6 @@ struct TurnstilePage {
     uint8_t heldOpen;  ///< The host sets it, for good.
   };
 
-  uint64_t arrivals;
   /// By who waits and by whose send. A rank's own place is for collectives.
   std::array<std::array<Bell, kMaxDirectGpuRanks>, kMaxDirectGpuRanks> bells;
 };
@@ -161,6 +177,7 @@ const void* collectiveKernel();
 template <Protocol kProtocol>
 const void* shortKernel();
 const void* tinyKernel();
+const void* bundleKernel();
 const void* transferKernel();
 const void* stashKernel();
 const void* arrivalKernel();

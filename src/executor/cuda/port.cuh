@@ -92,11 +92,15 @@ struct Port {
   }
 
   /// Moves the link that this is a copy of on to its next slot.
-  BRAID_DEVICE void advance(Link* home, DeviceState& device) const {
+  BRAID_DEVICE void advance(Link* home) const {
     if (!exists()) return;
     home->sequence = link.sequence + 1;
     home->creditSeen = link.creditSeen;
-    if (sends) OnDevice<uint64_t>(device.sent[link.peer].bytes).fetch_add(bytes, cuda::memory_order_relaxed);
+  }
+
+  BRAID_DEVICE void countBytes(DeviceState& device) const {
+    if (sends && exists())
+      OnDevice<uint64_t>(device.sent[link.peer].bytes).fetch_add(bytes, cuda::memory_order_relaxed);
   }
 
   /// Reading the credit while a call waits anyway spares the next call from doing so.

@@ -45,6 +45,7 @@ Runtime::Runtime(const Context& context)
                   load(gpu::collectiveKernel<Protocol::simple>())},
       short_{load(gpu::shortKernel<Protocol::ll>()), load(gpu::shortKernel<Protocol::ll128>())},
       tiny_(load(gpu::tinyKernel())),
+      bundle_(load(gpu::bundleKernel())),
       transfer_(load(gpu::transferKernel())),
       stash_(load(gpu::stashKernel())),
       arrival_(load(gpu::arrivalKernel())),

@@ -35,6 +35,7 @@ class Runtime {
   [[nodiscard]] CUfunction collectiveKernel(Protocol protocol) const { return collective_[indexOf(protocol)]; }
   [[nodiscard]] CUfunction shortKernel(Protocol protocol) const { return short_[indexOf(protocol)]; }
   [[nodiscard]] CUfunction tinyKernel() const { return tiny_; }
+  [[nodiscard]] CUfunction bundleKernel() const { return bundle_; }
   [[nodiscard]] CUfunction transferKernel() const { return transfer_; }
   [[nodiscard]] CUfunction stashKernel() const { return stash_; }
   [[nodiscard]] CUfunction arrivalKernel() const { return arrival_; }
@@ -52,6 +53,7 @@ class Runtime {
   PerProtocol<CUfunction> collective_;
   std::array<CUfunction, 2> short_;
   CUfunction tiny_;
+  CUfunction bundle_;
   CUfunction transfer_;
   CUfunction stash_;
   CUfunction arrival_;

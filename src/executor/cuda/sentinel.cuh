@@ -18,8 +18,6 @@ template <class T>
 using InBlock = cuda::atomic_ref<T, cuda::thread_scope_block>;
 template <class T>
 using OnDevice = cuda::atomic_ref<T, cuda::thread_scope_device>;
-template <class T>
-using InSystem = cuda::atomic_ref<T, cuda::thread_scope_system>;
 
 /// True at most about every 100 µs, since a read of host memory costs about 1 µs.
 class Pacer {
@@ -78,8 +76,13 @@ BRAID_DEVICE void awaitPreviousKernel() {
 
 /// One thread of each block calls it, after a barrier that follows the block's last write.
 BRAID_DEVICE void retire(const RankState& rank, Retirement where) {
-  if (where.onDevice) OnDevice<uint32_t>(rank.device->retiredBlocks).fetch_add(1, cuda::memory_order_release);
-  if (where.onHost) InSystem<uint32_t>(rank.status->endedBlocks).fetch_add(1, cuda::memory_order_release);
+  DeviceState& device = *rank.device;
+  if (where.onHost &&
+      OnDevice<uint32_t>(device.endingBlocks).fetch_add(1, cuda::memory_order_acq_rel) + 1 == gridDim.x) {
+    device.endingBlocks = 0;
+    storeRelease(rank.status->endedBlocks, device.endedBlocks += gridDim.x);
+  }
+  if (where.onDevice) OnDevice<uint32_t>(device.retiredBlocks).fetch_add(1, cuda::memory_order_release);
 }
 
 }  // namespace braid::gpu

@@ -33,6 +33,7 @@ BRAID_DEVICE void controlShortCall(const ShortArguments& arguments, Stage& stage
   __syncwarp();
   if (blockBarrier().waitForAny(sentinel.hasStopped())) return;  // Opened.
   storeHistory(device, caller);
+  duties.countBytes(device);
 
   blockBarrier().wait();  // Spread.
   if (Duties::sends()) duties.early.signal(caller, kProtocol).postHeader(kProtocol);
@@ -50,7 +51,7 @@ BRAID_DEVICE void controlShortCall(const ShortArguments& arguments, Stage& stage
   if (!Duties::sends()) duties.late.await<kProtocol>(sentinel, caller);
   duties.early.link.noteCredit(credits[0]);
   duties.late.link.noteCredit(credits[1]);
-  duties.advance(device);
+  duties.advance();
   __syncwarp();
 
   blockBarrier().wait();  // Collected.

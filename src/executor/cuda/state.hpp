@@ -52,6 +52,7 @@ struct alignas(64) Mailbox {
   std::byte* output;
   uint64_t digest;
   uint64_t finished;  ///< The last call in which the peer is done with the owner's buffers.
+  uint64_t arrivals;  ///< At a Turnstile; in the mailbox that its first sharer has for itself.
 };
 
 /// What NCCL's device headers read from a window.
@@ -83,6 +84,10 @@ struct DeviceState {
   uint32_t failed = 0;  ///< Spares later kernels the slow way through host memory.
   uint32_t faultClaimed = 0;
   uint32_t retiredBlocks = 0;  ///< See StreamOrder.
+  // PCIe carries no atomic additions, so these are counted here and the results stored in the host's page.
+  uint32_t endingBlocks = 0;
+  uint32_t endedBlocks = 0;
+  std::array<uint64_t, kMaxChannels> zeroCopyCalls{};
   DeviceTables* tables = nullptr;
   std::array<Mailbox*, kMaxDirectGpuRanks> mailboxes{};  ///< Each rank's, by channel and sender.
 
@@ -96,9 +101,9 @@ static_assert(sizeof(DeviceState) <= kMiB && sizeof(DeviceTables) <= kMiB);
 
 /// What a rank keeps in mapped host memory.
 struct HostPage : Status {
-  uint64_t zeroCopyCalls = 0;
-  uint32_t endedBlocks = 0;                  ///< Tells the proxy when it may sleep.
-  std::array<SentToPeer, kMaxRanks> sent{};  ///< A copy, made on request.
+  std::array<uint64_t, kMaxChannels> zeroCopyCalls{};  ///< By their first channel.
+  uint32_t endedBlocks = 0;                            ///< Tells the proxy when it may sleep.
+  std::array<SentToPeer, kMaxRanks> sent{};            ///< A copy, made on request.
 };
 
 /// A rank, as a kernel knows it.

@@ -1,7 +1,7 @@
 // Runs the smallest one-shot calls under LL, where the time goes to instructions that follow each other and not to
 // bytes. The host has computed the step; a thread has one pack for each peer; and every warp reads the links for
 // itself, together with the input, so that nothing but that one read precedes the first store to a peer.
-#include "executor/cuda/control.cuh"
+#include "executor/cuda/tiny_tile.cuh"
 
 namespace braid::gpu {
 namespace {
@@ -58,24 +58,9 @@ class Tile {
 
   BRAID_DEVICE void receive(const Port& port, Sentinel& sentinel) {
     auto ends = shareEnds(port, kMaxDirectGpuRanks, call_.received.ports);
-    const bool hasLine = Format::hasLine(tile_, bytes_);
-    const bool arrived = Format::await(sentinel, [&] {
-      bool full = true;
-#pragma unroll
-      for (int i = 0; i < kPorts; ++i) {
-        if (hasLine && ends[i].slot != nullptr) packs_[i] = Format::load(ends[i].slot, tile_);
-      }
-#pragma unroll
-      for (int i = 0; i < kPorts; ++i)
-        full &= !hasLine || ends[i].slot == nullptr || Format::isFull(packs_[i], ends[i].sequence);
-      return full;
-    });
-    if (!arrived) return;
-#pragma unroll
-    for (int i = 0; i < kPorts; ++i) packs_[i] = select(ends[i].slot == nullptr, own_, Format::packIn(packs_[i]));
-
+    if (!receivePacks(ends, tile_, Format::hasLine(tile_, bytes_), own_, sentinel, packs_)) return;
     if (call_.reduces) {
-      own_ = reduce();
+      own_ = reducePacks(packs_, call_.received.ports, call_.reduction);
     } else {
 #pragma unroll
       for (int i = 0; i < kPorts; ++i) {
@@ -89,17 +74,6 @@ class Tile {
  private:
   [[nodiscard]] BRAID_DEVICE Piece pieceOf(const TinyArguments::Side& side, int port) const {
     return {side.start + port * side.stride + start_, bytes_};
-  }
-
-  [[nodiscard]] BRAID_DEVICE Pack reduce() const {
-    const Reduction& how = call_.reduction;
-    return withElement(how.dataType(), [&]<class Element>(Element) {
-      using Packs = PackMath<Element, Format::kPackBytes>;
-      const auto headroom = Arithmetic<Element>::headroom(how);
-      typename Packs::Values total{};
-      Packs::foldInto(total, true, packs_, call_.received.ports, headroom, how);
-      return Packs::finish(total, true, headroom, how);
-    });
   }
 
   const TinyArguments& call_;
@@ -153,9 +127,10 @@ __global__ void __launch_bounds__(kShortBlockThreads, 1) runTinyCall(const __gri
     const uint64_t credit = port.peekCredit();
     log();
     storeHistory(device, caller);
+    port.countBytes(device);
     if (!sends) port.await<Protocol::ll>(sentinel, caller);
     port.link.noteCredit(credit);
-    port.advance(&home, device);
+    port.advance(&home);
   }
   __syncthreads();
   if (!controls) return;

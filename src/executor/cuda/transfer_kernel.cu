@@ -83,7 +83,8 @@ class Strand {
       cuda::atomic_thread_fence(cuda::memory_order_seq_cst, cuda::thread_scope_system);
       storeByte(*bell_, 1);
     }
-    port_.advance(home_, *rank_.device);
+    port_.advance(home_);
+    port_.countBytes(*rank_.device);
     ++port_.link.sequence;
     if (++round_ < transfer_.rounds) return;
     round_ = 0;
@@ -169,22 +170,25 @@ BRAID_DEVICE void move(Handover& handover, Crew crew, Barrier barrier) {
   }
 }
 
-/// `crew` spans the data warps of the whole grid, which take the runs of all the copies in turn.
-BRAID_DEVICE void copyLocally(const LocalCopy* copies, uint32_t count, Crew crew) {
+BRAID_DEVICE void copyLocally(const LocalCopy copy, Crew crew) {
   constexpr int kTiles = 8;
   constexpr uint32_t kRun = kTiles * Wire<Protocol::simple>::kTilePayload;
-  uint64_t run = crew.warp;
-  for (uint32_t i = 0; i < count; ++i) {
-    const LocalCopy copy = copies[i];
-    const uint64_t runs = ceilDiv<uint64_t>(copy.bytes, kRun);
-    for (; run < runs; run += crew.warps) {
-      const uint64_t offset = run * kRun;
-      const auto bytes = static_cast<int>(bytesBefore(copy.bytes, offset, kRun));
-      writeTiles<Protocol::simple>(
-          copy.to + offset, bytes, 0,
-          readTiles<Protocol::simple, kTiles>(const_cast<std::byte*>(copy.from) + offset, bytes, 0));
-    }
-    run -= runs;
+  for (uint64_t offset = uint64_t{kRun} * crew.warp; offset < copy.bytes; offset += uint64_t{kRun} * crew.warps) {
+    const auto bytes = static_cast<int>(bytesBefore(copy.bytes, offset, kRun));
+    const auto packs = readTiles<Protocol::simple, kTiles>(const_cast<std::byte*>(copy.from) + offset, bytes, 0);
+    writeTiles<Protocol::simple>(copy.to + offset, bytes, 0, packs);
+  }
+}
+
+/// `grid` spans the data warps of all blocks. They share out the small copies, and take each large one together.
+BRAID_DEVICE void copyAll(const TransferArguments& arguments, const LocalCopy* copies, Crew grid) {
+  const auto small = static_cast<int>(arguments.smallCopies);
+  const int each = max(grid.warps / max(small, 1), 1);
+  const int crews = grid.warps / each;
+  const int own = grid.warp / each;
+  const auto next = [&](int i) { return i >= small ? i + 1 : min(i + crews, small); };
+  for (int i = own < crews ? min(own, small) : small; i < static_cast<int>(arguments.copies); i = next(i)) {
+    copyLocally(copies[i], i < small ? Crew{grid.warp % each, each} : grid);
   }
 }
 
@@ -205,7 +209,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1) runTransfers(const __grid_co
   } else {
     // Counted from the last team, which is the least likely to have a strand waiting.
     const Crew grid{(teams - 1 - team) * kMovers + role, teams * kMovers};
-    copyLocally(list.copies, arguments.copies, grid);
+    copyAll(arguments, list.copies, grid);
     move(handover, {role, kMovers}, barrier);
   }
   __syncthreads();

@@ -9,6 +9,9 @@ namespace {
 /// A local copy earns a block for each of these.
 constexpr uint64_t kCopyBytesPerBlock = 32 * kKiB;
 
+/// One warp moves this much in a few microseconds.
+constexpr uint64_t kSmallCopyBytes = 32 * kKiB;
+
 class TransferList {
  public:
   void add(const Participant& rank, std::span<const Task> transfers, std::span<const LocalCopy> copies) {
@@ -19,6 +22,7 @@ class TransferList {
     }
     for (const LocalCopy& copy : copies) {
       copies_.push_back(copy);
+      if (copy.bytes <= kSmallCopyBytes) std::swap(copies_[smallCopies_++], copies_.back());
       copyBytes_ += std::max(copy.bytes, kCopyBytesPerBlock / kDataWarps);  // However small, it takes a warp.
     }
     if (rank.retirement) retiring_.push_back({rank.resources->state(), rank.retirement});
@@ -41,6 +45,7 @@ class TransferList {
     arguments.transfers = transfers_.size();
     arguments.retiring = retiring_.size();
     arguments.strands = strands_;
+    arguments.smallCopies = smallCopies_;
     std::vector<std::byte> list;
     for (const auto part : {std::as_bytes(std::span(queues_)), std::as_bytes(std::span(copies_)),
                             std::as_bytes(std::span(transfers_)), std::as_bytes(std::span(retiring_))}) {
@@ -86,6 +91,7 @@ class TransferList {
   std::vector<Transfer> transfers_;
   std::vector<Retiring> retiring_;
   uint32_t strands_ = 0;
+  uint32_t smallCopies_ = 0;
   uint64_t copyBytes_ = 0;
 };
 

@@ -10,7 +10,9 @@ __global__ void arrive(const __grid_constant__ ArrivalArguments arguments) {
   storeRelaxed(arguments.rank.status->parkedCall, arguments.rank.device->histories[0].calls + 1);
   // No bell rings again before this rank has arrived, so clearing it loses nothing.
   storeByte(page.bells[arguments.own][arguments.own].rung, 0);
-  const uint64_t arrivals = InSystem<uint64_t>(page.arrivals).fetch_add(1, cuda::memory_order_acq_rel) + 1;
+  const int first = __ffs(static_cast<int>(arguments.sharers)) - 1;
+  cuda::atomic_ref<uint64_t, cuda::thread_scope_system> count(arguments.rank.device->mailboxes[first][first].arrivals);
+  const uint64_t arrivals = count.fetch_add(1, cuda::memory_order_acq_rel) + 1;
   if (arrivals % __popc(arguments.sharers) != 0) return;
   for (int rank = 0; rank < kMaxDirectGpuRanks; ++rank) {
     if ((arguments.sharers >> rank & 1) != 0) storeByte(page.bells[rank][rank].rung, 1);

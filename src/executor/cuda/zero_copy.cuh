@@ -47,7 +47,8 @@ class ZeroCopy {
     if (hasPeer_) readOffer();
     __syncwarp();
     if (laneIndex() == 0 && blockIdx.x == task_.firstChannel) {
-      InSystem<uint64_t>(sentinel_.rank.status->zeroCopyCalls).fetch_add(1, cuda::memory_order_relaxed);
+      storeRelaxed(sentinel_.rank.status->zeroCopyCalls[blockIdx.x],
+                   ++sentinel_.rank.device->zeroCopyCalls[blockIdx.x]);
     }
     recut();
     return true;

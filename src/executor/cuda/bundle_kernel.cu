@@ -1,0 +1,126 @@
+// Runs a gathered bundle: a one-shot all-reduce under LL that reads and writes the fused calls' own buffers. Each call
+// starts on a tile, so a warp's tile lies within one. All rounds are sent before the first is awaited.
+#include "executor/cuda/tiny_tile.cuh"
+
+namespace braid::gpu {
+namespace {
+
+using Format = Wire<Protocol::ll>;
+using Piece = UserPiece<Protocol::ll, true>;
+static_assert(Format::kTilePayload == kGatheredAlignment && kMaxGatheredRounds == 2);
+
+/// The block's slots, by direction and round.
+using Slots = std::array<std::array<TinyEnds, kMaxGatheredRounds>, 2>;
+
+BRAID_DEVICE Barrier sentBarrier() { return {1, static_cast<int>(blockDim.x)}; }
+BRAID_DEVICE Barrier blockBarrier() { return {0, static_cast<int>(blockDim.x)}; }
+
+/// A tile's part of one call.
+struct Part {
+  std::byte* input = nullptr;
+  std::byte* output = nullptr;
+  int bytes = 0;
+};
+
+BRAID_DEVICE Part partOf(const BundleArguments& bundle, int round, int tile) {
+  const uint32_t offset = (round * gridDim.x + blockIdx.x) * bundle.chunk + tile * Format::kTilePayload;
+  if (offset >= bundle.bytes) return {};
+  int found = 0;
+  for (int beyond = bundle.count; beyond - found > 1;) {
+    const int middle = (found + beyond) / 2;
+    (bundle.firstTiles[middle] <= offset / Format::kTilePayload ? found : beyond) = middle;
+  }
+  const LocalCopy& call = bundle.calls[found];
+  const uint32_t within = offset - bundle.firstTiles[found] * Format::kTilePayload;
+  return {const_cast<std::byte*>(call.from) + within, call.to + within,
+          static_cast<int>(bytesBefore(call.bytes, within, Format::kTilePayload))};
+}
+
+BRAID_DEVICE void move(const BundleArguments& bundle, int tile, const Slots& slots, Sentinel& sentinel) {
+  const std::array parts{partOf(bundle, 0, tile), partOf(bundle, 1, tile)};
+  awaitPreviousKernel();
+  const std::array own{Piece{parts[0].input, parts[0].bytes}.load(0), Piece{parts[1].input, parts[1].bytes}.load(0)};
+  if (blockBarrier().waitForAny(false)) return;
+#pragma unroll
+  for (int round = 0; round < kMaxGatheredRounds; ++round) {
+    for (int peer = 0; peer < bundle.ranks && parts[round].bytes > 0; ++peer) {
+      const End end = slots[indexOf(Direction::out)][round][peer];
+      if (end.slot != nullptr) Format::store(end, tile, own[round]);
+    }
+  }
+  __syncwarp();
+  sentBarrier().arrive();
+#pragma unroll 1
+  for (int round = 0; round < kMaxGatheredRounds; ++round) {
+    const Piece output = round == 0 ? Piece{parts[0].output, parts[0].bytes} : Piece{parts[1].output, parts[1].bytes};
+    const TinyEnds ends = slots[indexOf(Direction::in)][round];
+    TinyPacks packs{};
+    if (output.bytes == 0 || !receivePacks(ends, tile, true, select(round == 0, own[0], own[1]), sentinel, packs))
+      break;
+    output.store(0, reducePacks(packs, bundle.ranks, bundle.reduction));
+  }
+  __syncwarp();
+  blockBarrier().wait();
+}
+
+BRAID_DEVICE void control(const BundleArguments& bundle, Slots& slots, Sentinel& sentinel) {
+  DeviceState& device = *bundle.rank.device;
+  const bool sends = Duties::sends();
+  const int peer = laneIndex() % kMaxDirectGpuRanks;
+  const size_t direction = indexOf(sends ? Direction::out : Direction::in);
+  Link& home = device.channels[blockIdx.x].links[firstPortOf(Route::fan) + peer][direction];
+  awaitPreviousKernel();
+  Port port{home, sends};
+  const uint64_t first = port.link.sequence;
+  const Caller caller = device.histories[blockIdx.x].then(bundle.hash);
+  const uint32_t failed = device.failed;
+  if (laneIndex() == 0) sentinel = {bundle.rank, failed};
+  if (laneIndex() == 0 && blockIdx.x == 0 && failed == 0) bundle.rank.status->logCall(caller.calls, bundle.signature);
+  __syncwarp();
+  const auto forEachRound = [&](auto visit) {
+    for (int round = 0; round < bundle.rounds; ++round) {
+      port.link.sequence = first + round;
+      port.bytes = bytesBefore(bundle.bytes, (round * gridDim.x + blockIdx.x) * bundle.chunk, bundle.chunk);
+      visit(round);
+    }
+    __syncwarp();
+  };
+
+  forEachRound([&](int round) {
+    if (sends) port.await<Protocol::ll>(sentinel, caller);
+    if (peer >= kMaxTinyRanks) return;
+    slots[direction][round][peer] = {port.exists() ? port.link.area(Protocol::ll) : nullptr, port.link.sequence};
+  });
+  if (blockBarrier().waitForAny(sentinel.hasStopped())) return;
+  storeHistory(device, caller);
+  __syncwarp();
+  sentBarrier().wait();
+  forEachRound([&](int) {
+    if (sends) port.signal(caller, Protocol::ll).postHeader(Protocol::ll);
+    port.countBytes(device);
+  });
+  forEachRound([&](int) {
+    if (!sends) port.await<Protocol::ll>(sentinel, caller);
+  });
+  port.advance(&home);
+  __syncwarp();
+  blockBarrier().wait();
+  if (!sends && !sentinel.hasStopped()) port.signal(caller, Protocol::ll).post();
+}
+
+__global__ void __launch_bounds__(kShortBlockThreads, 1) runBundle(const __grid_constant__ BundleArguments arguments) {
+  __shared__ Slots slots;
+  __shared__ alignas(Sentinel) std::byte raw[sizeof(Sentinel)];  // Shared memory can have no constructor.
+  auto& sentinel = *reinterpret_cast<Sentinel*>(raw);
+  const int warp = warpIndex();
+  if (warp > 0) return move(arguments, warp - 1, slots, sentinel);
+  control(arguments, slots, sentinel);
+  __syncwarp();
+  if (threadIdx.x == 0) retire(arguments.rank, arguments.retirement);
+}
+
+}  // namespace
+
+const void* bundleKernel() { return reinterpret_cast<const void*>(runBundle); }
+
+}  // namespace braid::gpu
