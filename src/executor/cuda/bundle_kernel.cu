@@ -75,7 +75,7 @@ BRAID_DEVICE void control(const BundleArguments& bundle, Slots& slots, Sentinel&
   const Caller caller = device.histories[blockIdx.x].then(bundle.hash);
   const uint32_t failed = device.failed;
   if (laneIndex() == 0) sentinel = {bundle.rank, failed};
-  if (laneIndex() == 0 && blockIdx.x == 0 && failed == 0) bundle.rank.status->logCall(caller.calls, bundle.signature);
+  if (laneIndex() == 0 && blockIdx.x == 0) logCall(bundle.rank, caller.calls, bundle.signature, failed != 0);
   __syncwarp();
   const auto forEachRound = [&](auto visit) {
     for (int round = 0; round < bundle.rounds; ++round) {

@@ -190,9 +190,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     const Team<kProtocol> team(memory, task, lane, warps);
 
     if (role < warps - 2) {
-      // Calls queued behind a fault must not overwrite the log that explains it.
-      if (threadIdx.x == 0 && blockIdx.x == task.firstChannel && !hadStopped)
-        rank.status->logCall(history.calls, task.signature);
+      if (threadIdx.x == 0 && blockIdx.x == task.firstChannel) logCall(rank, history.calls, task.signature, hadStopped);
       team.move({role, warps - 2}, job.whole);
     } else if (role == warps - 2) {
       team.open(history, job.offer, arguments.steps);

@@ -50,6 +50,17 @@ inline __device__ __noinline__ void raiseFault(RankState rank, Fault fault) {
   OnDevice<uint32_t>(rank.device->failed).store(1, cuda::memory_order_relaxed);
 }
 
+/// One thread of a call's first block calls it. Calls queued behind a fault must not overwrite the log that explains
+/// it, yet the call in which another block has just found the fault belongs there.
+BRAID_DEVICE void logCall(const RankState& rank, uint64_t number, const Signature& signature, bool hasFailed) {
+  if (hasFailed) {
+    bool& hasLogged = rank.device->hasLoggedLate[blockIdx.x];
+    if (hasLogged || loadRelaxed(rank.status->log[number % Status::kLogSize].number) == number) return;
+    hasLogged = true;
+  }
+  rank.status->logCall(number, signature);
+}
+
 /// In shared memory, for the threads that work on one rank's behalf.
 struct Sentinel {
   RankState rank;

@@ -24,7 +24,7 @@ BRAID_DEVICE void controlShortCall(const ShortArguments& arguments, Stage& stage
 
   if (laneIndex() == 0) sentinel = {arguments.rank, failed};
   duties.stage<kProtocol>(step, task, buffersOf(task), stage);
-  if (laneIndex() == 0 && channel == 0 && failed == 0) arguments.rank.status->logCall(caller.calls, task.signature);
+  if (laneIndex() == 0 && channel == 0) logCall(arguments.rank, caller.calls, task.signature, failed != 0);
   __syncwarp();
   if (Duties::sends()) {
     duties.early.await<kProtocol>(sentinel, caller);

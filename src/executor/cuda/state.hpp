@@ -83,6 +83,7 @@ struct DeviceState {
   std::array<History, kMaxChannels> histories{};
   uint32_t failed = 0;  ///< Spares later kernels the slow way through host memory.
   uint32_t faultClaimed = 0;
+  std::array<bool, kMaxChannels> hasLoggedLate{};
   uint32_t retiredBlocks = 0;  ///< See StreamOrder.
   // PCIe carries no atomic additions, so these are counted here and the results stored in the host's page.
   uint32_t endingBlocks = 0;

@@ -104,8 +104,7 @@ __global__ void __launch_bounds__(kShortBlockThreads, 1) runTinyCall(const __gri
   if (index >= side.ports) port.link.peer = -1;
   const Caller caller = before.then(arguments.hash);
   const auto log = [&] {
-    if (threadIdx.x == 0 && blockIdx.x == 0 && !failed)
-      arguments.rank.status->logCall(caller.calls, arguments.signature);
+    if (threadIdx.x == 0 && blockIdx.x == 0) logCall(arguments.rank, caller.calls, arguments.signature, failed);
   };
   if (threadIdx.x == 0) sentinel = {arguments.rank, 0};
 
@@ -121,6 +120,7 @@ __global__ void __launch_bounds__(kShortBlockThreads, 1) runTinyCall(const __gri
   if (!controls && !stopped && !failed) tile.send(port);
   stopped = __syncthreads_or(stopped || failed) != 0;
 
+  if (stopped) log();
   if (!stopped && !controls) tile.receive(port, sentinel);
   if (!stopped && controls) {
     if (sends) port.signal(caller, Protocol::ll).postHeader(Protocol::ll);
