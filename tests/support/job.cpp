@@ -202,8 +202,7 @@ void runConnected(const JobOptions& options, const std::function<void(Rank&, ncc
 }
 
 void requireDevice(Device device) {
-  if (device == Device::cpu || hasGpu()) return;
-  ASSERT_EQ(getenv("BRAID_TEST_NEEDS_GPU"), nullptr) << "there is no GPU";
+  if (device == Device::cpu || getenv("BRAID_TEST_NEEDS_GPU") != nullptr || hasGpu()) return;
   GTEST_SKIP() << "there is no GPU";
 }
 
