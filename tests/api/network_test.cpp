@@ -74,7 +74,7 @@ TEST_P(Hosts, DeterministicSumsHaveTheBitsOfOneHost) {
     for (const char* algorithm : {"Doubling", "Halving"}) {
       environment["NCCL_ALGO"] = algorithm;
       runWith(rank, environment, [&](ncclComm_t comm) {
-        for (int i = 0; i < int{ncclNumTypes} * ncclNumOps; ++i) {
+        for (int i = 0; i < int{ncclNumTypes} * ncclNumOps; i += BRAID_SANITIZED ? 7 : 1) {
           const Operation operation(rank, {.kind = i % 3 == 0 ? Kind::reduceScatter : Kind::allReduce,
                                            .type = static_cast<ncclDataType_t>(i / ncclNumOps),
                                            .op = static_cast<ncclRedOp_t>(i % ncclNumOps),
