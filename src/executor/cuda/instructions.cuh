@@ -25,6 +25,11 @@ BRAID_DEVICE void storeByte(uint8_t& to, uint32_t value) {
   asm volatile("st.relaxed.sys.u8 [%0], %1;" ::"l"(&to), "r"(value) : "memory");
 }
 
+/// Relaxed, at device scope. The warp goes on at once, where libcu++'s fetch_add would wait for an answer.
+BRAID_DEVICE void addInPassing(uint64_t& counter, uint64_t amount) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(&counter), "l"(amount));
+}
+
 BRAID_DEVICE uint64_t nanoseconds() {
   uint64_t now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

@@ -99,8 +99,7 @@ struct Port {
   }
 
   BRAID_DEVICE void countBytes(DeviceState& device) const {
-    if (sends && exists())
-      OnDevice<uint64_t>(device.sent[link.peer].bytes).fetch_add(bytes, cuda::memory_order_relaxed);
+    if (sends && exists()) addInPassing(device.sent[link.peer].bytes, bytes);
   }
 
   /// Reading the credit while a call waits anyway spares the next call from doing so.
@@ -118,10 +117,7 @@ struct Port {
     const bool hasRoom = link.hasRoom();
     if (blockedSince == 0 ? hasRoom : !hasRoom && !thorough) return;
     const uint64_t now = nanoseconds();
-    if (blockedSince != 0) {
-      OnDevice<uint64_t>(device.sent[link.peer].creditWaitNanoseconds)
-          .fetch_add(now - blockedSince, cuda::memory_order_relaxed);
-    }
+    if (blockedSince != 0) addInPassing(device.sent[link.peer].creditWaitNanoseconds, now - blockedSince);
     blockedSince = hasRoom ? 0 : now;
   }
 };

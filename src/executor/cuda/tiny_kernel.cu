@@ -120,7 +120,6 @@ __global__ void __launch_bounds__(kShortBlockThreads, 1) runTinyCall(const __gri
   if (!controls && !stopped && !failed) tile.send(port);
   stopped = __syncthreads_or(stopped || failed) != 0;
 
-  if (stopped) log();
   if (!stopped && !controls) tile.receive(port, sentinel);
   if (!stopped && controls) {
     if (sends) port.signal(caller, Protocol::ll).postHeader(Protocol::ll);
@@ -134,6 +133,7 @@ __global__ void __launch_bounds__(kShortBlockThreads, 1) runTinyCall(const __gri
   }
   __syncthreads();
   if (!controls) return;
+  if (stopped) log();
   if (!sends && !stopped && !sentinel.hasStopped()) port.signal(caller, Protocol::ll).post();
   if (threadIdx.x == 0) retire(arguments.rank, arguments.retirement);
 }
