@@ -9,6 +9,7 @@ namespace braid {
 /// Bytes of a term for each byte of an element.
 BRAID_PORTABLE uint8_t wideningOf(ncclDataType_t type) {
   return withElement(type, []<class Element>(Element) -> uint8_t {
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): they differ for the small floats.
     return sizeof(typename Element::Wide) / sizeof(typename Element::Stored);
   });
 }

@@ -8,7 +8,7 @@ namespace braid {
 struct Frame {
   enum class Kind : uint8_t { slot = 1, credit };
 
-  Kind kind{};
+  Kind kind = Kind::slot;
   uint8_t protocol = 0;
   // The recipient's end of the link:
   uint8_t route = 0;

@@ -177,8 +177,9 @@ class TcpWire : public Wire {
   Stream& stripeFor(int rank, size_t bytes) {
     Peer& peer = peers_[rank];
     Stream& first = firstStream(rank);
-    if (peer.largeBytes < kBytesBeforeStriping && first.socket && (peer.largeBytes += bytes) >= kBytesBeforeStriping &&
-        hasDescriptorsToSpare()) {
+    const bool wasBelow = peer.largeBytes < kBytesBeforeStriping;
+    if (first.socket) peer.largeBytes += bytes;
+    if (wasBelow && peer.largeBytes >= kBytesBeforeStriping && hasDescriptorsToSpare()) {
       for (int stripe = 1; stripe < stripes_; ++stripe) owner_.connect(rank, stripe);
     }
     return *peer.streams[peer.turn++ % peer.streams.size()];
