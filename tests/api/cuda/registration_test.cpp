@@ -57,7 +57,7 @@ int countZeroCopies(Rank& rank, Environment environment, const std::function<voi
   return std::stoi(lines.substr(lines.rfind(' ', end - 1)));
 }
 
-const Environment kSimple{{"NCCL_PROTO", "Simple"}, {"BRAID_DETERMINISTIC", "1"}};
+Environment simple() { return {{"NCCL_PROTO", "Simple"}, {"BRAID_DETERMINISTIC", "1"}}; }
 
 void run(const Rank& rank, ncclComm_t comm, const Recipe& recipe, const Placer& place) {
   const Operation operation(rank, recipe, place);
@@ -77,7 +77,7 @@ TEST_F(RegistrationGpu, EveryCollectiveGoesWithoutCopies) {
     runJob({Device::gpu, ranks}, [](Rank& rank) {
       const Heap heap;
       for (const char* algorithm : {"OneShot", "TwoShot"}) {
-        Environment environment = kSimple;
+        Environment environment = simple();
         environment.insert({{"NCCL_ALGO", algorithm}, {"NCCL_MAX_CTAS", "2"}});
         int calls = 0;
         const int found = countZeroCopies(rank, environment, [&](ncclComm_t comm) {
@@ -103,7 +103,7 @@ TEST_F(RegistrationGpu, EveryCollectiveGoesWithoutCopies) {
 TEST_F(RegistrationGpu, RanksThatDisagreeStillGetTheResult) {
   runJob({Device::gpu, 3}, [](Rank& rank) {
     const Heap heap;
-    const int found = countZeroCopies(rank, kSimple, [&](ncclComm_t comm) {
+    const int found = countZeroCopies(rank, simple(), [&](ncclComm_t comm) {
       void* handle = heap.registerWith(comm);
       const Placer registered = heap.from(0);
       // In every fourth call all take part. A root that does not may run ahead of the others.
@@ -133,7 +133,7 @@ TEST_F(RegistrationGpu, RanksThatDisagreeStillGetTheResult) {
 TEST_F(RegistrationGpu, ABufferStaysMappedForTheCallsAndGraphsThatUseIt) {
   runJob({Device::gpu, 2}, [](Rank& rank) {
     const Heap heap;
-    const int found = countZeroCopies(rank, kSimple, [&](ncclComm_t comm) {
+    const int found = countZeroCopies(rank, simple(), [&](ncclComm_t comm) {
       const Operation operation(rank, {.count = 100'000}, heap.from(0));
       void* handle = heap.registerWith(comm);
       rank.barrier();
@@ -157,7 +157,7 @@ TEST_F(RegistrationGpu, ABufferStaysMappedForTheCallsAndGraphsThatUseIt) {
 }
 
 TEST_F(RegistrationGpu, UnequalCallsOnRegisteredBuffersFail) {
-  runConnected({Device::gpu, 2, false, kSimple}, [](Rank& rank, ncclComm_t comm) {
+  runConnected({Device::gpu, 2, false, simple()}, [](Rank& rank, ncclComm_t comm) {
     const Heap heap;
     heap.registerWith(comm);
     const size_t count = rank.rank == 0 ? 1024 : 2048;
@@ -171,7 +171,7 @@ TEST_F(RegistrationGpu, UnequalCallsOnRegisteredBuffersFail) {
 TEST_F(RegistrationGpu, AWindowHasNcclsLayout) {
   runJob({Device::gpu, 3}, [](Rank& rank) {
     const Heap heap;
-    const int found = countZeroCopies(rank, kSimple, [&](ncclComm_t comm) {
+    const int found = countZeroCopies(rank, simple(), [&](ncclComm_t comm) {
       const auto at = [&](void* address, size_t bytes) {
         return Memory(rank, bytes, [=](size_t) { return static_cast<std::byte*>(address); });
       };
@@ -204,7 +204,7 @@ TEST_F(RegistrationGpu, AWindowHasNcclsLayout) {
 }
 
 TEST_F(RegistrationGpu, OneThreadRegistersTheWindowsOfAllRanks) {
-  runJob({Device::gpu, 1, false, kSimple}, [](Rank& rank) {
+  runJob({Device::gpu, 1, false, simple()}, [](Rank& rank) {
     const std::array<Heap, 2> heaps;
     std::array<ncclComm_t, 2> comms{};
     std::array<ncclWindow_t, 2> windows{};
