@@ -219,7 +219,9 @@ double CostModel::movingInsideHosts(const Profile& round, double size, const Cho
   const int workers = machine_.fabric == Fabric::cpu ? 1 : choice.channels;
   double moving = size * touched(round.busiest, choice.protocol) / (workers * fabric.channelBandwidth[protocol]);
   if (machine_.fabric == Fabric::cpu && (isStaged(choice.algorithm) || round.rankAway > 0)) {
-    const double relayed = round.rankAway / std::max(round.busiest.sent + round.busiest.received, round.rankAway);
+    // Only a ring's two ends in a host have relayed bytes, and the ranks between them set its pace.
+    const double away = std::min(round.rankAway, 2 * round.hostAway * extent_.hosts / machine_.ranks);
+    const double relayed = away / std::max(round.busiest.sent + round.busiest.received, round.rankAway);
     moving *= isStaged(choice.algorithm) ? kUnsharedCost : 1 - relayed * (1 - kUnsharedCost);
   }
   if (fabric.memoryBandwidth > 0) {
