@@ -111,7 +111,7 @@ class Gpu : public Device {
 
   [[nodiscard]] std::unique_ptr<Executor> makeExecutor(Connections connections,
                                                        const Settings& settings) const override {
-    return makeCudaExecutor(context_, std::move(connections), service_, settings);
+    return makeCudaExecutor(context_, std::move(connections), std::move(service_), settings);
   }
 
  private:
@@ -134,7 +134,7 @@ class Gpu : public Device {
 
   Context context_;
   std::vector<uint64_t> visible_;
-  mutable std::shared_ptr<PeerService> service_;  ///< Opened once peers are told of it.
+  mutable std::shared_ptr<PeerService> service_;  ///< Opened once peers are told of it; the executor takes it over.
 };
 
 }  // namespace
