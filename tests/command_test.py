@@ -9,6 +9,7 @@ import sys
 import tempfile
 import unittest
 from pathlib import Path
+from xml.etree import ElementTree
 
 BUILD = Path(os.environ["BRAID_TEST_BUILD"])
 LIBRARY = BUILD / "lib/libnccl.so.2"
@@ -60,6 +61,27 @@ class Bench(unittest.TestCase):
             self.assertEqual(json.loads(written)["ranks"], 2)
             self.assertIn("exists already", bench("-n", 1, *QUICK, "--json", path).stderr)
             self.assertEqual(path.read_text(), written)
+
+    def test_the_plot_has_a_line_for_each_series_and_library(self):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "plot.svg"
+            arguments = ["-n", 2, "-c", "all_reduce,broadcast", "--vs", LIBRARY, *QUICK, "--plot", path]
+            self.assertEqual(bench(*arguments).returncode, 0)
+            lines = ElementTree.parse(path).findall(".//{*}polyline")
+            self.assertEqual([len(line.get("points").split()) for line in lines], [3] * 4)
+            self.assertIn("exists already", bench(*arguments).stderr)
+
+    def test_it_joins_a_launcher_whose_ranks_count_as_hosts(self):
+        inner = [BUILD / "bin/braid", "bench", "--device", "cpu", "--hosts", 3, "-R", "windows", *QUICK]
+        result = run(BUILD / "bin/braid", "run", "-n", 3, "--", *inner, NCCL_SOCKET_IFNAME="lo", NCCL_DEBUG="INIT")
+        self.assertEqual(result.returncode, 0, result.stderr)
+        self.assertEqual(result.stdout.count("3 ranks on CPUs as 3 hosts"), 1)
+        self.assertIn("TCP", result.stdout)
+
+    def test_startup_measures_each_kind_of_communicator(self):
+        rows = [line.split() for line in bench("-n", 2, "--startup").stdout.splitlines() if not line.startswith("#")]
+        self.assertEqual([row[1] for row in rows], ["first", "further", "one-rank"])
+        self.assertTrue(all(float(row[2]) > 0 for row in rows))
 
     def test_bad_input_names_its_cause(self):
         for arguments, environment, cause in [
