@@ -106,7 +106,12 @@ class StatusTest(unittest.TestCase):
         with Job(3) as job:
             job.sum(1000)
             job.tell([0, 1], "sum 5120")
-            seen = job.status_once(lambda seen: all(seen["ranks"][rank].get("waits") for rank in (0, 1)), through=[1])
+
+            def both_wait_in_call_2(seen):
+                # Waits are sampled, so one from the first call may still show.
+                return all({wait["call"] for wait in seen["ranks"][rank].get("waits", [])} == {2} for rank in (0, 1))
+
+            seen = job.status_once(both_wait_in_call_2, through=[1])
             self.assertEqual(seen["lagging"], [2])
             self.assertEqual([rank["pid"] for rank in seen["ranks"]], [process.pid for process in job.ranks])
             self.assertEqual([rank["last_call"] for rank in seen["ranks"]], [2, 2, 1])

@@ -269,9 +269,12 @@ class UcxWire : public Wire {
     if (!polled_.empty()) poll(polled_.data(), polled_.size(), 0);
     bool moved = false;
     for (size_t i = 0; i < polled_.size(); ++i) {
-      const ucs_status_t status = peers_[open_[i]].status;
-      if (status != UCS_OK) end(open_[i], text("UCX reports: {}", api_.ucs_status_string(status)));
-      if (status == UCS_OK && polled_[i].revents != 0) hear(open_[i]);
+      const Peer& peer = peers_[open_[i]];
+      if (peer.status == UCS_OK && polled_[i].revents != 0) hear(open_[i]);
+      const ucs_status_t status = peer.status;
+      const char* mend = status == UCS_ERR_UNREACHABLE ? " (NCCL_NET=Socket does without UCX)" : "";
+      if (status != UCS_OK && peer.socket)
+        end(open_[i], text("UCX reports: {}{}", api_.ucs_status_string(status), mend));
       moved |= status != UCS_OK || polled_[i].revents != 0;
     }
     std::erase_if(open_, [&](int rank) { return !peers_[rank].socket; });
@@ -303,8 +306,13 @@ class UcxWire : public Wire {
     wanted.err_handler = {
         [](void* broken, ucp_ep_h, ucs_status_t status) { static_cast<Peer*>(broken)->status = status; }, &peer};
     const ucs_status_t status = api_.ucp_ep_create(worker_.get(), &wanted, &peer.endpoint);
-    if (status != UCS_OK) peer.endpoint = nullptr;
-    api_.check(status, text("reach rank {} (NCCL_NET=Socket does without it)", rank));
+    if (status != UCS_OK) {
+      // The peer may have sent all that it had and left, so this is an error only once that peer is needed.
+      peer.endpoint = nullptr;
+      peer.status = status;
+      abandon(rank);
+      return;
+    }
     waiting_ -= peer.waiting.size();
     for (const RelayedLinks::Parcel& parcel : std::exchange(peer.waiting, {})) post(parcel);
   }
