@@ -5,6 +5,7 @@
 
 #include "base/settings.hpp"
 #include "base/settings/spelling.hpp"
+#include "plan/fabric_constants.hpp"
 
 namespace braid::cli {
 namespace {
@@ -27,12 +28,13 @@ void printSettings() {
   for (const std::string& warning : misspeltSettings()) std::fprintf(stderr, "braid: %s\n", warning.c_str());
   for (const SettingRow& row : settingRows()) {
     const char* variable = std::getenv(row.name);
-    Settings unused;
+    Settings parsed;
     try {
-      if (variable != nullptr && !trim(variable).empty()) row.apply(unused, trim(variable));
+      if (variable != nullptr && !trim(variable).empty()) row.apply(parsed, trim(variable));
     } catch (const Error& error) {
       fail(error.code(), "{}={}: {}", row.name, variable, error.what());
     }
+    withOverrides({}, parsed.costModel);  // The table only keeps this one's text.
   }
 }
 

@@ -36,9 +36,10 @@ std::vector<Forecast> forecast(const topology::HostPlan& plan, const Settings& s
   constexpr uint64_t kSmallest = uint64_t{1} << 10;
   constexpr uint64_t kLargest = uint64_t{1} << 30;
   const topology::Wires wires = plan.wires();
-  const Machine machine =
+  Machine machine =
       modelMachine(wires.allNvlink ? Fabric::nvlink : Fabric::pcie, plan.hosts,
                    static_cast<int>(plan.graph.gpus.size()), wires, static_cast<int>(plan.rings.period()), settings);
+  machine.costModel = settings.costModel;
   const Planner planner(machine, settings, 0);
 
   std::vector<Forecast> forecasts;

@@ -41,6 +41,8 @@ constexpr std::array kRows{
         [](Settings& s, Value value) { s.algorithms = value; }},
     Row{"NCCL_PROTO", "list", "", "Allowed protocols: LL, LL128, Simple; ^ excludes.",
         [](Settings& s, Value value) { s.protocols = value; }},
+    Row{"BRAID_COST_MODEL", "name=value,...", "", "Constants for the choice of algorithm, as `braid tune` prints them.",
+        [](Settings& s, Value value) { s.costModel = value; }},
     Row{"NCCL_MIN_NCHANNELS", "number", "", "The older name of NCCL_MIN_CTAS.", applyMinChannels},
     Row{"NCCL_MAX_NCHANNELS", "number", "", "The older name of NCCL_MAX_CTAS.", applyMaxChannels},
     Row{"NCCL_MIN_CTAS", "number", "", "The fewest channels that a collective is split over.", applyMinChannels},

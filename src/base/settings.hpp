@@ -22,6 +22,7 @@ struct Settings {
   DeviceChoice device = DeviceChoice::automatic;
   std::string algorithms;
   std::string protocols;
+  std::string costModel;
   int minChannels = 0;  ///< 0 leaves the choice to Braid, here and below.
   int maxChannels = 0;
   bool deterministic = false;

@@ -9,9 +9,9 @@ namespace braid {
 namespace {
 
 constexpr std::array<std::string_view, RankFacts::kSharedSettings> kSharedSettingNames{
-    "NCCL_ALGO",           "NCCL_PROTO",        "NCCL_MIN_CTAS",        "NCCL_MAX_CTAS",
-    "BRAID_DETERMINISTIC", "NCCL_P2P_DISABLE",  "BRAID_FIRST_SEQUENCE", "NCCL_AGG_CHANNEL_SIZE or NCCL_FLUSH_ENABLE",
-    "NCCL_SHM_DISABLE",    "BRAID_ALWAYS_PROXY"};
+    "NCCL_ALGO",           "NCCL_PROTO",         "NCCL_MIN_CTAS",        "NCCL_MAX_CTAS",
+    "BRAID_DETERMINISTIC", "NCCL_P2P_DISABLE",   "BRAID_FIRST_SEQUENCE", "NCCL_AGG_CHANNEL_SIZE or NCCL_FLUSH_ENABLE",
+    "NCCL_SHM_DISABLE",    "BRAID_ALWAYS_PROXY", "BRAID_COST_MODEL"};
 
 uint64_t hashIgnoringCase(std::string_view value) {
   uint64_t hash = 0;
@@ -25,21 +25,21 @@ uint64_t hashIgnoringCase(std::string_view value) {
 
 RankFacts RankFacts::ofThisRank(const DeviceFacts& device, const Address& exchange, const Settings& settings) {
   const uint64_t network = networkIdentity(listInterfaces());
-  RankFacts facts{
-      .host = FixedText<64>(hostName()),
-      .process = getpid(),
-      .kernel = kernelIdentity(),
-      .network = network,
-      .neighbourhood = hashOf(std::as_bytes(std::span(settings.network.hostId)), network),
-      .nonce = randomValue<uint64_t>(),
-      .namesTopologyFile = settings.topology.namesFile(),
-      .device = device,
-      .exchange = exchange,
-      .settingHashes = {hashIgnoringCase(settings.algorithms), hashIgnoringCase(settings.protocols),
-                        uint64_t(settings.minChannels), uint64_t(settings.maxChannels),
-                        uint64_t{settings.deterministic}, uint64_t{settings.p2pDisabled}, settings.firstSequence,
-                        settings.fusionDisabled ? 0 : settings.fusionBytes,
-                        uint64_t{settings.network.sharedMemoryDisabled}, uint64_t{settings.network.alwaysProxies}}};
+  RankFacts facts{.host = FixedText<64>(hostName()),
+                  .process = getpid(),
+                  .kernel = kernelIdentity(),
+                  .network = network,
+                  .neighbourhood = hashOf(std::as_bytes(std::span(settings.network.hostId)), network),
+                  .nonce = randomValue<uint64_t>(),
+                  .namesTopologyFile = settings.topology.namesFile(),
+                  .device = device,
+                  .exchange = exchange,
+                  .settingHashes = {hashIgnoringCase(settings.algorithms), hashIgnoringCase(settings.protocols),
+                                    uint64_t(settings.minChannels), uint64_t(settings.maxChannels),
+                                    uint64_t{settings.deterministic}, uint64_t{settings.p2pDisabled},
+                                    settings.firstSequence, settings.fusionDisabled ? 0 : settings.fusionBytes,
+                                    uint64_t{settings.network.sharedMemoryDisabled},
+                                    uint64_t{settings.network.alwaysProxies}, hashIgnoringCase(settings.costModel)}};
   cpu_set_t allowed;
   const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
   for (size_t core = 0; core < facts.cores.size(); ++core) facts.cores[core] = !known || CPU_ISSET(core, &allowed);

@@ -10,7 +10,7 @@ namespace braid {
 
 struct RankFacts {
   /// The settings that shape a schedule, which all ranks must share.
-  static constexpr size_t kSharedSettings = 10;
+  static constexpr size_t kSharedSettings = 11;
 
   FixedText<64> host;
   int32_t process = 0;

@@ -36,6 +36,7 @@ bool canRun(const Machine& machine, Algorithm algorithm) {
 }
 
 CostModel::CostModel(const Machine& machine) : machine_(machine) {
+  setConstants(withOverrides(kFabricConstants[indexOf(machine.fabric)], machine.costModel));
   machine_.hostOfRank.resize(machine.ranks);
   const std::vector<Wiring::Host> hosts = Wiring::hostsOf(machine_.hostOfRank);
   const Wiring wiring(hosts, !machine.wires.allowsDirect);
@@ -55,6 +56,10 @@ CostModel::CostModel(const Machine& machine) : machine_(machine) {
       profiles_[row][kind] = measure(wiring, algorithm, static_cast<Collective>(kind));
     }
   }
+}
+
+void CostModel::setConstants(const FabricConstants& constants) {
+  constants_ = std::make_shared<FabricConstants>(constants);
 }
 
 CostModel::Traffic CostModel::walk(const Wiring& wiring, const Shape& shape, Profile& profile) const {
@@ -155,7 +160,7 @@ Shape CostModel::outline(Collective kind, Algorithm algorithm) const {
 }
 
 double CostModel::touched(const Traffic& traffic, Protocol protocol) const {
-  const double inflation = kFabricConstants[indexOf(machine_.fabric)].inflation[indexOf(protocol)];
+  const double inflation = constants_->inflation[indexOf(protocol)];
   return traffic.user + inflation * (traffic.received + traffic.stored[indexOf(protocol)]);
 }
 
@@ -178,8 +183,7 @@ int CostModel::fastestChannels(Collective kind, uint64_t bytes, Choice choice, i
 
 Choice CostModel::withChannels(Collective kind, uint64_t bytes, Choice choice, int limit) const {
   const double traffic = static_cast<double>(bytes) * touched(profile(choice.algorithm, kind).busiest, choice.protocol);
-  double worthwhile =
-      std::ceil(traffic / kFabricConstants[indexOf(machine_.fabric)].bytesPerChannel[indexOf(choice.protocol)]);
+  double worthwhile = std::ceil(traffic / constants_->bytesPerChannel[indexOf(choice.protocol)]);
   if (machine_.fabric != Fabric::cpu && extent_.hosts > 1) worthwhile = fastestChannels(kind, bytes, choice, limit);
   const bool followsRings = !isDirect(choice.algorithm) && !isStaged(choice.algorithm) && !isTransfer(kind);
   if (followsRings && (machine_.fabric == Fabric::cpu ? bytes >= kBytesForAllRings : worthwhile > 1)) {
@@ -213,7 +217,7 @@ Shape CostModel::cut(Collective kind, uint64_t bytes, const Choice& choice, uint
 }
 
 double CostModel::movingInsideHosts(const Profile& round, double size, const Choice& choice) const {
-  const FabricConstants& fabric = kFabricConstants[indexOf(machine_.fabric)];
+  const FabricConstants& fabric = *constants_;
   const size_t protocol = indexOf(choice.protocol);
   // One thread serves all the channels of a CPU rank.
   const int workers = machine_.fabric == Fabric::cpu ? 1 : choice.channels;
@@ -258,7 +262,7 @@ double CostModel::movingBetweenHosts(const Profile& round, double size, const Ch
 }
 
 double CostModel::microseconds(Collective kind, uint64_t bytes, const Choice& choice) const {
-  const FabricConstants& fabric = kFabricConstants[indexOf(machine_.fabric)];
+  const FabricConstants& fabric = *constants_;
   const Profile& round = profile(choice.algorithm, kind);
   const Shape shape = cut(kind, bytes, choice);
   const size_t protocol = indexOf(choice.protocol);

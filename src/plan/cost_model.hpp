@@ -1,11 +1,15 @@
 // Predicts how long a call takes, from its algorithm's steps and the fabric's constants.
 #pragma once
 
+#include <memory>
+
 #include "algorithm/algorithms.hpp"
 #include "algorithm/wiring.hpp"
 #include "plan/machine.hpp"
 
 namespace braid {
+
+struct FabricConstants;
 
 struct Choice {
   Algorithm algorithm = Algorithm::oneShot;
@@ -18,7 +22,11 @@ bool canRun(const Machine& machine, Algorithm algorithm);
 
 class CostModel {
  public:
+  /// Throws if the machine's overrides are malformed.
   explicit CostModel(const Machine& machine);
+
+  /// For a fit, which tries many constants on one machine.
+  void setConstants(const FabricConstants& constants);
 
   /// How many channels, up to `limit`, are worth using.
   [[nodiscard]] Choice withChannels(Collective kind, uint64_t bytes, Choice choice, int limit) const;
@@ -67,6 +75,7 @@ class CostModel {
   [[nodiscard]] double touched(const Traffic& traffic, Protocol protocol) const;
 
   Machine machine_;
+  std::shared_ptr<const FabricConstants> constants_;  ///< A pointer, so that new numbers recompile few files.
   Extent extent_;
   std::vector<std::vector<int32_t>> sampledHosts_;  ///< Some ranks of some hosts, which stand for all.
   std::array<std::array<Profile, indexOf(Collective::receive) + 1>, kAlgorithmCount> profiles_{};

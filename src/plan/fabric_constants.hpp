@@ -1,6 +1,8 @@
 // The cost model's constants. Times are in microseconds and bandwidths in GB/s; arrays go LL, LL128, Simple.
 #pragma once
 
+#include <variant>
+
 #include "plan/machine.hpp"
 
 namespace braid {
@@ -18,6 +20,56 @@ struct FabricConstants {
   double directPenalty;                  ///< What all-to-all traffic costs beside a ring's.
   PerProtocol<double> bytesPerChannel;   ///< Traffic that justifies another channel.
 };
+
+struct ConstantRange {
+  double least;
+  double most;
+  bool zeroMeansNone = false;
+};
+
+struct ConstantRow {
+  static constexpr ConstantRange kTime{0, 1e6};
+  static constexpr ConstantRange kBandwidth{1e-3, 1e6};
+  static constexpr ConstantRange kBandwidthIfAny{1e-3, 1e6, true};
+  static constexpr ConstantRange kFactor{1, 100};
+  static constexpr ConstantRange kBytes{1, 1e18};
+
+  std::string_view name;  ///< An array's three constants add _ll, _ll128 and _simple.
+  std::variant<double FabricConstants::*, PerProtocol<double> FabricConstants::*> member;
+  ConstantRange range;
+  bool isFitted = true;
+};
+
+/// What BRAID_COST_MODEL can set, and `braid tune` fit.
+inline constexpr std::array kConstantRows{
+    ConstantRow{"start", &FabricConstants::start, ConstantRow::kTime},
+    ConstantRow{"short_start", &FabricConstants::shortStart, ConstantRow::kTime},
+    ConstantRow{"tiny_start", &FabricConstants::tinyStart, ConstantRow::kTime},
+    ConstantRow{"hop", &FabricConstants::hop, ConstantRow::kTime},
+    ConstantRow{"step", &FabricConstants::step, ConstantRow::kTime},
+    ConstantRow{"channel_bandwidth", &FabricConstants::channelBandwidth, ConstantRow::kBandwidth},
+    ConstantRow{"memory_bandwidth", &FabricConstants::memoryBandwidth, ConstantRow::kBandwidthIfAny},
+    ConstantRow{"link_bandwidth", &FabricConstants::linkBandwidth, ConstantRow::kBandwidthIfAny},
+    ConstantRow{"direct_penalty", &FabricConstants::directPenalty, ConstantRow::kFactor},
+    // These two decide how many channels a call gets, so a change would void the measurements.
+    ConstantRow{"inflation", &FabricConstants::inflation, ConstantRow::kFactor, false},
+    ConstantRow{"bytes_per_channel", &FabricConstants::bytesPerChannel, ConstantRow::kBytes, false},
+};
+
+/// One number of a FabricConstants.
+struct NamedConstant {
+  std::string name;
+  const ConstantRow* row;
+  size_t protocol = 0;
+
+  [[nodiscard]] double& in(FabricConstants& constants) const;
+  [[nodiscard]] double of(FabricConstants constants) const { return in(constants); }
+};
+
+std::vector<NamedConstant> namedConstants();
+
+/// Applies a value of BRAID_COST_MODEL. Throws if it is malformed.
+FabricConstants withOverrides(FabricConstants constants, std::string_view setting);
 
 /// Fitted to `braid bench` on Sapphire Rapids, with each algorithm and protocol forced in turn.
 constexpr FabricConstants kCpuConstants{.start = 0,
@@ -56,8 +108,8 @@ constexpr FabricConstants overWires(double latency, double bandwidth, double dir
 }
 
 /// In the order of Fabric.
-constexpr std::array kFabricConstants{kCpuConstants, kSharedGpuConstants, overWires(0.7, 240, 1),
-                                      overWires(1.5, 12, 2)};
+inline constexpr std::array kFabricConstants{kCpuConstants, kSharedGpuConstants, overWires(0.7, 240, 1),
+                                             overWires(1.5, 12, 2)};
 
 struct NetworkConstants {
   double latency;        ///< Of a hop between hosts, beside the time of its message.
@@ -69,8 +121,9 @@ struct NetworkConstants {
 
 /// In the order of Network. Loopback is fitted to `braid bench`; the others are typical of 25 Gb Ethernet and of a
 /// 100 Gb NIC for each rank, and have never been measured.
-constexpr std::array kNetworkConstants{NetworkConstants{}, NetworkConstants{0.5, 7, 6, 0, true},
-                                       NetworkConstants{25, 7, 6, 3, true}, NetworkConstants{3, 0.5, 24, 0, false}};
+inline constexpr std::array kNetworkConstants{NetworkConstants{}, NetworkConstants{0.5, 7, 6, 0, true},
+                                              NetworkConstants{25, 7, 6, 3, true},
+                                              NetworkConstants{3, 0.5, 24, 0, false}};
 
 /// What relayed slots in pinned host memory cost a GPU rank. Fitted to `braid bench --hosts` on one Hopper GPU.
 struct RelayConstants {

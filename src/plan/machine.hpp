@@ -53,6 +53,7 @@ struct Machine {
   std::vector<int32_t> hostOfRank;  ///< Hosts are numbered from 0, without gaps. Empty stands for one host.
   topology::Wires wires;
   int channelMultiple = 1;  ///< Only a multiple of this many channels loads all rings alike.
+  std::string costModel;    ///< Overrides of the fabric's constants, as in BRAID_COST_MODEL.
 
   [[nodiscard]] bool has(Route route) const { return routes[indexOf(route)].channels > 0; }
   [[nodiscard]] bool allowsDirect() const { return uniform && wires.allowsDirect && has(Route::mesh); }

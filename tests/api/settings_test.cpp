@@ -35,6 +35,7 @@ TEST(Settings, ABadValueNamesItsVariableOnEveryRank) {
 TEST(Settings, RanksMustAgreeOnWhatShapesASchedule) {
   expectRefused("NCCL_ALGO", "Ring", "NCCL_ALGO differs between rank 0");
   expectRefused("NCCL_MAX_NCHANNELS", "2", "NCCL_MAX_CTAS differs");
+  expectRefused("BRAID_COST_MODEL", "hop_ll=2", "BRAID_COST_MODEL differs between rank 0");
 }
 
 TEST(Settings, AListThatLeavesNothingSaysWhatCanRun) {
