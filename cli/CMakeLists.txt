@@ -3,7 +3,8 @@ find_package(nlohmann_json REQUIRED)
 find_package(MPI COMPONENTS C QUIET)
 
 # Parsing and printing need no speed, and their libraries are slow to optimise.
-file(GLOB unhurried CONFIGURE_DEPENDS main.cpp bench/options.cpp bench/report.cpp status/*.cpp topology/*.cpp)
+file(GLOB unhurried CONFIGURE_DEPENDS main.cpp bench/options.cpp bench/report.cpp status/*.cpp topology/*.cpp
+     tune/run_file.cpp)
 set_source_files_properties(${unhurried} PROPERTIES COMPILE_OPTIONS -O0)
 
 # The benchmark opens Braid as it opens any other libnccl, so that neither library's symbols can bind to the other's.
@@ -14,7 +15,7 @@ target_include_directories(braid_bench PUBLIC .)
 target_link_libraries(braid_bench PUBLIC braid_core CLI11::CLI11 PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 add_dependencies(braid_bench nccl)
 
-file(GLOB command_sources CONFIGURE_DEPENDS *.cpp status/*.cpp topology/*.cpp)
+file(GLOB command_sources CONFIGURE_DEPENDS *.cpp status/*.cpp topology/*.cpp tune/*.cpp)
 add_executable(braid ${command_sources} bench/local_ranks.cpp)
 target_link_libraries(braid PRIVATE braid_bench braid_topology nlohmann_json::nlohmann_json)
 if(BRAID_HAS_CUDA)

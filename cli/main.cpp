@@ -10,6 +10,7 @@
 #include "run.hpp"
 #include "status/commands.hpp"
 #include "topology/commands.hpp"
+#include "tune/command.hpp"
 
 namespace {
 
@@ -26,6 +27,15 @@ Examples:
   braid bench -n 4 --device cpu
   braid bench -n 2 -c all_gather,broadcast -d bfloat16 -e 16M
   braid bench -n 2 --vs /usr/lib/x86_64-linux-gnu/libnccl.so.2)";
+
+constexpr const char* kTuneNotes =
+    R"(It times the automatic choice beside every algorithm and protocol forced in turn, fits the cost
+model's constants to those times, and ends with a line to export. Ranks start as in `braid bench`.
+
+Examples:
+  braid tune -n 4
+  braid tune -n 8 -c all_reduce,all_gather --json 8.json
+  braid tune --from 4.json 8.json)";
 
 constexpr const char* kRunNotes =
     R"(The command follows `--`. It and its children load Braid wherever they would load libnccl.so.2.
@@ -45,6 +55,26 @@ CLI::App* addBench(CLI::App& app, braid::bench::LocalOptions& local, braid::benc
   return bench;
 }
 
+CLI::App* addTune(CLI::App& app, braid::tune::Options& options) {
+  CLI::App* tune = app.add_subcommand("tune", "Check the choice of algorithm, and fit it to this machine");
+  tune->footer(kTuneNotes);
+  braid::bench::addRankOptions(*tune, options.local);
+  braid::bench::addSweepOptions(*tune, options.sweep);
+  tune->add_option("--json", options.sweep.json, "Save the times in this new file, or with - print only them");
+  tune->add_option("--from", options.files, "Measure nothing, and fit to the times in these files")->type_name("FILE");
+  return tune;
+}
+
+int runTune(const CLI::App& tune, const braid::tune::Options& options) {
+  if (options.files.empty()) return braid::tune::measureAndFit(options);
+  for (const CLI::Option* given : tune.parse_order()) {
+    if (given->get_name() == "--from") continue;
+    throw std::invalid_argument("--from measures nothing, so it has no use for " + given->get_name());
+  }
+  braid::tune::fitToFiles(options.files);
+  return 0;
+}
+
 CLI::App* addRun(CLI::App& app, int& copies) {
   CLI::App* run = app.add_subcommand("run", "Run a command with Braid in NCCL's place: braid run [-n N] -- COMMAND");
   run->footer(kRunNotes)->prefix_command();
@@ -62,8 +92,10 @@ int dispatch(int argc, char** argv) {
 
   braid::bench::Options options;
   braid::bench::LocalOptions local;
+  braid::tune::Options tuning;
   int copies = 0;
   const CLI::App* bench = addBench(app, local, options);
+  const CLI::App* tune = addTune(app, tuning);
   const CLI::App* run = addRun(app, copies);
   const CLI::App* env = app.add_subcommand("env", "List every setting, with its default and value")->footer(kEnvNotes);
   braid::cli::addTopologyCommands(app);
@@ -86,6 +118,7 @@ int dispatch(int argc, char** argv) {
     std::fputs(app.help().c_str(), stderr);
     return 2;
   }
+  if (tune->parsed()) return runTune(*tune, tuning);
   if (env->parsed()) braid::cli::printSettings();
   return bench->parsed() ? braid::bench::runOnLocalRanks(local, options) : 0;
 }

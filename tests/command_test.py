@@ -47,6 +47,14 @@ class Bench(unittest.TestCase):
             own, other = row["results"]
             self.assertAlmostEqual(row["ratio"], other["time_us"] / own["time_us"])
 
+    def test_the_floor_is_timed_beside_every_collective(self):
+        for row in self.rows(bench("-n", 2, "-c", COLLECTIVES, "-m", 2, "--floor", *QUICK, "--json", "-")):
+            (own,) = row["results"]
+            self.assertAlmostEqual(row["floor"]["ratio"], own["time_us"] / row["floor"]["time_us"])
+        table = bench("-n", 2, "--floor", "--vs", LIBRARY, *QUICK).stdout
+        self.assertIn("time/copy", table)
+        self.assertEqual([len(line.split()) for line in table.splitlines() if line.startswith(" ")], [11] * 3)
+
     def test_a_wrong_result_fails_the_run(self):
         result = bench("-n", 2, "--vs", BUILD / "lib/libfaulty_library.so", *QUICK, "--json", "-")
         self.assertEqual(result.returncode, 1)
@@ -86,6 +94,7 @@ class Bench(unittest.TestCase):
     def test_bad_input_names_its_cause(self):
         for arguments, environment, cause in [
             (["-b", "1M", "-e", "1K"], {}, "--min-bytes is larger"),
+            (["--floor", "--in-place"], {}, "nothing to copy"),
             (["-n", 0], {}, "--ranks"),
             (["-c", "barrier"], {}, "barrier not in"),
             (["--vs", __file__], {}, "cannot open"),
@@ -153,7 +162,7 @@ class Help(unittest.TestCase):
     def test_no_command_shows_them_all_and_each_has_help(self):
         result = run(BUILD / "bin/braid")
         self.assertEqual(result.returncode, 2)
-        for command in ("bench", "run", "env"):
+        for command in ("bench", "tune", "run", "env"):
             self.assertRegex(result.stderr, f"(?m)^  {command} ")
             self.assertIn(f"Usage: braid {command}", run(BUILD / "bin/braid", command, "--help").stdout)
 

@@ -6,6 +6,7 @@
 
 #include <filesystem>
 
+#include "api/machine_query.hpp"
 #include "base/error.hpp"
 
 namespace braid::bench {
@@ -67,6 +68,7 @@ class EntryPoints {
   BRAID_BIND(registerWindow, ncclCommWindowRegister, false);
   BRAID_BIND(braidLaunch, braidGetLaunch, false);
   BRAID_BIND(braidLaunchId, braidGetLaunchId, false);
+  BRAID_BIND(braidMachine, braidCommGetMachineInternal, false);
 #undef BRAID_BIND
 };
 

@@ -47,6 +47,10 @@ class GpuWorkspace : public Workspace {
     synchronize();
   }
 
+  void enqueueCopy(std::byte* to, const std::byte* from, size_t bytes) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream()), "copy");
+  }
+
   void synchronize() override { check(cudaStreamSynchronize(stream()), "wait for the stream"); }
 
   std::function<void()> record(const std::function<void()>& enqueue) override {

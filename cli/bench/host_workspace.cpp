@@ -27,6 +27,7 @@ class HostWorkspace : public Workspace {
     return NAN;
   }
   void copy(std::byte* to, const std::byte* from, size_t bytes) override { std::memcpy(to, from, bytes); }
+  void enqueueCopy(std::byte* to, const std::byte* from, size_t bytes) override { copy(to, from, bytes); }
   void synchronize() override {}  // A CPU call has ended when it returns.
   std::function<void()> record(const std::function<void()>& enqueue) override { return enqueue; }
 

@@ -66,22 +66,25 @@ std::unique_ptr<Workspace> openWorkspace(DeviceChoice choice, [[maybe_unused]] i
   return makeHostWorkspace();
 }
 
-int runRank(const LocalOptions& local, const Options& options, DeviceChoice device, Team& team, int localRank) {
+void benchmark(const LocalOptions& local, const Options& options, Team& team, Workspace& workspace) {
+  pretendHosts(options.hosts, team);
+  if (local.startup) {
+    std::vector paths{ownLibraryPath()};
+    if (!local.rival.empty()) paths.push_back(local.rival);
+    measureStartup(paths, team, workspace);
+    return;
+  }
+  const auto own = openNcclLibrary(ownLibraryPath(), team, workspace.isGpu());
+  const auto rival = local.rival.empty() ? nullptr : openNcclLibrary(local.rival, team, workspace.isGpu());
+  std::vector<Library*> libraries{own.get()};
+  if (rival) libraries.push_back(rival.get());
+  if (!sweep(options, team, workspace, libraries)) fail(ncclInternalError, "some results were wrong");
+}
+
+int runRank(const RankBody& body, DeviceChoice device, Team& team, int localRank) {
   try {
-    pretendHosts(options.hosts, team);
-    const auto workspace = openWorkspace(device, localRank);
-    if (local.startup) {
-      std::vector paths{ownLibraryPath()};
-      if (!local.rival.empty()) paths.push_back(local.rival);
-      measureStartup(paths, team, *workspace);
-      return 0;
-    }
-    const auto own = openNcclLibrary(ownLibraryPath(), team, workspace->isGpu());
-    const auto rival = local.rival.empty() ? nullptr : openNcclLibrary(local.rival, team, workspace->isGpu());
-    std::vector<Library*> libraries{own.get()};
-    if (rival) libraries.push_back(rival.get());
-    if (sweep(options, team, *workspace, libraries)) return 0;
-    fail(ncclInternalError, "some results were wrong");
+    body(team, *openWorkspace(device, localRank));
+    return 0;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "braid: rank %d: %s\n", team.rank(), error.what());
     return 1;
@@ -90,23 +93,24 @@ int runRank(const LocalOptions& local, const Options& options, DeviceChoice devi
 
 }  // namespace
 
-void addLocalOptions(CLI::App& app, LocalOptions& local) {
+void addRankOptions(CLI::App& app, LocalOptions& local) {
   app.add_option("-n,--ranks", local.ranks, "Start this many processes; without it, a launcher's ranks run, or else 4")
       ->check(CLI::Range(1, kMaxRanks));
   app.add_option("--device", local.device, "Where the buffers live; the default follows BRAID_DEVICE")
       ->check(CLI::IsMember({"auto", "cpu", "gpu"}));
+}
+
+void addLocalOptions(CLI::App& app, LocalOptions& local) {
+  addRankOptions(app, local);
   app.add_option("--vs", local.rival, "Another libnccl.so.2 to run on the same work")->check(CLI::ExistingFile);
   app.add_flag("--startup", local.startup, "Measure the time and memory that communicators take, not calls");
 }
 
-int runOnLocalRanks(const LocalOptions& local, const Options& options) {
-  checkOptions(options);
+int runOnRanks(const LocalOptions& local, const RankBody& body) {
   if (!local.device.empty()) setenv("BRAID_DEVICE", local.device.c_str(), 1);
   const DeviceChoice device = loadSettings().device;
-  if (local.startup && !(options.json + options.plot).empty())
-    fail(ncclInvalidArgument, "--startup prints only a table");
   if (const braidLaunch_t launch = local.ranks == 0 ? findLaunch() : braidLaunch_t{}; launch.nranks > 1) {
-    return runRank(local, options, device, *joinLaunch(launch), launch.localRank);
+    return runRank(body, device, *joinLaunch(launch), launch.localRank);
   }
   const int ranks = local.ranks > 0 ? local.ranks : 4;
   const Mapping shared(createMemoryFile(sizeof(Board)), sizeof(Board));
@@ -114,8 +118,15 @@ int runOnLocalRanks(const LocalOptions& local, const Options& options) {
 
   return cli::runProcesses(ranks, [&](int rank) {
     LocalTeam team(board, rank, ranks);
-    return runRank(local, options, device, team, rank);
+    return runRank(body, device, team, rank);
   });
+}
+
+int runOnLocalRanks(const LocalOptions& local, const Options& options) {
+  checkOptions(options);
+  if (local.startup && !(options.json + options.plot).empty())
+    fail(ncclInvalidArgument, "--startup prints only a table");
+  return runOnRanks(local, [&](Team& team, Workspace& workspace) { benchmark(local, options, team, workspace); });
 }
 
 }  // namespace braid::bench

@@ -6,9 +6,9 @@
 namespace braid::bench {
 namespace {
 
-class NcclLibrary : public Library {
+class OpenedLibrary : public NcclLibrary {
  public:
-  NcclLibrary(const std::string& path, Team& team, bool onGpu) : api_(path), rank_(team.rank()), ranks_(team.size()) {
+  OpenedLibrary(const std::string& path, Team& team, bool onGpu) : api_(path), rank_(team.rank()), ranks_(team.size()) {
     if (!onGpu && api_.braidInit == nullptr) fail(ncclInvalidUsage, "{} is not Braid, so it needs a GPU", path);
     ncclUniqueId id{};
     if (rank_ == 0) check(api_.getUniqueId(&id));
@@ -16,9 +16,9 @@ class NcclLibrary : public Library {
     check(api_.braidInit != nullptr ? api_.braidInit(&comm_, ranks_, id, rank_, onGpu ? braidDeviceGpu : braidDeviceCpu)
                                     : api_.init(&comm_, ranks_, id, rank_));
   }
-  NcclLibrary(const NcclLibrary&) = delete;
-  NcclLibrary& operator=(const NcclLibrary&) = delete;
-  ~NcclLibrary() override {
+  OpenedLibrary(const OpenedLibrary&) = delete;
+  OpenedLibrary& operator=(const OpenedLibrary&) = delete;
+  ~OpenedLibrary() override {
     (std::uncaught_exceptions() > 0 ? api_.abort : api_.destroy)(comm_);
     for (void* block : blocks_) api_.memFree(block);
   }
@@ -30,6 +30,13 @@ class NcclLibrary : public Library {
     int code = 0;
     check(api_.getVersion(&code));
     return text("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
+  }
+
+  [[nodiscard]] Machine machine() const override {
+    if (api_.braidMachine == nullptr) fail(ncclInvalidUsage, "{} was not built with this program", api_.path());
+    Machine machine;
+    check(api_.braidMachine(comm_, BRAID_VERSION, sizeof machine, &machine));
+    return machine;
   }
 
   void run(std::span<const Work> calls, cudaStream_t stream) override {
@@ -99,8 +106,8 @@ std::string ownLibraryPath() {
   return std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() / "lib" / "libnccl.so.2";
 }
 
-std::unique_ptr<Library> openNcclLibrary(const std::string& path, Team& team, bool onGpu) {
-  return std::make_unique<NcclLibrary>(path, team, onGpu);
+std::unique_ptr<NcclLibrary> openNcclLibrary(const std::string& path, Team& team, bool onGpu) {
+  return std::make_unique<OpenedLibrary>(path, team, onGpu);
 }
 
 }  // namespace braid::bench

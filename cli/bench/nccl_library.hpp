@@ -2,12 +2,19 @@
 #pragma once
 
 #include "bench/sweep.hpp"
+#include "plan/machine.hpp"
 
 namespace braid::bench {
 
 /// The Braid that was built or installed with this program.
 std::string ownLibraryPath();
 
-std::unique_ptr<Library> openNcclLibrary(const std::string& path, Team& team, bool onGpu);
+class NcclLibrary : public Library {
+ public:
+  /// What the communicator plans for. Throws unless the library is this program's own.
+  [[nodiscard]] virtual Machine machine() const = 0;
+};
+
+std::unique_ptr<NcclLibrary> openNcclLibrary(const std::string& path, Team& team, bool onGpu);
 
 }  // namespace braid::bench

@@ -42,6 +42,9 @@ void addWorkOptions(CLI::App& app, Options& options) {
          "The element type")
       ->check(CLI::IsMember(types))
       ->default_str("float32");
+}
+
+void addBufferOptions(CLI::App& app, Options& options) {
   app.add_option("-m,--group", options.group, "Calls in each group, on separate buffers")->check(CLI::Range(1, 4096));
   app.add_option("--offset", options.offset, "Shift rank r's buffers by r + 1 times this many elements")
       ->check(CLI::Range(0, 64));
@@ -67,7 +70,7 @@ void requireNewFile(std::string_view option, const std::string& given) {
 
 }  // namespace
 
-void addOptions(CLI::App& app, Options& options) {
+void addSweepOptions(CLI::App& app, Options& options) {
   addWorkOptions(app, options);
   const CLI::AsSizeValue size(false);
   const CLI::Range sane(uint64_t{1}, uint64_t{1} << 40);
@@ -82,6 +85,12 @@ void addOptions(CLI::App& app, Options& options) {
   app.add_option("--batches", options.batches, "Timed batches; the median is reported")
       ->check(CLI::Range(1, 1000))
       ->capture_default_str();
+}
+
+void addOptions(CLI::App& app, Options& options) {
+  addSweepOptions(app, options);
+  addBufferOptions(app, options);
+  app.add_flag("--floor", options.floor, "Also time each rank copying its input to its output");
   app.add_option_function<std::string>(
          "--launch",
          [&](const std::string& how) {
@@ -109,6 +118,7 @@ void checkOptions(const Options& options) {
                              0) {
     fail(ncclInvalidArgument, "sendrecv and alltoall have no in-place form");
   }
+  if (options.inPlace && options.floor) fail(ncclInvalidArgument, "--floor has nothing to copy with --in-place");
   if (!options.json.empty() && options.json != "-") requireNewFile("--json", options.json);
   if (options.plot.empty()) return;
   requireNewFile("--plot", options.plot);

@@ -29,12 +29,16 @@ struct Options {
   int hosts = 1;
   Registering registering = Registering::none;
   bool inPlace = false;
+  bool floor = false;
   bool eager = true;
   bool graph = true;
   std::string json;
   std::string plot;
 };
 
+/// The collectives, the type, the sizes and the batches.
+void addSweepOptions(CLI::App& app, Options& options);
+/// Those, and the rest of the benchmark's.
 void addOptions(CLI::App& app, Options& options);
 /// For a program with no other options. Returns its exit status if it is to end here.
 std::optional<int> parseAlone(const std::string& description, int argc, char** argv, Options& options);

@@ -23,10 +23,14 @@ double busFactor(Collective collective, int ranks) {
 
 double ratio(const Row& row) { return row.outcomes[1].microseconds / row.outcomes[0].microseconds; }
 
+double overFloor(const Row& row) { return row.outcomes[0].microseconds / row.floorMicroseconds; }
+
 /// Replaces the last note.
 void noteOnTerminal(const std::string& note) {
   if (isatty(STDERR_FILENO) != 0) std::fprintf(stderr, "\r\033[K%s", note.c_str());
 }
+
+}  // namespace
 
 void writeNewFile(const std::string& path, const std::string& contents) {
   FILE* file = path == "-" ? stdout : std::fopen(path.c_str(), "wx");
@@ -34,8 +38,6 @@ void writeNewFile(const std::string& path, const std::string& contents) {
   const bool written = std::fputs(contents.c_str(), file) >= 0;
   if ((file == stdout ? std::fflush(file) : std::fclose(file)) != 0 || !written) failErrno(text("write '{}'", path));
 }
-
-}  // namespace
 
 std::string seriesName(Collective collective, bool fromGraph) {
   return text("{}, {}", optionName(collective), fromGraph ? "replayed from a graph" : "launched one by one");
@@ -76,6 +78,7 @@ void Report::beginSeries(Collective collective, bool fromGraph) {
                            "busbw GB/s", "wrong");
   if (setup_.libraries.size() > 1)
     heads += text(" {:>14} {:>6} {:>7}", setup_.libraries[1].name + " (us)", "wrong", "ratio");
+  if (options_.floor) heads += text(" {:>11} {:>10}", "copy (us)", "time/copy");
   print(heads);
 }
 
@@ -91,6 +94,7 @@ void Report::add(Row row) {
                           rates.algorithm, rates.bus, own.wrong);
   if (row.outcomes.size() > 1)
     line += text(" {:>14.2f} {:>6} {:>7.2f}", row.outcomes[1].microseconds, row.outcomes[1].wrong, ratio(row));
+  if (options_.floor) line += text(" {:>11.2f} {:>10.2f}", row.floorMicroseconds, overFloor(row));
   print(line);
   rows_.push_back(std::move(row));
 }
@@ -127,6 +131,7 @@ std::string Report::json() const {
                                   {"wrong", outcome.wrong}});
     }
     if (row.outcomes.size() > 1) entry["ratio"] = ratio(row);
+    if (options_.floor) entry["floor"] = {{"time_us", row.floorMicroseconds}, {"ratio", overFloor(row)}};
     all["rows"].push_back(std::move(entry));
   }
   return all.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";

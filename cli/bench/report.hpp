@@ -18,6 +18,7 @@ struct Row {
   uint64_t bytes;  ///< Of one call's larger buffer.
   uint64_t count;
   std::vector<Outcome> outcomes;  ///< By library.
+  double floorMicroseconds = 0;   ///< Of the copy that `--floor` times.
 };
 
 struct Setup {
@@ -29,6 +30,9 @@ struct Setup {
   std::string device;
   std::vector<Named> libraries;
 };
+
+/// "-" stands for standard output. Throws if the file exists.
+void writeNewFile(const std::string& path, const std::string& contents);
 
 /// As in "all_reduce, launched one by one".
 std::string seriesName(Collective collective, bool fromGraph);

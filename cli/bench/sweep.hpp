@@ -54,6 +54,8 @@ class Workspace {
   [[nodiscard]] virtual double bytesInUse(int ranks) const = 0;
   /// Either side may be host memory. Returns when done.
   virtual void copy(std::byte* to, const std::byte* from, size_t bytes) = 0;
+  /// Within the workspace's own memory, and in its stream's order.
+  virtual void enqueueCopy(std::byte* to, const std::byte* from, size_t bytes) = 0;
   virtual void synchronize() = 0;
   /// Returns something that repeats what `enqueue` does: on a GPU, by replaying a graph.
   virtual std::function<void()> record(const std::function<void()>& enqueue) = 0;

@@ -102,6 +102,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void requireReady() const;
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] const Settings& settings() const { return settings_; }
+  /// Only once it isReady().
+  [[nodiscard]] const Machine& machine() const { return planner_->machine(); }
   [[nodiscard]] Placement placement() const;
   /// Null before the end of init. It takes no lock.
   [[nodiscard]] std::shared_ptr<Registry> registry() const { return isReady() ? registry_.lock() : nullptr; }

@@ -14,6 +14,8 @@ class Planner {
  public:
   Planner(const Machine& machine, const Settings& settings, int rank);
 
+  [[nodiscard]] const Machine& machine() const { return machine_; }
+
   /// Whether the call runs as one task. The others need schedule().
   [[nodiscard]] bool isOneTask(const Signature& call) const {
     return isTransfer(call.collective) ? call.root != rank_ : !menu_.algorithms[indexOf(call.collective)].empty();

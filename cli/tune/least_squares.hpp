@@ -1,0 +1,17 @@
+// Minimises a sum of squares within bounds, by Levenberg and Marquardt's method with numerical derivatives.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+namespace braid::tune {
+
+using Vector = std::vector<double>;
+
+double sumOfSquares(const Vector& values);
+
+/// Returns a local minimum near `start`. `residuals` must always return as many values.
+Vector leastSquares(const std::function<Vector(const Vector&)>& residuals, Vector start, const Vector& least,
+                    const Vector& most);
+
+}  // namespace braid::tune

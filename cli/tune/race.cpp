@@ -1,0 +1,147 @@
+#include "tune/race.hpp"
+
+#include <cmath>
+#include <cstdlib>
+#include <utility>
+
+#include "algorithm/buffers.hpp"
+#include "bench/measurer.hpp"
+#include "bench/nccl_library.hpp"
+#include "plan/planner.hpp"
+
+namespace braid::tune {
+namespace {
+
+/// Short, as there are a dozen communicators, yet long beside the launch of a graph.
+constexpr bench::Batching kBatching{.microseconds = 2000, .isSameForAll = false};
+constexpr double kHopelessRatio = 3;
+/// Until a pair takes this many times its least time, latency rules it, and it may yet catch up.
+constexpr double kPastLatency = 4;
+
+/// A communicator made under the environment of the moment, and a planner that plans as it does.
+struct Entrant {
+  Entrant(bench::Team& team, bool onGpu)
+      : library(bench::openNcclLibrary(bench::ownLibraryPath(), team, onGpu)),
+        planner(std::make_unique<Planner>(library->machine(), loadSettings(), 0)) {}
+
+  [[nodiscard]] Choice choiceFor(Collective kind, uint64_t blockBytes) const {
+    const Task task = planner->plan(
+        {.signature = {.count = blockBytes, .root = isTransfer(kind) ? 1 : 0, .collective = kind, .type = ncclUint8}});
+    return {task.shape.algorithm, task.protocol, task.shape.channels};
+  }
+
+  std::unique_ptr<bench::NcclLibrary> library;
+  std::unique_ptr<Planner> planner;
+  std::vector<Collective> collectives;  ///< Those for which it is forced.
+};
+
+/// How a forced pair has done so far in one collective's sweep.
+struct Standing {
+  size_t entrant;
+  double least = HUGE_VAL;
+  double ratio = 0;  ///< To the best, at the last size that it ran.
+  bool isGivenUp = false;
+
+  void note(double microseconds, double best) {
+    const double before = std::exchange(ratio, microseconds / best);
+    least = std::min(least, microseconds);
+    isGivenUp = before >= kHopelessRatio && ratio >= before && microseconds >= kPastLatency * least;
+  }
+};
+
+bool mayRun(const Menu& menu, Collective kind, Algorithm algorithm, Protocol protocol) {
+  const bool allowsAlgorithm = isTransfer(kind) ? algorithm == Algorithm::pair
+                                                : std::ranges::count(menu.algorithms[indexOf(kind)], algorithm) > 0;
+  const size_t row = indexOf(isTransfer(kind) ? Collective::allToAll : kind);
+  return allowsAlgorithm && std::ranges::count(menu.protocols[row], protocol) > 0;
+}
+
+/// Names each collective, so that a pair need not be able to run the others.
+void force(std::span<const Collective> kinds, Algorithm algorithm, Protocol protocol) {
+  std::string algorithms;
+  for (const Collective kind : kinds) {
+    if (!isTransfer(kind)) algorithms += text("{}:{};", nameOf(kind), nameOf(algorithm));
+  }
+  setenv("NCCL_ALGO", algorithms.c_str(), 1);
+  setenv("NCCL_PROTO", std::string(nameOf(protocol)).c_str(), 1);
+}
+
+/// The first has the automatic choice. The others are the pairs that it chooses among.
+std::vector<Entrant> openEntrants(std::span<const Collective> collectives, bench::Team& team, bool onGpu) {
+  std::vector<Entrant> entrants;
+  const Menu menu = makeMenu(entrants.emplace_back(team, onGpu).planner->machine(), loadSettings());
+  for (const Collective kind : collectives) {
+    if (isTransfer(kind) || !menu.algorithms[indexOf(kind)].empty()) continue;
+    fail(ncclInvalidUsage, "{} runs as sends and receives here; tune sendrecv for it", bench::optionName(kind));
+  }
+  for (size_t pair = 0; pair < kAlgorithmCount * kProtocolCount; ++pair) {
+    const auto algorithm = static_cast<Algorithm>(pair / kProtocolCount);
+    const auto protocol = static_cast<Protocol>(pair % kProtocolCount);
+    std::vector<Collective> kinds(collectives.begin(), collectives.end());
+    std::erase_if(kinds, [&](Collective kind) { return !mayRun(menu, kind, algorithm, protocol); });
+    if (kinds.empty()) continue;
+    force(kinds, algorithm, protocol);
+    entrants.emplace_back(team, onGpu).collectives = std::move(kinds);
+  }
+  return entrants;
+}
+
+/// Takes the row's outcomes, which are the automatic choice's and then those of the pairs that still run.
+Point score(const bench::Row& row, uint64_t blockBytes, std::span<const Entrant> entrants,
+            std::span<Standing> standings) {
+  auto outcome = row.outcomes.begin();
+  const auto take = [&](const Choice& choice) {
+    if (outcome->wrong > 0) {
+      fail(ncclInternalError, "{}/{} gave wrong results in {} of {}", nameOf(choice.algorithm), nameOf(choice.protocol),
+           bench::optionName(row.collective), formatBytes(row.bytes));
+    }
+    return Timing{choice, outcome++->microseconds};
+  };
+  Point point{row.collective, row.bytes, blockBytes, take(entrants.front().choiceFor(row.collective, blockBytes))};
+  const double best =
+      std::ranges::min_element(outcome, row.outcomes.end(), {}, &bench::Outcome::microseconds)->microseconds;
+  for (Standing& standing : standings) {
+    const Choice choice = entrants[standing.entrant].choiceFor(row.collective, blockBytes);
+    if (standing.isGivenUp) {
+      point.forced.push_back({choice, standing.ratio * best, false});
+    } else {
+      standing.note(point.forced.emplace_back(take(choice)).microseconds, best);
+    }
+  }
+  return point;
+}
+
+}  // namespace
+
+Run race(const bench::Options& options, bench::Team& team, bench::Workspace& workspace,
+         const std::function<void(const Run&)>& onPoint) {
+  if (team.size() < 2) fail(ncclInvalidArgument, "tuning needs 2 ranks or more");
+  const std::vector<Entrant> entrants = openEntrants(options.collectives, team, workspace.isGpu());
+  std::vector<bench::Library*> libraries(entrants.size());
+  std::ranges::transform(entrants, libraries.begin(), [](const Entrant& entrant) { return entrant.library.get(); });
+  bench::Measurer measurer(options, kBatching, team, workspace, libraries);
+
+  const TypeFacts& type = kTypes[options.type];
+  Run run{entrants.front().planner->machine(), workspace.name(), std::string(type.name)};
+  for (const Collective kind : options.collectives) {
+    std::vector<Standing> standings;
+    for (size_t i = 0; i < entrants.size(); ++i) {
+      if (std::ranges::count(entrants[i].collectives, kind) > 0) standings.push_back({i});
+    }
+    for (uint64_t bytes = options.minBytes; bytes <= options.maxBytes; bytes *= options.factor) {
+      // All ranks see the same times, and so give up the same pairs.
+      std::vector<size_t> running{0};
+      for (const Standing& standing : standings) {
+        if (!standing.isGivenUp) running.push_back(standing.entrant);
+      }
+      const auto row = measurer.measure(kind, workspace.isGpu(), bytes, running);
+      if (!row) continue;
+      run.points.push_back(score(*row, row->count * type.bytes, entrants, standings));
+      onPoint(run);
+    }
+  }
+  if (run.points.empty()) fail(ncclInvalidArgument, "no size up to --max-bytes gives every rank an element");
+  return run;
+}
+
+}  // namespace braid::tune

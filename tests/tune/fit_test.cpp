@@ -1,0 +1,109 @@
+// BRAID_COST_MODEL, and the fit that finds its values.
+#include "tune/fit.hpp"
+
+#include <gmock/gmock.h>
+
+#include "base/error.hpp"
+#include "plan/planner.hpp"
+#include "transport/slot_sizes.hpp"
+
+namespace braid::tune {
+namespace {
+
+constexpr const FabricConstants& kBuiltIn = kFabricConstants[indexOf(Fabric::sharedGpu)];
+
+Machine sharedGpuWith(int ranks, const std::string& costModel) {
+  Machine machine = modelMachine(Fabric::sharedGpu, 1, ranks, {}, 1, {});
+  machine.costModel = costModel;
+  return machine;
+}
+
+/// All-reduces on a machine that behaves just as the model with these constants says.
+Run runOfModel(int ranks, const FabricConstants& constants) {
+  Run run{sharedGpuWith(ranks, "")};
+  CostModel model(run.machine);
+  model.setConstants(constants);
+  const Menu menu = makeMenu(run.machine, {});
+  for (uint64_t bytes = 16; bytes <= 64 * kMiB; bytes *= 4) {
+    Point& point = run.points.emplace_back(Point{Collective::allReduce, bytes, bytes});
+    for (const Algorithm algorithm : menu.algorithms.front()) {
+      for (const Protocol protocol : menu.protocols.front()) {
+        const Choice choice =
+            model.withChannels(point.collective, bytes, {algorithm, protocol}, run.machine.maxChannels);
+        point.forced.push_back({choice, model.microseconds(point.collective, bytes, choice)});
+      }
+    }
+  }
+  return run;
+}
+
+TEST(CostModelSetting, SetsEachConstantByItsNameAndNoOther) {
+  const auto all = namedConstants();
+  EXPECT_EQ(all.size(), sizeof(FabricConstants) / sizeof(double)) << "a constant has no row";
+  for (const NamedConstant& changed : all) {
+    const FabricConstants constants = withOverrides(kBuiltIn, text(" {} = 17.25 ,", changed.name));
+    for (const NamedConstant& each : all) {
+      EXPECT_EQ(each.of(constants), each.name == changed.name ? 17.25 : each.of(kBuiltIn)) << each.name;
+    }
+  }
+  EXPECT_EQ(withOverrides(kBuiltIn, "MEMORY_Bandwidth=0").memoryBandwidth, 0);
+}
+
+TEST(CostModelSetting, ChangesTheChoice) {
+  const auto protocolWith = [](const std::string& costModel) {
+    return Planner(sharedGpuWith(4, costModel), {}, 0).plan({.signature = {.count = 16, .type = ncclUint8}}).protocol;
+  };
+  EXPECT_EQ(protocolWith(""), Protocol::ll);
+  EXPECT_EQ(protocolWith("hop_ll=100,hop_ll128=100"), Protocol::simple);
+}
+
+TEST(CostModelSetting, RefusesBadValues) {
+  for (const auto& [setting, cause] :
+       std::vector<std::pair<std::string, std::string>>{{"hop_ll", "BRAID_COST_MODEL: 'hop_ll' is not name=value"},
+                                                        {"hop=1", "BRAID_COST_MODEL: 'hop' is none of "},
+                                                        {"hop_ll=1,HOP_LL=1", "hop_ll is given twice"},
+                                                        {"hop_ll=", "hop_ll=: expected a number"},
+                                                        {"hop_ll=1us", "hop_ll=1us: expected a number"},
+                                                        {"hop_ll=-1", "hop_ll=-1: expected a number from 0"},
+                                                        {"hop_ll=nan", "hop_ll=nan: expected a number"},
+                                                        {"channel_bandwidth_ll=0", "expected a number from 0.001"},
+                                                        {"memory_bandwidth=inf", ", or 0"}}) {
+    const Machine machine = sharedGpuWith(2, setting);
+    EXPECT_THAT([&] { CostModel{machine}; }, testing::ThrowsMessage<Error>(testing::HasSubstr(cause)));
+  }
+}
+
+TEST(Fit, RecoversTheConstantsThatMadeTheTimes) {
+  FabricConstants truth = kBuiltIn;
+  const auto all = namedConstants();
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (all[i].row->isFitted && all[i].name != "direct_penalty")
+      all[i].in(truth) *= std::array{0.6, 1.7, 1.3, 0.8}[i % 4];
+  }
+  const std::vector runs{runOfModel(2, truth), runOfModel(4, truth), runOfModel(8, truth)};
+  EXPECT_GT(assess(runs, kBuiltIn).error, 0.1);
+  EXPECT_GT(assess(runs, kBuiltIn).regrets.front().ratio, 1.1);
+
+  const std::string setting = settingFor(fit(runs, kBuiltIn), Fabric::sharedGpu);
+  const FabricConstants fitted = withOverrides(kBuiltIn, setting);
+  for (const NamedConstant& each : all)
+    EXPECT_NEAR(each.of(fitted), each.of(truth), 0.03 * each.of(truth)) << each.name;
+  EXPECT_LT(assess(runs, fitted).error, 0.005);
+  EXPECT_LT(assess(runs, fitted).regrets.front().ratio, 1.005);
+}
+
+TEST(Fit, AvoidsAPairThatWasGivenUp) {
+  std::vector runs{runOfModel(4, kBuiltIn)};
+  for (Point& point : runs.front().points) {
+    for (Timing& timing : point.forced) {
+      if (timing.choice.protocol == Protocol::simple) timing = {timing.choice, 10 * timing.microseconds, false};
+    }
+  }
+  const Assessment before = assess(runs, kBuiltIn);
+  EXPECT_EQ(before.error, 0);
+  EXPECT_FALSE(before.regrets.front().chosen->isMeasured);
+  for (const Regret& regret : assess(runs, fit(runs, kBuiltIn)).regrets) EXPECT_TRUE(regret.chosen->isMeasured);
+}
+
+}  // namespace
+}  // namespace braid::tune
