@@ -80,7 +80,7 @@ TEST(VectorCode, EveryInstructionSetGivesThePairwiseTree) {
   std::mt19937_64 random(1);
   for (int type = 0; type < ncclNumTypes; ++type) {
     for (int op = 0; op < ncclNumOps; ++op) {
-      for (const size_t sources : {2, 3, 4, 5, 7, 12, 13, 29, 64}) {
+      for (const size_t sources : {2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 29, 64}) {
         checkVectorCode(static_cast<ncclDataType_t>(type), static_cast<ncclRedOp_t>(op), sources, random);
       }
     }

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <vector>
 
+#include "executor/cpu/float_sums.hpp"
+
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
@@ -177,6 +179,9 @@ template <class Set>
 VectorCode entryPoints(std::string_view name) {
   const auto reduce = [](const Reduction& how, bool finishes, std::span<const std::byte* const> sources,
                          std::byte* result, size_t bytes) {
+    if constexpr (!std::is_same_v<Set, Baseline>) {
+      if (sumFloats(how, finishes, sources, result, bytes)) return;
+    }
     withElement(how.dataType(), [&]<class Element>(Element) {
       constexpr std::array kByFold{&Set::template reduce<Element, Fold::sum>,
                                    &Set::template reduce<Element, Fold::product>,
