@@ -6,6 +6,7 @@
 
 #include "algorithm/algorithms.hpp"
 #include "executor/cpu/idler.hpp"
+#include "executor/cpu/short_calls.hpp"
 #include "executor/cpu/stepper.hpp"
 #include "plan/fusion.hpp"
 
@@ -17,7 +18,7 @@ class CpuExecutor : public Executor, private Courier {
   CpuExecutor(Connections connections, const Settings& settings)
       : connections_(std::move(connections)),
         driven_(settings.network.alwaysProxies ? nullptr : connections_.proxy.get()),
-        stepper_(connections_, settings.firstSequence, status_, driven_),
+        ends_(connections_, settings.firstSequence, status_, driven_),
         doorbell_(connections_.transports.empty() ? reinterpret_cast<std::byte*>(&unheardBell_)
                                                   : connections_.transports.front()->arena()) {
     for (int channel = 0; channel < connections_.machine.maxChannels; ++channel) {
@@ -36,6 +37,11 @@ class CpuExecutor : public Executor, private Courier {
   }
 
   bool run(const Task& task, cudaStream_t /*stream*/) override {
+    if (shortCalls_.takes(task.shape)) {
+      history_ = history_.then(task.hash);
+      status_.logCall(history_.calls, task.signature);
+      return shortCalls_.run({.task = &task, .number = history_.calls, .digest = history_.digest});
+    }
     bool gaveUp = false;
     CpuExecutor* self = this;
     strands_.clear();
@@ -68,7 +74,7 @@ class CpuExecutor : public Executor, private Courier {
   Status& status() override { return status_; }
   void wake() override { doorbell_.ring(); }
   void drain() override {}  // Every call has ended by its return.
-  [[nodiscard]] std::vector<PeerTraffic> traffic() const override { return stepper_.traffic(); }
+  [[nodiscard]] std::vector<PeerTraffic> traffic() const override { return ends_.traffic(); }
   Courier* courier() override { return this; }
 
  private:
@@ -82,7 +88,7 @@ class CpuExecutor : public Executor, private Courier {
     CpuExecutor* owner;
     std::span<const Task> tasks;
     bool* gaveUp;
-    Stepper::Context context;
+    Context context;
     History history;
     uint64_t steps = 0;
     int lanes = 0;
@@ -114,7 +120,7 @@ class CpuExecutor : public Executor, private Courier {
 
   bool hasSendFrom(int peer) override {
     if (driven_ != nullptr && driven_->carries(peer)) driven_->drive();
-    return stepper_.hasArrival(Route::pair, peer);
+    return ends_.hasArrival(Route::pair, peer);
   }
 
   bool isAwaited() override {
@@ -122,7 +128,7 @@ class CpuExecutor : public Executor, private Courier {
     for (size_t index = 0; index < kRouteCount; ++index) {
       const auto route = static_cast<Route>(index);
       if (route == Route::pair || connections_.machine.routes[index].channels == 0) continue;
-      if (stepper_.hasArrival(route, -1)) return true;
+      if (ends_.hasArrival(route, -1)) return true;
     }
     return false;
   }
@@ -146,7 +152,7 @@ class CpuExecutor : public Executor, private Courier {
 
   /// Moves on to the first remaining task that has steps on the strand's channel.
   void begin(Strand& strand) {
-    Stepper::Context& context = strand.context;
+    Context& context = strand.context;
     for (; !strand.tasks.empty(); strand.tasks = strand.tasks.subspan(1)) {
       const Task& task = strand.tasks.front();
       const bool numbered = !isTransfer(task.shape.collective);
@@ -181,14 +187,14 @@ class CpuExecutor : public Executor, private Courier {
     for (int lane = 0; lane < strand.lanes; ++lane) {
       uint64_t& index = strand.next[lane];
       if (index == strand.steps) continue;
-      const Stepper::Outcome outcome = stepper_.attempt(strand.pending[lane], strand.context, thorough);
-      if (outcome == Stepper::Outcome::done) {
+      const Outcome outcome = stepper_.attempt(strand.pending[lane], strand.context, thorough);
+      if (outcome == Outcome::done) {
         ++index;
         if (index < strand.steps) prepare(strand, lane);
       }
-      progressed |= outcome == Stepper::Outcome::done;
+      progressed |= outcome == Outcome::done;
       finished &= index == strand.steps;
-      *strand.gaveUp |= outcome == Stepper::Outcome::faulted;
+      *strand.gaveUp |= outcome == Outcome::faulted;
     }
     if (finished) {
       strand.tasks = strand.tasks.subspan(1);
@@ -268,9 +274,12 @@ class CpuExecutor : public Executor, private Courier {
   Proxy* driven_;  ///< The proxy, if there is one and callers drive it.
   std::atomic<bool> isInCall_{false};
   bool isFlushBroken_ = false;
-  Stepper stepper_;
+  LinkEnds ends_;
   uint32_t unheardBell_ = 0;  ///< A rank that is alone on its host has no arena.
   Doorbell doorbell_;
+  Workbench bench_{connections_.machine};
+  Stepper stepper_{connections_.machine, ends_, bench_};
+  ShortCalls shortCalls_{connections_, ends_, bench_, status_, doorbell_};
   std::vector<Seat> seats_;
   std::vector<Strand> strands_;
   History history_;

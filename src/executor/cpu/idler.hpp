@@ -8,6 +8,15 @@
 
 namespace braid::cpu {
 
+/// Between two looks of a spinning wait.
+inline void relax() {
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 class Idler {
  public:
   /// `crowded` says that a peer may need this very core. `hearsAll` says that every awaited peer rings this doorbell,
@@ -58,14 +67,6 @@ class Idler {
   static constexpr std::chrono::microseconds kYieldTime{500};
   static constexpr std::chrono::microseconds kShortNap{200};
   static constexpr std::chrono::microseconds kLongNap{50'000};
-
-  static void relax() {
-#ifdef __x86_64__
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-  }
 
   Doorbell doorbell_;
   uint64_t spinLimit_;

@@ -1,0 +1,84 @@
+// A CPU rank's links: whether they are ready for a step, why not, and what has gone over them.
+#pragma once
+
+#include "base/first_error.hpp"
+#include "executor/cpu/doorbell.hpp"
+#include "executor/executor.hpp"
+
+namespace braid::cpu {
+
+enum class Outcome : uint8_t { done, blocked, faulted };
+
+/// Where and for which call a step runs.
+struct Context {
+  const Task* task = nullptr;
+  int channel = 0;
+  uint64_t number = 0;  ///< 0 for a send or receive.
+  uint64_t digest = 0;
+  bool mayStall = true;  ///< False for a receive that was posted ahead, whose waiting is no news.
+};
+
+class LinkEnds {
+ public:
+  /// `driven` is the proxy if the caller drives it, and null if there is none or its thread does all the work.
+  LinkEnds(const Connections& connections, uint64_t firstSequence, Status& status, Proxy* driven);
+
+  /// Calls `visit(link, index)` for each of the ports that has a link.
+  template <class Visitor>
+  BRAID_PORTABLE void forEach(const Ports& ports, int channel, Direction direction, Visitor visit) {
+    const int count = ports.count;
+    if (count == 0) return;
+    Link* first = firstLinks_[channel][indexOf(ports.route)][indexOf(direction)] + ports.first;
+    // Each rank starts at its own neighbour, so that they do not all reach for one peer's cache lines together.
+    const int after = rank_ + 1 - ports.first;
+    const int start = after > 0 && after < count ? after : 0;
+    int i = start;
+    do {
+      if (first[i].peer >= 0) visit(first[i], i);
+      i = i + 1 == count ? 0 : i + 1;
+    } while (i != start);
+  }
+
+  /// `done` if the step can run. With `thorough`, a link that is not ready is a fault if its peer has left.
+  Outcome check(const Step& step, const Context& context, bool thorough);
+  /// It also times the wait for a credit.
+  bool hasRoom(Link& link) { return link.hasRoom() || readCredit(link); }
+  /// Whether a slot waits in one of a route's links on the first channel: at `port`, or at any if that is negative.
+  [[nodiscard]] bool hasArrival(Route route, int port);
+
+  /// Flagged lines gain nothing where the reading thread itself fills the slot, and the proxy knows only LL's.
+  [[nodiscard]] Protocol protocolOn(const Link& link, Protocol wanted) const {
+    return link.isRelayed && (driven_ != nullptr || wanted == Protocol::ll128) ? Protocol::simple : wanted;
+  }
+  [[nodiscard]] Proxy* driven() const { return driven_; }
+
+  void ring(const Link& link) const { peers_[link.peer].doorbell.ring(); }
+  void countSent(const Link& link, uint32_t bytes) { add(peers_[link.peer].traffic.bytes, bytes); }
+  /// Any thread may call it.
+  [[nodiscard]] std::vector<PeerTraffic> traffic() const;
+
+ private:
+  struct Peer {
+    Doorbell doorbell;
+    PeerTraffic traffic;
+    Clock::time_point withoutCreditSince;
+  };
+
+  /// For a counter with one writer.
+  static void add(uint64_t& counter, uint64_t amount) { storeRelaxed(counter, loadRelaxed(counter) + amount); }
+
+  bool readCredit(Link& link);
+  Outcome checkRoom(Link& link, const Context& context, bool thorough);
+  Outcome checkSlot(const Link& link, uint32_t bytes, const Context& context, bool thorough);
+  Outcome fault(FaultKind kind, const Link& link, uint64_t header, const Context& context);
+
+  int rank_;
+  LinkTable table_;
+  /// By channel, route and direction.
+  std::vector<std::array<std::array<Link*, 2>, kRouteCount>> firstLinks_;
+  std::vector<Peer> peers_;
+  Proxy* driven_;
+  Status& status_;
+};
+
+}  // namespace braid::cpu

@@ -1,0 +1,167 @@
+// A step's three moves on a CPU, over links that are ready.
+#pragma once
+
+#include "executor/cpu/lines.hpp"
+#include "executor/cpu/link_ends.hpp"
+#include "executor/cpu/vector_code.hpp"
+
+namespace braid::cpu {
+
+constexpr size_t kMaxSources = kMaxDirectCpuRanks;
+/// An output this large would only push the slots out of the cache.
+constexpr uint64_t kStreamingBytes = kMiB;
+
+/// What moves need beside the links.
+class Workbench {
+ public:
+  explicit Workbench(const Machine& machine) {
+    size_t largestSlot = 0;
+    for (const RouteCapacity& route : machine.routes) {
+      stride_ = std::max<size_t>(
+          {stride_, route.slotPayload[indexOf(Protocol::ll)], route.slotPayload[indexOf(Protocol::ll128)]});
+      largestSlot = std::max<size_t>(largestSlot, std::ranges::max(route.slotPayload));
+    }
+    unpacked_.resize((kMaxSources + 1) * stride_);
+    scaled_.resize(largestSlot);
+  }
+
+  [[nodiscard]] const VectorCode& code() const { return code_; }
+  /// For the payload of flagged lines: a place for each source of a combine, and then one for its result.
+  std::byte* unpacked(size_t place) { return &unpacked_[place * stride_]; }
+  std::byte* scaled() { return scaled_.data(); }
+
+ private:
+  const VectorCode code_ = vectorCodes().front();
+  size_t stride_ = 0;
+  std::vector<std::byte> unpacked_;
+  std::vector<std::byte> scaled_;
+};
+
+/// Links of any kind, under the task's protocol.
+struct AnyLinks {
+  static bool isRelayed(const Link& link) { return link.isRelayed; }
+  static Protocol protocolOn(const LinkEnds& ends, const Link& link, const Task& task) {
+    return ends.protocolOn(link, task.protocol);
+  }
+};
+
+/// Links in shared memory, under a protocol that the compiler knows.
+template <Protocol kProtocol>
+struct SharedLinks {
+  static constexpr bool isRelayed(const Link& /*link*/) { return false; }
+  static constexpr Protocol protocolOn(const LinkEnds& /*ends*/, const Link& /*link*/, const Task& /*task*/) {
+    return kProtocol;
+  }
+};
+
+template <class Links>
+class Moves {
+ public:
+  Moves(LinkEnds& ends, Workbench& bench, const Task& task, const Context& context)
+      : ends_(ends), bench_(bench), task_(task), channel_(context.channel), digest_(context.digest) {}
+
+  void spread(const Pieces& move) {
+    if (move.ports.count == 0) return;
+    const bool alike = move.stride == 0;
+    const std::byte* common = alike ? readInput(move.offset, move.bytesOf(0)) : nullptr;
+    ends_.forEach(move.ports, channel_, Direction::out, [&](Link& link, int i) {
+      send(link, alike ? common : readInput(move.offsetOf(i), move.bytesOf(i)), move.bytesOf(i));
+    });
+    ringAll(move.ports);
+  }
+
+  void combine(const Combine& move) {
+    const size_t count = move.sources(task_.shape.rank);
+    if (count == 0) return;
+    std::array<const std::byte*, kMaxSources> sources;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    if (move.input != kNowhere) sources[move.inputPlace(task_.shape.rank)] = readInput(move.input, move.bytes);
+    ends_.forEach(move.from, channel_, Direction::in, [&](Link& link, int i) {
+      sources[i] = readSlot(link, protocolOn(link), move.bytes, bench_.unpacked(i));
+    });
+
+    const std::byte* result = sources[0];
+    if (count > 1 && move.bytes > 0) {
+      std::byte* place = placeForResult(move);
+      bench_.code().reduce(task_.reduction, move.finishes, {sources.data(), count}, place, move.bytes);
+      result = place;
+    }
+    ends_.forEach(move.to, channel_, Direction::out, [&](Link& link, int) { send(link, result, move.bytes); });
+    ringAll(move.to);
+    if (move.output != kNowhere) writeOutput(move.output, result, move.bytes);
+    ends_.forEach(move.from, channel_, Direction::in, [&](Link& link, int) { release(link); });
+  }
+
+  void collect(const Pieces& move) {
+    ends_.forEach(move.ports, channel_, Direction::in, [&](Link& link, int i) {
+      if (const uint32_t bytes = move.bytesOf(i); bytes > 0) {
+        // Flagged lines are unpacked straight into the output.
+        writeOutput(move.offsetOf(i), readSlot(link, protocolOn(link), bytes, task_.output + move.offsetOf(i)), bytes);
+      }
+      release(link);
+    });
+  }
+
+ private:
+  [[nodiscard]] Protocol protocolOn(const Link& link) const { return Links::protocolOn(ends_, link, task_); }
+
+  /// One of the destinations, by choice one that a peer is waiting for. A socket can read from anywhere.
+  std::byte* placeForResult(const Combine& move) {
+    std::byte* place = move.output != kNowhere ? task_.output + move.output : nullptr;
+    ends_.forEach(move.to, channel_, Direction::out, [&](const Link& link, int) {
+      if (protocolOn(link) == Protocol::simple && (!Links::isRelayed(link) || place == nullptr)) {
+        place = link.area(Protocol::simple);
+      }
+    });
+    return place != nullptr ? place : bench_.unpacked(kMaxSources);
+  }
+
+  const std::byte* readInput(uint64_t offset, uint32_t bytes) {
+    if (bytes == 0) return nullptr;
+    if (task_.reduction.factor == Factor::none) return task_.input + offset;
+    bench_.code().scale(task_.reduction, task_.input + offset, bench_.scaled(), bytes);
+    return bench_.scaled();
+  }
+
+  void writeOutput(uint64_t offset, const std::byte* from, uint32_t bytes) const {
+    if (bytes == 0 || task_.output + offset == from) return;
+    if (task_.shape.bytes >= kStreamingBytes) {
+      copyStreaming(task_.output + offset, from, bytes);
+    } else {
+      std::memcpy(task_.output + offset, from, bytes);
+    }
+  }
+
+  void send(Link& link, const std::byte* payload, uint32_t bytes) {
+    const uint64_t header = headerWord(link.sequence, digest_);
+    if (Links::isRelayed(link) && ends_.driven() != nullptr) {
+      ends_.driven()->send(link, header, {payload, bytes});
+    } else if (link.writesLines) {  // The links of a CPU's fan share whole slots, so one of them writes for all.
+      uint64_t& headerInSlot = *link.header();
+      link.cleanIfDue();
+      fillSlot(link, protocolOn(link), payload, bytes);
+      if (Links::isRelayed(link)) storeRelaxed(*link.filling(), fillingWord(protocolOn(link), bytes));
+      storeRelease(headerInSlot, header);
+    }
+    ++link.sequence;
+    ends_.countSent(link, bytes);
+  }
+
+  void ringAll(const Ports& ports) {
+    ends_.forEach(ports, channel_, Direction::out, [&](const Link& link, int) {
+      if (!Links::isRelayed(link)) ends_.ring(link);
+    });
+  }
+
+  void release(Link& link) {
+    storeRelease(*link.credit, ++link.sequence);
+    if (!Links::isRelayed(link)) ends_.ring(link);
+  }
+
+  LinkEnds& ends_;
+  Workbench& bench_;
+  const Task& task_;
+  int channel_;
+  uint64_t digest_;
+};
+
+}  // namespace braid::cpu

@@ -1,0 +1,116 @@
+#include "executor/cpu/short_calls.hpp"
+
+#include "algorithm/one_shot.hpp"
+#include "algorithm/two_shot.hpp"
+#include "executor/cpu/idler.hpp"
+
+namespace braid::cpu {
+
+/// Looks for no fault, and gives up after a few microseconds.
+template <class Condition>
+bool ShortCalls::holdsSoon(Condition holds) const {
+  constexpr int kLooks = 100;
+  for (int looks = 1; !holds(); ++looks) {
+    if (isCrowded_ || looks == kLooks) return false;
+    relax();
+  }
+  return true;
+}
+
+bool ShortCalls::hasRoom(const Ports& ports) {
+  bool all = true;
+  ends_.forEach(ports, 0, Direction::out, [&](Link& link, int) { all &= ends_.hasRoom(link); });
+  return all;
+}
+
+/// It reads every link without branching, so that their cache misses overlap.
+template <Protocol kProtocol, class Sizes>
+bool ShortCalls::haveArrived(const Ports& ports, uint64_t digest, Sizes bytesOf) {
+  bool all = true;
+  ends_.forEach(ports, 0, Direction::in, [&](const Link& link, int i) {
+    all &= loadAcquire(*link.header()) == headerWord(link.sequence, digest);
+    all &= linesHaveArrived(link, kProtocol, bytesOf(i));
+  });
+  return all;
+}
+
+[[gnu::noinline]] bool ShortCalls::await(const Step& step, const Context& context) {
+  for (Idler idler(doorbell_, isCrowded_, true);; idler.idle()) {
+    const Outcome outcome = ends_.check(step, context, idler.isLong());
+    if (outcome != Outcome::blocked) return outcome == Outcome::done;
+    if (loadAcquire(status_.abort) != 0) return false;
+  }
+}
+
+/// A peer that has sent for this call has ended all earlier ones on the channel, and so freed their slots. Knowing that
+/// spares both ranks a cache miss on the credit.
+void ShortCalls::inferCredits(const Ports& ports) {
+  ends_.forEach(ports, 0, Direction::out, [](Link& link, int) { link.creditSeen = link.sequence - 1; });
+}
+
+template <Protocol kProtocol>
+bool ShortCalls::runRound(const Step& round, const Context& context) {
+  const Pieces& spread = round.spread;
+  const Combine& combine = round.combine;
+  const Pieces& collect = round.collect;
+  const uint64_t digest = context.digest;
+  Moves<SharedLinks<kProtocol>> moves(ends_, bench_, *context.task, context);
+
+  if (!holdsSoon([&] { return hasRoom(spread.ports); }) && !await({.spread = spread}, context)) return false;
+  moves.spread(spread);
+
+  const auto canCombine = [&] {
+    return haveArrived<kProtocol>(combine.from, digest, [&](int) { return combine.bytes; }) && hasRoom(combine.to);
+  };
+  if (!holdsSoon(canCombine) && !await({.combine = combine}, context)) return false;
+  moves.combine(combine);
+
+  const auto canCollect = [&] {
+    return haveArrived<kProtocol>(collect.ports, digest, [&](int i) { return collect.bytesOf(i); });
+  };
+  if (!holdsSoon(canCollect) && !await({.collect = collect}, context)) return false;
+  moves.collect(collect);
+
+  if (std::max(combine.from.count, collect.ports.count) == context.task->shape.ranks) {
+    inferCredits(spread.ports);
+    inferCredits(combine.to);
+  }
+  return true;
+}
+
+/// With the collective a constant, the round's moves stay in registers and those that it lacks cost nothing.
+template <Protocol kProtocol, class Rounds, Collective kKind>
+[[gnu::flatten]] bool ShortCalls::runAs(const Context& context) {
+  const Shape& given = context.task->shape;
+  const Shape shape{.bytes = given.bytes,
+                    .chunk = given.chunk,
+                    .rank = given.rank,
+                    .ranks = given.ranks,
+                    .root = given.root,
+                    .collective = kKind};
+  return runRound<kProtocol>(Rounds::round(shape, 0, 0), context);
+}
+
+template <Protocol kProtocol>
+bool ShortCalls::runUnder(const Context& context) {
+  const Shape& shape = context.task->shape;
+  if (shape.algorithm == Algorithm::twoShot) return runAs<kProtocol, TwoShot, Collective::allReduce>(context);
+  switch (shape.collective) {
+    case Collective::allReduce:
+      return runAs<kProtocol, OneShot, Collective::allReduce>(context);
+    case Collective::allGather:
+      return runAs<kProtocol, OneShot, Collective::allGather>(context);
+    case Collective::reduceScatter:
+      return runAs<kProtocol, OneShot, Collective::reduceScatter>(context);
+    default:
+      return runAs<kProtocol, OneShot, Collective::broadcast>(context);
+  }
+}
+
+bool ShortCalls::run(const Context& context) {
+  if (context.task->protocol == Protocol::ll) return runUnder<Protocol::ll>(context);
+  if (context.task->protocol == Protocol::ll128) return runUnder<Protocol::ll128>(context);
+  return runUnder<Protocol::simple>(context);
+}
+
+}  // namespace braid::cpu
