@@ -308,7 +308,7 @@ std::unique_lock<std::mutex> Communicator::hold() {
 
 void Communicator::run(const Call& call, cudaStream_t stream) {
   const auto lock = use();
-  const Task task = planner_->plan(call);
+  const Task& task = recentPlans_.plan(*planner_, call);
   if (log::enabled(log::kColl | log::kTuning)) logTask(task);
   const bool isCollective = !isTransfer(task.signature.collective);
   enqueuedCollectives_ += isCollective ? 1 : 0;

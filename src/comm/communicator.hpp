@@ -5,6 +5,7 @@
 
 #include "comm/backlog.hpp"
 #include "comm/config.hpp"
+#include "comm/recent_plans.hpp"
 #include "comm/scaled_sums.hpp"
 #include "comm/tracer.hpp"
 #include "comm/watchdog.hpp"
@@ -163,6 +164,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::unique_ptr<Executor> executor_;
   std::unique_ptr<Tracer> tracer_;
   std::unique_ptr<ControlRing> ring_;
+  RecentPlans recentPlans_;
 };
 
 }  // namespace braid
