@@ -32,6 +32,13 @@ BRAID_AVX2 __m256 replaceNans(__m256 values, uint32_t bits) {
   return _mm256_blendv_ps(values, replacement, _mm256_cmp_ps(values, values, _CMP_UNORD_Q));
 }
 
+/// NaNs are rare, and one comparison finds those of both halves.
+BRAID_AVX2 Halves replaceNans(const Halves& values, uint32_t bits) {
+  if (_mm256_movemask_ps(_mm256_cmp_ps(values.first, values.second, _CMP_UNORD_Q)) == 0) [[likely]]
+    return values;
+  return {replaceNans(values.first, bits), replaceNans(values.second, bits)};
+}
+
 /// Loads and stores a vector of elements.
 template <class Element>
 struct Lanes;
@@ -51,31 +58,33 @@ struct Lanes<Float16> {
     return {_mm256_cvtph_ps(_mm_loadu_si128(halves)), _mm256_cvtph_ps(_mm_loadu_si128(halves + 1))};
   }
   BRAID_AVX2 static void store(std::byte* to, const Halves& values) {
+    const Halves clean = replaceNans(values, kOneNan<uint32_t>);
     auto* halves = reinterpret_cast<__m128i*>(to);
-    _mm_storeu_si128(halves, _mm256_cvtps_ph(replaceNans(values.first, kOneNan<uint32_t>), _MM_FROUND_TO_NEAREST_INT));
-    _mm_storeu_si128(halves + 1,
-                     _mm256_cvtps_ph(replaceNans(values.second, kOneNan<uint32_t>), _MM_FROUND_TO_NEAREST_INT));
+    _mm_storeu_si128(halves, _mm256_cvtps_ph(clean.first, _MM_FROUND_TO_NEAREST_INT));
+    _mm_storeu_si128(halves + 1, _mm256_cvtps_ph(clean.second, _MM_FROUND_TO_NEAREST_INT));
   }
 };
 
 /// Even and odd elements are widened where they lie, which needs no shuffle.
 template <>
 struct Lanes<BFloat16> {
-  using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
   static constexpr uint32_t kUpper = 0xffff0000;
+  static constexpr int kOddElements = 0xaa;
 
   BRAID_AVX2 static Halves load(const std::byte* from) {
-    const auto pairs = reinterpret_cast<Words>(Lanes<Float32>::load(from));
-    return {reinterpret_cast<__m256>(pairs << 16), reinterpret_cast<__m256>(pairs & kUpper)};
-  }
-  /// To nearest even, in the upper half of each word.
-  BRAID_AVX2 static Words rounded(__m256 values) {
-    const auto bits = reinterpret_cast<Words>(replaceNans(values, kOneNan<uint32_t> & kUpper));
-    return bits + 0x7fff + ((bits >> 16) & 1);
+    const __m256i pairs = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+    return {_mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16)),
+            _mm256_castsi256_ps(pairs & _mm256_set1_epi32(static_cast<int>(kUpper)))};
   }
   BRAID_AVX2 static void store(std::byte* to, const Halves& values) {
-    const Words pairs = (rounded(values.first) >> 16) | (rounded(values.second) & kUpper);
-    std::memcpy(to, &pairs, sizeof pairs);
+    const Halves clean = replaceNans(values, kOneNan<uint32_t> & kUpper);
+    const __m256i even = _mm256_castps_si256(clean.first);
+    const __m256i odd = _mm256_castps_si256(clean.second);
+    const __m256i kept = _mm256_blend_epi16(_mm256_srli_epi32(even, 16), odd, kOddElements);
+    const __m256i dropped = _mm256_blend_epi16(even, _mm256_slli_epi32(odd, 16), kOddElements);
+    // To nearest even: the top bit of this mean is the carry out of dropped + 0x7fff + the last kept bit.
+    const __m256i mean = _mm256_avg_epu16(dropped | (kept & _mm256_set1_epi16(1)), _mm256_set1_epi16(0x7ffe));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_add_epi16(kept, _mm256_srli_epi16(mean, 15)));
   }
 };
 
