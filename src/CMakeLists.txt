@@ -1,12 +1,13 @@
 # What has no state of its own, so that the command and the unit tests can link it too.
 file(GLOB core_sources CONFIGURE_DEPENDS algorithm/*.cpp base/*.cpp base/settings/*.cpp plan/*.cpp)
-add_library(braid_core STATIC ${core_sources} executor/cpu/float_sums.cpp executor/cpu/vector_code.cpp)
+add_library(braid_core STATIC ${core_sources} executor/cpu/copies.cpp executor/cpu/float_sums.cpp
+                              executor/cpu/slot_writer.cpp executor/cpu/vector_code.cpp)
 target_include_directories(braid_core PUBLIC . ${PROJECT_SOURCE_DIR}/include)
 target_include_directories(braid_core SYSTEM PUBLIC $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>)
 target_link_libraries(braid_core PUBLIC Threads::Threads)
 
 file(GLOB library_sources CONFIGURE_DEPENDS api/*.cpp bootstrap/*.cpp comm/*.cpp executor/cpu/*.cpp)
-list(FILTER library_sources EXCLUDE REGEX "/cpu/(float_sums|vector_code).cpp$")
+list(FILTER library_sources EXCLUDE REGEX "/cpu/(copies|float_sums|slot_writer|vector_code).cpp$")
 add_library(nccl SHARED ${library_sources})
 target_link_libraries(nccl PRIVATE braid_core)
 target_include_directories(nccl PUBLIC ${PROJECT_SOURCE_DIR}/include)

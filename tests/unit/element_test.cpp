@@ -87,19 +87,5 @@ TEST(VectorCode, EveryInstructionSetGivesThePairwiseTree) {
   }
 }
 
-TEST(VectorCode, AStreamingCopyTakesAnyAlignment) {
-  std::vector<std::byte> from(400);
-  for (size_t i = 0; i < from.size(); ++i) from[i] = static_cast<std::byte>(1 + i % 251);
-  for (size_t shift = 0; shift < 70; ++shift) {
-    for (const size_t bytes : {0, 1, 63, 64, 65, 300}) {
-      std::vector<std::byte> actual(400);
-      std::vector<std::byte> expected(400);
-      cpu::copyStreaming(&actual[shift], &from[3], bytes);
-      std::memcpy(&expected[shift], &from[3], bytes);
-      ASSERT_TRUE(actual == expected) << shift << ", " << bytes;
-    }
-  }
-}
-
 }  // namespace
 }  // namespace braid

@@ -17,7 +17,7 @@ class OneLink : public testing::Test {
   void send(uint64_t sequence, uint32_t bytes, Protocol protocol) {
     link_.sequence = sequence;
     link_.cleanIfDue();
-    cpu::fillSlot(link_, protocol, payload_.data(), bytes);
+    cpu::fillSlot(link_, protocol, payload_.data(), bytes, writer_);
   }
 
   bool looksArrived(uint64_t sequence, Protocol protocol) {
@@ -30,6 +30,7 @@ class OneLink : public testing::Test {
   std::vector<std::byte> arena_{layout_.bytes()};
   Link link_ = layout_.link({0, 0, Route::ring, 0}, arena_.data(), {1, 0, Route::ring, 0}, arena_.data());
   std::array<std::byte, kBytes> payload_{};
+  cpu::SlotWriter writer_;
 };
 
 TEST_F(OneLink, ASlotIsFullOnlyWhenAllItsLinesAre) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "executor/cpu/slot_writer.hpp"
 #include "protocol/link.hpp"
 
 namespace braid::cpu {
@@ -24,7 +25,8 @@ void forEachLine(std::byte* area, uint32_t bytes, Visitor visit) {
   if (offset < bytes) visit(area, offset, bytes - offset);
 }
 
-inline void fillSlot(const Link& link, Protocol protocol, const std::byte* payload, uint32_t bytes) {
+inline void fillSlot(const Link& link, Protocol protocol, const std::byte* payload, uint32_t bytes,
+                     SlotWriter& writer) {
   std::byte* area = link.area(protocol);
   const uint64_t sequence = link.sequence;
   if (protocol == Protocol::ll) {
@@ -39,7 +41,7 @@ inline void fillSlot(const Link& link, Protocol protocol, const std::byte* paylo
       storeRelease(wordAt(line, kLl128.payload), ll128Flag(sequence));
     });
   } else if (bytes > 0 && area != payload) {
-    std::memcpy(area, payload, bytes);
+    writer.write(area, payload, bytes);
   }
 }
 

@@ -1,6 +1,8 @@
 // A step's three moves on a CPU, over links that are ready.
 #pragma once
 
+#include "algorithm/buffers.hpp"
+#include "executor/cpu/copies.hpp"
 #include "executor/cpu/lines.hpp"
 #include "executor/cpu/link_ends.hpp"
 #include "executor/cpu/vector_code.hpp"
@@ -8,8 +10,14 @@
 namespace braid::cpu {
 
 constexpr size_t kMaxSources = kMaxDirectCpuRanks;
-/// An output this large would only push the slots out of the cache.
-constexpr uint64_t kStreamingBytes = kMiB;
+
+/// Whether the output would only push the slots out of the caches: both a core's own and the one that ranks share.
+inline bool outgrowsCaches(const Shape& shape) {
+  constexpr uint64_t kForOneRank = kMiB;
+  constexpr uint64_t kForAllRanks = 8 * kMiB;
+  const uint64_t bytes = shape.bytes * blocksOf(shape.collective, shape.ranks, true).output;
+  return bytes >= kForOneRank && bytes >= kForAllRanks / shape.ranks;
+}
 
 /// What moves need beside the links.
 class Workbench {
@@ -29,9 +37,11 @@ class Workbench {
   /// For the payload of flagged lines: a place for each source of a combine, and then one for its result.
   std::byte* unpacked(size_t place) { return &unpacked_[place * stride_]; }
   std::byte* scaled() { return scaled_.data(); }
+  SlotWriter& writer() { return writer_; }
 
  private:
   const VectorCode code_ = vectorCodes().front();
+  SlotWriter writer_;
   size_t stride_ = 0;
   std::vector<std::byte> unpacked_;
   std::vector<std::byte> scaled_;
@@ -107,6 +117,7 @@ class Moves {
   /// One of the destinations, by choice one that a peer is waiting for. A socket can read from anywhere.
   std::byte* placeForResult(const Combine& move) {
     std::byte* place = move.output != kNowhere ? task_.output + move.output : nullptr;
+    if (place != nullptr && bench_.writer().streams(move.bytes)) return place;
     ends_.forEach(move.to, channel_, Direction::out, [&](const Link& link, int) {
       if (protocolOn(link) == Protocol::simple && (!Links::isRelayed(link) || place == nullptr)) {
         place = link.area(Protocol::simple);
@@ -124,11 +135,7 @@ class Moves {
 
   void writeOutput(uint64_t offset, const std::byte* from, uint32_t bytes) const {
     if (bytes == 0 || task_.output + offset == from) return;
-    if (task_.shape.bytes >= kStreamingBytes) {
-      copyStreaming(task_.output + offset, from, bytes);
-    } else {
-      std::memcpy(task_.output + offset, from, bytes);
-    }
+    (outgrowsCaches(task_.shape) ? copyStreaming : copyShared)(task_.output + offset, from, bytes);
   }
 
   void send(Link& link, const std::byte* payload, uint32_t bytes) {
@@ -138,7 +145,7 @@ class Moves {
     } else if (link.writesLines) {  // The links of a CPU's fan share whole slots, so one of them writes for all.
       uint64_t& headerInSlot = *link.header();
       link.cleanIfDue();
-      fillSlot(link, protocolOn(link), payload, bytes);
+      fillSlot(link, protocolOn(link), payload, bytes, bench_.writer());
       if (Links::isRelayed(link)) storeRelaxed(*link.filling(), fillingWord(protocolOn(link), bytes));
       storeRelease(headerInSlot, header);
     }

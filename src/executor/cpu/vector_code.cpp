@@ -213,20 +213,4 @@ std::span<const VectorCode> vectorCodes() {
   return codes;
 }
 
-void copyStreaming(std::byte* to, const std::byte* from, size_t bytes) {
-  size_t done = 0;
-#ifdef __x86_64__
-  constexpr size_t kLine = 64;
-  done = std::min(bytes, (kLine - reinterpret_cast<uintptr_t>(to) % kLine) % kLine);
-  std::memcpy(to, from, done);
-  for (; done + kLine <= bytes; done += kLine) {
-    for (size_t i = done; i < done + kLine; i += sizeof(__m128i)) {
-      _mm_stream_si128(reinterpret_cast<__m128i*>(to + i), _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i)));
-    }
-  }
-  _mm_sfence();
-#endif
-  std::memcpy(to + done, from + done, bytes - done);
-}
-
 }  // namespace braid::cpu

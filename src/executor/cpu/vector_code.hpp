@@ -20,7 +20,4 @@ struct VectorCode {
 /// All that this processor can run, best first. They give the same bits.
 std::span<const VectorCode> vectorCodes();
 
-/// Copies past the cache, for a destination that will not be read soon.
-void copyStreaming(std::byte* to, const std::byte* from, size_t bytes);
-
 }  // namespace braid::cpu

@@ -1,0 +1,63 @@
+#include "executor/cpu/copies.hpp"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace braid::cpu {
+
+#ifdef __x86_64__
+namespace {
+
+constexpr size_t kLine = 64;
+/// The processor's own prefetching stops at each page, and asks too late for lines in another core's cache.
+constexpr size_t kLookAhead = 2048;
+
+const __m128i* vectorAt(const std::byte* place) { return reinterpret_cast<const __m128i*>(place); }
+__m128i* vectorAt(std::byte* place) { return reinterpret_cast<__m128i*>(place); }
+
+/// Returns how much it has copied.
+[[gnu::target("avx2,prfchw")]] size_t copyLines(std::byte* to, const std::byte* from, size_t bytes) {
+  size_t done = 0;
+  for (; done + kLine <= bytes; done += kLine) {
+    if (done + kLookAhead < bytes) {
+      __builtin_prefetch(from + done + kLookAhead);
+      __builtin_prefetch(to + done + kLookAhead, 1);
+    }
+    const auto* source = reinterpret_cast<const __m256i*>(from + done);
+    auto* target = reinterpret_cast<__m256i*>(to + done);
+    _mm256_storeu_si256(target, _mm256_loadu_si256(source));
+    _mm256_storeu_si256(target + 1, _mm256_loadu_si256(source + 1));
+  }
+  return done;
+}
+
+}  // namespace
+
+void copyShared(std::byte* to, const std::byte* from, size_t bytes) {
+  const size_t done = bytes > kLookAhead && __builtin_cpu_supports("avx2") ? copyLines(to, from, bytes) : 0;
+  std::memcpy(to + done, from + done, bytes - done);
+}
+
+void copyStreaming(std::byte* to, const std::byte* from, size_t bytes) {
+  size_t done = std::min(bytes, (kLine - reinterpret_cast<uintptr_t>(to) % kLine) % kLine);
+  std::memcpy(to, from, done);
+  for (; done + kLine <= bytes; done += kLine) {
+    if (done + kLookAhead < bytes) _mm_prefetch(from + done + kLookAhead, _MM_HINT_T1);
+    for (size_t i = done; i < done + kLine; i += sizeof(__m128i)) {
+      _mm_stream_si128(vectorAt(to + i), _mm_loadu_si128(vectorAt(from + i)));
+    }
+  }
+  _mm_sfence();
+  std::memcpy(to + done, from + done, bytes - done);
+}
+#else
+void copyShared(std::byte* to, const std::byte* from, size_t bytes) { std::memcpy(to, from, bytes); }
+void copyStreaming(std::byte* to, const std::byte* from, size_t bytes) { std::memcpy(to, from, bytes); }
+#endif
+
+}  // namespace braid::cpu
