@@ -20,26 +20,18 @@ constexpr size_t kLookAhead = 2048;
 const __m128i* vectorAt(const std::byte* place) { return reinterpret_cast<const __m128i*>(place); }
 __m128i* vectorAt(std::byte* place) { return reinterpret_cast<__m128i*>(place); }
 
-/// Returns how much it has copied.
-[[gnu::target("avx2,prfchw")]] size_t copyLines(std::byte* to, const std::byte* from, size_t bytes) {
+}  // namespace
+
+/// The baseline's 16-byte moves measured faster than AVX2's between EPYC cores that share no cache.
+[[gnu::target("prfchw")]] void copyShared(std::byte* to, const std::byte* from, size_t bytes) {
   size_t done = 0;
-  for (; done + kLine <= bytes; done += kLine) {
+  for (; bytes > kLookAhead && done + kLine <= bytes; done += kLine) {
     if (done + kLookAhead < bytes) {
       __builtin_prefetch(from + done + kLookAhead);
       __builtin_prefetch(to + done + kLookAhead, 1);
     }
-    const auto* source = reinterpret_cast<const __m256i*>(from + done);
-    auto* target = reinterpret_cast<__m256i*>(to + done);
-    _mm256_storeu_si256(target, _mm256_loadu_si256(source));
-    _mm256_storeu_si256(target + 1, _mm256_loadu_si256(source + 1));
+    std::memcpy(to + done, from + done, kLine);
   }
-  return done;
-}
-
-}  // namespace
-
-void copyShared(std::byte* to, const std::byte* from, size_t bytes) {
-  const size_t done = bytes > kLookAhead && __builtin_cpu_supports("avx2") ? copyLines(to, from, bytes) : 0;
   std::memcpy(to + done, from + done, bytes - done);
 }
 

@@ -14,7 +14,7 @@ constexpr size_t kMaxSources = kMaxDirectCpuRanks;
 /// Whether the output would only push the slots out of the caches: both a core's own and the one that ranks share.
 inline bool outgrowsCaches(const Shape& shape) {
   constexpr uint64_t kForOneRank = kMiB;
-  constexpr uint64_t kForAllRanks = 8 * kMiB;
+  constexpr uint64_t kForAllRanks = 16 * kMiB;
   const uint64_t bytes = shape.bytes * blocksOf(shape.collective, shape.ranks, true).output;
   return bytes >= kForOneRank && bytes >= kForAllRanks / shape.ranks;
 }

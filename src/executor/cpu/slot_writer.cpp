@@ -9,6 +9,8 @@ namespace braid::cpu {
 namespace {
 
 constexpr size_t kLine = 64;
+/// Streaming slows the readers too. On EPYC a trial gives less than 1.1 within one cache, and over 1.4 between two.
+constexpr double kLeastGain = 1.25;
 
 /// Waits until this core's stores have left it. Only x86 has a second way to copy.
 void drainStores() {
@@ -40,8 +42,7 @@ void SlotWriter::writeOnTrial(std::byte* slot, const std::byte* payload, size_t 
   // The first stream after cached writes also evicts them, which later ones need not.
   copyStreaming(slot + half, payload + half, bytes - half);
   const auto streamed = timeOf(copyStreaming, slot + half, payload + half, bytes - half);
-  // Streaming slows the readers too, so it has to win clearly.
-  votes_ = std::clamp(votes_ + (cached > 2 * streamed ? 1 : -1), 0, kMostVotes);
+  votes_ = std::clamp(votes_ + (cached > kLeastGain * streamed ? 1 : -1), 0, kMostVotes);
 }
 
 }  // namespace braid::cpu
