@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <tuple>
 
 #include "executor/cpu/copies.hpp"
 
@@ -21,7 +22,8 @@ void drainStores() {
 
 /// The time that the copy's stores take.
 auto timeOf(decltype(copyShared) copy, std::byte* to, const std::byte* from, size_t bytes) {
-  for (size_t i = 0; i < bytes; i += kLine) __builtin_prefetch(from + i);
+  // Loads, since a prefetch may be dropped and leave the time of reading to count.
+  for (size_t i = 0; i < bytes; i += kLine) std::ignore = +*reinterpret_cast<const volatile unsigned char*>(from + i);
   drainStores();
   const auto start = std::chrono::steady_clock::now();
   copy(to, from, bytes);
