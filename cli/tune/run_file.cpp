@@ -22,6 +22,7 @@ constexpr double kMostGigabytesASecond = 1e6;
 // In the order of their enums.
 constexpr std::array kFabricNames{"cpu", "shared_gpu", "nvlink", "pcie"};
 constexpr std::array kNetworkNames{"none", "loopback", "tcp", "rdma"};
+constexpr std::array<std::string_view, 3> kLaunchingNames{"alone", "together", "in_turns"};
 constexpr std::array<const char*, kRouteCount> kRouteNames{"mesh", "fan",    "ring",    "tree",
                                                            "pair", "inward", "outward", "cube"};
 
@@ -44,6 +45,7 @@ Json describe(const Machine& machine) {
           {"max_channels", machine.maxChannels},
           {"channel_multiple", machine.channelMultiple},
           {"uniform", machine.uniform},
+          {"launching", kLaunchingNames[indexOf(machine.launching)]},
           {"allows_direct", wires.allowsDirect},
           {"all_nvlink", wires.allNvlink},
           {"ring_bandwidth", wires.ringBandwidth},
@@ -142,7 +144,9 @@ Machine readMachine(const Field& field) {
                                                              [](Network one) { return kNetworkNames[indexOf(one)]; }),
                   .wires = {field["allows_direct"].flag(), field["all_nvlink"].flag(), bandwidth("ring_bandwidth"),
                             bandwidth("tree_bandwidth"), bandwidth("direct_bandwidth"), bandwidth("network_bandwidth")},
-                  .channelMultiple = field["channel_multiple"].number(1, kMaxRanks)};
+                  .channelMultiple = field["channel_multiple"].number(1, kMaxRanks),
+                  .launching = field["launching"].named<Launching>(
+                      kLaunchingNames.size(), [](Launching one) { return kLaunchingNames[indexOf(one)]; })};
   int hosts = 0;
   for (const Field& host : field["host_of_rank"].list(machine.ranks, machine.ranks)) {
     hosts = std::max(hosts, machine.hostOfRank.emplace_back(host.number(0, hosts)) + 1);

@@ -174,6 +174,8 @@ class Visit {
     } catch (const Error& error) {
       const bool mayOpenYet = id_.rendezvous.isFixed() && request_.isOutOfTime == 0;
       if (error.code() == ncclRemoteError && mayOpenYet) return std::nullopt;
+      // The meeting may have run out of time too, and closed.
+      if (rejection_ && request_.isOutOfTime != 0) failRejected();
       throw;
     }
     for (pollfd answer = socket.readable(); poll(&answer, 1, Patience::kNap.count()) <= 0;) {
@@ -197,9 +199,13 @@ class Visit {
       if (!rejection_) rejection_.emplace(id_.rendezvous.isFixed() ? kMostRejection : kBrief / 4);
       if (error.code() != ncclRemoteError) throw;
       if (!rejection_->expired() && request_.isOutOfTime == 0) return std::nullopt;
-      fail(ncclRemoteError, "{} at {} does not know this job{}", host_, id_.rendezvous.toString(),
-           id_.rendezvous.isFixed() ? "; is BRAID_SECRET the same on all ranks?" : "");
+      failRejected();
     }
+  }
+
+  [[noreturn]] void failRejected() const {
+    fail(ncclRemoteError, "{} at {} does not know this job{}", host_, id_.rendezvous.toString(),
+         id_.rendezvous.isFixed() ? "; is BRAID_SECRET the same on all ranks?" : "");
   }
 
   const UniqueId& id_;

@@ -169,6 +169,12 @@ Connections Connector::connect() const {
                      .arenas = std::vector<ArenaPair>(count)};
   for (const RankFacts& peer : ranks) result.devices.push_back(peer.device);
 
+  if (result.machine.fabric != Fabric::cpu) {
+    std::vector<GpuUse> uses(count);
+    std::ranges::transform(result.devices, uses.begin(), &DeviceFacts::gpu);
+    result.machine.launching = launchingOf(uses);
+  }
+
   std::optional<NetworkSetup> network;
   const auto openNetwork = [&] { result.machine.network = network.emplace(*this, routing).network(); };
   if (result.wiring.extent().hosts > 1 || routing.networkInsideHosts) openNetwork();

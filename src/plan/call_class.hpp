@@ -1,9 +1,26 @@
-// Lone calls so small that a GPU has leaner kernels for them. The slots they fill are the same as in any other kernel.
+// Calls for which a GPU has leaner kernels. The slots they fill are the same as in any other kernel.
 #pragma once
+
+#include <algorithm>
 
 #include "plan/task.hpp"
 
 namespace braid {
+
+/// In the kernels for lone calls, a warp moves at most this many tiles of a slot.
+constexpr int kRunTiles = 4;
+constexpr int kDirectWarps = 31;
+constexpr int kRingWarps = 16;
+
+/// The most tiles that a flagged slot may have for those kernels. A direct call shares its warps out among the ranks.
+constexpr int mostDirectTiles(int ranks) { return kRunTiles * std::max(kDirectWarps / ranks, 1); }
+constexpr int kMostRingTiles = kRunTiles * kRingWarps;
+
+/// Whether there is a kernel for such a call when it is alone.
+inline bool hasOwnKernel(Algorithm algorithm, Protocol protocol) {
+  const bool isDirect = algorithm == Algorithm::oneShot || algorithm == Algorithm::twoShot;
+  return algorithm == Algorithm::ring || (isDirect && protocol != Protocol::simple);
+}
 
 /// A direct call that is over in one round of flagged lines.
 inline bool isShort(const Shape& shape, Protocol protocol) {
@@ -11,18 +28,18 @@ inline bool isShort(const Shape& shape, Protocol protocol) {
          (shape.algorithm == Algorithm::oneShot || shape.algorithm == Algorithm::twoShot);
 }
 
-constexpr int kMaxTinyRanks = 8;
-constexpr uint32_t kMaxTinyChunk = 4096;
-
-/// A short one-shot call under LL in which a thread has one pack for each peer.
+/// A short call under LL in which a warp has one tile.
 inline bool isTiny(const Shape& shape, Protocol protocol) {
-  return shape.rounds == 1 && protocol == Protocol::ll && shape.algorithm == Algorithm::oneShot &&
-         shape.chunk <= kMaxTinyChunk && shape.ranks <= kMaxTinyRanks;
+  constexpr uint32_t kTilePayload = 256;
+  return isShort(shape, protocol) && protocol == Protocol::ll &&
+         ceilDiv(shape.chunk, kTilePayload) * shape.ranks <= kDirectWarps;
 }
 
 /// A group that is nothing but a few small all-reduces can be gathered: its bundle is a one-shot call under LL in
 /// chunks that are as small, and a kernel reaches the calls' own buffers with no staging.
 constexpr size_t kMaxGatheredCalls = 128;
+constexpr int kMaxGatheredRanks = 8;
+constexpr uint32_t kMaxGatheredChunk = 4096;
 constexpr int kMaxGatheredRounds = 2;
 constexpr uint32_t kGatheredAlignment = 256;
 

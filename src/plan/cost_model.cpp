@@ -18,6 +18,9 @@ constexpr double kUnsharedCost = 0.45;
 /// A smaller call on CPUs gains nothing from using all of a topology's rings.
 constexpr uint64_t kBytesForAllRings = 64 * kKiB;
 
+/// The slots of all the ranks on a GPU stay in its L2 if they leave half of it to the users' buffers.
+constexpr uint64_t kCachedSlotBytes = 24 * kMiB;
+
 int linkCount(const Ports& ports, int rank) {
   const int own = ports.ownIndex(rank);
   return ports.count - (own >= 0 && own < ports.count ? 1 : 0);
@@ -198,6 +201,11 @@ Shape CostModel::cut(Collective kind, uint64_t bytes, const Choice& choice, uint
   const Profile& round = profile(choice.algorithm, kind);
   uint64_t capacity = round.slotPayload[indexOf(choice.protocol)];
   if (widening > 1) capacity = capacity / widening / 16 * 16;
+  if (machine_.fabric == Fabric::sharedGpu && machine_.launching != Launching::inTurns &&
+      choice.algorithm == Algorithm::twoShot && kind == Collective::allReduce && choice.protocol == Protocol::simple) {
+    const uint64_t slots = uint64_t{choice.channels} * round.slots * machine_.ranks * machine_.ranks;
+    capacity = std::min(capacity, std::max<uint64_t>(kCachedSlotBytes / slots / (4 * kKiB), 1) * 4 * kKiB);
+  }
   const uint64_t covered = bytes * round.blocks;
   const uint64_t chunksPerRound = uint64_t{choice.channels} * round.parts;
   // An empty send still takes a slot, so that its receive can be checked against it.
@@ -216,21 +224,41 @@ Shape CostModel::cut(Collective kind, uint64_t bytes, const Choice& choice, uint
   return shape;
 }
 
+bool CostModel::runsAlone(const Choice& choice) const {
+  return machine_.fabric != Fabric::cpu && machine_.launching == Launching::alone && choice.isAlone &&
+         hasOwnKernel(choice.algorithm, choice.protocol);
+}
+
+double CostModel::movingInSharedMemory(const Profile& round, const Shape& shape, Protocol protocol) const {
+  const FabricConstants& fabric = *constants_;
+  const double sharers = double(machine_.ranks) / extent_.hosts;
+  const double size = sharers * static_cast<double>(shape.bytes) / kBytesPerMicrosecondPerGbps;
+  const double traffic = touched(round.mean, protocol);
+  const double bandwidth = fabric.memoryBandwidth[indexOf(protocol)];
+  const double cached = bandwidth > 0 ? size * traffic / bandwidth : 0;
+  if (fabric.spillBandwidth == 0) return cached;
+
+  const double links = round.mean.stored[indexOf(protocol)] * round.parts / round.busySteps;
+  const double slots = std::min<double>(static_cast<double>(shape.rounds) * round.busySteps, round.slots);
+  const double filled = sharers * shape.channels * links * slots * shape.chunk * fabric.inflation[indexOf(protocol)];
+  return std::max(cached, size * (filled > kCachedSlotBytes ? traffic : round.mean.user) / fabric.spillBandwidth);
+}
+
 double CostModel::movingInsideHosts(const Profile& round, double size, const Choice& choice) const {
   const FabricConstants& fabric = *constants_;
   const size_t protocol = indexOf(choice.protocol);
   // One thread serves all the channels of a CPU rank.
   const int workers = machine_.fabric == Fabric::cpu ? 1 : choice.channels;
-  double moving = size * touched(round.busiest, choice.protocol) / (workers * fabric.channelBandwidth[protocol]);
+  double each = fabric.channelBandwidth[protocol];
+  if (const double lone = isDirect(choice.algorithm) ? fabric.directBandwidth : fabric.ringBandwidth[protocol];
+      lone > 0 && runsAlone(choice))
+    each = lone;
+  double moving = size * touched(round.busiest, choice.protocol) / (workers * each);
   if (machine_.fabric == Fabric::cpu && (isStaged(choice.algorithm) || round.rankAway > 0)) {
     // Only a ring's two ends in a host have relayed bytes, and the ranks between them set its pace.
     const double away = std::min(round.rankAway, 2 * round.hostAway * extent_.hosts / machine_.ranks);
     const double relayed = away / std::max(round.busiest.sent + round.busiest.received, round.rankAway);
     moving *= isStaged(choice.algorithm) ? kUnsharedCost : 1 - relayed * (1 - kUnsharedCost);
-  }
-  if (fabric.memoryBandwidth > 0) {
-    const double sharers = double(machine_.ranks) / extent_.hosts;
-    moving = std::max(moving, size * sharers * touched(round.mean, choice.protocol) / fabric.memoryBandwidth);
   }
   if (fabric.linkBandwidth == 0) return moving;
 
@@ -269,10 +297,14 @@ double CostModel::microseconds(Collective kind, uint64_t bytes, const Choice& ch
   const auto rounds = static_cast<double>(shape.rounds);
   const double size = static_cast<double>(bytes) / kBytesPerMicrosecondPerGbps;
 
-  double moving = movingInsideHosts(round, size, choice);
-  double latency = round.hops.all * fabric.hop[protocol];
+  double moving = std::max(movingInsideHosts(round, size, choice), movingInSharedMemory(round, shape, choice.protocol));
+  const bool isLoneRing = runsAlone(choice) && choice.algorithm == Algorithm::ring;
+  const bool isLoneDirect = runsAlone(choice) && !isLoneRing;
+  double latency = round.hops.all * (isLoneRing ? fabric.ringHop : fabric.hop)[protocol];
+  if (isDirect(choice.algorithm) && choice.protocol == Protocol::simple)
+    latency += round.hops.all * fabric.peerHop * (machine_.ranks - 1);
   double messages = 0;
-  double step = fabric.step[protocol];
+  double step = (isLoneRing ? fabric.ringStep : fabric.step)[protocol];
   if (machine_.network != Network::none && extent_.hosts > 1) {
     const NetworkConstants& network = kNetworkConstants[indexOf(machine_.network)];
     const double away = movingBetweenHosts(round, size, choice);
@@ -291,15 +323,26 @@ double CostModel::microseconds(Collective kind, uint64_t bytes, const Choice& ch
     // Messages that follow each other across ranks cost as much as those that one rank sends.
     messages = std::max<double>(sent, round.hops.betweenHosts) * network.message;
   }
-  // A staged round ends before the next begins.
-  if (isStaged(choice.algorithm)) latency *= rounds;
+  // Such a round ends before the next begins.
+  if (isStaged(choice.algorithm) || isLoneDirect) latency *= rounds;
   // A chain or tree is not full until the first chunk has reached its end.
   const int fillingSteps = isDirect(choice.algorithm) ? 0 : std::max(round.hops.all - round.busySteps, 0);
-  const double filling = fillingSteps * moving / (rounds * round.busySteps);
+  double filling = fillingSteps * moving / (rounds * round.busySteps);
+  if (isLoneRing && hasRoot(kind) && extent_.hosts == 1) {
+    latency *= fabric.ringFilling;
+    filling *= fabric.ringFilling;
+  }
 
-  double start = fabric.start + rounds * round.busySteps * step;
-  if (isShort(shape, choice.protocol)) start = fabric.shortStart;
+  double start = (isLoneRing ? fabric.ringStart : fabric.start) + rounds * round.busySteps * step;
+  if (isLoneDirect || isShort(shape, choice.protocol)) start = fabric.shortStart;
   if (isTiny(shape, choice.protocol)) start = fabric.tinyStart;
+  start += fabric.rankStart * (double(machine_.ranks) / extent_.hosts - 1);
+  if (machine_.launching == Launching::inTurns) {
+    constexpr double kTurn = 200;
+    constexpr double kTimeSlice = 2000;
+    start += isDirect(choice.algorithm) ? kTurn * static_cast<double>(stepCount(shape))
+                                        : kTimeSlice * (rounds * round.busySteps + round.hops.all);
+  }
   return start + latency + messages + filling + moving;
 }
 

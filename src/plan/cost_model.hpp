@@ -15,6 +15,7 @@ struct Choice {
   Algorithm algorithm = Algorithm::oneShot;
   Protocol protocol = Protocol::simple;
   uint8_t channels = 1;
+  bool isAlone = true;  ///< Whether the call is its group's only collective.
 };
 
 /// Whether the machine has the links that the algorithm needs, and any use for it.
@@ -68,6 +69,9 @@ class CostModel {
   Traffic walk(const Wiring& wiring, const Shape& shape, Profile& profile) const;
   [[nodiscard]] int fastestChannels(Collective kind, uint64_t bytes, Choice choice, int limit) const;
   [[nodiscard]] double movingInsideHosts(const Profile& round, double size, const Choice& choice) const;
+  [[nodiscard]] double movingInSharedMemory(const Profile& round, const Shape& shape, Protocol protocol) const;
+  /// Whether a GPU runs the call in a kernel for lone calls.
+  [[nodiscard]] bool runsAlone(const Choice& choice) const;
   [[nodiscard]] double movingBetweenHosts(const Profile& round, double size, const Choice& choice) const;
   [[nodiscard]] const Profile& profile(Algorithm algorithm, Collective kind) const {
     return profiles_[indexOf(algorithm)][indexOf(kind)];

@@ -11,11 +11,20 @@ struct FabricConstants {
   double start;       ///< Of any call.
   double shortStart;  ///< Of the classes in call_class.hpp.
   double tinyStart;
+  double rankStart;  ///< What each further rank of the host adds to any call.
+  double ringStart;  ///< This and the next five are for a GPU's kernels for lone calls.
+  PerProtocol<double> ringHop;
+  PerProtocol<double> ringStep;
+  double ringFilling;  ///< The share of a chain's time to fill that the calls before and after it do not hide.
+  PerProtocol<double> ringBandwidth;  ///< As channelBandwidth.
+  double directBandwidth;
   PerProtocol<double> hop;               ///< From a rank's store to its peer's next one.
+  double peerHop;                        ///< What each peer adds to a direct algorithm's hop under Simple.
   PerProtocol<double> step;              ///< What each step adds beside its bytes, unless the call is short.
   PerProtocol<double> inflation;         ///< Bytes in a slot for each byte of payload.
   PerProtocol<double> channelBandwidth;  ///< Of one channel, counting reads and writes.
-  double memoryBandwidth;                ///< Of all ranks together, counting reads and writes; 0 if not shared.
+  PerProtocol<double> memoryBandwidth;   ///< Of all ranks together, counting reads and writes; 0 if not shared.
+  double spillBandwidth;                 ///< The same for users' buffers, and slots that outgrow the cache.
   double linkBandwidth;                  ///< Of one rank in one direction; 0 if there are no wires.
   double directPenalty;                  ///< What all-to-all traffic costs beside a ring's.
   PerProtocol<double> bytesPerChannel;   ///< Traffic that justifies another channel.
@@ -29,8 +38,10 @@ struct ConstantRange {
 
 struct ConstantRow {
   static constexpr ConstantRange kTime{0, 1e6};
+  static constexpr ConstantRange kTimeIfAny{1e-3, 1e6, true};
   static constexpr ConstantRange kBandwidth{1e-3, 1e6};
   static constexpr ConstantRange kBandwidthIfAny{1e-3, 1e6, true};
+  static constexpr ConstantRange kShare{0, 1};
   static constexpr ConstantRange kFactor{1, 100};
   static constexpr ConstantRange kBytes{1, 1e18};
 
@@ -45,10 +56,19 @@ inline constexpr std::array kConstantRows{
     ConstantRow{"start", &FabricConstants::start, ConstantRow::kTime},
     ConstantRow{"short_start", &FabricConstants::shortStart, ConstantRow::kTime},
     ConstantRow{"tiny_start", &FabricConstants::tinyStart, ConstantRow::kTime},
+    ConstantRow{"rank_start", &FabricConstants::rankStart, ConstantRow::kTimeIfAny},
+    ConstantRow{"ring_start", &FabricConstants::ringStart, ConstantRow::kTime},
+    ConstantRow{"ring_hop", &FabricConstants::ringHop, ConstantRow::kTime},
+    ConstantRow{"ring_step", &FabricConstants::ringStep, ConstantRow::kTime},
+    ConstantRow{"ring_filling", &FabricConstants::ringFilling, ConstantRow::kShare},
+    ConstantRow{"ring_channel_bandwidth", &FabricConstants::ringBandwidth, ConstantRow::kBandwidthIfAny},
+    ConstantRow{"direct_channel_bandwidth", &FabricConstants::directBandwidth, ConstantRow::kBandwidthIfAny},
     ConstantRow{"hop", &FabricConstants::hop, ConstantRow::kTime},
+    ConstantRow{"peer_hop", &FabricConstants::peerHop, ConstantRow::kTimeIfAny},
     ConstantRow{"step", &FabricConstants::step, ConstantRow::kTime},
     ConstantRow{"channel_bandwidth", &FabricConstants::channelBandwidth, ConstantRow::kBandwidth},
     ConstantRow{"memory_bandwidth", &FabricConstants::memoryBandwidth, ConstantRow::kBandwidthIfAny},
+    ConstantRow{"spill_bandwidth", &FabricConstants::spillBandwidth, ConstantRow::kBandwidthIfAny},
     ConstantRow{"link_bandwidth", &FabricConstants::linkBandwidth, ConstantRow::kBandwidthIfAny},
     ConstantRow{"direct_penalty", &FabricConstants::directPenalty, ConstantRow::kFactor},
     // These two decide how many channels a call gets, so a change would void the measurements.
@@ -79,20 +99,30 @@ constexpr FabricConstants kCpuConstants{.start = 0,
                                         .step = {0.3, 0.3, 0.3},
                                         .inflation = {2, 64.0 / 56, 1},
                                         .channelBandwidth = {3.5, 8, 13},
-                                        .memoryBandwidth = 0,
+                                        .memoryBandwidth = {},
                                         .linkBandwidth = 0,
                                         .directPenalty = 1,
                                         .bytesPerChannel = {1e18, 1e18, 1e18}};
 
-/// Fitted in the same way on one Hopper GPU under MPS, at 4 ranks.
-constexpr FabricConstants kSharedGpuConstants{.start = 5.5,
-                                              .shortStart = 5.4,
-                                              .tinyStart = 3,
-                                              .hop = {1.05, 1.1, 2.7},
-                                              .step = {4, 3.5, 2.5},
+/// Fitted by `braid tune` on one Hopper GPU under MPS, at 2, 4 and 8 ranks. Only groups and trees show
+/// `channelBandwidth` under LL and LL128, so those two are estimates.
+constexpr FabricConstants kSharedGpuConstants{.start = 1.82,
+                                              .shortStart = 0.454,
+                                              .tinyStart = 0.345,
+                                              .rankStart = 0.411,
+                                              .ringStart = 2.46,
+                                              .ringHop = {0, 0.318, 1.63},
+                                              .ringStep = {0.674, 0.358, 0.666},
+                                              .ringFilling = 0.093,
+                                              .ringBandwidth = {123, 68.4, 78.8},
+                                              .directBandwidth = 128,
+                                              .hop = {1.34, 1.67, 1.24},
+                                              .peerHop = 1.21,
+                                              .step = {1.95, 1.96, 3.73},
                                               .inflation = {2, 8.0 / 7, 1},
-                                              .channelBandwidth = {40, 50, 70},
-                                              .memoryBandwidth = 5000,
+                                              .channelBandwidth = {40, 50, 96.2},
+                                              .memoryBandwidth = {3830, 4660, 4370},
+                                              .spillBandwidth = 3290,
                                               .linkBandwidth = 0,
                                               .directPenalty = 1,
                                               .bytesPerChannel = {8 * kKiB, 16 * kKiB, 32 * kKiB}};
@@ -101,7 +131,10 @@ constexpr FabricConstants kSharedGpuConstants{.start = 5.5,
 constexpr FabricConstants overWires(double latency, double bandwidth, double directPenalty) {
   FabricConstants constants = kSharedGpuConstants;
   for (double& hop : constants.hop) hop += latency;
-  constants.memoryBandwidth = 0;
+  for (double& hop : constants.ringHop) hop += latency;
+  constants.memoryBandwidth = {};
+  constants.rankStart = constants.spillBandwidth = 0;
+  constants.ringFilling = 1;
   constants.linkBandwidth = bandwidth;
   constants.directPenalty = directPenalty;
   return constants;

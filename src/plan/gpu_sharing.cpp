@@ -32,6 +32,13 @@ Sharing sharingOf(std::span<const GpuUse> ranks, int rank) {
   return sharing;
 }
 
+Launching launchingOf(std::span<const GpuUse> ranks) {
+  if (sharingOf(ranks, 0).anyTakeTurns) return Launching::inTurns;
+  std::set<std::pair<uint64_t, uint64_t>> places;
+  for (const GpuUse& rank : ranks) places.emplace(rank.own, rank.process);
+  return places.size() < ranks.size() ? Launching::together : Launching::alone;
+}
+
 int mostSharers(std::span<const GpuUse> ranks) {
   int most = 0;
   for (const auto& [gpu, sharers] : ranksByGpu(ranks)) most = std::max(most, static_cast<int>(sharers.size()));

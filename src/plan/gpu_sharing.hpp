@@ -7,6 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "plan/machine.hpp"
+
 namespace braid {
 
 /// One rank's view. GPUs go by a hash of their UUID, which is never 0.
@@ -29,6 +31,8 @@ struct Sharing {
 };
 
 Sharing sharingOf(std::span<const GpuUse> ranks, int rank);
+
+Launching launchingOf(std::span<const GpuUse> ranks);
 
 /// The most ranks on any one GPU, here or before.
 int mostSharers(std::span<const GpuUse> ranks);

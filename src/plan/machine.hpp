@@ -26,6 +26,13 @@ enum class Network : uint8_t {
   rdma
 };
 
+/// How the ranks that share a GPU get their kernels onto it.
+enum class Launching : uint8_t {
+  alone,
+  together,  ///< Some are in one process, and may share a launch.
+  inTurns    ///< Only a direct algorithm can then wait without spinning.
+};
+
 constexpr int kMaxDirectGpuRanks = 16;
 constexpr int kMaxDirectCpuRanks = 64;
 /// Beyond this, a connection from every rank to every other costs more than it gains.
@@ -54,6 +61,7 @@ struct Machine {
   topology::Wires wires;
   int channelMultiple = 1;  ///< Only a multiple of this many channels loads all rings alike.
   std::string costModel;    ///< Overrides of the fabric's constants, as in BRAID_COST_MODEL.
+  Launching launching = Launching::alone;
 
   [[nodiscard]] bool has(Route route) const { return routes[indexOf(route)].channels > 0; }
   [[nodiscard]] bool allowsDirect() const { return uniform && wires.allowsDirect && has(Route::mesh); }

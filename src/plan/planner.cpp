@@ -16,6 +16,9 @@ namespace {
 /// In a group, a call this large for each of its channels gains nothing from sharing them out.
 constexpr uint64_t kBytesThatFillAChannel = 64 * kKiB;
 
+/// Below this, the two meetings that zero copy needs cost more than the copies.
+constexpr uint64_t kBytesWorthZeroCopy = 4 * kMiB;
+
 /// Buckets end at 5, 6, 7 and 8 times each power of two.
 size_t bucketOf(uint64_t bytes) {
   const uint64_t last = std::max<uint64_t>(bytes, 5) - 1;
@@ -93,7 +96,8 @@ Planner::Planner(const Machine& machine, const Settings& settings, int rank)
   for (size_t row = 0; row < table_.size(); ++row) {
     const auto kind = static_cast<Collective>(row);
     const int limit = isTransfer(kind) ? machine.routes[indexOf(Route::pair)].channels : machine.maxChannels;
-    for (size_t bucket = 0; bucket < kBuckets; ++bucket) table_[row][bucket] = choose(kind, largestIn(bucket), limit);
+    for (size_t bucket = 0; bucket < kBuckets; ++bucket)
+      table_[row][bucket] = choose(kind, largestIn(bucket), limit, true);
   }
   // Calls that each get a channel run side by side already.
   fusion_ = {.callBytes = largestWorthFusing(),
@@ -101,9 +105,10 @@ Planner::Planner(const Machine& machine, const Settings& settings, int rank)
              .fewestCalls = size_t(machine.maxChannels) + 1};
   const size_t row = indexOf(Collective::allReduce);
   if (machine.fabric != Fabric::cpu && machine.network == Network::none && machine.ranks > 1 &&
-      machine.ranks <= kMaxTinyRanks && table_[row][0].algorithm == Algorithm::oneShot &&
+      machine.ranks <= kMaxGatheredRanks && table_[row][0].algorithm == Algorithm::oneShot &&
       table_[row][0].protocol == Protocol::ll) {
-    gatheredChunk_ = std::min(machine.routes[indexOf(Route::fan)].slotPayload[indexOf(Protocol::ll)], kMaxTinyChunk);
+    gatheredChunk_ =
+        std::min(machine.routes[indexOf(Route::fan)].slotPayload[indexOf(Protocol::ll)], kMaxGatheredChunk);
   }
 }
 
@@ -119,7 +124,7 @@ uint64_t Planner::largestWorthFusing() const {
   return largestIn(bucket);
 }
 
-Choice Planner::choose(Collective kind, uint64_t bytes, int channelLimit) const {
+Choice Planner::choose(Collective kind, uint64_t bytes, int channelLimit, bool isAlone) const {
   constexpr std::array kTransferAlgorithms{Algorithm::pair};
   const auto algorithms = isTransfer(kind) ? std::span<const Algorithm>(kTransferAlgorithms)
                                            : std::span<const Algorithm>(menu_.algorithms[indexOf(kind)]);
@@ -127,7 +132,7 @@ Choice Planner::choose(Collective kind, uint64_t bytes, int channelLimit) const 
   double least = std::numeric_limits<double>::infinity();
   for (const Algorithm algorithm : algorithms) {
     for (const Protocol protocol : menu_.protocols[indexOf(isTransfer(kind) ? Collective::allToAll : kind)]) {
-      const Choice choice = model_.withChannels(kind, bytes, {algorithm, protocol}, channelLimit);
+      const Choice choice = model_.withChannels(kind, bytes, {algorithm, protocol, 1, isAlone}, channelLimit);
       if (const double time = model_.microseconds(kind, bytes, choice); time < least) {
         least = time;
         best = choice;
@@ -161,7 +166,19 @@ Task Planner::build(const Call& call, const Choice& choice) const {
 
 Task Planner::plan(const Call& call) const {
   const size_t bucket = std::min(bucketOf(call.signature.bytes()), kBuckets - 1);
-  return build(call, table_[rowOf(call.signature.collective)][bucket]);
+  Task task = build(call, table_[rowOf(call.signature.collective)][bucket]);
+  task.seeksZeroCopy = seeksZeroCopy(call.signature);
+  return task;
+}
+
+bool Planner::seeksZeroCopy(const Signature& call) const {
+  // Over PCIe the wires set the pace, and a ring suits them best.
+  if (isTransfer(call.collective) || machine_.fabric == Fabric::pcie) return false;
+  const Blocks blocks = blocksOf(call.collective, machine_.ranks, true);
+  if (call.bytes() * std::max(blocks.input, blocks.output) < kBytesWorthZeroCopy) return false;
+  const size_t kind = indexOf(call.collective);
+  return std::ranges::any_of(menu_.algorithms[kind], isDirect) &&
+         std::ranges::count(menu_.protocols[kind], Protocol::simple) > 0;
 }
 
 Schedule Planner::schedule(std::span<const Call> calls) const {
@@ -224,7 +241,7 @@ void Planner::planCollectives(std::vector<Call> calls, Schedule& schedule) const
       const auto fairShare = static_cast<uint64_t>(machine_.maxChannels * static_cast<double>(bytes) / total);
       const uint64_t limit =
           std::clamp<uint64_t>(std::max(fairShare, bytes / kBytesThatFillAChannel), 1, machine_.maxChannels);
-      choice = choose(signature.collective, bytes, static_cast<int>(limit));
+      choice = choose(signature.collective, bytes, static_cast<int>(limit), false);
     }
     schedule.collectives.push_back(build(calls[i], choice));
   }
@@ -261,7 +278,8 @@ double Planner::microseconds(const Schedule& schedule) const {
   const auto timeOf = [&](const Task& task) {
     const Shape& shape = task.shape;
     if (shape.rounds == 0) return 0.0;
-    return model_.microseconds(shape.collective, shape.bytes, {shape.algorithm, task.protocol, shape.channels});
+    return model_.microseconds(shape.collective, shape.bytes,
+                               {shape.algorithm, task.protocol, shape.channels, schedule.collectives.size() == 1});
   };
   std::array<double, kMaxChannels> busy{};
   for (const Task& task : schedule.collectives) {

@@ -35,7 +35,8 @@ class Planner {
   /// Sizes share a table entry with those less than a quarter octave away.
   static constexpr size_t kBuckets = size_t{4} * 30;
 
-  [[nodiscard]] Choice choose(Collective kind, uint64_t bytes, int channelLimit) const;
+  [[nodiscard]] Choice choose(Collective kind, uint64_t bytes, int channelLimit, bool isAlone) const;
+  [[nodiscard]] bool seeksZeroCopy(const Signature& call) const;
   [[nodiscard]] Task build(const Call& call, const Choice& choice) const;
   [[nodiscard]] uint64_t largestWorthFusing() const;
   /// Returns false, and changes nothing, unless the calls make one gathered bundle.

@@ -88,9 +88,9 @@ struct alignas(16) Link {
 
   [[nodiscard]] BRAID_PORTABLE bool hasRoom() const { return sequence - creditSeen < slots; }
 
-  /// Before the first credit comes, the word is zero wherever the sequence started.
+  /// Before the first credit comes, the word is zero wherever the sequence started; a true credit is never far ahead.
   BRAID_PORTABLE void noteCredit(uint64_t seen) {
-    if (seen != 0) creditSeen = seen;
+    if (seen - creditSeen <= slots) creditSeen = seen;
   }
 
   /// LL's flags have 32 bits, so a word left alone for 2^32 slots would pass for new. In a short window before each

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <climits>
 
 #include "algorithm/wiring.hpp"
+#include "plan/call_class.hpp"
 #include "protocol/link.hpp"
 
 namespace braid {
@@ -15,6 +17,7 @@ struct Budget {
   int slots;
   PerProtocol<size_t> bytes;  ///< For all of the route's slots in one rank's arena.
   PerProtocol<bool> storedOnce{};
+  PerProtocol<int> mostTiles{INT_MAX, INT_MAX, INT_MAX};
 };
 
 PerProtocol<size_t> kibibytes(size_t ll, size_t ll128, size_t simple) {
@@ -23,17 +26,38 @@ PerProtocol<size_t> kibibytes(size_t ll, size_t ll128, size_t simple) {
 
 RouteCapacity spend(const Budget& budget) {
   // Beyond these the next protocol is faster, or a slot only delays the start of the pipeline.
-  constexpr PerProtocol<size_t> kLargestSlot{8 * kKiB, 64 * kKiB, 128 * kKiB};
+  constexpr PerProtocol<size_t> kLargestSlot{8 * kKiB, 32 * kKiB, 128 * kKiB};
   RouteCapacity route{.channels = budget.channels, .slots = budget.slots, .storedOnce = budget.storedOnce};
   for (size_t protocol = 0; protocol < kProtocolCount; ++protocol) {
     const LineFormat format = gpuFormat(static_cast<Protocol>(protocol));
     const size_t areas =
         size_t(budget.channels) * budget.slots * (budget.storedOnce[protocol] ? 1 : budget.linksPerChannel);
-    const size_t tiles = std::min(budget.bytes[protocol] / areas, kLargestSlot[protocol]) / format.wire;
+    size_t tiles = std::min(budget.bytes[protocol] / areas, kLargestSlot[protocol]) / format.wire;
     // A warp moves up to 8 tiles at once.
-    route.slotPayload[protocol] = std::max<size_t>(tiles < 16 ? tiles : tiles / 8 * 8, 1) * format.payload;
+    if (tiles >= 16) tiles -= tiles % 8;
+    route.slotPayload[protocol] = std::clamp<size_t>(tiles, 1, budget.mostTiles[protocol]) * format.payload;
   }
   return route;
+}
+
+/// With the mailboxes, they fit an arena of 30 MiB.
+constexpr size_t kGpuSlotBytes = 30 * kMiB - 64 * kKiB;
+
+int linksOf(Route route, int peers) {
+  if (portsAreRanks(route)) return peers;
+  return route == Route::tree ? 3 : 1;
+}
+
+/// Of a route's slots, headers and credits.
+size_t bytesOf(const RouteCapacity& route, int links) {
+  constexpr size_t kLine = 128;
+  size_t slot = links * kLine;
+  for (size_t protocol = 0; protocol < kProtocolCount; ++protocol) {
+    const LineFormat format = gpuFormat(static_cast<Protocol>(protocol));
+    slot +=
+        size_t{route.slotPayload[protocol]} / format.payload * format.wire * (route.storedOnce[protocol] ? 1 : links);
+  }
+  return route.channels * (route.slots * slot + links * kLine);
 }
 
 /// NCCL's own limit unless told otherwise; more would take multiprocessors from the user's kernels. Fewer fill a NIC.
@@ -101,18 +125,26 @@ Routes cpuRoutes(int ranks, int channels) {
 Routes gpuRoutes(int ranks, int channels) {
   const int peers = std::max(ranks - 1, 1);
   const int pairChannels = std::clamp(128 / peers, 1, channels);
-  // The Simple areas of mesh and fan carry the large calls, and those of all ranks on a GPU should stay in its L2.
-  // Two ranks leave room for more, and need it: their steps are short beside the fence that ends each.
-  const bool isPair = ranks == 2;
-  const PerProtocol<size_t> mesh = isPair ? kibibytes(512, 1536, 6144) : kibibytes(1024, 3072, 4096);
-  const PerProtocol<size_t> fan = kibibytes(1792, 3072, isPair ? 6144 : 3072);
+  const PerProtocol<int> directTiles{mostDirectTiles(ranks), mostDirectTiles(ranks), INT_MAX};
+  constexpr PerProtocol<int> kRingTiles{kMostRingTiles, kMostRingTiles, kMostRingTiles};
   Routes routes;
-  routes[indexOf(Route::mesh)] = spend({channels, peers, 2, mesh});
   // Flagged lines are pushed, since polling a peer's memory would fill the wires.
-  routes[indexOf(Route::fan)] = spend({channels, peers, 2, fan, {false, false, true}});
-  routes[indexOf(Route::ring)] = spend({channels, 1, 4, kibibytes(256, 768, 4096)});
-  routes[indexOf(Route::tree)] = spend({channels, 3, 2, kibibytes(256, 512, 1536)});
-  routes[indexOf(Route::pair)] = spend({pairChannels, peers, 2, kibibytes(256, 512, isPair ? 4096 : 5120)});
+  routes[indexOf(Route::fan)] =
+      spend({channels, peers, 2, kibibytes(1792, 3072, ranks == 2 ? 5120 : 3072), {false, false, true}, directTiles});
+  routes[indexOf(Route::ring)] = spend({channels, 1, 4, kibibytes(256, 4096, 4096), {}, kRingTiles});
+  // Trees are for many ranks or for a network, which takes few channels.
+  const bool needsTree = ranks > kMaxDirectGpuRanks || channels <= 16;
+  routes[indexOf(Route::tree)] =
+      spend({channels, 3, 2, needsTree ? kibibytes(256, 512, 1536) : kibibytes(256, 384, 768)});
+  routes[indexOf(Route::pair)] = spend({pairChannels, peers, 2, kibibytes(256, 512, 4096)});
+  // The mesh's Simple areas carry the large calls, and take what is left.
+  Budget mesh{channels, peers, 2, kibibytes(768, 3072, 0), {}, directTiles};
+  routes[indexOf(Route::mesh)] = spend(mesh);
+  size_t used = 0;
+  for (size_t route = 0; route < kRouteCount; ++route)
+    used += bytesOf(routes[route], linksOf(static_cast<Route>(route), peers));
+  mesh.bytes[indexOf(Protocol::simple)] = std::min<size_t>(kGpuSlotBytes - std::min(used, kGpuSlotBytes), 12 * kMiB);
+  routes[indexOf(Route::mesh)] = spend(mesh);
   if (ranks > kMaxDirectGpuRanks) routes[indexOf(Route::mesh)].channels = routes[indexOf(Route::fan)].channels = 0;
   return routes;
 }

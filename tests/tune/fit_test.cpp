@@ -18,16 +18,17 @@ Machine sharedGpuWith(int ranks, const std::string& costModel) {
   return machine;
 }
 
-/// All-reduces on a machine that behaves just as the model with these constants says.
-Run runOfModel(int ranks, const FabricConstants& constants) {
-  Run run{sharedGpuWith(ranks, "")};
+/// Calls on a machine that behaves just as the model with these constants says.
+Run runOfModel(int ranks, const FabricConstants& constants, Collective kind = Collective::allReduce,
+               int channels = 32) {
+  Run run{modelMachine(Fabric::sharedGpu, 1, ranks, {}, 1, {.maxChannels = channels})};
   CostModel model(run.machine);
   model.setConstants(constants);
   const Menu menu = makeMenu(run.machine, {});
   for (uint64_t bytes = 16; bytes <= 64 * kMiB; bytes *= 4) {
-    Point& point = run.points.emplace_back(Point{Collective::allReduce, bytes, bytes});
-    for (const Algorithm algorithm : menu.algorithms.front()) {
-      for (const Protocol protocol : menu.protocols.front()) {
+    Point& point = run.points.emplace_back(Point{kind, bytes, bytes});
+    for (const Algorithm algorithm : menu.algorithms[indexOf(kind)]) {
+      for (const Protocol protocol : menu.protocols[indexOf(kind)]) {
         const Choice choice =
             model.withChannels(point.collective, bytes, {algorithm, protocol}, run.machine.maxChannels);
         point.forced.push_back({choice, model.microseconds(point.collective, bytes, choice)});
@@ -41,12 +42,13 @@ TEST(CostModelSetting, SetsEachConstantByItsNameAndNoOther) {
   const auto all = namedConstants();
   EXPECT_EQ(all.size(), sizeof(FabricConstants) / sizeof(double)) << "a constant has no row";
   for (const NamedConstant& changed : all) {
-    const FabricConstants constants = withOverrides(kBuiltIn, text(" {} = 17.25 ,", changed.name));
+    const double value = std::min(17.25, changed.row->range.most);
+    const FabricConstants constants = withOverrides(kBuiltIn, text(" {} = {} ,", changed.name, value));
     for (const NamedConstant& each : all) {
-      EXPECT_EQ(each.of(constants), each.name == changed.name ? 17.25 : each.of(kBuiltIn)) << each.name;
+      EXPECT_EQ(each.of(constants), each.name == changed.name ? value : each.of(kBuiltIn)) << each.name;
     }
   }
-  EXPECT_EQ(withOverrides(kBuiltIn, "MEMORY_Bandwidth=0").memoryBandwidth, 0);
+  EXPECT_EQ(withOverrides(kBuiltIn, "SPILL_Bandwidth=0").spillBandwidth, 0);
 }
 
 TEST(CostModelSetting, ChangesTheChoice) {
@@ -54,7 +56,7 @@ TEST(CostModelSetting, ChangesTheChoice) {
     return Planner(sharedGpuWith(4, costModel), {}, 0).plan({.signature = {.count = 16, .type = ncclUint8}}).protocol;
   };
   EXPECT_EQ(protocolWith(""), Protocol::ll);
-  EXPECT_EQ(protocolWith("hop_ll=100,hop_ll128=100"), Protocol::simple);
+  EXPECT_EQ(protocolWith("hop_ll=100,hop_ll128=100,ring_start=100"), Protocol::simple);
 }
 
 TEST(CostModelSetting, RefusesBadValues) {
@@ -67,7 +69,7 @@ TEST(CostModelSetting, RefusesBadValues) {
                                                         {"hop_ll=-1", "hop_ll=-1: expected a number from 0"},
                                                         {"hop_ll=nan", "hop_ll=nan: expected a number"},
                                                         {"channel_bandwidth_ll=0", "expected a number from 0.001"},
-                                                        {"memory_bandwidth=inf", ", or 0"}}) {
+                                                        {"spill_bandwidth=inf", ", or 0"}}) {
     const Machine machine = sharedGpuWith(2, setting);
     EXPECT_THAT([&] { CostModel{machine}; }, testing::ThrowsMessage<Error>(testing::HasSubstr(cause)));
   }
@@ -80,7 +82,10 @@ TEST(Fit, RecoversTheConstantsThatMadeTheTimes) {
     if (all[i].row->isFitted && all[i].name != "direct_penalty")
       all[i].in(truth) *= std::array{0.6, 1.7, 1.3, 0.8}[i % 4];
   }
-  const std::vector runs{runOfModel(2, truth), runOfModel(4, truth), runOfModel(8, truth)};
+  // Each constant must set the pace somewhere: so a chain, and few channels too.
+  truth.spillBandwidth = 0.6 * std::ranges::min(truth.memoryBandwidth);
+  const std::vector runs{runOfModel(2, truth), runOfModel(4, truth), runOfModel(8, truth),
+                         runOfModel(8, truth, Collective::broadcast), runOfModel(3, truth, Collective::allReduce, 2)};
   EXPECT_GT(assess(runs, kBuiltIn).error, 0.1);
   EXPECT_GT(assess(runs, kBuiltIn).regrets.front().ratio, 1.1);
 
@@ -96,7 +101,7 @@ TEST(Fit, AvoidsAPairThatWasGivenUp) {
   std::vector runs{runOfModel(4, kBuiltIn)};
   for (Point& point : runs.front().points) {
     for (Timing& timing : point.forced) {
-      if (timing.choice.protocol == Protocol::simple) timing = {timing.choice, 10 * timing.microseconds, false};
+      if (timing.choice.protocol == Protocol::ll128) timing = {timing.choice, 10 * timing.microseconds, false};
     }
   }
   const Assessment before = assess(runs, kBuiltIn);

@@ -4,8 +4,10 @@
 
 #include "algorithm/wiring.hpp"
 #include "base/error.hpp"
+#include "plan/call_class.hpp"
 #include "plan/gpu_sharing.hpp"
 #include "plan/planner.hpp"
+#include "protocol/link.hpp"
 #include "transport/slot_sizes.hpp"
 
 namespace braid {
@@ -75,13 +77,65 @@ TEST(GpuSharing, IsRefusedBesideAnUnusedGpu) {
   EXPECT_EQ(mostSharers(std::vector{onFirst, onSecond, onFirst}), 2);
 }
 
+TEST(GpuSharing, DecidesHowKernelsAreLaunched) {
+  const auto on = [](uint64_t gpu, uint64_t process, bool underMps) {
+    return GpuUse{.own = gpu, .takesTurns = !underMps, .process = process};
+  };
+  EXPECT_EQ(launchingOf(std::vector{on(1, 1, false), on(2, 1, false)}), Launching::alone);
+  EXPECT_EQ(launchingOf(std::vector{on(1, 1, true), on(1, 2, true)}), Launching::alone);
+  EXPECT_EQ(launchingOf(std::vector{on(1, 1, false), on(1, 1, false)}), Launching::together);
+  EXPECT_EQ(launchingOf(std::vector{on(1, 1, false), on(2, 2, false), on(2, 3, false)}), Launching::inTurns);
+}
+
+TEST(Planner, RanksThatTakeTurnsGetDirectAlgorithms) {
+  for (const int ranks : {2, 4, 16}) {
+    Machine machine = gpuMachine(ranks);
+    machine.launching = Launching::inTurns;
+    const Planner planner(machine, {}, 0);
+    for (size_t kind = 0; kind < kCollectiveCount; ++kind) {
+      for (uint64_t bytes = 1; bytes <= 1024 * kMiB; bytes *= 2) {
+        EXPECT_TRUE(isDirect(planner.plan(callOf(static_cast<Collective>(kind), bytes)).shape.algorithm)) << bytes;
+      }
+    }
+  }
+}
+
+TEST(Planner, SeeksZeroCopyOnlyWhereItPaysAndIsAllowed) {
+  const auto seeks = [](Fabric fabric, const Settings& settings, uint64_t bytes) {
+    return Planner(gpuMachine(4, fabric), settings, 0).plan(callOf(Collective::allReduce, bytes)).seeksZeroCopy;
+  };
+  EXPECT_TRUE(seeks(Fabric::nvlink, {}, 16 * kMiB));
+  EXPECT_FALSE(seeks(Fabric::nvlink, {}, 4 * kKiB));
+  EXPECT_FALSE(seeks(Fabric::pcie, {}, 16 * kMiB));
+  EXPECT_FALSE(seeks(Fabric::nvlink, {.algorithms = "Ring"}, 16 * kMiB));
+  EXPECT_FALSE(seeks(Fabric::nvlink, {.protocols = "^Simple"}, 16 * kMiB));
+}
+
+TEST(Planner, SlotsFitTheKernelsForLoneCalls) {
+  for (int ranks = 1; ranks <= kMaxDirectGpuRanks; ++ranks) {
+    for (const int channels : {1, 2, 7, 32, kMaxChannels}) {
+      const Routes routes = gpuRoutes(ranks, channels);
+      for (const Protocol protocol : {Protocol::ll, Protocol::ll128, Protocol::simple}) {
+        const auto tilesOf = [&](Route route) {
+          return routes[indexOf(route)].slotPayload[indexOf(protocol)] / gpuFormat(protocol).payload;
+        };
+        EXPECT_LE(tilesOf(Route::ring), kMostRingTiles);
+        if (protocol == Protocol::simple) continue;
+        EXPECT_LE(std::max(tilesOf(Route::mesh), tilesOf(Route::fan)), mostDirectTiles(ranks));
+      }
+    }
+  }
+}
+
 TEST(Planner, ChoosesBySizeAndFabric) {
   const auto choice = [](const Machine& machine, uint64_t bytes) {
     const Task task = Planner(machine, {}, 0).plan(callOf(Collective::allReduce, bytes));
     return std::pair(task.shape.algorithm, task.protocol);
   };
   EXPECT_EQ(choice(gpuMachine(8), 16), std::pair(Algorithm::oneShot, Protocol::ll));
-  EXPECT_EQ(choice(gpuMachine(8), 256 * kMiB), std::pair(Algorithm::twoShot, Protocol::simple));
+  EXPECT_EQ(choice(gpuMachine(8), 256 * kKiB), std::pair(Algorithm::twoShot, Protocol::ll128));
+  EXPECT_EQ(choice(gpuMachine(4), 16 * kMiB), std::pair(Algorithm::ring, Protocol::ll128));
+  EXPECT_EQ(choice(gpuMachine(8, Fabric::nvlink), 256 * kMiB).second, Protocol::simple);
   EXPECT_EQ(choice(gpuMachine(8, Fabric::pcie), 256 * kMiB), std::pair(Algorithm::ring, Protocol::simple));
   EXPECT_EQ(choice(gpuMachine(64, Fabric::nvlink), 16).first, Algorithm::tree);
 }

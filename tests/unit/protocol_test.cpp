@@ -44,6 +44,16 @@ TEST_F(OneLink, ASlotIsFullOnlyWhenAllItsLinesAre) {
   }
 }
 
+TEST(Credit, OfZeroCountsOnlyWhereTheSequenceWraps) {
+  Link link{.sequence = 1000, .creditSeen = 1000, .slots = 4};
+  link.noteCredit(0);
+  EXPECT_TRUE(link.hasRoom());
+  link = {.sequence = 0, .creditSeen = UINT64_MAX - 3, .slots = 4};
+  ASSERT_FALSE(link.hasRoom());
+  link.noteCredit(0);
+  EXPECT_TRUE(link.hasRoom());
+}
+
 TEST_F(OneLink, OldWordsDoNotPassForNewAfterTheFlagWraps) {
   constexpr uint64_t kLap = uint64_t{1} << 32;
   send(8, kBytes, Protocol::ll);

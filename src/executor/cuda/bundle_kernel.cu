@@ -1,19 +1,47 @@
 // Runs a gathered bundle: a one-shot all-reduce under LL that reads and writes the fused calls' own buffers. Each call
 // starts on a tile, so a warp's tile lies within one. All rounds are sent before the first is awaited.
-#include "executor/cuda/tiny_tile.cuh"
+#include "executor/cuda/control.cuh"
 
 namespace braid::gpu {
 namespace {
 
 using Format = Wire<Protocol::ll>;
-using Piece = UserPiece<Protocol::ll, true>;
 static_assert(Format::kTilePayload == kGatheredAlignment && kMaxGatheredRounds == 2);
 
+using Ends = std::array<End, kMaxGatheredRanks>;
+using Packs = std::array<Pack, kMaxGatheredRanks>;
 /// The block's slots, by direction and round.
-using Slots = std::array<std::array<TinyEnds, kMaxGatheredRounds>, 2>;
+using Slots = std::array<std::array<Ends, kMaxGatheredRounds>, 2>;
 
 BRAID_DEVICE Barrier sentBarrier() { return {1, static_cast<int>(blockDim.x)}; }
-BRAID_DEVICE Barrier blockBarrier() { return {0, static_cast<int>(blockDim.x)}; }
+
+/// A port with no slot gives `own`. Returns false if the rank has stopped.
+BRAID_DEVICE bool receivePacks(const Ends& ends, int tile, bool hasLine, Pack own, Sentinel& sentinel, Packs& packs) {
+  const bool arrived = Format::await(sentinel, [&] {
+    bool full = true;
+#pragma unroll
+    for (int i = 0; i < kMaxGatheredRanks; ++i) {
+      if (hasLine && ends[i].slot != nullptr) packs[i] = Format::load(ends[i].slot, tile);
+    }
+#pragma unroll
+    for (int i = 0; i < kMaxGatheredRanks; ++i)
+      full &= !hasLine || ends[i].slot == nullptr || Format::isFull(packs[i], ends[i].sequence);
+    return full;
+  });
+#pragma unroll
+  for (int i = 0; i < kMaxGatheredRanks; ++i) packs[i] = select(ends[i].slot == nullptr, own, Format::packIn(packs[i]));
+  return arrived;
+}
+
+BRAID_DEVICE Pack reducePacks(const Packs& packs, int count, const Reduction& how) {
+  return withElement(how.dataType(), [&]<class Element>(Element) {
+    using Math = PackMath<Element, Format::kPackBytes>;
+    const auto headroom = Arithmetic<Element>::headroom(how);
+    typename Math::Values total{};
+    Math::foldInto(total, true, packs, count, headroom, how);
+    return Math::finish(total, true, headroom, how);
+  });
+}
 
 /// A tile's part of one call.
 struct Part {
@@ -39,7 +67,8 @@ BRAID_DEVICE Part partOf(const BundleArguments& bundle, int round, int tile) {
 BRAID_DEVICE void move(const BundleArguments& bundle, int tile, const Slots& slots, Sentinel& sentinel) {
   const std::array parts{partOf(bundle, 0, tile), partOf(bundle, 1, tile)};
   awaitPreviousKernel();
-  const std::array own{Piece{parts[0].input, parts[0].bytes}.load(0), Piece{parts[1].input, parts[1].bytes}.load(0)};
+  const auto read = [](const Part& part) { return readRun<Protocol::ll, 1>(part.input, part.bytes, 0)[0]; };
+  const std::array own{read(parts[0]), read(parts[1])};
   if (blockBarrier().waitForAny(false)) return;
 #pragma unroll
   for (int round = 0; round < kMaxGatheredRounds; ++round) {
@@ -52,12 +81,12 @@ BRAID_DEVICE void move(const BundleArguments& bundle, int tile, const Slots& slo
   sentBarrier().arrive();
 #pragma unroll 1
   for (int round = 0; round < kMaxGatheredRounds; ++round) {
-    const Piece output = round == 0 ? Piece{parts[0].output, parts[0].bytes} : Piece{parts[1].output, parts[1].bytes};
-    const TinyEnds ends = slots[indexOf(Direction::in)][round];
-    TinyPacks packs{};
-    if (output.bytes == 0 || !receivePacks(ends, tile, true, select(round == 0, own[0], own[1]), sentinel, packs))
-      break;
-    output.store(0, reducePacks(packs, bundle.ranks, bundle.reduction));
+    std::byte* output = round == 0 ? parts[0].output : parts[1].output;
+    const int bytes = round == 0 ? parts[0].bytes : parts[1].bytes;
+    const Ends ends = slots[indexOf(Direction::in)][round];
+    Packs packs{};
+    if (bytes == 0 || !receivePacks(ends, tile, true, select(round == 0, own[0], own[1]), sentinel, packs)) break;
+    writeRun<Protocol::ll>(output, bytes, 0, std::array{reducePacks(packs, bundle.ranks, bundle.reduction)});
   }
   __syncwarp();
   blockBarrier().wait();
@@ -88,7 +117,7 @@ BRAID_DEVICE void control(const BundleArguments& bundle, Slots& slots, Sentinel&
 
   forEachRound([&](int round) {
     if (sends) port.await<Protocol::ll>(sentinel, caller);
-    if (peer >= kMaxTinyRanks) return;
+    if (peer >= kMaxGatheredRanks) return;
     slots[direction][round][peer] = {port.exists() ? port.link.area(Protocol::ll) : nullptr, port.link.sequence};
   });
   if (blockBarrier().waitForAny(sentinel.hasStopped())) return;
@@ -108,7 +137,7 @@ BRAID_DEVICE void control(const BundleArguments& bundle, Slots& slots, Sentinel&
   if (!sends && !sentinel.hasStopped()) port.signal(caller, Protocol::ll).post();
 }
 
-__global__ void __launch_bounds__(kShortBlockThreads, 1) runBundle(const __grid_constant__ BundleArguments arguments) {
+__global__ void __launch_bounds__(kBundleThreads, 1) runBundle(const __grid_constant__ BundleArguments arguments) {
   __shared__ Slots slots;
   __shared__ alignas(Sentinel) std::byte raw[sizeof(Sentinel)];  // Shared memory can have no constructor.
   auto& sentinel = *reinterpret_cast<Sentinel*>(raw);

@@ -37,8 +37,13 @@ class Team {
     if constexpr (kProtocol == Protocol::simple) {
       if (offer.isAsked) {
         ZeroCopy zeroCopy(task_, caller, sentinel);
-        if (zeroCopy.agree(offer)) return openRounds(zeroCopy);
+        const bool agreed = zeroCopy.agree(offer);
+        if (offer.isAll && laneIndex() == 0) sentinel.rank.device->wasServed[blockIdx.x] = agreed;
+        if (agreed) return openRounds(zeroCopy);
+        if (offer.isAll) return close(handoverAt(0));
       }
+    } else if (offer.isAsked) {
+      refuseZeroCopy(*sentinel.rank.device, caller, task_.shape.rank, task_.shape.ranks);
     }
     const uint64_t steps = std::min(stepCount(task_.shape), range.end) - range.first;
     for (uint64_t index = 0;; ++index) {
@@ -46,6 +51,7 @@ class Team {
       if (index == steps || __any_sync(kAllLanes, sentinel.hasStopped())) return close(handover);
       const int channel = static_cast<int>(blockIdx.x) - task_.firstChannel;
       const Step step = stepAt(task_.shape, memory_.channel.seat, {channel, lane_, range.first + index});
+
       Duties duties(step, memory_.channel);
       duties.stage<kProtocol>(step, task_, buffersFor(step.combine.staging), handover.stage);
       handover.signals[0][laneIndex()] = duties.early.signal(caller, kProtocol);
@@ -127,6 +133,7 @@ class Team {
     for (; round < zeroCopy.rounds() && !__any_sync(kAllLanes, memory_.sentinel.hasStopped()); ++round) {
       Handover& handover = handoverAt(round);
       zeroCopy.stage(round, handover.stage);
+
       handover.signals[0][laneIndex()] = round + 1 == zeroCopy.rounds() ? zeroCopy.finished() : Signal{};
       handover.signals[1][laneIndex()] = {};
       handover.isEnd = false;
@@ -201,7 +208,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   }
 
   copyChannel(rank.device->channels[blockIdx.x], memory.channel, arguments.ports);
-  if (warp == kDataWarps && arguments.steps.endsCall()) storeHistory(*rank.device, history);
+  const bool wasOnlyRefused = arguments.jobs[0].offer.isAll && !rank.device->wasServed[blockIdx.x];
+  if (warp == kDataWarps && arguments.steps.endsCall() && !wasOnlyRefused) storeHistory(*rank.device, history);
   if (!arguments.retirements[blockIdx.y]) return;
   __syncthreads();
   if (threadIdx.x == 0) retire(rank, arguments.retirements[blockIdx.y]);

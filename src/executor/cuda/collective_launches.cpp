@@ -8,38 +8,6 @@
 namespace braid::gpu {
 namespace {
 
-/// Enough warps for a tile each; more would only slow the launch and the barriers.
-int shortThreads(const Task& task) {
-  const uint64_t tiles =
-      ceilDiv(task.shape.chunk, gpuFormat(task.protocol).payload) * std::max(task.shape.ranks - 1, 1);
-  return kWarp * (1 + static_cast<int>(std::min<uint64_t>(tiles, kDataWarps)));
-}
-
-TinyArguments resolveTinyCall(const Participant& rank, const Task& task) {
-  static_assert(kMaxTinyChunk <= kDataWarps * gpuFormat(Protocol::ll).payload);
-  const auto [spread, combine, collect] = OneShot::round(task.shape, 0, 0);
-  auto* input = const_cast<std::byte*>(task.input);
-  std::byte* own = combine.input != kNowhere ? input + combine.input : nullptr;
-  const auto side = [](const Ports& ports, std::byte* start, uint64_t stride) {
-    return TinyArguments::Side{start, stride, firstPortOf(ports.route) + ports.first, ports.count};
-  };
-  // In one-shot, at most one move sends and one receives.
-  return {.rank = rank.resources->state(),
-          .sent = spread.ports.count > 0 ? side(spread.ports, input + spread.offset, spread.stride)
-                                         : side(combine.to, own, 0),
-          .received = collect.ports.count > 0 ? side(collect.ports, task.output + collect.offset, collect.stride)
-                                              : side(combine.from, nullptr, 0),
-          .own = own,
-          .result = combine.output != kNowhere ? task.output + combine.output : nullptr,
-          .bytes = static_cast<uint32_t>(task.shape.bytes),
-          .chunk = task.shape.chunk,
-          .reduction = task.reduction,
-          .hash = task.hash,
-          .signature = task.signature,
-          .reduces = combine.from.count > 1,
-          .retirement = rank.retirement};
-}
-
 void requireSameCalls(std::span<const Participant> ranks) {
   const auto describe = [](const Participant& rank, size_t i) {
     const auto& tasks = rank.schedule->collectives;
@@ -71,7 +39,8 @@ class Offers {
   Offer add(const Participant& rank, const Task& task) {
     const Shape& shape = task.shape;
     const GpuRegistry* registry = rank.resources->registryForCalls();
-    if (registry == nullptr || task.protocol != Protocol::simple || !isDirect(shape.algorithm)) return {};
+    if (registry == nullptr) return {};
+    if (task.protocol != Protocol::simple || !isDirect(shape.algorithm)) return {.isAsked = task.seeksZeroCopy};
     // Peers read and write whole packs, and know nothing of this rank's factor.
     const uintptr_t bits =
         reinterpret_cast<uintptr_t>(task.input) | reinterpret_cast<uintptr_t>(task.output) | shape.bytes;
@@ -113,6 +82,7 @@ CollectiveArguments argumentsFor(const Participant& rank, const Job& job) {
           .retirements = {rank.retirement},
           .tasksEach = 1,
           .ports = rank.resources->ports(),
+
           .jobs = {job}};
 }
 
@@ -134,7 +104,7 @@ void launchGathered(const Participant& rank, cudaStream_t stream) {
     arguments.calls[arguments.count++] = call;
     tile += ceilDiv<uint64_t>(call.bytes, kGatheredAlignment);
   }
-  const auto warps = static_cast<int>(1 + task.shape.chunk / kGatheredAlignment);
+  const auto warps = 1 + task.shape.chunk / kGatheredAlignment;
   launchFor({&rank, 1}, rank.resources->runtime().bundleKernel(),
             {.blocks = task.shape.channels, .threads = kWarp * warps}, &arguments, stream);
 }
@@ -154,6 +124,33 @@ void launchInTurns(const Participant& rank, const Task& task, cudaStream_t strea
     launchFor({&rank, 1}, runtime.collectiveKernel(task.protocol),
               {.blocks = task.firstChannel + task.shape.channels, .startsEarly = step == 0}, &arguments, stream);
   }
+}
+
+/// The same call under a direct algorithm, as far as zero copy needs it.
+Task asDirect(Task task) {
+  const Collective kind = task.shape.collective;
+  task.shape.algorithm = TwoShot::serves(kind) ? Algorithm::twoShot : Algorithm::oneShot;
+  task.protocol = Protocol::simple;
+  if (task.signature.op == Operator::average) {
+    task.reduction.factor = Factor::none;
+    task.reduction.divisor = task.shape.ranks;
+  }
+  return task;
+}
+
+/// The kernels for lone calls have no code for zero copy, so an offer takes a launch of its own.
+Stance offerFirst(const Participant& rank, const Task& task, cudaStream_t stream) {
+  if (!task.seeksZeroCopy) return Stance::none;
+  const Task direct = asDirect(task);
+  Offers offers;
+  Offer offer = offers.add(rank, direct);
+  if (!offer.isMade) return offer.isAsked ? Stance::refuses : Stance::none;
+  offer.isAll = true;
+  const CollectiveArguments arguments = argumentsFor(rank, jobOf(direct, offer));
+  launchFor({&rank, 1}, rank.resources->runtime().collectiveKernel(Protocol::simple), {.blocks = task.shape.channels},
+            &arguments, stream);
+  offers.launched(stream);
+  return Stance::hasOffered;
 }
 
 /// Launches the tasks from `first` on that fit one kernel, and returns the index of the next.
@@ -187,22 +184,12 @@ size_t launchSome(std::span<const Participant> ranks, size_t first, cudaStream_t
 void launchCollective(const Participant& rank, const Task& task, cudaStream_t stream) {
   requireQueues({&rank, 1});
   if (takesTurns(rank, task)) return launchInTurns(rank, task, stream);
-  const Runtime& runtime = rank.resources->runtime();
-  const int blocks = task.shape.channels;
-  if (isTiny(task.shape, task.protocol) && task.reduction.factor == Factor::none) {
-    const TinyArguments arguments = resolveTinyCall(rank, task);
-    const auto tiles = static_cast<int>(ceilDiv(task.shape.chunk, gpuFormat(Protocol::ll).payload));
-    launchFor({&rank, 1}, runtime.tinyKernel(), {.blocks = blocks, .threads = kWarp * (1 + tiles)}, &arguments, stream);
-  } else if (isShort(task.shape, task.protocol)) {
-    const ShortArguments arguments{rank.resources->state(), task, rank.retirement};
-    launchFor({&rank, 1}, runtime.shortKernel(task.protocol), {.blocks = blocks, .threads = shortThreads(task)},
-              &arguments, stream);
-  } else {
-    Offers offers;
-    const CollectiveArguments arguments = argumentsFor(rank, jobOf(task, offers.add(rank, task)));
-    launchFor({&rank, 1}, runtime.collectiveKernel(task.protocol), {.blocks = blocks}, &arguments, stream);
-    offers.launched(stream);
-  }
+  if (hasLoneKernel(task)) return launchLoneCall(rank, task, offerFirst(rank, task, stream), stream);
+  Offers offers;
+  const CollectiveArguments arguments = argumentsFor(rank, jobOf(task, offers.add(rank, task)));
+  launchFor({&rank, 1}, rank.resources->runtime().collectiveKernel(task.protocol), {.blocks = task.shape.channels},
+            &arguments, stream);
+  offers.launched(stream);
 }
 
 void launchCollectives(std::span<const Participant> ranks, cudaStream_t stream) {

@@ -122,11 +122,4 @@ class Duties {
   Port late;
 };
 
-/// One warp of each block calls it, once the block has read its own copy.
-BRAID_DEVICE void storeHistory(DeviceState& device, History history) {
-  if (laneIndex() == 0) device.histories[blockIdx.x] = history;
-  if (blockIdx.x != 0) return;
-  for (unsigned idle = gridDim.x + laneIndex(); idle < kMaxChannels; idle += kWarp) device.histories[idle] = history;
-}
-
 }  // namespace braid::gpu

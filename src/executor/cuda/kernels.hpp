@@ -10,32 +10,83 @@ constexpr int kWarp = 32;
 /// Warps that move data. A block has control warps besides, which wait for links and signal on them.
 constexpr int kDataWarps = 16;
 constexpr int kBlockThreads = (kDataWarps + 2) * kWarp;
-constexpr int kShortBlockThreads = (kDataWarps + 1) * kWarp;
+constexpr int kBundleThreads = (kDataWarps + 1) * kWarp;
+/// The shared memory in which a direct call's operands meet.
+constexpr int kMostStageBytes = kDirectWarps * kRunTiles * gpuFormat(Protocol::ll128).payload;
 
-/// For the kernel that runs one call for which isTiny() holds. It is the first channel's only round, with the moves
-/// resolved to addresses; each further channel is a chunk further into the buffers.
-struct TinyArguments {
-  static constexpr int kMaxRanks = kMaxTinyRanks;
+/// What a kernel that cannot go without copies does about a call that might.
+enum class Stance : uint8_t {
+  none,
+  refuses,
+  hasOffered  ///< In a launch of its own, just before.
+};
 
-  struct Side {
-    std::byte* start;  ///< Of the first port's piece.
+/// For the kernel that runs a direct call for which hasOwnKernel() holds, a block to a channel. It is the first
+/// channel's first round, with the moves resolved to addresses.
+struct DirectArguments {
+  /// What is sent and received in the first shot, and then in the second.
+  static constexpr int kSides = 4;
+
+  struct Buffer {
+    std::byte* start;  ///< Of rank 0's piece.
     uint64_t stride;
-    int firstPort;  ///< In ChannelState::links.
-    int ports;
+  };
+
+  struct Shot {
+    uint32_t lanes;      ///< A bit for each peer that is sent to, and above those for each that is received from.
+    uint32_t firstPort;  ///< In ChannelState::links.
   };
 
   RankState rank;
-  Side sent;
-  Side received;
-  std::byte* own;     ///< The rank's own piece of the input, if it is used.
-  std::byte* result;  ///< Where that goes, after it is reduced with the received ones if `reduces`.
-  uint32_t bytes;
-  uint32_t chunk;
-  Reduction reduction;
+  std::array<Shot, 2> shots;
   uint64_t hash;
+  uint64_t bytes;
+  uint32_t chunk;
+  uint32_t cutStride;     ///< From one rank's piece of a round to the next, if they differ.
+  uint32_t channelBytes;  ///< From one channel's round to the next one's.
+  uint32_t rounds;
+  Buffer input;
+  Buffer output;
+  std::array<uint32_t, kSides> pieces;  ///< A bit for each rank whose data moves. The rank's own stands for a copy.
+  uint32_t own;
+  uint32_t ranks;
+  // The data warps form layers, the first for the rank's own piece and then one for each peer.
+  uint32_t peerStep;  ///< From one layer's peer to the next.
+  uint32_t runs;      ///< The warps in a layer.
+  uint32_t inverseRuns;
+  int runTiles;
+  uint32_t stageStride;
+  uint8_t sources;  ///< Of the reduction after the first shot; 0 if that shot goes straight to the output.
+  uint8_t firstSource;
+  bool hasSecondShot;
+  bool isRelayed;
+  uint8_t admittingShot;  ///< Its headers show that every block which this one needs is running.
+  Reduction reduction;
   Signature signature;
-  bool reduces;
   Retirement retirement;
+  Stance zeroCopy;
+
+  static constexpr int kInverseBits = 16;
+#ifdef __CUDACC__
+  [[nodiscard]] BRAID_DEVICE uint32_t layerOf(uint32_t warp) const { return warp * inverseRuns >> kInverseBits; }
+  [[nodiscard]] BRAID_DEVICE uint64_t offsetOf(uint32_t round) const {
+    return (uint64_t{round} * gridDim.x + blockIdx.x) * channelBytes;
+  }
+  /// As far as an int goes; negative past the end.
+  [[nodiscard]] BRAID_DEVICE int bytesFrom(uint32_t round) const {
+    return static_cast<int>(min(static_cast<int64_t>(bytes - offsetOf(round)), int64_t{INT32_MAX}));
+  }
+#endif
+};
+
+/// Likewise for a ring call.
+struct RingArguments {
+  RankState rank;
+  Task task;
+  uint64_t steps;
+  int runTiles;
+  Retirement retirement;
+  Stance zeroCopy;
 };
 
 /// For the kernel that runs a group which is one gathered bundle.
@@ -54,17 +105,11 @@ struct BundleArguments {
   std::array<LocalCopy, kMaxGatheredCalls> calls;
 };
 
-/// For the kernel that runs one call for which isShort() holds, a block to a channel.
-struct ShortArguments {
-  RankState rank;
-  Task task;
-  Retirement retirement;
-};
-
 /// A rank's part in deciding whether a call needs no copy through the links.
 struct Offer {
   bool isAsked = false;  ///< The same on all ranks.
   bool isMade = false;
+  bool isAll = false;  ///< If it is refused, the launch does nothing, and the next runs the call.
   uint16_t input = 0;  ///< In DeviceTables::registered.
   uint16_t output = 0;
 };
@@ -95,6 +140,7 @@ struct CollectiveArguments {
   int tasksEach = 0;
   int ports = 0;  ///< Of a channel, as far as the communicator has any.
   StepRange steps;
+
   std::array<Job, kMaxTasks> jobs;  ///< Member by member.
 };
 
@@ -174,9 +220,11 @@ struct InquiryArguments {
 // The kernels' host symbols. Each has a file of its own, so that they compile side by side.
 template <Protocol kProtocol>
 const void* collectiveKernel();
+/// With one tile a warp it runs one round only.
+template <Protocol kProtocol, int kTiles>
+const void* directKernel();
 template <Protocol kProtocol>
-const void* shortKernel();
-const void* tinyKernel();
+const void* ringKernel();
 const void* bundleKernel();
 const void* transferKernel();
 const void* stashKernel();

@@ -1,8 +1,7 @@
 // The three moves of a step, as the data warps run them. They see only addresses, which a control warp has staged.
 #pragma once
 
-#include "executor/cuda/pack_math.cuh"
-#include "executor/cuda/shifted_run.cuh"
+#include "executor/cuda/user_run.cuh"
 
 namespace braid::gpu {
 
@@ -21,6 +20,7 @@ struct StagedCombine {
   int bytes;
   int inputPlace;
   bool finishes;
+
   Staging staging;
 };
 
@@ -29,30 +29,6 @@ struct Crew {
   int warp;
   int warps;
 };
-
-/// Under the flagged protocols, more than one tile at once needs a tidy piece.
-template <Protocol kProtocol, int kTiles>
-BRAID_DEVICE std::array<Pack, kTiles> readTiles(std::byte* start, int bytes, int tile) {
-  if constexpr (kProtocol == Protocol::simple) {
-    if (bytes > 0 && !isTidy<sizeof(Pack)>(start, bytes)) return readShifted<kTiles>(start, bytes, tile);
-  }
-  using Piece = UserPiece<kProtocol, kTiles == 1 && kProtocol != Protocol::simple>;
-  std::array<Pack, kTiles> packs;
-#pragma unroll
-  for (int i = 0; i < kTiles; ++i) packs[i] = Piece{start, bytes}.load(tile + i);
-  return packs;
-}
-
-/// Likewise.
-template <Protocol kProtocol, size_t kTiles>
-BRAID_DEVICE void writeTiles(std::byte* start, int bytes, int tile, const std::array<Pack, kTiles>& packs) {
-  if constexpr (kProtocol == Protocol::simple) {
-    if (!isTidy<sizeof(Pack)>(start, bytes)) return writeShifted(start, bytes, tile, packs);
-  }
-  using Piece = UserPiece<kProtocol, kTiles == 1 && kProtocol != Protocol::simple>;
-#pragma unroll
-  for (int i = 0; i < int{kTiles}; ++i) Piece{start, bytes}.store(tile + i, packs[i]);
-}
 
 /// `kInFlight` is how many 16-byte loads each thread keeps outstanding.
 template <Protocol kProtocol, int kInFlight>
@@ -63,27 +39,24 @@ class Mover {
 
   template <int kCapacity>
   BRAID_DEVICE void spread(const EndList<kCapacity>& list) const {
-    forEachRun(list, crew_.warp, [&](const End& end, int tile, auto tiles) { spreadTiles<tiles()>(end, tile); });
+    forEachRun(list, crew_.warp, [&](const End& end, int tile) { spreadRun<kInFlight>(end, tile); });
   }
 
   template <int kCapacity>
   BRAID_DEVICE void collect(const EndList<kCapacity>& list) const {
     // From the other end of the crew, so that the same warps do not get the odd runs of every move.
     forEachRun(list, crew_.warps - 1 - crew_.warp,
-               [&](const End& end, int tile, auto tiles) { collectTiles<tiles()>(end, tile); });
+               [&](const End& end, int tile) { collectTiles<kInFlight>(end, tile); });
   }
 
   BRAID_DEVICE void combine(const StagedCombine& move) const {
     const int sources = move.from.count;
     if (sources == 0) return;
-    const bool tidy =
-        kTakesAnyPiece || (isTidy<kPackBytes>(move.input, move.bytes) && isTidy<kPackBytes>(move.output, 0));
-    if (sources == 1) return tidy ? forward<kInFlight>(move) : forward<1>(move);
+    if (sources == 1) return forward<kInFlight>(move);
     withElement(how_.dataType(), [&]<class Element>(Element) {
-      // Training sums floats of 16 bits and more, so only they earn the extra code.
-      if constexpr (Arithmetic<Element>::kIsFloat && sizeof(typename Element::Stored) > 1) {
-        if (how_.fold == Fold::sum && sources == 2 && (tidy || tilesAtOnce(2) == 1)) return sumFew<Element, 2>(move);
-        if (how_.fold == Fold::sum && sources <= 4 && (tidy || tilesAtOnce(4) == 1)) return sumFew<Element, 4>(move);
+      if constexpr (std::is_same_v<typename Element::Wide, float> && sizeof(typename Element::Stored) > 1) {
+        if (how_.fold == Fold::sum && sources == 2) return sumFew<Element, 2>(move);
+        if (how_.fold == Fold::sum && sources <= 4) return sumFew<Element, 4>(move);
       }
       reduceAny<Element>(move);
     });
@@ -92,7 +65,6 @@ class Mover {
  private:
   using Format = Wire<kProtocol>;
   static constexpr int kPackBytes = Format::kPackBytes;
-  static constexpr bool kTakesAnyPiece = kProtocol == Protocol::simple;
   /// More sources than this take a second pass, which keeps the tree pairwise up to twice as many.
   static constexpr int kWidest = 8;
   static_assert(2 * kWidest >= kMaxDirectGpuRanks);
@@ -111,17 +83,7 @@ class Mover {
       if (piece >= count) return;
       const End end = list.ends[piece];
       const int first = run * kInFlight;
-      const int packed = min(static_cast<int>(end.bytes), (first + kInFlight) * Format::kTilePayload);
-      if (first * Format::kTilePayload >= packed) continue;
-      if constexpr (!kTakesAnyPiece && kInFlight > 1) {
-        if (!isTidy<kPackBytes>(end.user, packed)) {
-#pragma unroll 1
-          for (int tile = first; tile * Format::kTilePayload < packed; ++tile)
-            copy(end, tile, std::integral_constant<int, 1>{});
-          continue;
-        }
-      }
-      copy(end, first, std::integral_constant<int, kInFlight>{});
+      if (first * Format::kTilePayload < static_cast<int>(end.bytes)) copy(end, first);
     }
   }
 
@@ -182,12 +144,12 @@ class Mover {
   static BRAID_DEVICE void deliver(const StagedCombine& move, int tile, const std::array<Pack, kTiles>& packs) {
 #pragma unroll 1
     for (int i = 0; i < move.to.count; ++i) send(End{move.to.ends[i]}, move.bytes, tile, packs);
-    if (move.output != nullptr) writeTiles<kProtocol>(move.output, move.bytes, tile, packs);
+    if (move.output != nullptr) writeRun<kProtocol>(move.output, move.bytes, tile, packs);
   }
 
   template <int kTiles>
-  BRAID_DEVICE void spreadTiles(const End& end, int tile) const {
-    auto packs = readTiles<kProtocol, kTiles>(end.user, end.bytes, tile);
+  BRAID_DEVICE void spreadRun(const End& end, int tile) const {
+    auto packs = readRun<kProtocol, kTiles>(end.user, end.bytes, tile);
     scale(packs);
     send(end, end.bytes, tile, packs);
   }
@@ -195,7 +157,7 @@ class Mover {
   template <int kTiles>
   BRAID_DEVICE void collectTiles(const End& end, int tile) const {
     std::array<Pack, kTiles> packs;
-    if (receiveOne(end, end.bytes, tile, packs)) writeTiles<kProtocol>(end.user, end.bytes, tile, packs);
+    if (receiveOne(end, end.bytes, tile, packs)) writeRun<kProtocol>(end.user, end.bytes, tile, packs);
   }
 
   /// A combine with one source, which passes on its bits unchanged.
@@ -204,7 +166,7 @@ class Mover {
     for (int tile = crew_.warp * kTiles; tile * Format::kTilePayload < move.bytes; tile += crew_.warps * kTiles) {
       std::array<Pack, kTiles> packs;
       if (move.inputPlace == 0) {
-        packs = readTiles<kProtocol, kTiles>(move.input, move.bytes, tile);
+        packs = readRun<kProtocol, kTiles>(move.input, move.bytes, tile);
         scale(packs);
       } else if (!receiveOne(End{move.from.ends[0]}, move.bytes, tile, packs)) {
         return;
@@ -220,7 +182,7 @@ class Mover {
     const int sources = move.from.count - first;
     const int inputPlace = move.inputPlace - first;
     const bool hasInput = inputPlace >= 0 && inputPlace < int{kSources};
-    const auto readOwn = [&] { return readTiles<kProtocol, kTiles>(move.input, hasInput ? move.bytes : 0, tile); };
+    const auto readOwn = [&] { return readRun<kProtocol, kTiles>(move.input, hasInput ? move.bytes : 0, tile); };
     const auto isLink = [&](int source) { return source < sources && source != inputPlace; };
     // Whichever may wait for its loads comes second.
     std::array<Pack, kTiles> own;

@@ -108,6 +108,19 @@ struct PackMath {
   }
 };
 
+/// Training sums floats of 16 and 32 bits, so only they earn code of their own.
+BRAID_DEVICE bool isFloatSum(const Reduction& how) {
+  constexpr uint32_t kTypes = 1 << ncclFloat32 | 1 << ncclFloat16 | 1 << ncclBfloat16;
+  return how.fold == Fold::sum && (kTypes >> how.type & 1) != 0;
+}
+
+/// As withElement, if isFloatSum().
+template <class Visit>
+BRAID_DEVICE auto withFloat(const Reduction& how, Visit visit) {
+  if (how.type == ncclFloat32) return visit(Float32{});
+  return how.type == ncclBfloat16 ? visit(BFloat16{}) : visit(Float16{});
+}
+
 /// Out of line: few calls scale their input, and every place that reads one would hold a copy.
 inline __device__ __noinline__ Pack scaled(Pack pack, Reduction how) {
   return withElement(how.dataType(), [&]<class Element>(Element) {

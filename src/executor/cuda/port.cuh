@@ -8,6 +8,8 @@ namespace braid::gpu {
 /// After a barrier, one thread's fence orders the stores of all the data warps.
 BRAID_DEVICE void fenceData() { cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_system); }
 
+BRAID_DEVICE void fenceBlock() { cuda::atomic_thread_fence(cuda::memory_order_release, cuda::thread_scope_block); }
+
 /// A store that tells a peer of a filled or a freed slot.
 struct Signal {
   uint64_t* word;  ///< Null if there is nothing to tell.
@@ -40,13 +42,22 @@ enum class Look : uint8_t { ready, waiting, faulted };
 /// Repeats `look(thorough)` until it is ready, or else stops the sentinel. Returns whether it was ready.
 template <class LookOnce>
 BRAID_DEVICE bool awaitPeer(Sentinel& sentinel, LookOnce look) {
-  Pacer pacer;
+  ControlPacer pacer;
   for (bool thorough = false;; thorough = pacer.isDue()) {
     const Look found = look(thorough);
     if (found == Look::ready) return true;
     if (found == Look::faulted || (thorough && mustStop(sentinel.rank))) sentinel.stop();
     if (sentinel.hasStopped()) return false;
   }
+}
+
+/// Call it after each look at the credit. A lasting wait is added in parts, so that it shows while it lasts.
+BRAID_DEVICE void timeCreditWait(DeviceState& device, const Link& link, bool thorough, uint64_t& blockedSince) {
+  const bool hasRoom = link.hasRoom();
+  if (blockedSince == 0 ? hasRoom : !hasRoom && !thorough) return;
+  const uint64_t now = nanoseconds();
+  if (blockedSince != 0) addInPassing(device.sent[link.peer].creditWaitNanoseconds, now - blockedSince);
+  blockedSince = hasRoom ? 0 : now;
 }
 
 /// For one slot.
@@ -69,7 +80,7 @@ struct Port {
     const uint64_t expected = headerWord(link.sequence, caller.digest);
     if (sends) {
       link.creditSeen = seen;
-      timeCreditWait(*rank.device, thorough);
+      timeCreditWait(*rank.device, link, thorough, blockedSince);
     }
     if (sends ? link.hasRoom() : seen == expected) return Look::ready;
     const bool differs = !sends && hasArrived(seen, link.sequence);
@@ -102,23 +113,10 @@ struct Port {
     if (sends && exists()) addInPassing(device.sent[link.peer].bytes, bytes);
   }
 
-  /// Reading the credit while a call waits anyway spares the next call from doing so.
-  [[nodiscard]] BRAID_DEVICE uint64_t peekCredit() const { return sends && exists() ? loadRelaxed(*link.credit) : 0; }
-
   [[nodiscard]] BRAID_DEVICE Signal signal(const Caller& caller, Protocol protocol) const {
     if (!exists()) return {};
     if (!sends) return {link.credit, link.sequence + 1};
     return {link.header(), headerWord(link.sequence, caller.digest), fillingWord(protocol, bytes), link.isRelayed};
-  }
-
- private:
-  /// A lasting wait is added in parts, so that it shows while it lasts.
-  BRAID_DEVICE void timeCreditWait(DeviceState& device, bool thorough) {
-    const bool hasRoom = link.hasRoom();
-    if (blockedSince == 0 ? hasRoom : !hasRoom && !thorough) return;
-    const uint64_t now = nanoseconds();
-    if (blockedSince != 0) addInPassing(device.sent[link.peer].creditWaitNanoseconds, now - blockedSince);
-    blockedSince = hasRoom ? 0 : now;
   }
 };
 

@@ -7,9 +7,13 @@
 namespace braid::gpu {
 namespace {
 
-CUfunction load(const void* symbol) {
+CUfunction load(const void* symbol, int sharedBytes = 0) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, symbol), "load Braid's kernels (see CMAKE_CUDA_ARCHITECTURES)");
+  if (sharedBytes > 0) {
+    check(cudaFuncSetAttribute(symbol, cudaFuncAttributeMaxDynamicSharedMemorySize, sharedBytes),
+          "give a kernel its shared memory");
+  }
   cudaFunction_t function = nullptr;
   check(cudaGetFuncBySymbol(&function, symbol), "find a kernel");
   return function;
@@ -43,8 +47,11 @@ Runtime& Runtime::of(const Context& context) {
 Runtime::Runtime(const Context& context)
     : collective_{load(gpu::collectiveKernel<Protocol::ll>()), load(gpu::collectiveKernel<Protocol::ll128>()),
                   load(gpu::collectiveKernel<Protocol::simple>())},
-      short_{load(gpu::shortKernel<Protocol::ll>()), load(gpu::shortKernel<Protocol::ll128>())},
-      tiny_(load(gpu::tinyKernel())),
+      direct_{load(gpu::directKernel<Protocol::ll, kRunTiles>(), kMostStageBytes),
+              load(gpu::directKernel<Protocol::ll128, kRunTiles>(), kMostStageBytes)},
+      tiny_(load(gpu::directKernel<Protocol::ll, 1>())),
+      ring_{load(gpu::ringKernel<Protocol::ll>()), load(gpu::ringKernel<Protocol::ll128>()),
+            load(gpu::ringKernel<Protocol::simple>())},
       bundle_(load(gpu::bundleKernel())),
       transfer_(load(gpu::transferKernel())),
       stash_(load(gpu::stashKernel())),
@@ -64,9 +71,10 @@ void Runtime::launch(CUfunction kernel, const Grid& grid, const void* arguments,
   const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(grid.blocks),
                               .gridDimY = static_cast<unsigned>(grid.members),
                               .gridDimZ = 1,
-                              .blockDimX = static_cast<unsigned>(grid.threads),
+                              .blockDimX = grid.threads,
                               .blockDimY = 1,
                               .blockDimZ = 1,
+                              .sharedMemBytes = grid.sharedBytes,
                               .hStream = stream,
                               .attrs = &overlap,
                               .numAttrs = overlapsLaunches_ && grid.startsEarly ? 1U : 0U};

@@ -13,7 +13,8 @@ namespace braid::gpu {
 struct Grid {
   int blocks = 1;
   int members = 1;
-  int threads = kBlockThreads;
+  unsigned threads = kBlockThreads;
+  unsigned sharedBytes = 0;
   bool startsEarly = true;  ///< Whether it may start while the kernel before it drains.
 };
 
@@ -33,8 +34,9 @@ class Runtime {
   explicit Runtime(const Context& context);
 
   [[nodiscard]] CUfunction collectiveKernel(Protocol protocol) const { return collective_[indexOf(protocol)]; }
-  [[nodiscard]] CUfunction shortKernel(Protocol protocol) const { return short_[indexOf(protocol)]; }
+  [[nodiscard]] CUfunction directKernel(Protocol protocol) const { return direct_[indexOf(protocol)]; }
   [[nodiscard]] CUfunction tinyKernel() const { return tiny_; }
+  [[nodiscard]] CUfunction ringKernel(Protocol protocol) const { return ring_[indexOf(protocol)]; }
   [[nodiscard]] CUfunction bundleKernel() const { return bundle_; }
   [[nodiscard]] CUfunction transferKernel() const { return transfer_; }
   [[nodiscard]] CUfunction stashKernel() const { return stash_; }
@@ -51,8 +53,9 @@ class Runtime {
 
  private:
   PerProtocol<CUfunction> collective_;
-  std::array<CUfunction, 2> short_;
+  std::array<CUfunction, 2> direct_;
   CUfunction tiny_;
+  PerProtocol<CUfunction> ring_;
   CUfunction bundle_;
   CUfunction transfer_;
   CUfunction stash_;

@@ -19,11 +19,12 @@ using InBlock = cuda::atomic_ref<T, cuda::thread_scope_block>;
 template <class T>
 using OnDevice = cuda::atomic_ref<T, cuda::thread_scope_device>;
 
-/// True at most about every 100 µs, since a read of host memory costs about 1 µs.
+/// Says when a wait should look at host memory. Such reads take a microsecond each and follow one another, so all of a
+/// rank's waits together must make few, or they would delay the very work that they wait for.
+template <uint32_t kCycles>
 class Pacer {
  public:
   BRAID_DEVICE bool isDue() {
-    constexpr uint32_t kCycles = 200'000;
     const auto now = static_cast<uint32_t>(clock());
     if (last_ == 0) last_ = now;
     if (now - last_ < kCycles) return false;
@@ -34,6 +35,11 @@ class Pacer {
  private:
   uint32_t last_ = 0;
 };
+
+/// About half a millisecond, for the one or two warps of a block that wait for links.
+using ControlPacer = Pacer<1'000'000>;
+/// The many that wait for data mostly learn of a stop from those.
+using DataPacer = Pacer<32'000'000>;
 
 BRAID_DEVICE bool mustStop(const RankState& rank) {
   if (OnDevice<uint32_t>(rank.device->failed).load(cuda::memory_order_relaxed) != 0) return true;
@@ -61,6 +67,16 @@ BRAID_DEVICE void logCall(const RankState& rank, uint64_t number, const Signatur
   rank.status->logCall(number, signature);
 }
 
+/// One warp of each block calls it, once the block has read its own copy.
+BRAID_DEVICE void storeHistory(DeviceState& device, History history) {
+  if (laneIndex() == 0) device.histories[blockIdx.x] = history;
+  if (blockIdx.x != 0) return;
+#pragma unroll
+  for (unsigned first = 0; first < kMaxChannels; first += kWarp) {
+    if (first + laneIndex() >= gridDim.x) device.histories[first + laneIndex()] = history;
+  }
+}
+
 /// In shared memory, for the threads that work on one rank's behalf.
 struct Sentinel {
   RankState rank;
@@ -70,18 +86,24 @@ struct Sentinel {
   BRAID_DEVICE void stop() { InBlock<uint32_t>(stopped).store(1, cuda::memory_order_relaxed); }
 
   /// Call it after each fruitless look.
-  BRAID_DEVICE bool givesUp(Pacer& pacer) {
+  BRAID_DEVICE bool givesUp(DataPacer& pacer) {
     if (pacer.isDue() && mustStop(rank)) stop();
     return hasStopped();
   }
 };
 
 /// Lets the kernel start while the one before it in the stream drains. Nothing that kernels write may be read earlier.
-/// No kernel of ours admits its successor early: on a shared GPU that one could take the place of a peer's, and
-/// deadlock.
 BRAID_DEVICE void awaitPreviousKernel() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
+#endif
+}
+
+/// Lets the next kernel in the stream start. A block may call it only once it needs nothing more from any block that
+/// has yet to start: on a shared GPU the next kernel could take that block's place, and both would wait for ever.
+BRAID_DEVICE void admitNextKernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 

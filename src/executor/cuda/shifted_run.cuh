@@ -1,25 +1,39 @@
-// Tiles of Simple in a piece of a user's buffer that is not whole, aligned packs. The warp still uses aligned 16-byte
-// accesses, called lines here, and shifts the bytes between its threads.
+// Tiles of 16-byte packs in a piece of a user's buffer that is not whole, aligned packs. The warp still uses aligned
+// 16-byte accesses, called lines here, and shifts the bytes between its threads.
 #pragma once
 
-#include "executor/cuda/user_buffer.cuh"
+#include "executor/cuda/wire.cuh"
 
 namespace braid::gpu {
 
-/// The 16 bytes that start `shift` bytes into `low`, for a shift below 16.
-BRAID_DEVICE Pack funnel(Pack low, Pack high, int shift) {
+constexpr int kLine = sizeof(Pack);
+
+/// The 16 bytes that start `kWords` words and `bits` bits into `low`, which `high` in another lane continues.
+template <int kWords>
+BRAID_DEVICE Pack funnel(Pack low, Pack high, int lane, int bits) {
   std::array words{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
-  for (int i = 0; i < 6; ++i) words[i] = (shift & 8) != 0 ? words[i + 2] : words[i];
-#pragma unroll
-  for (int i = 0; i < 5; ++i) words[i] = (shift & 4) != 0 ? words[i + 1] : words[i];
-  const auto word = [&](int i) { return __funnelshift_r(words[i], words[i + 1], 8 * (shift & 3)); };
+  for (int i = 4; i <= 4 + kWords; ++i) words[i] = __shfl_sync(kAllLanes, words[i], lane);
+  const auto word = [&](int i) { return __funnelshift_r(words[kWords + i], words[kWords + i + 1], bits); };
   return {word(0), word(1), word(2), word(3)};
 }
 
-BRAID_DEVICE Pack fromLane(Pack pack, int lane) {
-  return {__shfl_sync(kAllLanes, pack.x, lane), __shfl_sync(kAllLanes, pack.y, lane),
-          __shfl_sync(kAllLanes, pack.z, lane), __shfl_sync(kAllLanes, pack.w, lane)};
+/// Moves the bytes of the first `kTiles` tiles down by `shift`, which is below 16.
+template <Protocol kProtocol, int kTiles, size_t kGiven>
+BRAID_DEVICE void shiftDown(std::array<Pack, kGiven>& lines, int shift) {
+  const int next =
+      Wire<kProtocol>::laneOf((Wire<kProtocol>::packIndex() + 1) % (Wire<kProtocol>::kTilePayload / kLine));
+  const auto by = [&](auto words) {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) {
+      const Pack high = select(laneIndex() == 0, lines[min(i + 1, int{kGiven} - 1)], lines[i]);
+      lines[i] = funnel<words()>(lines[i], high, next, 8 * (shift % 4));
+    }
+  };
+  if (shift == 0) return;
+  if (shift < 4) return by(std::integral_constant<int, 0>{});
+  if (shift < 8) return by(std::integral_constant<int, 1>{});
+  shift < 12 ? by(std::integral_constant<int, 2>{}) : by(std::integral_constant<int, 3>{});
 }
 
 /// The line whose bytes the first 16 threads hold, in every thread.
@@ -31,59 +45,70 @@ BRAID_DEVICE Pack lineOfBytes(uint32_t byte) {
           __shfl_sync(kAllLanes, word, 12)};
 }
 
+/// Byte `at` of the line that `lane` holds.
+BRAID_DEVICE uint8_t byteOfLine(Pack line, int lane, int at) {
+  const std::array words{__shfl_sync(kAllLanes, line.x, lane), __shfl_sync(kAllLanes, line.y, lane),
+                         __shfl_sync(kAllLanes, line.z, lane), __shfl_sync(kAllLanes, line.w, lane)};
+  return __byte_perm(at < 8 ? words[0] : words[2], at < 8 ? words[1] : words[3], at % 8);
+}
+
 /// It may read the rest of the piece's first line, which lies in the same allocation, but nothing past the piece.
-template <int kTiles>
+template <Protocol kProtocol, int kTiles>
 BRAID_DEVICE std::array<Pack, kTiles> readShifted(const std::byte* start, int bytes, int tile) {
-  constexpr int kLine = sizeof(Pack);
+  using Format = Wire<kProtocol>;
+  constexpr int kLines = Format::kTilePayload / kLine;
   const int lane = laneIndex();
+  const int index = Format::packIndex();
   const auto shift = static_cast<int>(reinterpret_cast<uintptr_t>(start) % kLine);
-  const Pack* from = reinterpret_cast<const Pack*>(start - shift) + tile * kWarp;
-  const int wholeLines = (bytes + shift) / kLine - tile * kWarp;
-  const int rest = wholeLines >= 0 && wholeLines <= kTiles * kWarp ? (bytes + shift) % kLine : 0;
+  const Pack* from = reinterpret_cast<const Pack*>(start - shift) + tile * kLines;
+  const int wholeLines = (bytes + shift) / kLine - tile * kLines;
+  const int rest = wholeLines >= 0 && wholeLines <= kTiles * kLines ? (bytes + shift) % kLine : 0;
 
   std::array<Pack, kTiles + 1> lines{};
 #pragma unroll
   for (int i = 0; i <= kTiles; ++i) {
-    if (i * kWarp + lane < wholeLines && (i < kTiles || lane == 0)) lines[i] = __ldcs(from + i * kWarp + lane);
+    const bool isWanted = i < kTiles ? !Format::holdsFlag() : lane == 0;
+    if (isWanted && i * kLines + index < wholeLines) lines[i] = __ldcs(from + i * kLines + index);
   }
   if (rest > 0) {
     const Pack last = lineOfBytes(lane < rest ? __ldcs(reinterpret_cast<const uint8_t*>(from + wholeLines) + lane) : 0);
 #pragma unroll
-    for (int i = 0; i <= kTiles; ++i) lines[i] = select(i * kWarp + lane == wholeLines, last, lines[i]);
+    for (int i = 0; i <= kTiles; ++i) lines[i] = select(i * kLines + index == wholeLines, last, lines[i]);
   }
+  shiftDown<kProtocol, kTiles>(lines, shift);
   std::array<Pack, kTiles> packs;
 #pragma unroll
-  for (int i = 0; i < kTiles; ++i) {
-    packs[i] = funnel(lines[i], fromLane(select(lane == 0, lines[i + 1], lines[i]), (lane + 1) % kWarp), shift);
-  }
+  for (int i = 0; i < kTiles; ++i) packs[i] = lines[i];
   return packs;
 }
 
 /// It writes the bytes of these tiles alone, since other warps have those beside them.
-template <size_t kTiles>
-BRAID_DEVICE void writeShifted(std::byte* piece, int pieceBytes, int tile, const std::array<Pack, kTiles>& packs) {
-  constexpr int kLine = sizeof(Pack);
+template <Protocol kProtocol, size_t kTiles>
+BRAID_DEVICE void writeShifted(std::byte* piece, int pieceBytes, int tile, std::array<Pack, kTiles> packs) {
+  using Format = Wire<kProtocol>;
+  constexpr int kLines = Format::kTilePayload / kLine;
   constexpr int kCount = kTiles;
   const int lane = laneIndex();
-  std::byte* start = piece + tile * kWarp * kLine;
-  const int bytes = min(pieceBytes - tile * kWarp * kLine, kCount * kWarp * kLine);
-  // Lines are counted from the first that starts within the tiles.
+  const int index = Format::packIndex();
+  std::byte* start = piece + tile * Format::kTilePayload;
+  const int bytes = min(pieceBytes - tile * Format::kTilePayload, kCount * Format::kTilePayload);
+  // Lines are counted from the first that starts within the tiles. What lies before and after them goes a byte a
+  // thread.
   const int head = min(static_cast<int>(-reinterpret_cast<uintptr_t>(start) % kLine), bytes);
   Pack* to = reinterpret_cast<Pack*>(start + head);
   const int wholeLines = (bytes - head) / kLine;
+  const uint8_t headByte = byteOfLine(packs[0], 0, lane % kLine);
+  if (lane < head) __stcs(reinterpret_cast<uint8_t*>(start) + lane, headByte);
 
+  shiftDown<kProtocol, kCount>(packs, head);
   Pack last{};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const Pack next = fromLane(select(lane == 0, packs[min(i + 1, kCount - 1)], packs[i]), (lane + 1) % kWarp);
-    const Pack line = funnel(packs[i], next, head);
-    if (i * kWarp + lane < wholeLines) __stcs(to + i * kWarp + lane, line);
-    last = select(i * kWarp + lane == wholeLines, line, last);
+    if (!Format::holdsFlag() && i * kLines + index < wholeLines) __stcs(to + i * kLines + index, packs[i]);
+    last = select(i == wholeLines / kLines, packs[i], last);
   }
-  const int rest = (bytes - head) % kLine;
-  if (head > 0 && lane == 0) storeRagged(start, head, packs[0]);
-  if (rest > 0 && lane == wholeLines % kWarp) storeRagged(reinterpret_cast<std::byte*>(to + wholeLines), rest, last);
-  __syncwarp();
+  const uint8_t tailByte = byteOfLine(last, Format::laneOf(wholeLines % kLines), lane % kLine);
+  if (lane < (bytes - head) % kLine) __stcs(reinterpret_cast<uint8_t*>(to + wholeLines) + lane, tailByte);
 }
 
 }  // namespace braid::gpu

@@ -125,7 +125,7 @@ BRAID_DEVICE void stageList(EndList<kWarp>& list, bool included, const End& end)
 }
 
 BRAID_DEVICE void control(Strand strand, Handover& handover, Barrier barrier) {
-  for (Pacer pacer; __any_sync(kAllLanes, !strand.isDone());) {
+  for (ControlPacer pacer; __any_sync(kAllLanes, !strand.isDone());) {
     const bool ready = strand.isReady(pacer.isDue());
     const unsigned readyMask = __ballot_sync(kAllLanes, ready);
     if (readyMask == 0) continue;
@@ -175,8 +175,8 @@ BRAID_DEVICE void copyLocally(const LocalCopy copy, Crew crew) {
   constexpr uint32_t kRun = kTiles * Wire<Protocol::simple>::kTilePayload;
   for (uint64_t offset = uint64_t{kRun} * crew.warp; offset < copy.bytes; offset += uint64_t{kRun} * crew.warps) {
     const auto bytes = static_cast<int>(bytesBefore(copy.bytes, offset, kRun));
-    const auto packs = readTiles<Protocol::simple, kTiles>(const_cast<std::byte*>(copy.from) + offset, bytes, 0);
-    writeTiles<Protocol::simple>(copy.to + offset, bytes, 0, packs);
+    const auto packs = readRun<Protocol::simple, kTiles>(copy.from + offset, bytes, 0);
+    writeRun<Protocol::simple>(copy.to + offset, bytes, 0, packs);
   }
 }
 

@@ -32,21 +32,29 @@ struct Wire {
   /// Under LL128 eight threads store 128 bytes as one, and the last of them stores the flag.
   static BRAID_DEVICE bool holdsFlag() { return kProtocol == Protocol::ll128 && laneIndex() % 8 == 7; }
 
-  /// Where the thread's pack lies in the payload.
-  static BRAID_DEVICE int packOffset(int tile) {
-    const int lane = laneIndex();
-    return tile * kTilePayload + (kProtocol == Protocol::ll128 ? lane - lane / 8 : lane) * kPackBytes;
+  /// The place of the thread's pack in a tile, and the other way round.
+  static BRAID_DEVICE int packIndex() {
+    return kProtocol == Protocol::ll128 ? laneIndex() - laneIndex() / 8 : laneIndex();
+  }
+  static BRAID_DEVICE int laneOf(int index) { return kProtocol == Protocol::ll128 ? index + index / 7 : index; }
+
+  /// The thread's pack in a payload. These take the tile last, so that it becomes a constant in the instruction.
+  template <class Byte>
+  static BRAID_DEVICE Byte* packAt(Byte* payload, int tile) {
+    return payload + static_cast<unsigned>(packIndex() * kPackBytes) + tile * kTilePayload;
   }
 
-  static BRAID_DEVICE bool hasPack(int tile, int bytes) { return packOffset(tile) < bytes && !holdsFlag(); }
+  /// How much of the payload lies from the thread's first pack on.
+  static BRAID_DEVICE int bytesFromPack(int bytes) { return holdsFlag() ? 0 : bytes - packIndex() * kPackBytes; }
+  static BRAID_DEVICE bool hasPack(int tile, int bytes) { return bytesFromPack(bytes) > tile * kTilePayload; }
 
   static BRAID_DEVICE bool hasLine(int tile, int bytes) {
-    if constexpr (kProtocol == Protocol::ll128) return tile * kTilePayload + laneIndex() / 8 * (7 * kPackBytes) < bytes;
-    return packOffset(tile) < bytes;
+    if constexpr (kProtocol == Protocol::ll128) return bytes - laneIndex() / 8 * (7 * kPackBytes) > tile * kTilePayload;
+    return hasPack(tile, bytes);
   }
 
   static BRAID_DEVICE uint4* lineAt(std::byte* slot, int tile) {
-    return reinterpret_cast<uint4*>(slot + tile * kTileBytes) + laneIndex();
+    return reinterpret_cast<uint4*>(slot) + static_cast<unsigned>(laneIndex()) + tile * kWarp;
   }
 
   /// The warp must be converged, so that the eight threads of an LL128 line make one access.
@@ -69,10 +77,22 @@ struct Wire {
     return loadPair(lineAt(slot, tile));
   }
 
+  static BRAID_DEVICE bool checksFlag() { return kProtocol == Protocol::ll || holdsFlag(); }
+
+  /// A line with no payload and this slot's flags.
+  static BRAID_DEVICE uint4 fullLine(uint64_t sequence) {
+    if constexpr (kProtocol == Protocol::ll) return {0, llFlag(sequence), 0, llFlag(sequence)};
+    return {0, 0, static_cast<uint32_t>(ll128Flag(sequence)), static_cast<uint32_t>(ll128Flag(sequence) >> 32)};
+  }
+
+  static BRAID_DEVICE uint32_t wrongFlagBits(uint4 line, uint64_t sequence) {
+    const uint4 full = fullLine(sequence);
+    return (kProtocol == Protocol::ll ? line.y ^ full.y : line.z ^ full.z) | (line.w ^ full.w);
+  }
+
   /// A tile has arrived once this holds in every thread that has a line.
   static BRAID_DEVICE bool isFull(uint4 line, uint64_t sequence) {
-    if constexpr (kProtocol == Protocol::ll) return line.y == llFlag(sequence) && line.w == llFlag(sequence);
-    return !holdsFlag() || ((uint64_t{line.w} << 32) | line.z) == ll128Flag(sequence);
+    return !checksFlag() || wrongFlagBits(line, sequence) == 0;
   }
 
   static BRAID_DEVICE Pack packIn(uint4 line) { return kProtocol == Protocol::ll ? Pack{line.x, line.z, 0, 0} : line; }
@@ -83,7 +103,7 @@ struct Wire {
     if constexpr (!kFlagged) {
       look();
     } else {
-      for (Pacer pacer; !__all_sync(kAllLanes, look());) {
+      for (DataPacer pacer; !__all_sync(kAllLanes, look());) {
         if (__any_sync(kAllLanes, sentinel.givesUp(pacer))) return false;
       }
     }

@@ -9,6 +9,7 @@
 #include "algorithm/one_shot.hpp"
 #include "algorithm/two_shot.hpp"
 #include "executor/cuda/control.cuh"
+#include "executor/cuda/mailbox.cuh"
 
 namespace braid::gpu {
 
@@ -22,16 +23,15 @@ class ZeroCopy {
         shape_(task.shape),
         hasPeer_(laneIndex() < shape_.ranks && laneIndex() != shape_.rank) {
     if (!hasPeer_) return;
-    const auto& mailboxes = sentinel.rank.device->mailboxes;
-    inbox_ = mailboxes[shape_.rank] + blockIdx.x * kMaxDirectGpuRanks + laneIndex();
-    outbox_ = mailboxes[laneIndex()] + blockIdx.x * kMaxDirectGpuRanks + shape_.rank;
+    inbox_ = mailboxOf(*sentinel.rank.device, shape_.rank, laneIndex());
+    outbox_ = mailboxOf(*sentinel.rank.device, laneIndex(), shape_.rank);
   }
 
   /// Whether the call goes this way. All ranks and channels get the same result.
   BRAID_DEVICE bool agree(const Offer& offer) {
     const uint64_t refusal = 2 * caller_.calls;
     if (!offer.isMade || __any_sync(kAllLanes, sentinel_.hasStopped())) {
-      if (hasPeer_) storeRelaxed(outbox_->answer, refusal);
+      refuseZeroCopy(*sentinel_.rank.device, caller_, shape_.rank, shape_.ranks);
       return false;
     }
     bool offers = true;

@@ -57,7 +57,7 @@ int countZeroCopies(Rank& rank, Environment environment, const std::function<voi
   return std::stoi(lines.substr(lines.rfind(' ', end - 1)));
 }
 
-Environment simple() { return {{"NCCL_PROTO", "Simple"}, {"BRAID_DETERMINISTIC", "1"}}; }
+Environment simple() { return {{"NCCL_PROTO", "Simple"}, {"NCCL_ALGO", "OneShot,TwoShot"}}; }
 
 void run(const Rank& rank, ncclComm_t comm, const Recipe& recipe, const Placer& place) {
   const Operation operation(rank, recipe, place);
@@ -76,9 +76,10 @@ TEST_F(RegistrationGpu, EveryCollectiveGoesWithoutCopies) {
   for (const int ranks : {2, 5}) {
     runJob({Device::gpu, ranks}, [](Rank& rank) {
       const Heap heap;
-      for (const char* algorithm : {"OneShot", "TwoShot"}) {
+      for (const char* algorithm : {"OneShot", "OneShot;allreduce:TwoShot;broadcast:TwoShot;reduce:TwoShot"}) {
         Environment environment = simple();
-        environment.insert({{"NCCL_ALGO", algorithm}, {"NCCL_MAX_CTAS", "2"}});
+        environment["NCCL_ALGO"] = algorithm;
+        environment["NCCL_MAX_CTAS"] = "2";
         int calls = 0;
         const int found = countZeroCopies(rank, environment, [&](ncclComm_t comm) {
           heap.registerWith(comm);
@@ -128,6 +129,28 @@ TEST_F(RegistrationGpu, RanksThatDisagreeStillGetTheResult) {
     });
     expectZeroCopies(found, 16);
   });
+}
+
+TEST_F(RegistrationGpu, ALargeCallLeavesItsPlanOnlyIfAllRanksRegistered) {
+  // The model is told that Simple is dear, and then that direct calls are too: it plans flagged lines, then a ring.
+  for (const char* costs : {"start=1e5,ring_start=1e5", "start=1e5,short_start=1e5,tiny_start=1e5"}) {
+    runJob({Device::gpu, 3}, [&](Rank& rank) {
+      const Heap heap;
+      const int found = countZeroCopies(rank, {{"BRAID_COST_MODEL", costs}}, [&](ncclComm_t comm) {
+        heap.registerWith(comm);
+        for (int i = 0; i < 32; ++i) {
+          const Recipe recipe{.kind = static_cast<Kind>(i / 4),
+                              .op = i % 8 < 4 ? ncclAvg : ncclSum,
+                              .count = 1 << 20,
+                              .root = i % 3,
+                              .seed = uint64_t(i)};
+          run(rank, comm, recipe, i % 4 == rank.rank ? Placer{} : heap.from(0));
+          run(rank, comm, {.count = 100, .seed = uint64_t(i)}, heap.from(0));
+        }
+      });
+      expectZeroCopies(found, 8);
+    });
+  }
 }
 
 TEST_F(RegistrationGpu, ABufferStaysMappedForTheCallsAndGraphsThatUseIt) {

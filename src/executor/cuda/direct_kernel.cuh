@@ -1,0 +1,266 @@
+// Runs a lone direct call under a flagged protocol. Its time goes to instructions more than to bytes, so the host has
+// resolved the round's moves, one control warp has a thread for each link, and each data warp has one run of one peer's
+// piece. A shot is a send and a receive with that peer; the warps of the rank's own piece copy in their place. Operands
+// meet in shared memory.
+#pragma once
+
+#include "executor/cuda/mailbox.cuh"
+#include "executor/cuda/port.cuh"
+#include "executor/cuda/slot_run.cuh"
+#include "executor/cuda/staged_sum.cuh"
+#include "executor/cuda/user_run.cuh"
+
+namespace braid::gpu {
+
+struct DirectMemory {
+  std::array<std::array<Slot, kMaxDirectGpuRanks>, DirectArguments::kSides> slots;
+  Sentinel sentinel;
+};
+
+/// The lower half of the warp sends and the upper half receives, a thread to a peer.
+template <Protocol kProtocol, bool kHasRounds>
+class DirectControl {
+ public:
+  BRAID_DEVICE DirectControl(const DirectArguments& call, DirectMemory& memory) : call_(call), memory_(memory) {}
+
+  BRAID_DEVICE void run() {
+    DeviceState& device = *call_.rank.device;
+    const std::array homes{homeOf(0), homeOf(1)};
+    awaitPreviousKernel();
+
+    const uint32_t failed = device.failed;
+    const History before = device.histories[blockIdx.x];
+    std::array<Port, 2> ports{Port{homes[0] != nullptr ? *homes[0] : Link{}, sends()},
+                              Port{homes[1] != nullptr ? *homes[1] : Link{}, sends()}};
+    memory_.sentinel = {call_.rank, failed};
+    caller_ = before.then(call_.hash);
+    if (!isLikely(call_.zeroCopy != Stance::refuses)) refuseZeroCopy(device, caller_, call_.own, call_.ranks);
+
+    for (uint32_t round = 0;;) {
+      const bool isOpen = open(ports, round == 0, failed != 0);
+      if (!blockBarrier().waitForAny(isOpen)) return;
+      if (!shoot<0>(ports[0], round)) return;
+      if (call_.hasSecondShot && !shoot<1>(ports[1], round)) return;
+      if (isLast(round++)) break;
+      for (Port& port : ports) ++port.link.sequence;
+    }
+    ports[0].advance(homes[0]);
+    ports[1].advance(homes[1]);
+  }
+
+ private:
+  static BRAID_DEVICE bool sends() { return laneIndex() < kMaxDirectGpuRanks; }
+  static BRAID_DEVICE uint32_t peer() { return laneIndex() % kMaxDirectGpuRanks; }
+
+  [[nodiscard]] BRAID_DEVICE bool isLast(uint32_t round) const { return !kHasRounds || round + 1 == call_.rounds; }
+
+  [[nodiscard]] BRAID_DEVICE Link* homeOf(int shot) const {
+    const DirectArguments::Shot& links = call_.shots[shot];
+    if ((links.lanes >> laneIndex() & 1) == 0) return nullptr;
+    return &call_.rank.device->channels[blockIdx.x].links[links.firstPort + peer()][sends() ? 0 : 1];
+  }
+
+  /// Gives the data warps the round's slots, once there is room in them.
+  BRAID_DEVICE bool open(std::array<Port, 2>& ports, bool isFirst, bool hasFailed) {
+    bool isReady = !hasFailed;
+#pragma unroll
+    for (int shot = 0; shot < 2; ++shot) {
+      const Link& link = ports[shot].link;
+      memory_.slots[2 * shot + (sends() ? 0 : 1)][peer()] = {link.area(kProtocol), link.sequence};
+      isReady &= !sends() || !ports[shot].exists() || (link.hasRoom() && !link.isDueForCleaning());
+    }
+    if (isLikely(__all_sync(kAllLanes, isReady))) return true;
+    // The log must name the call before it waits.
+    if (isFirst) log(hasFailed);
+    __syncwarp();
+    if (sends() && !hasFailed) {
+      for (Port& port : ports) port.await<kProtocol>(memory_.sentinel, caller_);
+    }
+    __syncwarp();
+    return !__any_sync(kAllLanes, memory_.sentinel.hasStopped());
+  }
+
+  BRAID_DEVICE void log(bool hasFailed) const {
+    if (laneIndex() == 0 && blockIdx.x == 0) logCall(call_.rank, caller_.calls, call_.signature, hasFailed);
+  }
+
+  /// Nothing keeps the data warps from sending by now, so a header may pass its lines unless a proxy acts on it.
+  template <int kShot>
+  BRAID_DEVICE bool shoot(Port& port, uint32_t round) const {
+    const uint32_t sentPiece = kShot == 0 ? peer() : call_.own;
+    port.bytes = bytesWithin(call_.bytesFrom(round), sentPiece * call_.cutStride, call_.chunk);
+    const Signal signal = port.signal(caller_, kProtocol);
+    if (!isLikely(!call_.isRelayed)) blockBarrier().wait();
+    if (sends()) signal.postHeader(kProtocol);
+    // Reading the credit now spares the next round from waiting for it.
+    const uint64_t seen = port.exists() ? loadRelaxed(sends() ? *port.link.credit : *port.link.header()) : 0;
+    if (kShot == 0 && round == 0) {
+      log(false);
+      storeHistory(*call_.rank.device, caller_);
+    }
+    port.countBytes(*call_.rank.device);
+    if (sends()) {
+      port.link.noteCredit(seen);
+    } else if (seen != headerWord(port.link.sequence, caller_.digest)) {
+      port.await<kProtocol>(memory_.sentinel, caller_);
+    }
+    __syncwarp();
+    if (isLast(round) && kShot == call_.admittingShot) admitNextKernel();
+    if (blockBarrier().waitForAny(memory_.sentinel.hasStopped())) return false;
+    if (!sends()) signal.post();
+    return true;
+  }
+
+  const DirectArguments& call_;
+  DirectMemory& memory_;
+  Caller caller_;
+};
+
+/// A data warp's part in one round.
+template <Protocol kProtocol, int kTiles>
+class DirectRun {
+ public:
+  BRAID_DEVICE DirectRun(const DirectArguments& call, DirectMemory& memory, std::byte* stage, int warp, uint32_t round)
+      : call_(call),
+        memory_(memory),
+        stage_(stage),
+        warp_(warp),
+        at_(call.offsetOf(round)),
+        left_(call.bytesFrom(round)) {
+    const uint32_t layer = call.layerOf(warp);
+    firstTile_ = static_cast<int>(warp - layer * call.runs) * runTiles();
+    peer_ = call.own + layer * call.peerStep;
+    if (peer_ >= call.ranks) peer_ -= call.ranks;
+  }
+
+  /// Returns false if the rank has stopped.
+  BRAID_DEVICE bool run(bool isFirst) {
+    const std::byte* input = runIn(call_.input);
+    const int sent = takesPart(0) ? runBytes(peer_) : 0;
+    if (isFirst) awaitPreviousKernel();
+
+    Run packs = readRun<kProtocol, kTiles>(input, sent, 0);
+
+    const int received = takesPart(1) ? runBytes(call_.own) : 0;
+    if (!blockBarrier().waitForAny(false)) return false;
+    const bool arrived = shoot(0, sent, received, packs);
+    if (call_.sources == 0) return deliver(arrived, received, packs);
+
+    std::byte* operand = stage_ + peer_ * call_.stageStride;
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      if (Format::hasPack(tile, received))
+        storeStaged<kPackBytes>(Format::packAt(operand + runStart(), tile), packs[tile]);
+    }
+    if (blockBarrier().waitForAny(!arrived)) return false;
+
+    reduce();
+    return !call_.hasSecondShot || shootAgain();
+  }
+
+ private:
+  using Format = Wire<kProtocol>;
+  using Run = std::array<Pack, kTiles>;
+  static constexpr int kPackBytes = Format::kPackBytes;
+
+  /// Trades `packs` for the peer's.
+  BRAID_DEVICE bool shoot(int shot, int sent, int received, Run& packs) const {
+    const bool isOwn = peer_ == call_.own;
+    const Slot out = memory_.slots[2 * shot][peer_];
+    const Slot in = memory_.slots[2 * shot + 1][peer_];
+    sendRun<kProtocol>(out, firstTile_, isOwn ? 0 : sent, packs);
+    if (!isLikely(!call_.isRelayed)) blockBarrier().wait();
+    return isOwn || received == 0 || receiveRun<kProtocol>(in, firstTile_, received, memory_.sentinel, packs);
+  }
+
+  BRAID_DEVICE bool shootAgain() const {
+    const int sent = takesPart(2) ? runBytes(call_.own) : 0;
+    const int received = takesPart(3) ? runBytes(peer_) : 0;
+    Barrier{1, static_cast<int>(blockDim.x) - kWarp}.wait();
+    Run packs{};
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      if (Format::hasPack(tile, sent)) packs[tile] = loadStaged<kPackBytes>(Format::packAt(stage_ + runStart(), tile));
+    }
+    const bool arrived = shoot(1, sent, received, packs);
+    return deliver(arrived, received, packs);
+  }
+
+  BRAID_DEVICE bool deliver(bool arrived, int bytes, const Run& packs) const {
+    if (arrived && bytes > 0) writeRun<kProtocol>(runIn(call_.output), bytes, 0, packs);
+    return !blockBarrier().waitForAny(!arrived);
+  }
+
+  /// The result goes to the output, or for a second shot to the front of the stage.
+  BRAID_DEVICE void reduce() const {
+    const int bytes = pieceBytes(call_.own);
+#pragma unroll 1
+    for (int tile = warp_; tile * Format::kTilePayload < bytes; tile += static_cast<int>(blockDim.x / kWarp) - 1) {
+      std::byte* front = Format::packAt(stage_, tile);
+      std::array<Pack, 1> result{};
+      if (Format::hasPack(tile, bytes)) {
+        result[0] = reduceStaged<kPackBytes>(front + call_.firstSource * call_.stageStride, call_.stageStride,
+                                             call_.sources, call_.reduction);
+        if (call_.hasSecondShot) storeStaged<kPackBytes>(front, result[0]);
+      }
+      if (!call_.hasSecondShot) writeRun<kProtocol>(call_.output.start + at_, bytes, tile, result);
+      if constexpr (kTiles == 1) break;
+    }
+  }
+
+  [[nodiscard]] BRAID_DEVICE int runTiles() const { return kTiles == 1 ? 1 : call_.runTiles; }
+  [[nodiscard]] BRAID_DEVICE int runStart() const { return firstTile_ * Format::kTilePayload; }
+  [[nodiscard]] BRAID_DEVICE bool takesPart(int side) const { return (call_.pieces[side] >> peer_ & 1) != 0; }
+
+  [[nodiscard]] BRAID_DEVICE std::byte* runIn(const DirectArguments::Buffer& buffer) const {
+    return buffer.start + peer_ * buffer.stride + at_ + static_cast<unsigned>(runStart());
+  }
+  [[nodiscard]] BRAID_DEVICE int pieceBytes(uint32_t owner) const {
+    return bytesWithin(left_, owner * call_.cutStride, call_.chunk);
+  }
+  [[nodiscard]] BRAID_DEVICE int runBytes(uint32_t owner) const {
+    return bytesWithin(pieceBytes(owner), runStart(), runTiles() * Format::kTilePayload);
+  }
+
+  const DirectArguments& call_;
+  DirectMemory& memory_;
+  std::byte* stage_;
+  int warp_;
+  uint64_t at_;
+  int left_;
+  int firstTile_;
+  uint32_t peer_;
+};
+
+template <Protocol kProtocol, int kTiles>
+__global__ void __launch_bounds__((kDirectWarps + 1) * kWarp, 1)
+    runDirectCall(const __grid_constant__ DirectArguments call) {
+  constexpr bool kHasRounds = kTiles > 1;
+  __shared__ alignas(16) std::byte raw[sizeof(DirectMemory)];  // Shared memory can have no constructor.
+  extern __shared__ uint4 stage[];
+  auto& memory = *reinterpret_cast<DirectMemory*>(raw);
+  if (!wasServed(call.rank, call.zeroCopy)) {
+    if (int warp = warpIndex() - 1; warp < 0) {
+      DirectControl<kProtocol, kHasRounds>(call, memory).run();
+    } else {
+      for (uint32_t round = 0;; ++round) {
+        const bool isLast = !kHasRounds || round + 1 == call.rounds;
+        DirectRun<kProtocol, kTiles> part(call, memory, reinterpret_cast<std::byte*>(stage), warp, round);
+        if (!part.run(round == 0) || isLast) break;
+        // Hides that it never changes, or the compiler would work out all that follows from it ahead, and spill that.
+        warp = __shfl_sync(kAllLanes, warp, 0);
+      }
+    }
+  }
+  if (!call.retirement) return;
+  __syncwarp();
+  blockBarrier().wait();
+  if (threadIdx.x == 0) retire(call.rank, call.retirement);
+}
+
+template <Protocol kProtocol, int kTiles>
+const void* directKernel() {
+  return reinterpret_cast<const void*>(runDirectCall<kProtocol, kTiles>);
+}
+
+}  // namespace braid::gpu
