@@ -20,6 +20,8 @@ constexpr uint64_t kBytesForAllRings = 64 * kKiB;
 
 /// The slots of all the ranks on a GPU stay in its L2 if they leave half of it to the users' buffers.
 constexpr uint64_t kCachedSlotBytes = 24 * kMiB;
+/// Some are written back to memory well before that.
+constexpr uint64_t kSpillingSlotBytes = 18 * kMiB;
 
 int linkCount(const Ports& ports, int rank) {
   const int own = ports.ownIndex(rank);
@@ -241,7 +243,7 @@ double CostModel::movingInSharedMemory(const Profile& round, const Shape& shape,
   const double links = round.mean.stored[indexOf(protocol)] * round.parts / round.busySteps;
   const double slots = std::min<double>(static_cast<double>(shape.rounds) * round.busySteps, round.slots);
   const double filled = sharers * shape.channels * links * slots * shape.chunk * fabric.inflation[indexOf(protocol)];
-  return std::max(cached, size * (filled > kCachedSlotBytes ? traffic : round.mean.user) / fabric.spillBandwidth);
+  return std::max(cached, size * (filled > kSpillingSlotBytes ? traffic : round.mean.user) / fabric.spillBandwidth);
 }
 
 double CostModel::movingInsideHosts(const Profile& round, double size, const Choice& choice) const {
