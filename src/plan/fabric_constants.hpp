@@ -127,13 +127,13 @@ constexpr FabricConstants kSharedGpuConstants{.start = 1.49,
                                               .directPenalty = 1,
                                               .bytesPerChannel = {8 * kKiB, 16 * kKiB, 32 * kKiB}};
 
-/// Never measured: the shared GPU's constants, with a wire's latency and bandwidth.
+/// Never measured: the shared GPU's constants, less what comes of sharing, with a wire's latency and bandwidth.
 constexpr FabricConstants overWires(double latency, double bandwidth, double directPenalty) {
   FabricConstants constants = kSharedGpuConstants;
   for (double& hop : constants.hop) hop += latency;
-  for (double& hop : constants.ringHop) hop += latency;
+  constants.ringHop = constants.hop;
   constants.memoryBandwidth = {};
-  constants.rankStart = constants.spillBandwidth = 0;
+  constants.rankStart = constants.peerHop = constants.spillBandwidth = 0;
   constants.ringFilling = 1;
   constants.linkBandwidth = bandwidth;
   constants.directPenalty = directPenalty;

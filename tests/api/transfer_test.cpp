@@ -65,6 +65,38 @@ TEST_P(Transfers, ThousandsInOneGroupKeepTheirOrder) {
   });
 }
 
+TEST_P(Transfers, ExchangesEndWhetherOrNotTheirLinksAreFull) {
+  runConnected({GetParam(), 3}, [](Rank& rank, ncclComm_t comm) {
+    constexpr size_t kCount = 100;
+    const Array<int32_t> out(rank, countingFrom(rank.rank << 24, 3 * kCount));
+    const int next = (rank.rank + 1) % rank.size;
+    const int previous = (rank.rank + 2) % rank.size;
+    // Two messages fill a GPU's link.
+    for (const size_t early : {0, 2, 1, 2, 0}) {
+      const Array<int32_t> in(rank, 4 * kCount, -1);
+      const auto send = [&](size_t part, int peer) {
+        return ncclSend(out.at(part * kCount), kCount, ncclInt32, peer, comm, rank.stream);
+      };
+      const auto receive = [&](size_t part, int peer) {
+        return ncclRecv(in.at(part * kCount), kCount, ncclInt32, peer, comm, rank.stream);
+      };
+      for (size_t part = 0; part < early; ++part) ASSERT_OK(send(part, next));
+      ASSERT_OK(ncclGroupStart());
+      ASSERT_OK(send(early, next));
+      for (size_t part = 0; part <= early; ++part) ASSERT_OK(receive(part, previous));
+      if (early < 2) {
+        ASSERT_OK(send(0, previous));
+        ASSERT_OK(receive(3, next));
+      }
+      ASSERT_OK(rank.outcome(ncclGroupEnd(), comm));
+      auto expected = countingFrom(previous << 24, (early + 1) * kCount);
+      expected.resize(4 * kCount, -1);
+      if (early < 2) std::ranges::copy(countingFrom(next << 24, kCount), &expected[3 * kCount]);
+      EXPECT_EQ(in.values(), expected) << early << " early messages";
+    }
+  });
+}
+
 TEST_P(Transfers, LoneSendsPassCollectivesByAndOutliveTheirSender) {
   runJob({GetParam(), 2}, [](Rank& rank) {
     ncclComm_t comm = rank.connect();

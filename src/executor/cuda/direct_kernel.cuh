@@ -139,7 +139,8 @@ class DirectRun {
     const int sent = takesPart(0) ? runBytes(peer_) : 0;
     if (isFirst) awaitPreviousKernel();
 
-    Run packs = readRun<kProtocol, kTiles>(input, sent, 0);
+    const bool goesOn = left_ - static_cast<int>(peer_ * call_.cutStride) - runStart() - sent >= kLine;
+    Run packs = readRun<kProtocol, kTiles>(input, sent, 0, goesOn);
 
     const int received = takesPart(1) ? runBytes(call_.own) : 0;
     if (!blockBarrier().waitForAny(false)) return false;

@@ -170,6 +170,10 @@ struct Retiring {
   Retirement where;
 };
 
+/// Where processes take turns on a GPU, a group's sends may go in a launch ahead of its receives. They do only if they
+/// cannot block, since a peer might be waiting for those receives; a survey of their links decides just before.
+enum class Sending : uint8_t { always, ifAhead, unlessAhead };
+
 /// For the kernel that runs all of a group's sends and receives on one GPU, whatever their communicators.
 struct TransferArguments {
   static constexpr int kTeams = 2;  ///< In a block. A team's control warp follows a strand with each thread.
@@ -182,6 +186,7 @@ struct TransferArguments {
   uint32_t retiring = 0;
   uint32_t strands = 0;
   uint32_t smallCopies = 0;  ///< They come first.
+  Sending sending = Sending::always;
   const std::byte* stashedList = nullptr;
   alignas(16) std::array<std::byte, 3072> list;
 };
@@ -215,6 +220,19 @@ struct InquiryArguments {
   RankState rank;
   const Link* link;  ///< Null once the wait is over.
   uint8_t* bell;
+  bool needsSendsAhead = false;  ///< Or else there is no wait.
+};
+
+/// A warp for each peer, and a thread for every 32nd of its channels.
+struct SurveyArguments {
+  struct Need {
+    const Link* links;
+    uint32_t channels;
+    uint32_t slots;  ///< On the channel that needs most.
+  };
+
+  RankState rank;
+  std::array<Need, kMaxDirectGpuRanks> needs;
 };
 
 // The kernels' host symbols. Each has a file of its own, so that they compile side by side.
@@ -230,5 +248,6 @@ const void* transferKernel();
 const void* stashKernel();
 const void* arrivalKernel();
 const void* inquiryKernel();
+const void* surveyKernel();
 
 }  // namespace braid::gpu

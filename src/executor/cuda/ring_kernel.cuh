@@ -225,8 +225,9 @@ class RingRun {
     const auto start = static_cast<unsigned>(firstTile_ * Format::kTilePayload);
     const int bytes = bytesWithin(turn.bytes, start, call_.runTiles * Format::kTilePayload);
     const Reduction& how = call_.task.reduction;
+    const bool goesOn = turn.bytes - static_cast<int>(start) - bytes >= kLine;
     Run packs{};
-    if (turn.input != nullptr) packs = readRun<kProtocol, kRunTiles>(turn.input + start, bytes, 0);
+    if (turn.input != nullptr) packs = readRun<kProtocol, kRunTiles>(turn.input + start, bytes, 0, goesOn);
     if (!awaitOpening(step)) return false;
     if (bytes == 0) return true;
 

@@ -56,7 +56,8 @@ Runtime::Runtime(const Context& context)
       transfer_(load(gpu::transferKernel())),
       stash_(load(gpu::stashKernel())),
       arrival_(load(gpu::arrivalKernel())),
-      inquiry_(load(gpu::inquiryKernel())) {
+      inquiry_(load(gpu::inquiryKernel())),
+      survey_(load(gpu::surveyKernel())) {
   // Code built for an older GPU lacks the wait that makes an early start safe, even when it runs on a newer one.
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, gpu::stashKernel()), "inspect a kernel");

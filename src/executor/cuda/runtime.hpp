@@ -42,6 +42,7 @@ class Runtime {
   [[nodiscard]] CUfunction stashKernel() const { return stash_; }
   [[nodiscard]] CUfunction arrivalKernel() const { return arrival_; }
   [[nodiscard]] CUfunction inquiryKernel() const { return inquiry_; }
+  [[nodiscard]] CUfunction surveyKernel() const { return survey_; }
 
   /// `arguments` points to the kernel's one parameter.
   void launch(CUfunction kernel, const Grid& grid, const void* arguments, cudaStream_t stream) const;
@@ -61,6 +62,7 @@ class Runtime {
   CUfunction stash_;
   CUfunction arrival_;
   CUfunction inquiry_;
+  CUfunction survey_;
   bool overlapsLaunches_;
 
   std::mutex mutex_;

@@ -18,15 +18,17 @@ BRAID_DEVICE Pack funnel(Pack low, Pack high, int lane, int bits) {
   return {word(0), word(1), word(2), word(3)};
 }
 
-/// Moves the bytes of the first `kTiles` tiles down by `shift`, which is below 16.
+/// Moves the bytes of the first `kTiles` tiles down by `shift`, which is below 16. The first bytes come round to the
+/// end.
 template <Protocol kProtocol, int kTiles, size_t kGiven>
 BRAID_DEVICE void shiftDown(std::array<Pack, kGiven>& lines, int shift) {
   const int next =
       Wire<kProtocol>::laneOf((Wire<kProtocol>::packIndex() + 1) % (Wire<kProtocol>::kTilePayload / kLine));
+  const Pack first = lines[0];
   const auto by = [&](auto words) {
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
-      const Pack high = select(laneIndex() == 0, lines[min(i + 1, int{kGiven} - 1)], lines[i]);
+      const Pack high = select(laneIndex() == 0, i + 1 < int{kGiven} ? lines[(i + 1) % kGiven] : first, lines[i]);
       lines[i] = funnel<words()>(lines[i], high, next, 8 * (shift % 4));
     }
   };
@@ -52,17 +54,19 @@ BRAID_DEVICE uint8_t byteOfLine(Pack line, int lane, int at) {
   return __byte_perm(at < 8 ? words[0] : words[2], at < 8 ? words[1] : words[3], at % 8);
 }
 
-/// It may read the rest of the piece's first line, which lies in the same allocation, but nothing past the piece.
+/// It may read the rest of the piece's first line, which lies in the same allocation. It reads the rest of the last
+/// only if the buffer goes on for another line after the piece.
 template <Protocol kProtocol, int kTiles>
-BRAID_DEVICE std::array<Pack, kTiles> readShifted(const std::byte* start, int bytes, int tile) {
+BRAID_DEVICE std::array<Pack, kTiles> readShifted(const std::byte* start, int bytes, int tile, bool goesOn) {
   using Format = Wire<kProtocol>;
   constexpr int kLines = Format::kTilePayload / kLine;
   const int lane = laneIndex();
   const int index = Format::packIndex();
   const auto shift = static_cast<int>(reinterpret_cast<uintptr_t>(start) % kLine);
   const Pack* from = reinterpret_cast<const Pack*>(start - shift) + tile * kLines;
-  const int wholeLines = (bytes + shift) / kLine - tile * kLines;
-  const int rest = wholeLines >= 0 && wholeLines <= kTiles * kLines ? (bytes + shift) % kLine : 0;
+  const int end = goesOn ? (bytes + shift + kLine - 1) & -kLine : bytes + shift;
+  const int wholeLines = end / kLine - tile * kLines;
+  const int rest = wholeLines >= 0 && wholeLines <= kTiles * kLines ? end % kLine : 0;
 
   std::array<Pack, kTiles + 1> lines{};
 #pragma unroll
@@ -97,16 +101,27 @@ BRAID_DEVICE void writeShifted(std::byte* piece, int pieceBytes, int tile, std::
   const int head = min(static_cast<int>(-reinterpret_cast<uintptr_t>(start) % kLine), bytes);
   Pack* to = reinterpret_cast<Pack*>(start + head);
   const int wholeLines = (bytes - head) / kLine;
-  const uint8_t headByte = byteOfLine(packs[0], 0, lane % kLine);
-  if (lane < head) __stcs(reinterpret_cast<uint8_t*>(start) + lane, headByte);
+  const bool isFull = bytes == kCount * Format::kTilePayload;
+  if (!isFull) {
+    const uint8_t headByte = byteOfLine(packs[0], 0, lane % kLine);
+    if (lane < head) __stcs(reinterpret_cast<uint8_t*>(start) + lane, headByte);
+  }
 
   shiftDown<kProtocol, kCount>(packs, head);
-  Pack last{};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     if (!Format::holdsFlag() && i * kLines + index < wholeLines) __stcs(to + i * kLines + index, packs[i]);
-    last = select(i == wholeLines / kLines, packs[i], last);
   }
+  if (isFull) {
+    // The last line now holds the bytes after the whole lines, and then those before them.
+    const uint8_t byte = byteOfLine(packs[kCount - 1], Format::laneOf(kLines - 1), lane % kLine);
+    const int at = lane - (kLine - head);
+    if (head > 0 && lane < kLine) __stcs(reinterpret_cast<uint8_t*>(start) + (at < 0 ? bytes + at : at), byte);
+    return;
+  }
+  Pack last{};
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) last = select(i == wholeLines / kLines, packs[i], last);
   const uint8_t tailByte = byteOfLine(last, Format::laneOf(wholeLines % kLines), lane % kLine);
   if (lane < (bytes - head) % kLine) __stcs(reinterpret_cast<uint8_t*>(to + wholeLines) + lane, tailByte);
 }

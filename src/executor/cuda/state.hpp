@@ -90,6 +90,7 @@ struct DeviceState {
   uint32_t endedBlocks = 0;
   std::array<uint64_t, kMaxChannels> zeroCopyCalls{};
   std::array<bool, kMaxChannels> wasServed{};  ///< By the last launch that was only an offer.
+  bool sendsAhead = false;                     ///< See Sending.
   DeviceTables* tables = nullptr;
   std::array<Mailbox*, kMaxDirectGpuRanks> mailboxes{};  ///< Each rank's, by channel and sender.
 

@@ -48,7 +48,9 @@ class Strand {
     port_ = {*home_, queue.sends};
     bell_ = channel_ == 0 ? queue.bell : nullptr;
     current_ = list.transfers + queue.firstTransfer;
-    end_ = rank_.device->failed != 0 ? current_ : current_ + queue.transfers;
+    const bool goesInOtherLaunch = queue.sends && arguments.sending != Sending::always &&
+                                   rank_.device->sendsAhead != (arguments.sending == Sending::ifAhead);
+    end_ = rank_.device->failed != 0 || goesInOtherLaunch ? current_ : current_ + queue.transfers;
     skipUnused();
   }
 

@@ -95,7 +95,8 @@ class TransferList {
   uint64_t copyBytes_ = 0;
 };
 
-void launch(const TransferList& list, std::span<const Participant> ranks, cudaStream_t stream) {
+void launch(const TransferList& list, std::span<const Participant> ranks, cudaStream_t stream,
+            Sending sending = Sending::always) {
   int limit = 0;
   for (const Participant& rank : ranks) {
     // The ranks of one communicator were promised room side by side; those of different ones were not.
@@ -107,27 +108,67 @@ void launch(const TransferList& list, std::span<const Participant> ranks, cudaSt
   const int blocks = list.blocks(limit);
   const Resources& host = *ranks.front().resources;
   TransferArguments arguments;
+  arguments.sending = sending;
   list.place(arguments, host, stream);
   launchFor(ranks, host.runtime().transferKernel(), {.blocks = blocks}, &arguments, stream);
 }
 
-/// With anything else in the launch, the peer's send might be waiting for that.
-void awaitLoneSender(const Participant& rank, cudaStream_t stream) {
+uint64_t slotsFilledBy(std::span<const Task> queue) {
+  uint64_t slots = 0;
+  for (const Task& task : queue) slots += task.shape.rounds;
+  return slots;
+}
+
+void sendAhead(const Participant& rank, std::span<const std::span<const Task>> queues, cudaStream_t stream) {
   const Resources& own = *rank.resources;
-  const auto& transfers = rank.schedule->transfers;
-  if (own.turnstile() == nullptr || transfers.empty() || queueLength(transfers) < transfers.size()) return;
-  const Shape& first = transfers.front().shape;
-  if (first.collective != Collective::receive) return;
-  own.turnstile()->awaitSend(own.runtime(), own.state(), first.root, own.pairLinks(first.root, Direction::in), stream);
+  SurveyArguments survey{own.state()};
+  TransferList list;
+  for (size_t i = 0; i < queues.size(); ++i) {
+    SurveyArguments::Need& need = survey.needs.at(i);
+    need = {own.pairLinks(queues[i].front().shape.root, Direction::out), 0, uint32_t(slotsFilledBy(queues[i]))};
+    for (const Task& task : queues[i]) need.channels = std::max<uint32_t>(need.channels, task.shape.channels);
+    list.add({rank.resources}, queues[i], {});
+  }
+  own.runtime().launch(own.runtime().surveyKernel(), {.threads = static_cast<unsigned>(kWarp * queues.size())}, &survey,
+                       stream);
+  const Participant unretiring{rank.resources};
+  launch(list, {&unretiring, 1}, stream, Sending::ifAhead);
+}
+
+/// Where processes take turns, enqueues what lets the group's last launch find its messages waiting. While the stream
+/// waits for one sender, no peer may need anything of this rank: so all else must fit its links.
+Sending awaitSenders(const Participant& rank, cudaStream_t stream) {
+  const Resources& own = *rank.resources;
+  if (own.turnstile() == nullptr) return Sending::always;
+  std::vector<std::span<const Task>> sends;
+  std::vector<std::span<const Task>> receives;
+  for (std::span<const Task> rest = rank.schedule->transfers; !rest.empty();) {
+    auto& queues = rest.front().shape.collective == Collective::send ? sends : receives;
+    rest = rest.subspan(queues.emplace_back(rest.first(queueLength(rest))).size());
+  }
+  const uint64_t slots = own.connections().machine.routes[indexOf(Route::pair)].slots;
+  const auto fits = [&](std::span<const Task> queue) { return slotsFilledBy(queue) <= slots; };
+  if (receives.empty() || !std::ranges::all_of(sends, fits)) return Sending::always;
+  if (receives.size() > 1 && !std::ranges::all_of(receives, fits)) return Sending::always;
+
+  if (!sends.empty()) sendAhead(rank, sends, stream);
+  for (const auto& queue : receives) {
+    const int peer = queue.front().shape.root;
+    own.turnstile()->awaitSend(
+        own.runtime(),
+        {.rank = own.state(), .link = own.pairLinks(peer, Direction::in), .needsSendsAhead = !sends.empty()}, peer,
+        stream);
+  }
+  return sends.empty() ? Sending::always : Sending::unlessAhead;
 }
 
 }  // namespace
 
 void launchTransfers(std::span<const Participant> ranks, cudaStream_t stream) {
-  if (ranks.size() == 1) awaitLoneSender(ranks.front(), stream);
+  const Sending sending = ranks.size() == 1 ? awaitSenders(ranks.front(), stream) : Sending::always;
   TransferList list;
   for (const Participant& rank : ranks) list.add(rank, rank.schedule->transfers, rank.schedule->copies);
-  launch(list, ranks, stream);
+  launch(list, ranks, stream, sending);
 }
 
 void launchCopiesBefore(std::span<const Participant> ranks, cudaStream_t stream) {

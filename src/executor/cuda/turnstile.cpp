@@ -37,14 +37,13 @@ void Turnstile::pass(const Runtime& runtime, const RankState& rank, cudaStream_t
   awaitBell(onGpu_->bells[own_][own_].rung, stream);
 }
 
-void Turnstile::awaitSend(const Runtime& runtime, const RankState& rank, int peer, const Link* link,
-                          cudaStream_t stream) const {
+void Turnstile::awaitSend(const Runtime& runtime, InquiryArguments inquiry, int peer, cudaStream_t stream) const {
   if (!isSharer(peer)) return;
-  InquiryArguments arguments{rank, link, &onGpu_->bells[own_][peer].rung};
-  runtime.launch(runtime.inquiryKernel(), {.threads = 1}, &arguments, stream);
-  awaitBell(*arguments.bell, stream);
-  arguments.link = nullptr;
-  runtime.launch(runtime.inquiryKernel(), {.threads = 1, .startsEarly = false}, &arguments, stream);
+  inquiry.bell = &onGpu_->bells[own_][peer].rung;
+  runtime.launch(runtime.inquiryKernel(), {.threads = 1}, &inquiry, stream);
+  awaitBell(*inquiry.bell, stream);
+  inquiry.link = nullptr;
+  runtime.launch(runtime.inquiryKernel(), {.threads = 1, .startsEarly = false}, &inquiry, stream);
 }
 
 uint8_t* Turnstile::bellOf(int peer) const { return isSharer(peer) ? &onGpu_->bells[peer][own_].rung : nullptr; }

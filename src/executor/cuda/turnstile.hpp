@@ -1,6 +1,6 @@
 // Without MPS the processes on a GPU take turns, and a kernel that spins burns its whole time slice. So a direct call
 // is cut into a launch for each step, and between two the stream waits until all those processes have got as far.
-// Likewise a stream that has only receives from one of them to run waits until that one has begun to send.
+// Likewise a stream that has only receives left to run waits until their senders have begun.
 //
 // A stream can wait only for a constant, which a graph freezes, and cannot see an abort. So it waits for a bell, which
 // the last rank to arrive rings and the next arrival clears. The wait is only a hint: kernels check their links anyway.
@@ -21,8 +21,8 @@ class Turnstile {
   void share(const Socket& peer) const;
   /// Enqueues this rank's arrival and its wait for the others.
   void pass(const Runtime& runtime, const RankState& rank, cudaStream_t stream) const;
-  /// Enqueues a wait for the next slot of `link`, which comes from `peer`, if that is a sharer.
-  void awaitSend(const Runtime& runtime, const RankState& rank, int peer, const Link* link, cudaStream_t stream) const;
+  /// Enqueues a wait for the next slot of the inquiry's link, which comes from `peer`, if that is a sharer.
+  void awaitSend(const Runtime& runtime, InquiryArguments inquiry, int peer, cudaStream_t stream) const;
   /// What a send to `peer` must ring; null if that is no sharer.
   [[nodiscard]] uint8_t* bellOf(int peer) const;
   /// Lets this rank through from now on. It makes no CUDA call.

@@ -24,6 +24,7 @@ __global__ void inquire(const __grid_constant__ InquiryArguments arguments) {
   awaitPreviousKernel();
   Status& status = *arguments.rank.status;
   if (arguments.link == nullptr) return storeRelaxed(status.parkedReceive, uint64_t{0});
+  if (arguments.needsSendsAhead && !arguments.rank.device->sendsAhead) return storeByte(*arguments.bell, 1);
   const Link link = *arguments.link;
   storeByte(*arguments.bell, 0);
   cuda::atomic_thread_fence(cuda::memory_order_seq_cst, cuda::thread_scope_system);
@@ -31,8 +32,24 @@ __global__ void inquire(const __grid_constant__ InquiryArguments arguments) {
   status.parkReceive(link);
 }
 
+/// The room that it finds stays, since only this stream fills these links.
+__global__ void survey(const __grid_constant__ SurveyArguments arguments) {
+  const SurveyArguments::Need need = arguments.needs[warpIndex()];
+  awaitPreviousKernel();
+  bool hasRoom = true;
+  for (uint32_t channel = laneIndex(); channel < need.channels; channel += kWarp) {
+    Link link = need.links[channel];
+    link.noteCredit(loadRelaxed(*link.credit));
+    link.sequence += need.slots - 1;
+    hasRoom &= link.hasRoom();
+  }
+  const bool allHaveRoom = __syncthreads_and(hasRoom ? 1 : 0) != 0;
+  if (threadIdx.x == 0) arguments.rank.device->sendsAhead = allHaveRoom;
+}
+
 }  // namespace
 
+const void* surveyKernel() { return reinterpret_cast<const void*>(survey); }
 const void* inquiryKernel() { return reinterpret_cast<const void*>(inquire); }
 const void* arrivalKernel() { return reinterpret_cast<const void*>(arrive); }
 

@@ -20,8 +20,9 @@ BRAID_DEVICE void withUnit(const void* start, int bytes, Visit visit) {
   isTidy<2>(start, bytes) ? visit(uint16_t{}) : visit(uint8_t{});
 }
 
+/// For `goesOn`, see readShifted().
 template <Protocol kProtocol, int kTiles>
-BRAID_DEVICE std::array<Pack, kTiles> readRun(const std::byte* piece, int pieceBytes, int tile) {
+BRAID_DEVICE std::array<Pack, kTiles> readRun(const std::byte* piece, int pieceBytes, int tile, bool goesOn = false) {
   using Format = Wire<kProtocol>;
   const std::byte* start = Format::packAt(piece, tile);
   const int bytes = Format::bytesFromPack(pieceBytes - tile * Format::kTilePayload);
@@ -40,7 +41,7 @@ BRAID_DEVICE std::array<Pack, kTiles> readRun(const std::byte* piece, int pieceB
     });
   } else {
     if (!isLikely(isTidy<sizeof(Pack)>(piece, pieceBytes)) && pieceBytes > 0) {
-      return readShifted<kProtocol, kTiles>(piece, pieceBytes, tile);
+      return readShifted<kProtocol, kTiles>(piece, pieceBytes, tile, goesOn);
     }
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
