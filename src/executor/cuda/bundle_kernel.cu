@@ -17,7 +17,7 @@ BRAID_DEVICE Barrier sentBarrier() { return {1, static_cast<int>(blockDim.x)}; }
 
 /// A port with no slot gives `own`. Returns false if the rank has stopped.
 BRAID_DEVICE bool receivePacks(const Ends& ends, int tile, bool hasLine, Pack own, Sentinel& sentinel, Packs& packs) {
-  const bool arrived = Format::await(sentinel, [&] {
+  const bool arrived = Format::await(sentinel, LineWait::kAnySender, [&] {
     bool full = true;
 #pragma unroll
     for (int i = 0; i < kMaxGatheredRanks; ++i) {

@@ -46,6 +46,9 @@ class Offers {
         reinterpret_cast<uintptr_t>(task.input) | reinterpret_cast<uintptr_t>(task.output) | shape.bytes;
     if (bits % 16 != 0 || task.reduction.factor != Factor::none) return {.isAsked = true};
 
+    // In place, it would overwrite blocks that peers still read.
+    if (shape.collective == Collective::allToAll && task.input == task.output) return {.isAsked = true};
+
     const Blocks blocks = blocksOf(shape.collective, shape.ranks, shape.rank == shape.root);
     const auto input = registry->find(task.input, blocks.input * shape.bytes);
     const auto output = registry->find(task.output, blocks.output * shape.bytes);

@@ -39,8 +39,7 @@ class DirectControl {
     for (uint32_t round = 0;;) {
       const bool isOpen = open(ports, round == 0, failed != 0);
       if (!blockBarrier().waitForAny(isOpen)) return;
-      if (!shoot<0>(ports[0], round)) return;
-      if (call_.hasSecondShot && !shoot<1>(ports[1], round)) return;
+      if (!shoot<0>(ports[0], round) || (call_.hasSecondShot && !shoot<1>(ports[1], round))) return reportLoss();
       if (isLast(round++)) break;
       for (Port& port : ports) ++port.link.sequence;
     }
@@ -78,6 +77,11 @@ class DirectControl {
     }
     __syncwarp();
     return !__any_sync(kAllLanes, memory_.sentinel.hasStopped());
+  }
+
+  BRAID_DEVICE void reportLoss() const {
+    if (const int lost = memory_.sentinel.lostPeer(); lost >= 0 && laneIndex() == 0)
+      raiseFault(call_.rank, {caller_.calls, 0, 0, lost, FaultKind::peerLeft});
   }
 
   BRAID_DEVICE void log(bool hasFailed) const {
@@ -171,7 +175,8 @@ class DirectRun {
     const Slot in = memory_.slots[2 * shot + 1][peer_];
     sendRun<kProtocol>(out, firstTile_, isOwn ? 0 : sent, packs);
     if (!isLikely(!call_.isRelayed)) blockBarrier().wait();
-    return isOwn || received == 0 || receiveRun<kProtocol>(in, firstTile_, received, memory_.sentinel, packs);
+    return isOwn || received == 0 ||
+           receiveRun<kProtocol>(in, firstTile_, received, memory_.sentinel, packs, static_cast<int>(peer_));
   }
 
   BRAID_DEVICE bool shootAgain() const {

@@ -117,7 +117,7 @@ class Mover {
       }
     };
     if constexpr (kProtocol == Protocol::ll128) __syncwarp();
-    const bool arrived = Format::await(sentinel_, [&] {
+    const bool arrived = Format::await(sentinel_, LineWait::kAnySender, [&] {
       bool full = true;
       forEachLine([](Pack& line, const End& end, int at) { line = Format::load(end.slot, at); });
       forEachLine([&](const Pack& line, const End& end, int) { full &= Format::isFull(line, end.sequence); });

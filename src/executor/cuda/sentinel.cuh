@@ -85,11 +85,39 @@ struct Sentinel {
   BRAID_DEVICE bool hasStopped() { return InBlock<uint32_t>(stopped).load(cuda::memory_order_relaxed) != 0; }
   BRAID_DEVICE void stop() { InBlock<uint32_t>(stopped).store(1, cuda::memory_order_relaxed); }
 
-  /// Call it after each fruitless look.
-  BRAID_DEVICE bool givesUp(DataPacer& pacer) {
-    if (pacer.isDue() && mustStop(rank)) stop();
-    return hasStopped();
+  /// Leaves the fault to the control warp, which has registers to spare for raising it.
+  BRAID_DEVICE void stopForLossOf(int peer) { InBlock<uint32_t>(stopped).store(2 + peer, cuda::memory_order_relaxed); }
+  /// Negative if there is none.
+  BRAID_DEVICE int lostPeer() {
+    return static_cast<int>(InBlock<uint32_t>(stopped).load(cuda::memory_order_relaxed)) - 2;
   }
+};
+
+/// A data warp's wait for lines. Control warps notice a peer that has left, unless its header may pass its lines: then
+/// the wait is given the `sender`.
+class LineWait {
+ public:
+  static constexpr int kAnySender = -1;
+
+  BRAID_DEVICE LineWait(Sentinel& sentinel, int sender) : sentinel_(sentinel), sender_(sender) {}
+
+  /// Call it after each fruitless look.
+  BRAID_DEVICE bool givesUp() {
+    if (!isLikely(!pacer_.isDue())) {
+      const RankState& rank = sentinel_.rank;
+      // Only a look that follows the news shows that the lines will never come.
+      if (hasLeft_) sentinel_.stopForLossOf(sender_);
+      if (mustStop(rank)) sentinel_.stop();
+      hasLeft_ = sender_ != kAnySender && rank.status->hasDeparted(sender_);
+    }
+    return sentinel_.hasStopped();
+  }
+
+ private:
+  Sentinel& sentinel_;
+  int sender_;
+  DataPacer pacer_;
+  bool hasLeft_ = false;
 };
 
 /// Lets the kernel start while the one before it in the stream drains. Nothing that kernels write may be read earlier.

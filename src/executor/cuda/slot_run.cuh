@@ -27,14 +27,15 @@ BRAID_DEVICE void sendRun(Slot slot, int firstTile, int bytes, const std::array<
 
 /// Returns false if the rank has stopped.
 template <Protocol kProtocol, size_t kTiles>
-BRAID_DEVICE bool receiveRun(Slot slot, int firstTile, int bytes, Sentinel& sentinel, std::array<Pack, kTiles>& packs) {
+BRAID_DEVICE bool receiveRun(Slot slot, int firstTile, int bytes, Sentinel& sentinel, std::array<Pack, kTiles>& packs,
+                             int sender = LineWait::kAnySender) {
   using Format = Wire<kProtocol>;
   std::byte* lines = slot.area + static_cast<unsigned>(firstTile * Format::kTileBytes);
   // Lines that are not loaded pass for full. A check with branches would make each load wait for the one before.
 #pragma unroll
   for (Pack& line : packs) line = Format::fullLine(slot.sequence);
   if constexpr (kProtocol == Protocol::ll128) __syncwarp();
-  const bool arrived = Format::await(sentinel, [&] {
+  const bool arrived = Format::await(sentinel, sender, [&] {
 #pragma unroll
     for (int tile = 0; tile < int{kTiles}; ++tile) {
       if (Format::hasLine(tile, bytes)) packs[tile] = Format::load(lines, tile);

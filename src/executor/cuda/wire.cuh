@@ -99,12 +99,12 @@ struct Wire {
 
   /// Repeats `look`, which loads lines and says whether all are full, until they are or the rank stops.
   template <class Look>
-  static BRAID_DEVICE bool await(Sentinel& sentinel, Look look) {
+  static BRAID_DEVICE bool await(Sentinel& sentinel, int sender, Look look) {
     if constexpr (!kFlagged) {
       look();
     } else {
-      for (DataPacer pacer; !__all_sync(kAllLanes, look());) {
-        if (__any_sync(kAllLanes, sentinel.givesUp(pacer))) return false;
+      for (LineWait wait(sentinel, sender); !__all_sync(kAllLanes, look());) {
+        if (__any_sync(kAllLanes, wait.givesUp())) return false;
       }
     }
     return true;

@@ -131,6 +131,18 @@ TEST_F(RegistrationGpu, RanksThatDisagreeStillGetTheResult) {
   });
 }
 
+TEST_F(RegistrationGpu, AnAllToAllInPlaceIsCopied) {
+  runJob({Device::gpu, 3}, [](Rank& rank) {
+    const Heap heap;
+    const int found = countZeroCopies(rank, simple(), [&](ncclComm_t comm) {
+      heap.registerWith(comm);
+      for (const bool inPlace : {true, false})
+        run(rank, comm, {.kind = Kind::allToAll, .count = 1 << 20, .inPlace = inPlace}, heap.from(0));
+    });
+    expectZeroCopies(found, 1);
+  });
+}
+
 TEST_F(RegistrationGpu, ALargeCallLeavesItsPlanOnlyIfAllRanksRegistered) {
   // The model is told that Simple is dear, and then that direct calls are too: it plans flagged lines, then a ring.
   for (const char* costs : {"start=1e5,ring_start=1e5", "start=1e5,short_start=1e5,tiny_start=1e5"}) {
