@@ -123,7 +123,9 @@ class Traffic(unittest.TestCase):
 
     def test_gpus_on_an_nvswitch_talk_directly(self):
         page = self.folder / "plan.html"
-        sent = self.run_job(machines.machine(4, nvswitch=12), 4, NCCL_GRAPH_DUMP_FILE=str(page))
+        # Ranks on one GPU go by that GPU's times, where a ring is faster. Without the switch, this would leave a tree.
+        settings = {"NCCL_ALGO": "^Ring"} if os.environ.get("BRAID_DEVICE") == "gpu" else {}
+        sent = self.run_job(machines.machine(4, nvswitch=12), 4, NCCL_GRAPH_DUMP_FILE=str(page), **settings)
         self.assertIn(self.choice()[0], ("OneShot", "TwoShot"))
         self.assertEqual(len(sent), 4 * 3)
         self.assertIn("= 240 GB/s", page.read_text())
