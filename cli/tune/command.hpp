@@ -7,7 +7,8 @@ namespace braid::tune {
 
 struct Options {
   bench::LocalOptions local;
-  bench::Options sweep{.batches = 5};
+  // More batches disturb small calls on a shared GPU; see docs/tuning.md.
+  bench::Options sweep{.batches = 3};
   std::vector<std::string> files;  ///< Of earlier runs.
 };
 
