@@ -171,6 +171,7 @@ void Watchdog::sample() {
   nextSample_ = Clock::now() + kSampleInterval;
   const auto [started, finished] = ring_->gathers();
   waits_.sample(status(), ranks_, started > finished && !hasFailed() ? started : 0);
+  subject_.executor->tend();
   logCredits(false);
   if (subject_.tracer != nullptr) subject_.tracer->flush();
   if (!health_.isWell()) return;

@@ -48,6 +48,8 @@ class Executor {
   virtual Status& status() = 0;
   /// Makes sleeping waits look at status() again. Any thread may call it; it never blocks.
   virtual void wake() = 0;
+  /// The watchdog calls it a few times a second. It never blocks.
+  virtual void tend() {}
   /// Waits for all that was enqueued.
   virtual void drain() = 0;
   /// Indexed by rank. Any thread may call it, while calls run.

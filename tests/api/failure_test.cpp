@@ -172,6 +172,23 @@ TEST_P(Failure, ASendAndItsReceiveMustHaveOneSize) {
   });
 }
 
+TEST_P(Failure, AWrongSizeShowsWhileAnotherSenderIsMissing) {
+  for (const int odd : {1, 2}) {
+    runConnected({GetParam(), 3}, [&](Rank& rank, ncclComm_t comm) {
+      const Array<float> buffer(rank, 20, 1);
+      ASSERT_OK(ncclGroupStart());
+      if (rank.rank == odd) ncclSend(buffer.data(), 20, ncclFloat, 0, comm, rank.stream);
+      for (int sender = 1; rank.rank == 0 && sender < rank.size; ++sender)
+        ncclRecv(buffer.at(size_t{10} * (sender - 1)), 10, ncclFloat, sender, comm, rank.stream);
+      ncclGroupEnd();
+      ASSERT_TRUE(becomesTrue([&] { return stateOf(comm) != ncclSuccess; }));
+      EXPECT_ERROR(stateOf(comm), ncclInvalidUsage,
+                   "rank " + std::to_string(odd) + " sent 80 bytes; rank 0 expected 40");
+      rank.barrier();
+    });
+  }
+}
+
 TEST_P(Failure, APeerThatIsGoneAbruptlyOrNotIsNamed) {
   for (const bool crashes : {false, true}) {
     runJob({GetParam(), 3}, [&](Rank& rank) {

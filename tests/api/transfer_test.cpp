@@ -97,6 +97,23 @@ TEST_P(Transfers, ExchangesEndWhetherOrNotTheirLinksAreFull) {
   });
 }
 
+TEST_P(Transfers, AGroupWaitsForASenderThatIsSecondsLate) {
+  runConnected({GetParam(), 3}, [](Rank& rank, ncclComm_t comm) {
+    for (const int late : {1, 0, 2, 0}) {
+      const Array<int32_t> buffer(rank, 2, rank.rank + late);
+      if (rank.rank == late && late != 0) sleep(2);
+      ASSERT_OK(ncclGroupStart());
+      if (rank.rank != 0) ncclSend(buffer.data(), 1, ncclInt32, 0, comm, rank.stream);
+      for (int sender = 1; rank.rank == 0 && sender < rank.size; ++sender)
+        ncclRecv(buffer.at(sender - 1), 1, ncclInt32, sender, comm, rank.stream);
+      ASSERT_OK(rank.outcome(ncclGroupEnd(), comm));
+      if (rank.rank == 0) {
+        EXPECT_EQ(buffer.values(), countingFrom(1 + late, 2));
+      }
+    }
+  });
+}
+
 TEST_P(Transfers, LoneSendsPassCollectivesByAndOutliveTheirSender) {
   runJob({GetParam(), 2}, [](Rank& rank) {
     ncclComm_t comm = rank.connect();

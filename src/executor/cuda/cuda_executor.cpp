@@ -71,6 +71,10 @@ class CudaExecutor : public Executor {
     if (isSet(status().abort) || std::ranges::any_of(status().departed, isSet)) turnstile->holdOpen();
   }
 
+  void tend() override {
+    if (Turnstile* turnstile = resources_->turnstile()) turnstile->limitGroupWaits();
+  }
+
   [[nodiscard]] std::vector<PeerTraffic> traffic() const override {
     try {
       const SetupScope scope(resources_->context());

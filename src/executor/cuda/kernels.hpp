@@ -203,10 +203,13 @@ struct TurnstilePage {
   struct alignas(4) Bell {
     uint8_t rung;      ///< Kernels write it.
     uint8_t heldOpen;  ///< The host sets it, for good.
+    uint8_t isAjar;    ///< The host sets it for a while.
   };
 
   /// By who waits and by whose send. A rank's own place is for collectives.
   std::array<std::array<Bell, kMaxDirectGpuRanks>, kMaxDirectGpuRanks> bells;
+  /// By rank. A group with several senders adds one before its waits and one after them.
+  std::array<uint32_t, kMaxDirectGpuRanks> groupEdges;
 };
 
 struct ArrivalArguments {
@@ -220,7 +223,8 @@ struct InquiryArguments {
   RankState rank;
   const Link* link;  ///< Null once the wait is over.
   uint8_t* bell;
-  bool needsSendsAhead = false;  ///< Or else there is no wait.
+  bool needsSendsAhead = false;    ///< Or else there is no wait.
+  uint32_t* groupEdges = nullptr;  ///< To add one to.
 };
 
 /// A warp for each peer, and a thread for every 32nd of its channels.

@@ -30,7 +30,7 @@ class Resources {
   [[nodiscard]] int ports() const { return ports_; }
   [[nodiscard]] const Sharing& sharing() const { return sharing_; }
   /// Null unless this rank takes turns on its GPU with others.
-  [[nodiscard]] const Turnstile* turnstile() const { return turnstile_.get(); }
+  [[nodiscard]] Turnstile* turnstile() const { return turnstile_.get(); }
   [[nodiscard]] const std::shared_ptr<GpuRegistry>& registry() const { return registry_; }
   /// Null, on all ranks or none, if no call is to go without copies.
   [[nodiscard]] const GpuRegistry* registryForCalls() const {

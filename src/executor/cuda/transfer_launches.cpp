@@ -152,13 +152,13 @@ Sending awaitSenders(const Participant& rank, cudaStream_t stream) {
   if (receives.size() > 1 && !std::ranges::all_of(receives, fits)) return Sending::always;
 
   if (!sends.empty()) sendAhead(rank, sends, stream);
+  std::vector<Turnstile::Sender> senders;
   for (const auto& queue : receives) {
     const int peer = queue.front().shape.root;
-    own.turnstile()->awaitSend(
-        own.runtime(),
-        {.rank = own.state(), .link = own.pairLinks(peer, Direction::in), .needsSendsAhead = !sends.empty()}, peer,
-        stream);
+    senders.push_back({peer, own.pairLinks(peer, Direction::in)});
   }
+  own.turnstile()->awaitSends(own.runtime(), {.rank = own.state(), .needsSendsAhead = !sends.empty()},
+                              std::move(senders), stream);
   return sends.empty() ? Sending::always : Sending::unlessAhead;
 }
 

@@ -1,7 +1,12 @@
 #include "executor/cuda/turnstile.hpp"
 
+#include <utility>
+
 namespace braid::gpu {
 namespace {
+
+/// Well within the five seconds in which a mismatch is reported.
+constexpr Seconds kLongestGroupWait{1};
 
 size_t pageBytes() { return roundUp(sizeof(TurnstilePage), static_cast<size_t>(getpagesize())); }
 
@@ -37,20 +42,35 @@ void Turnstile::pass(const Runtime& runtime, const RankState& rank, cudaStream_t
   awaitBell(onGpu_->bells[own_][own_].rung, stream);
 }
 
-void Turnstile::awaitSend(const Runtime& runtime, InquiryArguments inquiry, int peer, cudaStream_t stream) const {
-  if (!isSharer(peer)) return;
-  inquiry.bell = &onGpu_->bells[own_][peer].rung;
-  runtime.launch(runtime.inquiryKernel(), {.threads = 1}, &inquiry, stream);
-  awaitBell(*inquiry.bell, stream);
-  inquiry.link = nullptr;
-  runtime.launch(runtime.inquiryKernel(), {.threads = 1, .startsEarly = false}, &inquiry, stream);
+void Turnstile::awaitSends(const Runtime& runtime, InquiryArguments inquiry, std::vector<Sender> senders,
+                           cudaStream_t stream) const {
+  uint32_t* edges = senders.size() > 1 ? &onGpu_->groupEdges[own_] : nullptr;
+  std::erase_if(senders, [&](const Sender& sender) { return !isSharer(sender.rank); });
+  for (const Sender& sender : senders) {
+    inquiry.bell = &onGpu_->bells[own_][sender.rank].rung;
+    inquiry.link = sender.link;
+    inquiry.groupEdges = &sender == &senders.front() ? edges : nullptr;
+    runtime.launch(runtime.inquiryKernel(), {.threads = 1}, &inquiry, stream);
+    awaitBell(*inquiry.bell, stream);
+    inquiry.link = nullptr;
+    inquiry.groupEdges = &sender == &senders.back() ? edges : nullptr;
+    runtime.launch(runtime.inquiryKernel(), {.threads = 1, .startsEarly = false}, &inquiry, stream);
+  }
 }
 
 uint8_t* Turnstile::bellOf(int peer) const { return isSharer(peer) ? &onGpu_->bells[peer][own_].rung : nullptr; }
 
 void Turnstile::holdOpen() const {
-  for (auto& bell : reinterpret_cast<TurnstilePage*>(page_.onHost())->bells[own_])
-    storeRelease(bell.heldOpen, uint8_t{1});
+  for (auto& bell : onHost().bells[own_]) storeRelease(bell.heldOpen, uint8_t{1});
+}
+
+void Turnstile::limitGroupWaits() {
+  const uint32_t edges = loadRelaxed(onHost().groupEdges[own_]);
+  if (std::exchange(edgesSeen_, edges) != edges) edgesSeenAt_ = Clock::now();
+  const bool hasLasted = edges % 2 == 1 && Clock::now() - edgesSeenAt_ >= kLongestGroupWait;
+  for (const int sender : sharers_) {
+    if (sender != own_) storeRelaxed(onHost().bells[own_][sender].isAjar, static_cast<uint8_t>(hasLasted));
+  }
 }
 
 }  // namespace braid::gpu

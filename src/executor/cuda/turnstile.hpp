@@ -21,21 +21,33 @@ class Turnstile {
   void share(const Socket& peer) const;
   /// Enqueues this rank's arrival and its wait for the others.
   void pass(const Runtime& runtime, const RankState& rank, cudaStream_t stream) const;
-  /// Enqueues a wait for the next slot of the inquiry's link, which comes from `peer`, if that is a sharer.
-  void awaitSend(const Runtime& runtime, InquiryArguments inquiry, int peer, cudaStream_t stream) const;
+  struct Sender {
+    int rank;
+    const Link* link;
+  };
+
+  /// Enqueues a wait for the next slot from each sender that is a sharer.
+  void awaitSends(const Runtime& runtime, InquiryArguments inquiry, std::vector<Sender> senders,
+                  cudaStream_t stream) const;
   /// What a send to `peer` must ring; null if that is no sharer.
   [[nodiscard]] uint8_t* bellOf(int peer) const;
   /// Lets this rank through from now on. It makes no CUDA call.
   void holdOpen() const;
+  /// One thread calls it a few times a second. A wait for one sender hides a wrong size from another, so a group
+  /// that has waited long is let through to its kernel. It makes no CUDA call.
+  void limitGroupWaits();
 
  private:
   [[nodiscard]] bool isSharer(int rank) const { return std::ranges::count(sharers_, rank) > 0; }
+  [[nodiscard]] TurnstilePage& onHost() const { return *reinterpret_cast<TurnstilePage*>(page_.onHost()); }
 
   int own_;
   std::vector<int> sharers_;
   Descriptor file_;
   PinnedMapping page_;
   TurnstilePage* onGpu_;
+  uint32_t edgesSeen_ = 0;
+  Clock::time_point edgesSeenAt_;
 };
 
 }  // namespace braid::gpu

@@ -23,6 +23,7 @@ __global__ void arrive(const __grid_constant__ ArrivalArguments arguments) {
 __global__ void inquire(const __grid_constant__ InquiryArguments arguments) {
   awaitPreviousKernel();
   Status& status = *arguments.rank.status;
+  if (uint32_t* edges = arguments.groupEdges) storeRelaxed(*edges, loadRelaxed(*edges) + 1);
   if (arguments.link == nullptr) return storeRelaxed(status.parkedReceive, uint64_t{0});
   if (arguments.needsSendsAhead && !arguments.rank.device->sendsAhead) return storeByte(*arguments.bell, 1);
   const Link link = *arguments.link;
