@@ -15,7 +15,7 @@ struct Choice {
   Algorithm algorithm = Algorithm::oneShot;
   Protocol protocol = Protocol::simple;
   uint8_t channels = 1;
-  bool isAlone = true;  ///< Whether the call is its group's only collective.
+  bool isAlone = true;  ///< Whether no other call runs beside it.
 };
 
 /// Whether the machine has the links that the algorithm needs, and any use for it.

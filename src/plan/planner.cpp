@@ -16,9 +16,6 @@ namespace {
 /// In a group, a call this large for each of its channels gains nothing from sharing them out.
 constexpr uint64_t kBytesThatFillAChannel = 64 * kKiB;
 
-/// Below this, the two meetings that zero copy needs cost more than the copies.
-constexpr uint64_t kBytesWorthZeroCopy = 4 * kMiB;
-
 /// Buckets end at 5, 6, 7 and 8 times each power of two.
 size_t bucketOf(uint64_t bytes) {
   const uint64_t last = std::max<uint64_t>(bytes, 5) - 1;
@@ -99,8 +96,11 @@ Planner::Planner(const Machine& machine, const Settings& settings, int rank)
     for (size_t bucket = 0; bucket < kBuckets; ++bucket)
       table_[row][bucket] = choose(kind, largestIn(bucket), limit, true);
   }
-  // Calls that each get a channel run side by side already.
-  fusion_ = {.callBytes = largestWorthFusing(),
+  for (size_t kind = 0; kind < kCollectiveCount; ++kind)
+    latencyBound_[kind] = largestBoundByLatency(static_cast<Collective>(kind));
+  // Staging adds two copies, which pays while a call's time is mostly latency. Calls that each get a channel run side
+  // by side already.
+  fusion_ = {.callBytes = latencyBound_[indexOf(Collective::allReduce)],
              .groupBytes = settings.fusionDisabled ? 0 : settings.fusionBytes,
              .fewestCalls = size_t(machine.maxChannels) + 1};
   const size_t row = indexOf(Collective::allReduce);
@@ -112,11 +112,10 @@ Planner::Planner(const Machine& machine, const Settings& settings, int rank)
   }
 }
 
-/// Staging adds two copies, which pays while a call's time is mostly latency.
-uint64_t Planner::largestWorthFusing() const {
-  if (machine_.ranks == 1) return 0;
+uint64_t Planner::largestBoundByLatency(Collective kind) const {
+  if (machine_.ranks == 1 || menu_.algorithms[indexOf(kind)].empty()) return 0;
   const auto timeOf = [&](size_t bucket) {
-    return model_.microseconds(Collective::allReduce, largestIn(bucket), table_[rowOf(Collective::allReduce)][bucket]);
+    return model_.microseconds(kind, largestIn(bucket), table_[rowOf(kind)][bucket]);
   };
   constexpr double kLatencies = 3;
   size_t bucket = 0;
@@ -148,7 +147,8 @@ Task Planner::build(const Call& call, const Choice& choice) const {
     // Sends and receives move its data. A task with no steps still numbers it and logs it.
     return {.shape = {.channels = 1, .collective = signature.collective, .algorithm = Algorithm::pair},
             .signature = signature,
-            .hash = signature.hash()};
+            .hash = signature.hash(),
+            .isAlone = false};
   }
   const bool widens = isStaged(choice.algorithm) && reduces(signature.collective);
   Task task{.shape = model_.cut(signature.collective, signature.bytes(), choice,
@@ -158,26 +158,27 @@ Task Planner::build(const Call& call, const Choice& choice) const {
             .reduction = reductionFor(call, choice.algorithm, machine_.ranks),
             .signature = signature,
             .hash = signature.hash(),
-            .protocol = choice.protocol};
+            .protocol = choice.protocol,
+            .isAlone = choice.isAlone};
   task.shape.rank = rank_;
   task.shape.root = signature.isBundle() ? 0 : signature.root;
+  task.seeksZeroCopy = seeksZeroCopy(signature, choice);
   return task;
 }
 
 Task Planner::plan(const Call& call) const {
   const size_t bucket = std::min(bucketOf(call.signature.bytes()), kBuckets - 1);
-  Task task = build(call, table_[rowOf(call.signature.collective)][bucket]);
-  task.seeksZeroCopy = seeksZeroCopy(call.signature);
-  return task;
+  return build(call, table_[rowOf(call.signature.collective)][bucket]);
 }
 
-bool Planner::seeksZeroCopy(const Signature& call) const {
-  // Over PCIe the wires set the pace, and a ring suits them best.
-  if (isTransfer(call.collective) || machine_.fabric == Fabric::pcie) return false;
-  const Blocks blocks = blocksOf(call.collective, machine_.ranks, true);
-  if (call.bytes() * std::max(blocks.input, blocks.output) < kBytesWorthZeroCopy) return false;
+bool Planner::seeksZeroCopy(const Signature& call, const Choice& choice) const {
+  if (!choice.isAlone || isTransfer(call.collective)) return false;
+  if (choice.protocol == Protocol::simple && isDirect(choice.algorithm)) return true;
+  // Its two meetings cost about as much as the copies of a call that latency no longer rules. Over PCIe the wires set
+  // the pace, and a ring suits them best.
   const size_t kind = indexOf(call.collective);
-  return std::ranges::any_of(menu_.algorithms[kind], isDirect) &&
+  return call.bytes() > latencyBound_[kind] && machine_.fabric != Fabric::pcie &&
+         std::ranges::any_of(menu_.algorithms[kind], isDirect) &&
          std::ranges::count(menu_.protocols[kind], Protocol::simple) > 0;
 }
 
@@ -222,9 +223,16 @@ bool Planner::planGathered(const std::vector<Call>& calls, Schedule& schedule) c
   return true;
 }
 
+/// It leaves no channel to the others, and a GPU has faster kernels for lone calls.
+bool Planner::runsAloneInGroup(const Signature& call) const {
+  return machine_.fabric != Fabric::cpu && call.bytes() >= kBytesThatFillAChannel * machine_.maxChannels;
+}
+
 void Planner::planCollectives(std::vector<Call> calls, Schedule& schedule) const {
+  // A rank may leave a single call out of any group.
+  const auto isAlone = [&](const Call& call) { return calls.size() == 1 || runsAloneInGroup(call.signature); };
   double total = 0;
-  for (const Call& call : calls) total += static_cast<double>(call.signature.bytes());
+  for (const Call& call : calls) total += isAlone(call) ? 0 : static_cast<double>(call.signature.bytes());
   schedule.collectives.reserve(calls.size());
   Choice choice;
   for (size_t i = 0; i < calls.size(); ++i) {
@@ -232,9 +240,9 @@ void Planner::planCollectives(std::vector<Call> calls, Schedule& schedule) const
     signature.place = i;
     signature.groupSize = calls.size();
     const uint64_t bytes = signature.bytes();
-    if (calls.size() == 1) {
-      schedule.collectives.push_back(plan(calls[i]));  // A rank may leave a single call out of any group.
-      return;
+    if (isAlone(calls[i])) {
+      schedule.collectives.push_back(plan(calls[i]));
+      continue;
     }
     if (i == 0 || signature.collective != calls[i - 1].signature.collective ||
         bytes != calls[i - 1].signature.bytes()) {
@@ -246,10 +254,11 @@ void Planner::planCollectives(std::vector<Call> calls, Schedule& schedule) const
     schedule.collectives.push_back(build(calls[i], choice));
   }
   // A GPU has a kernel for each protocol, so neighbours that share one share a launch.
-  std::ranges::stable_sort(schedule.collectives, {}, &Task::protocol);
+  std::ranges::stable_sort(schedule.collectives, {},
+                           [](const Task& task) { return std::pair(task.isAlone, task.protocol); });
   int nextChannel = 0;
   for (Task& task : schedule.collectives) {
-    if (nextChannel + task.shape.channels > machine_.maxChannels) nextChannel = 0;
+    if (task.isAlone || nextChannel + task.shape.channels > machine_.maxChannels) nextChannel = 0;
     task.firstChannel = static_cast<uint8_t>(nextChannel);
     nextChannel += task.shape.channels;
   }
@@ -279,7 +288,7 @@ double Planner::microseconds(const Schedule& schedule) const {
     const Shape& shape = task.shape;
     if (shape.rounds == 0) return 0.0;
     return model_.microseconds(shape.collective, shape.bytes,
-                               {shape.algorithm, task.protocol, shape.channels, schedule.collectives.size() == 1});
+                               {shape.algorithm, task.protocol, shape.channels, task.isAlone});
   };
   std::array<double, kMaxChannels> busy{};
   for (const Task& task : schedule.collectives) {

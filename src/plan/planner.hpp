@@ -36,9 +36,10 @@ class Planner {
   static constexpr size_t kBuckets = size_t{4} * 30;
 
   [[nodiscard]] Choice choose(Collective kind, uint64_t bytes, int channelLimit, bool isAlone) const;
-  [[nodiscard]] bool seeksZeroCopy(const Signature& call) const;
+  [[nodiscard]] bool seeksZeroCopy(const Signature& call, const Choice& choice) const;
   [[nodiscard]] Task build(const Call& call, const Choice& choice) const;
-  [[nodiscard]] uint64_t largestWorthFusing() const;
+  [[nodiscard]] uint64_t largestBoundByLatency(Collective kind) const;
+  [[nodiscard]] bool runsAloneInGroup(const Signature& call) const;
   /// Returns false, and changes nothing, unless the calls make one gathered bundle.
   bool planGathered(const std::vector<Call>& calls, Schedule& schedule) const;
   void planCollectives(std::vector<Call> calls, Schedule& schedule) const;
@@ -52,6 +53,8 @@ class Planner {
   uint32_t gatheredChunk_ = 0;  ///< The largest; 0 if this communicator gathers nothing.
   /// The last row serves sends and receives.
   std::array<std::array<Choice, kBuckets>, kCollectiveCount + 1> table_{};
+  /// The largest block for which a collective's time is mostly latency.
+  std::array<uint64_t, kCollectiveCount> latencyBound_{};
 };
 
 }  // namespace braid

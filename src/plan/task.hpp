@@ -64,11 +64,11 @@ struct Task {
   uint64_t hash = 0;  ///< Of the signature.
   Protocol protocol = Protocol::simple;
   uint8_t firstChannel = 0;
+  bool isAlone = true;         ///< Whether it is planned as a lone call. A GPU then gives it a launch of its own.
   bool seeksZeroCopy = false;  ///< Whether it is worth leaving its plan for, if all ranks have registered its buffers.
 };
 
 /// Within the rank: a send to itself with its receive, or the way of a fused call.
-
 struct LocalCopy {
   const std::byte* from;
   std::byte* to;

@@ -111,6 +111,21 @@ TEST(Planner, SeeksZeroCopyOnlyWhereItPaysAndIsAllowed) {
   EXPECT_FALSE(seeks(Fabric::nvlink, {.protocols = "^Simple"}, 16 * kMiB));
 }
 
+TEST(Planner, AGroupsLargeCallsFollowItsSmallOnesAsLoneCalls) {
+  const std::array calls{callOf(Collective::allGather, 16 * kMiB), callOf(Collective::broadcast, kKiB),
+                         callOf(Collective::allReduce, 8 * kMiB), callOf(Collective::allGather, kKiB)};
+  const Planner planner(gpuMachine(4), {}, 0);
+  const std::vector<Task> tasks = planner.schedule(calls).collectives;
+  ASSERT_EQ(tasks.size(), 4);
+  for (const Task& small : std::span(tasks).first(2)) EXPECT_FALSE(small.isAlone || small.seeksZeroCopy);
+  for (const Task& large : std::span(tasks).last(2)) {
+    const Task lone = planner.plan(calls.at(large.signature.place));
+    EXPECT_TRUE(large.isAlone && large.seeksZeroCopy);
+    EXPECT_EQ(std::tuple(large.shape.algorithm, large.protocol, large.shape.channels, large.firstChannel),
+              std::tuple(lone.shape.algorithm, lone.protocol, lone.shape.channels, 0));
+  }
+}
+
 TEST(Planner, SlotsFitTheKernelsForLoneCalls) {
   for (int ranks = 1; ranks <= kMaxDirectGpuRanks; ++ranks) {
     for (const int channels : {1, 2, 7, 32, kMaxChannels}) {

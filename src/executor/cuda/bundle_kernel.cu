@@ -16,16 +16,16 @@ using Slots = std::array<std::array<Ends, kMaxGatheredRounds>, 2>;
 BRAID_DEVICE Barrier sentBarrier() { return {1, static_cast<int>(blockDim.x)}; }
 
 /// A port with no slot gives `own`. Returns false if the rank has stopped.
-BRAID_DEVICE bool receivePacks(const Ends& ends, int tile, bool hasLine, Pack own, Sentinel& sentinel, Packs& packs) {
+BRAID_DEVICE bool receivePacks(const Ends& ends, int tile, Pack own, Sentinel& sentinel, Packs& packs) {
   const bool arrived = Format::await(sentinel, LineWait::kAnySender, [&] {
     bool full = true;
 #pragma unroll
     for (int i = 0; i < kMaxGatheredRanks; ++i) {
-      if (hasLine && ends[i].slot != nullptr) packs[i] = Format::load(ends[i].slot, tile);
+      if (ends[i].slot != nullptr) packs[i] = Format::load(ends[i].slot, tile);
     }
 #pragma unroll
     for (int i = 0; i < kMaxGatheredRanks; ++i)
-      full &= !hasLine || ends[i].slot == nullptr || Format::isFull(packs[i], ends[i].sequence);
+      full &= ends[i].slot == nullptr || Format::isFull(packs[i], ends[i].sequence);
     return full;
   });
 #pragma unroll
@@ -85,7 +85,7 @@ BRAID_DEVICE void move(const BundleArguments& bundle, int tile, const Slots& slo
     const int bytes = round == 0 ? parts[0].bytes : parts[1].bytes;
     const Ends ends = slots[indexOf(Direction::in)][round];
     Packs packs{};
-    if (bytes == 0 || !receivePacks(ends, tile, true, select(round == 0, own[0], own[1]), sentinel, packs)) break;
+    if (bytes == 0 || !receivePacks(ends, tile, select(round == 0, own[0], own[1]), sentinel, packs)) break;
     writeRun<Protocol::ll>(output, bytes, 0, std::array{reducePacks(packs, bundle.ranks, bundle.reduction)});
   }
   __syncwarp();

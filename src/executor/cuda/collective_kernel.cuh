@@ -4,8 +4,9 @@
 #pragma once
 
 #include "algorithm/algorithms.hpp"
+#include "executor/cuda/control.cuh"
+#include "executor/cuda/mailbox.cuh"
 #include "executor/cuda/staging.cuh"
-#include "executor/cuda/zero_copy.cuh"
 
 namespace braid::gpu {
 
@@ -32,19 +33,9 @@ class Team {
         opened_{1 + 2 * lane, warps * kWarp},
         moved_{2 + 2 * lane, warps * kWarp} {}
 
-  BRAID_DEVICE void open(const Caller& caller, const Offer& offer, const StepRange& range) const {
+  BRAID_DEVICE void open(const Caller& caller, Stance zeroCopy, const StepRange& range) const {
     Sentinel& sentinel = memory_.sentinel;
-    if constexpr (kProtocol == Protocol::simple) {
-      if (offer.isAsked) {
-        ZeroCopy zeroCopy(task_, caller, sentinel);
-        const bool agreed = zeroCopy.agree(offer);
-        if (offer.isAll && laneIndex() == 0) sentinel.rank.device->wasServed[blockIdx.x] = agreed;
-        if (agreed) return openRounds(zeroCopy);
-        if (offer.isAll) return close(handoverAt(0));
-      }
-    } else if (offer.isAsked) {
-      refuseZeroCopy(*sentinel.rank.device, caller, task_.shape.rank, task_.shape.ranks);
-    }
+    if (zeroCopy == Stance::refuses) refuseZeroCopy(*sentinel.rank.device, caller, task_.shape.rank, task_.shape.ranks);
     const uint64_t steps = std::min(stepCount(task_.shape), range.end) - range.first;
     for (uint64_t index = 0;; ++index) {
       Handover& handover = handoverAt(index);
@@ -122,28 +113,10 @@ class Team {
 
  private:
   [[nodiscard]] BRAID_DEVICE Buffers buffersFor(Staging staging) const {
-    const Buffers user = buffersOf(task_);
+    const Buffers user{const_cast<std::byte*>(task_.input), task_.output};
     if (!isStaged(task_.shape.algorithm)) return user;
     std::byte* scratch = memory_.channel.scratch;
     return {staging == Staging::load ? user.input : scratch, staging == Staging::store ? user.output : scratch};
-  }
-
-  BRAID_DEVICE void openRounds(const ZeroCopy& zeroCopy) const {
-    uint64_t round = 0;
-    for (; round < zeroCopy.rounds() && !__any_sync(kAllLanes, memory_.sentinel.hasStopped()); ++round) {
-      Handover& handover = handoverAt(round);
-      zeroCopy.stage(round, handover.stage);
-
-      handover.signals[0][laneIndex()] = round + 1 == zeroCopy.rounds() ? zeroCopy.finished() : Signal{};
-      handover.signals[1][laneIndex()] = {};
-      handover.isEnd = false;
-      __syncwarp();
-      opened_.wait();
-      moved_.arrive();
-    }
-    close(handoverAt(round));
-    zeroCopy.awaitFinished();
-    __syncwarp();
   }
 
   BRAID_DEVICE void close(Handover& handover) const {
@@ -185,7 +158,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     storeRelaxed(rank.status->parkedCall, uint64_t{0});
   bool hadStopped = __syncthreads_or(threadIdx.x == kBlockThreads - 1 && memory.sentinel.hasStopped()) != 0;
 
-  for (int i = 0; i < arguments.tasksEach; ++i) {
+  const int tasks = wasServed(rank, arguments.zeroCopy) ? 0 : arguments.tasksEach;
+  for (int i = 0; i < tasks; ++i) {
     const Job& job = arguments.jobs[blockIdx.y * arguments.tasksEach + i];
     const Task& task = job.task;
     history = history.then(task.hash);
@@ -200,7 +174,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       if (threadIdx.x == 0 && blockIdx.x == task.firstChannel) logCall(rank, history.calls, task.signature, hadStopped);
       team.move({role, warps - 2}, job.whole);
     } else if (role == warps - 2) {
-      team.open(history, job.offer, arguments.steps);
+      team.open(history, arguments.zeroCopy, arguments.steps);
     } else {
       team.post();
     }
@@ -208,8 +182,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   }
 
   copyChannel(rank.device->channels[blockIdx.x], memory.channel, arguments.ports);
-  const bool wasOnlyRefused = arguments.jobs[0].offer.isAll && !rank.device->wasServed[blockIdx.x];
-  if (warp == kDataWarps && arguments.steps.endsCall() && !wasOnlyRefused) storeHistory(*rank.device, history);
+  if (warp == kDataWarps && arguments.steps.endsCall()) storeHistory(*rank.device, history);
   if (!arguments.retirements[blockIdx.y]) return;
   __syncthreads();
   if (threadIdx.x == 0) retire(rank, arguments.retirements[blockIdx.y]);

@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "algorithm/algorithms.hpp"
-#include "algorithm/buffers.hpp"
 #include "algorithm/staging.hpp"
 #include "executor/cuda/launches.hpp"
+#include "executor/cuda/offers.hpp"
 
 namespace braid::gpu {
 namespace {
@@ -33,60 +33,32 @@ void requireQueues(std::span<const Participant> ranks) {
        sharing.threads, hardwareQueues());
 }
 
-/// The registrations that a launch offers, which must stay until it has ended.
-class Offers {
- public:
-  Offer add(const Participant& rank, const Task& task) {
-    const Shape& shape = task.shape;
-    const GpuRegistry* registry = rank.resources->registryForCalls();
-    if (registry == nullptr) return {};
-    if (task.protocol != Protocol::simple || !isDirect(shape.algorithm)) return {.isAsked = task.seeksZeroCopy};
-    // Peers read and write whole packs, and know nothing of this rank's factor.
-    const uintptr_t bits =
-        reinterpret_cast<uintptr_t>(task.input) | reinterpret_cast<uintptr_t>(task.output) | shape.bytes;
-    if (bits % 16 != 0 || task.reduction.factor != Factor::none) return {.isAsked = true};
-
-    // In place, it would overwrite blocks that peers still read.
-    if (shape.collective == Collective::allToAll && task.input == task.output) return {.isAsked = true};
-
-    const Blocks blocks = blocksOf(shape.collective, shape.ranks, shape.rank == shape.root);
-    const auto input = registry->find(task.input, blocks.input * shape.bytes);
-    const auto output = registry->find(task.output, blocks.output * shape.bytes);
-    if ((blocks.input > 0 && !input) || (blocks.output > 0 && !output)) return {.isAsked = true};
-    return {.isAsked = true, .isMade = true, .input = use(rank, input), .output = use(rank, output)};
-  }
-
-  void launched(cudaStream_t stream) const {
-    for (const auto& each : eager_) check(cudaEventRecord(each->lastCall.get(), stream), "record an event");
-  }
-
- private:
-  uint16_t use(const Participant& rank, const std::shared_ptr<Registration>& registration) {
-    if (!registration) return 0;
-    if (rank.graph != nullptr) {
-      rank.graph->keep(registration);
-    } else if (std::ranges::count(eager_, registration) == 0) {
-      eager_.push_back(registration);
-    }
-    return registration->entry;
-  }
-
-  std::vector<std::shared_ptr<Registration>> eager_;
-};
-
-Job jobOf(const Task& task, Offer offer = {}) {
-  Job job{task, task.reduction, offer};
+Job jobOf(const Task& task) {
+  Job job{task, task.reduction};
   if (isStaged(task.shape.algorithm)) job.task.reduction = partialReduction(task.reduction);
   return job;
 }
 
-CollectiveArguments argumentsFor(const Participant& rank, const Job& job) {
-  return {.members = {rank.resources->state()},
-          .retirements = {rank.retirement},
-          .tasksEach = 1,
-          .ports = rank.resources->ports(),
+/// `tasksOf(rank)` gives each rank's tasks, which have one protocol.
+template <class TasksOf>
+CollectiveArguments argumentsFor(std::span<const Participant> ranks, TasksOf tasksOf) {
+  CollectiveArguments arguments{.tasksEach = static_cast<int>(tasksOf(ranks.front()).size()),
+                                .ports = ranks.front().resources->ports()};
+  auto* job = arguments.jobs.begin();
+  for (size_t member = 0; member < ranks.size(); ++member) {
+    arguments.members[member] = ranks[member].resources->state();
+    arguments.retirements[member] = ranks[member].retirement;
+    job = std::ranges::transform(tasksOf(ranks[member]), job, jobOf).out;
+  }
+  return arguments;
+}
 
-          .jobs = {job}};
+void launch(std::span<const Participant> ranks, const CollectiveArguments& arguments, cudaStream_t stream) {
+  Grid grid{.members = static_cast<int>(ranks.size()), .startsEarly = arguments.steps.first == 0};
+  for (const Job& job : std::span(arguments.jobs).first(arguments.tasksEach))
+    grid.blocks = std::max(grid.blocks, job.task.firstChannel + job.task.shape.channels);
+  launchFor(ranks, ranks.front().resources->runtime().collectiveKernel(arguments.jobs.front().task.protocol), grid,
+            &arguments, stream);
 }
 
 void launchGathered(const Participant& rank, cudaStream_t stream) {
@@ -119,99 +91,65 @@ bool takesTurns(const Participant& rank, const Task& task) {
 
 void launchInTurns(const Participant& rank, const Task& task, cudaStream_t stream) {
   const Runtime& runtime = rank.resources->runtime();
-  CollectiveArguments arguments = argumentsFor(rank, jobOf(task));
+  CollectiveArguments arguments = argumentsFor({&rank, 1}, [&](const Participant&) { return std::span(&task, 1); });
   const uint64_t steps = stepCount(task.shape);
   for (uint64_t step = 0; step < steps; ++step) {
     if (step > 0) rank.resources->turnstile()->pass(runtime, rank.resources->state(), stream);
     arguments.steps = {step, step + 1 < steps ? step + 1 : StepRange{}.end};
-    launchFor({&rank, 1}, runtime.collectiveKernel(task.protocol),
-              {.blocks = task.firstChannel + task.shape.channels, .startsEarly = step == 0}, &arguments, stream);
+    launch({&rank, 1}, arguments, stream);
   }
 }
 
-/// The same call under a direct algorithm, as far as zero copy needs it.
-Task asDirect(Task task) {
-  const Collective kind = task.shape.collective;
-  task.shape.algorithm = TwoShot::serves(kind) ? Algorithm::twoShot : Algorithm::oneShot;
-  task.protocol = Protocol::simple;
-  if (task.signature.op == Operator::average) {
-    task.reduction.factor = Factor::none;
-    task.reduction.divisor = task.shape.ranks;
-  }
-  return task;
-}
-
-/// The kernels for lone calls have no code for zero copy, so an offer takes a launch of its own.
-Stance offerFirst(const Participant& rank, const Task& task, cudaStream_t stream) {
-  if (!task.seeksZeroCopy) return Stance::none;
-  const Task direct = asDirect(task);
+/// `taskOf(rank)` gives each rank's task, as a span of one.
+template <class TaskOf>
+void launchAlone(std::span<const Participant> ranks, TaskOf taskOf, cudaStream_t stream) {
+  const Task& task = taskOf(ranks.front()).front();
+  if (takesTurns(ranks.front(), task)) return launchInTurns(ranks.front(), task, stream);
   Offers offers;
-  Offer offer = offers.add(rank, direct);
-  if (!offer.isMade) return offer.isAsked ? Stance::refuses : Stance::none;
-  offer.isAll = true;
-  const CollectiveArguments arguments = argumentsFor(rank, jobOf(direct, offer));
-  launchFor({&rank, 1}, rank.resources->runtime().collectiveKernel(Protocol::simple), {.blocks = task.shape.channels},
-            &arguments, stream);
-  offers.launched(stream);
-  return Stance::hasOffered;
+  for (const Participant& rank : ranks) offers.add(rank, taskOf(rank).front());
+  offers.launch(ranks, task, stream);
+  if (ranks.size() == 1 && task.isAlone && hasLoneKernel(task)) {
+    launchLoneCall(ranks.front(), task, offers.stance(), stream);
+  } else {
+    CollectiveArguments arguments = argumentsFor(ranks, taskOf);
+    arguments.zeroCopy = offers.stance();
+    launch(ranks, arguments, stream);
+  }
+  offers.markUse(stream);
 }
 
 /// Launches the tasks from `first` on that fit one kernel, and returns the index of the next.
 size_t launchSome(std::span<const Participant> ranks, size_t first, cudaStream_t stream) {
   const auto& tasks = ranks.front().schedule->collectives;
-  const Protocol protocol = tasks[first].protocol;
-  const size_t end = std::min(tasks.size(), first + CollectiveArguments::kMaxTasks / ranks.size());
-  size_t last = first;
-  int blocks = 0;
-  for (; last < end && tasks[last].protocol == protocol && !takesTurns(ranks.front(), tasks[last]); ++last) {
-    blocks = std::max(blocks, tasks[last].firstChannel + tasks[last].shape.channels);
-  }
-  CollectiveArguments arguments{.tasksEach = static_cast<int>(last - first), .ports = ranks.front().resources->ports()};
-  Offers offers;
-  for (size_t member = 0, place = 0; member < ranks.size(); ++member) {
-    arguments.members[member] = ranks[member].resources->state();
-    arguments.retirements[member] = ranks[member].retirement;
-    for (size_t i = first; i < last; ++i, ++place) {
-      const Task& task = ranks[member].schedule->collectives[i];
-      arguments.jobs[place] = jobOf(task, offers.add(ranks[member], task));
-    }
-  }
-  launchFor(ranks, ranks.front().resources->runtime().collectiveKernel(protocol),
-            {.blocks = blocks, .members = static_cast<int>(ranks.size())}, &arguments, stream);
-  offers.launched(stream);
-  return last;
+  const auto sharesLaunch = [&](const Task& task) {
+    return !task.isAlone && !takesTurns(ranks.front(), task) && task.protocol == tasks[first].protocol;
+  };
+  const size_t most = std::min(tasks.size() - first, CollectiveArguments::kMaxTasks / ranks.size());
+  size_t count = 1;
+  while (sharesLaunch(tasks[first]) && count < most && sharesLaunch(tasks[first + count])) ++count;
+  const auto tasksOf = [&](const Participant& rank) {
+    return std::span(rank.schedule->collectives).subspan(first, count);
+  };
+  count == 1 ? launchAlone(ranks, tasksOf, stream) : launch(ranks, argumentsFor(ranks, tasksOf), stream);
+  return first + count;
 }
 
 }  // namespace
 
 void launchCollective(const Participant& rank, const Task& task, cudaStream_t stream) {
   requireQueues({&rank, 1});
-  if (takesTurns(rank, task)) return launchInTurns(rank, task, stream);
-  if (hasLoneKernel(task)) return launchLoneCall(rank, task, offerFirst(rank, task, stream), stream);
-  Offers offers;
-  const CollectiveArguments arguments = argumentsFor(rank, jobOf(task, offers.add(rank, task)));
-  launchFor({&rank, 1}, rank.resources->runtime().collectiveKernel(task.protocol), {.blocks = task.shape.channels},
-            &arguments, stream);
-  offers.launched(stream);
+  launchAlone({&rank, 1}, [&](const Participant&) { return std::span(&task, 1); }, stream);
 }
 
 void launchCollectives(std::span<const Participant> ranks, cudaStream_t stream) {
-  if (ranks.size() > CollectiveArguments::kMaxMembers) {
-    fail(ncclInvalidUsage, "one thread can drive at most {} ranks on a GPU", CollectiveArguments::kMaxMembers);
+  if (ranks.size() > kMaxMembers) {
+    fail(ncclInvalidUsage, "one thread can drive at most {} ranks on a GPU", kMaxMembers);
   }
   requireQueues(ranks);
   requireSameCalls(ranks);
   if (ranks.front().schedule->isGathered) return launchGathered(ranks.front(), stream);
   launchCopiesBefore(ranks, stream);
-  const auto& tasks = ranks.front().schedule->collectives;
-  if (ranks.size() == 1 && tasks.size() == 1) return launchCollective(ranks.front(), tasks.front(), stream);
-  for (size_t next = 0; next < tasks.size();) {
-    if (takesTurns(ranks.front(), tasks[next])) {
-      launchInTurns(ranks.front(), tasks[next++], stream);
-    } else {
-      next = launchSome(ranks, next, stream);
-    }
-  }
+  for (size_t next = 0; next < ranks.front().schedule->collectives.size();) next = launchSome(ranks, next, stream);
 }
 
 }  // namespace braid::gpu

@@ -27,8 +27,6 @@ struct Buffers {
   std::byte* output;
 };
 
-BRAID_DEVICE Buffers buffersOf(const Task& task) { return {const_cast<std::byte*>(task.input), task.output}; }
-
 /// Stages all but the ends. One thread calls it.
 BRAID_DEVICE void stageCounts(const Step& step, const Task& task, Buffers buffers, EndCounts counts, Stage& stage) {
   stage.spread.count = counts.spread;

@@ -19,9 +19,8 @@ class CudaExecutor : public Executor {
   CudaExecutor(const CudaExecutor&) = delete;
   CudaExecutor& operator=(const CudaExecutor&) = delete;
   ~CudaExecutor() override {
-    uint64_t calls = 0;
-    for (const uint64_t& some : resources_->state().status->zeroCopyCalls) calls += loadRelaxed(some);
-    log::info(log::kReg, "rank {} ran {} calls with zero copy", resources_->connections().rank, calls);
+    log::info(log::kReg, "rank {} ran {} calls with zero copy", resources_->connections().rank,
+              loadRelaxed(resources_->state().status->zeroCopyCalls));
     Resources::release(std::move(resources_));
   }
 

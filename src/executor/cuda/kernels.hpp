@@ -11,14 +11,17 @@ constexpr int kWarp = 32;
 constexpr int kDataWarps = 16;
 constexpr int kBlockThreads = (kDataWarps + 2) * kWarp;
 constexpr int kBundleThreads = (kDataWarps + 1) * kWarp;
+constexpr int kZeroCopyThreads = 16 * kWarp;
+/// Ranks of one communicator, on one GPU and in one group, share a launch: no stream need then overtake another.
+constexpr int kMaxMembers = 16;
 /// The shared memory in which a direct call's operands meet.
 constexpr int kMostStageBytes = kDirectWarps * kRunTiles * gpuFormat(Protocol::ll128).payload;
 
-/// What a kernel that cannot go without copies does about a call that might.
+/// What a call's planned kernel does about zero copy.
 enum class Stance : uint8_t {
   none,
   refuses,
-  hasOffered  ///< In a launch of its own, just before.
+  hasOffered  ///< The kernel before it has, and may have run the call.
 };
 
 /// For the kernel that runs a direct call for which hasOwnKernel() holds, a block to a channel. It is the first
@@ -105,20 +108,30 @@ struct BundleArguments {
   std::array<LocalCopy, kMaxGatheredCalls> calls;
 };
 
-/// A rank's part in deciding whether a call needs no copy through the links.
+/// A rank's registered buffers for one call.
 struct Offer {
-  bool isAsked = false;  ///< The same on all ranks.
-  bool isMade = false;
-  bool isAll = false;  ///< If it is refused, the launch does nothing, and the next runs the call.
-  uint16_t input = 0;  ///< In DeviceTables::registered.
-  uint16_t output = 0;
+  RankState rank;
+  std::byte* input;
+  std::byte* output;
+  const RegisteredBuffer* inputRow;
+  const RegisteredBuffer* outputRow;
+  int32_t own;
+  Retirement retirement;
+};
+
+/// For the kernel that tries to run a call without copies. Its grid is channels by members.
+struct ZeroCopyArguments {
+  Shape shape;
+  Reduction reduction;
+  Signature signature;
+  uint64_t hash;
+  std::array<Offer, kMaxMembers> offers;
 };
 
 /// A task as the kernel takes it.
 struct Job {
   Task task;  ///< If it is staged, its reduction is that of the partial results.
   Reduction whole;
-  Offer offer;
 };
 
 /// The steps of each task that a launch runs.
@@ -131,16 +144,14 @@ struct StepRange {
 
 /// For the kernel that runs any collectives of one protocol. Its grid is channels by members.
 struct CollectiveArguments {
-  /// Ranks of one communicator, on one GPU and in one group, share a launch: no stream need then overtake another.
-  static constexpr int kMaxMembers = 16;
   static constexpr int kMaxTasks = 32;
 
   std::array<RankState, kMaxMembers> members;
   std::array<Retirement, kMaxMembers> retirements{};
   int tasksEach = 0;
-  int ports = 0;  ///< Of a channel, as far as the communicator has any.
+  int ports = 0;                   ///< Of a channel, as far as the communicator has any.
+  Stance zeroCopy = Stance::none;  ///< None unless each member has one task.
   StepRange steps;
-
   std::array<Job, kMaxTasks> jobs;  ///< Member by member.
 };
 
@@ -247,6 +258,7 @@ template <Protocol kProtocol, int kTiles>
 const void* directKernel();
 template <Protocol kProtocol>
 const void* ringKernel();
+const void* zeroCopyKernel();
 const void* bundleKernel();
 const void* transferKernel();
 const void* stashKernel();

@@ -1,4 +1,4 @@
-// What every kernel must know of zero copy, whether or not it can run a call that way; see zero_copy.cuh.
+// What every kernel must know of zero copy, whether or not it can run a call that way; see handshake.cuh.
 #pragma once
 
 #include "executor/cuda/sentinel.cuh"
@@ -13,14 +13,14 @@ BRAID_DEVICE Mailbox* mailboxOf(const DeviceState& device, int owner, int sender
 /// For a whole warp.
 BRAID_DEVICE void refuseZeroCopy(const DeviceState& device, const History& caller, int own, int ranks) {
   if (laneIndex() < ranks && laneIndex() != own)
-    storeRelaxed(mailboxOf(device, laneIndex(), own)->answer, 2 * caller.calls);
+    storeRelaxed(mailboxOf(device, laneIndex(), own)->letter.answer, 2 * caller.calls);
 }
 
 /// Whether the launch before this one has run the call already.
 BRAID_DEVICE bool wasServed(const RankState& rank, Stance stance) {
   if (isLikely(stance != Stance::hasOffered)) return false;
   awaitPreviousKernel();
-  return rank.device->wasServed[blockIdx.x];
+  return rank.device->wasServed;
 }
 
 }  // namespace braid::gpu

@@ -104,7 +104,6 @@ void Resources::upload(uint64_t firstSequence) {
   LinkTable links(machine, connections_.wiring, connections_.rank, connections_.arenas, firstSequence,
                   connections_.proxy.get());
   const auto image = std::make_unique<DeviceState>();
-  image->tables = tables();
   static_assert(sizeof(Mailbox) * kMaxChannels * kMaxDirectGpuRanks <= ArenaLayout::kReservedGpuBytes);
   for (int peer = 0; peer < machine.ranks && machine.ranks <= kMaxDirectGpuRanks; ++peer) {
     const ArenaPair& arenas = connections_.arenas[peer];

@@ -52,6 +52,7 @@ Runtime::Runtime(const Context& context)
       tiny_(load(gpu::directKernel<Protocol::ll, 1>())),
       ring_{load(gpu::ringKernel<Protocol::ll>()), load(gpu::ringKernel<Protocol::ll128>()),
             load(gpu::ringKernel<Protocol::simple>())},
+      zeroCopy_(load(gpu::zeroCopyKernel())),
       bundle_(load(gpu::bundleKernel())),
       transfer_(load(gpu::transferKernel())),
       stash_(load(gpu::stashKernel())),

@@ -37,6 +37,7 @@ class Runtime {
   [[nodiscard]] CUfunction directKernel(Protocol protocol) const { return direct_[indexOf(protocol)]; }
   [[nodiscard]] CUfunction tinyKernel() const { return tiny_; }
   [[nodiscard]] CUfunction ringKernel(Protocol protocol) const { return ring_[indexOf(protocol)]; }
+  [[nodiscard]] CUfunction zeroCopyKernel() const { return zeroCopy_; }
   [[nodiscard]] CUfunction bundleKernel() const { return bundle_; }
   [[nodiscard]] CUfunction transferKernel() const { return transfer_; }
   [[nodiscard]] CUfunction stashKernel() const { return stash_; }
@@ -57,6 +58,7 @@ class Runtime {
   std::array<CUfunction, 2> direct_;
   CUfunction tiny_;
   PerProtocol<CUfunction> ring_;
+  CUfunction zeroCopy_;
   CUfunction bundle_;
   CUfunction transfer_;
   CUfunction stash_;

@@ -43,14 +43,24 @@ struct SentToPeer {
   uint64_t creditWaitNanoseconds = 0;
 };
 
+/// A rank's answer to a call that seeks zero copy. A refusal has only its first word.
+struct Letter {
+  uint64_t answer;  ///< Twice the call's number, plus 1 if the rank offers its buffers.
+  uint64_t digest;
+  std::byte* input;  ///< As the reader has mapped it.
+  std::byte* output;
+
+  /// Shows that words which arrive in any order belong together.
+  [[nodiscard]] BRAID_PORTABLE uint64_t seal() const {
+    const auto address = [](const std::byte* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+    return scramble(scramble(scramble(answer) ^ address(input)) ^ address(output)) ^ digest;
+  }
+};
+
 /// What one peer has to say to one channel about zero copy. Mailboxes lie at the front of the arena.
 struct alignas(64) Mailbox {
-  /// Twice the number of the last call that was asked, plus 1 if it offers its buffers. An offer stores it with
-  /// release.
-  uint64_t answer;
-  std::byte* input;  ///< As the mailbox's owner has mapped it.
-  std::byte* output;
-  uint64_t digest;
+  Letter letter;
+  uint64_t seal;
   uint64_t finished;  ///< The last call in which the peer is done with the owner's buffers.
   uint64_t arrivals;  ///< At a Turnstile; in the mailbox that its first sharer has for itself.
 };
@@ -88,10 +98,9 @@ struct DeviceState {
   // PCIe carries no atomic additions, so these are counted here and the results stored in the host's page.
   uint32_t endingBlocks = 0;
   uint32_t endedBlocks = 0;
-  std::array<uint64_t, kMaxChannels> zeroCopyCalls{};
-  std::array<bool, kMaxChannels> wasServed{};  ///< By the last launch that was only an offer.
-  bool sendsAhead = false;                     ///< See Sending.
-  DeviceTables* tables = nullptr;
+  uint64_t zeroCopyCalls = 0;
+  bool wasServed = false;                                ///< Whether all ranks met the last offer.
+  bool sendsAhead = false;                               ///< See Sending.
   std::array<Mailbox*, kMaxDirectGpuRanks> mailboxes{};  ///< Each rank's, by channel and sender.
 
   alignas(128) std::array<ChannelState, kMaxChannels> channels;
@@ -104,9 +113,9 @@ static_assert(sizeof(DeviceState) <= kMiB && sizeof(DeviceTables) <= kMiB);
 
 /// What a rank keeps in mapped host memory.
 struct HostPage : Status {
-  std::array<uint64_t, kMaxChannels> zeroCopyCalls{};  ///< By their first channel.
-  uint32_t endedBlocks = 0;                            ///< Tells the proxy when it may sleep.
-  std::array<SentToPeer, kMaxRanks> sent{};            ///< A copy, made on request.
+  uint64_t zeroCopyCalls = 0;
+  uint32_t endedBlocks = 0;                  ///< Tells the proxy when it may sleep.
+  std::array<SentToPeer, kMaxRanks> sent{};  ///< A copy, made on request.
 };
 
 /// A rank, as a kernel knows it.

@@ -16,7 +16,7 @@ class Heap {
  public:
   static constexpr size_t kBytes = 40 << 20;
 
-  Heap() { EXPECT_OK(ncclMemAlloc(&start_, kBytes)); }
+  explicit Heap(size_t bytes = kBytes) : bytes_(bytes) { EXPECT_OK(ncclMemAlloc(&start_, bytes)); }
   Heap(const Heap&) = delete;
   Heap& operator=(const Heap&) = delete;
   ~Heap() { EXPECT_OK(ncclMemFree(start_)); }
@@ -27,19 +27,20 @@ class Heap {
   [[nodiscard]] Placer from(size_t offset) const {
     return [this, used = offset](size_t bytes) mutable {
       std::byte* piece = data() + std::exchange(used, used + (bytes + 255) / 256 * 256);
-      EXPECT_LE(used, kBytes);
+      EXPECT_LE(used, bytes_);
       return piece;
     };
   }
 
   void* registerWith(ncclComm_t comm) const {
     void* handle = nullptr;
-    EXPECT_OK(ncclCommRegister(comm, start_, kBytes, &handle));
+    EXPECT_OK(ncclCommRegister(comm, start_, bytes_, &handle));
     EXPECT_NE(handle, nullptr);
     return handle;
   }
 
  private:
+  size_t bytes_;
   void* start_ = nullptr;
 };
 
@@ -73,7 +74,7 @@ void expectZeroCopies(int found, int expected) {
 }
 
 TEST_F(RegistrationGpu, EveryCollectiveGoesWithoutCopies) {
-  for (const int ranks : {2, 5}) {
+  for (const int ranks : {2, 5, 9}) {
     runJob({Device::gpu, ranks}, [](Rank& rank) {
       const Heap heap;
       for (const char* algorithm : {"OneShot", "OneShot;allreduce:TwoShot;broadcast:TwoShot;reduce:TwoShot"}) {
@@ -127,7 +128,7 @@ TEST_F(RegistrationGpu, RanksThatDisagreeStillGetTheResult) {
       }
       run(rank, comm, {.count = 4000}, heap.from(0));
     });
-    expectZeroCopies(found, 16);
+    expectZeroCopies(found, 8);  // A group's small calls share a launch, which has no zero copy.
   });
 }
 
@@ -161,6 +162,60 @@ TEST_F(RegistrationGpu, ALargeCallLeavesItsPlanOnlyIfAllRanksRegistered) {
         }
       });
       expectZeroCopies(found, 8);
+    });
+  }
+}
+
+TEST_F(RegistrationGpu, AGroupsLargeCallsGoWithoutCopiesAmongItsSmallOnes) {
+  runJob({Device::gpu, 4}, [](Rank& rank) {
+    const Heap heap(256 << 20);
+    const int found = countZeroCopies(rank, {{"NCCL_MAX_CTAS", "8"}}, [&](ncclComm_t comm) {
+      heap.registerWith(comm);
+      const Placer registered = heap.from(0);
+      std::list<Operation> operations;
+      for (int i = 0; i < 24; ++i) {
+        const Recipe recipe{.kind = static_cast<Kind>(i / 3),
+                            .type = i % 2 == 0 ? ncclFloat32 : ncclBfloat16,
+                            .op = ncclAvg,
+                            .count = i % 3 == 0 ? size_t{1000} : size_t{1} << 20,
+                            .root = i % 4,
+                            .seed = uint64_t(i)};
+        const bool refuses = i % 3 == 2 && i % 4 == rank.rank;
+        operations.emplace_back(rank, recipe, refuses ? Placer{} : Placer(std::ref(registered)));
+      }
+      const auto enqueue = [&] {
+        ncclGroupStart();
+        for (const Operation& operation : operations) EXPECT_OK(operation.enqueue(comm, rank.stream));
+        EXPECT_OK(ncclGroupEnd());
+      };
+      enqueue();
+      for (const Operation& operation : operations) operation.check();
+      const auto replay = capture(rank.stream, enqueue);
+      for (const Operation& operation : operations) operation.reset();
+      ASSERT_CUDA(cudaGraphLaunch(replay.get(), rank.stream));
+      for (const Operation& operation : operations) operation.check();
+    });
+    expectZeroCopies(found, 16);
+  });
+}
+
+TEST_F(RegistrationGpu, AnOfferEndsOnAnAbortOrADeparture) {
+  for (const bool departs : {false, true}) {
+    runJob({Device::gpu, 2}, [&](Rank& rank) {
+      const Heap heap;
+      ncclComm_t comm = rank.connect();
+      heap.registerWith(comm);
+      rank.barrier();
+      if (rank.rank == 0) {
+        ASSERT_OK(ncclAllReduce(heap.data(), heap.data(), 1 << 20, ncclFloat, ncclSum, comm, rank.stream));
+        usleep(100'000);
+      }
+      rank.barrier();
+      if (departs && rank.rank == 0) EXPECT_ERROR(rank.outcome(ncclSuccess, comm), ncclRemoteError, "rank 1");
+      if (!departs && rank.rank == 1) rank.barrier();
+      EXPECT_OK(ncclCommAbort(comm));
+      rank.synchronize();
+      if (!departs && rank.rank == 0) rank.barrier();
     });
   }
 }
@@ -240,7 +295,7 @@ TEST_F(RegistrationGpu, AWindowHasNcclsLayout) {
 
 TEST_F(RegistrationGpu, OneThreadRegistersTheWindowsOfAllRanks) {
   runJob({Device::gpu, 1, false, simple()}, [](Rank& rank) {
-    const std::array<Heap, 2> heaps;
+    const std::array heaps{Heap(), Heap()};
     std::array<ncclComm_t, 2> comms{};
     std::array<ncclWindow_t, 2> windows{};
     ASSERT_OK(ncclCommInitAll(comms.data(), 2, std::array{0, 0}.data()));
