@@ -66,7 +66,7 @@ constexpr std::array kRows{
     Row{"NCCL_COMM_BLOCKING", "0 or 1", "", "Overrides ncclConfig_t: whether init, split and finalize wait.",
         [](Settings& s, Value value) { s.blocking = parseSwitch(value); }},
     Row{"BRAID_FIRST_SEQUENCE", "number", "0", "For tests: where link counters start, to reach their wrap-around.",
-        [](Settings& s, Value value) { s.firstSequence = parseNumber<uint64_t>(value, 0, UINT64_MAX - 31); }},
+        [](Settings& s, Value value) { s.firstSequence = parseNumber<uint64_t>(value, 0, UINT64_MAX - 63); }},
 };
 
 std::string_view environmentValue(const char* name) {

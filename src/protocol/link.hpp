@@ -96,8 +96,7 @@ struct alignas(16) Link {
   /// LL's flags have 32 bits, so a word left alone for 2^32 slots would pass for new. In a short window before each
   /// multiple of 2^31, the sender gives every word of each slot a recent flag, whatever protocol the slot then carries.
   [[nodiscard]] BRAID_PORTABLE bool isDueForCleaning() const {
-    constexpr uint32_t kWindow = 16;  // At least as many as any link has slots.
-    return ((static_cast<uint32_t>(sequence) + 2 * kWindow) & 0x7fffffff) < kWindow;
+    return ((static_cast<uint32_t>(sequence) + 2 * slots) & 0x7fffffff) < slots;
   }
 
   BRAID_PORTABLE void cleanIfDue() const {

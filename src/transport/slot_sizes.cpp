@@ -11,6 +11,8 @@
 namespace braid {
 namespace {
 
+constexpr int kFewestCpuSlots = 4;
+
 struct Budget {
   int channels;
   int linksPerChannel;
@@ -99,6 +101,7 @@ void enlargeForSockets(Machine& machine) {
     const auto peers = static_cast<uint32_t>(portsAreRanks(static_cast<Route>(index)) ? machine.ranks : 1);
     machine.routes[index].slotPayload[indexOf(Protocol::simple)] =
         std::clamp<uint32_t>(std::bit_floor(kForAllPeers / peers), 16 * kKiB, kLargest);
+    machine.routes[index].slots = std::min(machine.routes[index].slots, kFewestCpuSlots);
   }
 }
 
@@ -110,7 +113,8 @@ Routes cpuRoutes(int ranks, int channels) {
   constexpr uint32_t kBulkPayload = 64 * kKiB;
   // A round that reaches every peer should stay in a core's own cache.
   const auto perPeer = std::clamp<uint32_t>(std::bit_floor(512 * kKiB / ranks), 4 * kKiB, kBulkPayload);
-  const RouteCapacity plain{.channels = channels, .slots = 4, .slotPayload = {kLlPayload, kLl128Payload, kBulkPayload}};
+  const RouteCapacity plain{
+      .channels = channels, .slots = kFewestCpuSlots, .slotPayload = {kLlPayload, kLl128Payload, kBulkPayload}};
 
   Routes routes;
   std::fill_n(routes.begin(), indexOf(Route::pair) + 1, plain);
@@ -118,6 +122,11 @@ Routes cpuRoutes(int ranks, int channels) {
   routes[indexOf(Route::fan)].storedOnce.fill(true);
   routes[indexOf(Route::pair)].channels = 1;
   routes[indexOf(Route::pair)].slotPayload[indexOf(Protocol::simple)] = std::min(4 * perPeer, kBulkPayload);
+  // Refilling a slot that its reader's own cache still holds takes over twice as long on EPYC, so the slots that a rank
+  // reads should outgrow that cache.
+  const int slots = static_cast<int>(std::bit_floor(2 * kMiB / kBulkPayload / std::max(ranks - 1, 1)));
+  for (const Route route : {Route::mesh, Route::fan, Route::pair})
+    routes[indexOf(route)].slots = std::max(slots, kFewestCpuSlots);
   if (ranks > kMaxDirectCpuRanks) routes[indexOf(Route::mesh)].channels = routes[indexOf(Route::fan)].channels = 0;
   return routes;
 }

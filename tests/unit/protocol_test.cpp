@@ -25,10 +25,12 @@ class OneLink : public testing::Test {
     return cpu::linesHaveArrived(link_, protocol, kBytes);
   }
 
+  [[nodiscard]] uint64_t slots() const { return link_.slots; }
+
  private:
   ArenaLayout layout_{Machine{.ranks = 2, .routes = cpuRoutes(2, 1)}};
   std::vector<std::byte> arena_{layout_.bytes()};
-  Link link_ = layout_.link({0, 0, Route::ring, 0}, arena_.data(), {1, 0, Route::ring, 0}, arena_.data());
+  Link link_ = layout_.link({0, 0, Route::mesh, 1}, arena_.data(), {1, 0, Route::mesh, 0}, arena_.data());
   std::array<std::byte, kBytes> payload_{};
   cpu::SlotWriter writer_;
 };
@@ -40,7 +42,7 @@ TEST_F(OneLink, ASlotIsFullOnlyWhenAllItsLinesAre) {
     EXPECT_FALSE(looksArrived(0, protocol));
     send(0, kBytes, protocol);
     EXPECT_TRUE(looksArrived(0, protocol));
-    EXPECT_FALSE(looksArrived(4, protocol));
+    EXPECT_FALSE(looksArrived(slots(), protocol));
   }
 }
 
@@ -56,10 +58,12 @@ TEST(Credit, OfZeroCountsOnlyWhereTheSequenceWraps) {
 
 TEST_F(OneLink, OldWordsDoNotPassForNewAfterTheFlagWraps) {
   constexpr uint64_t kLap = uint64_t{1} << 32;
-  send(8, kBytes, Protocol::ll);
-  EXPECT_TRUE(looksArrived(kLap + 8, Protocol::ll)) << "this is the hazard";
-  for (uint64_t sequence = kLap - 100; sequence < kLap + 8; ++sequence) send(sequence, 4, Protocol::simple);
-  EXPECT_FALSE(looksArrived(kLap + 8, Protocol::ll));
+  for (uint64_t slot = 0; slot < slots(); ++slot) {
+    send(slot, kBytes, Protocol::ll);
+    EXPECT_TRUE(looksArrived(kLap + slot, Protocol::ll)) << "this is the hazard";
+  }
+  for (uint64_t sequence = kLap - 100; sequence < kLap; ++sequence) send(sequence, 4, Protocol::simple);
+  for (uint64_t slot = 0; slot < slots(); ++slot) EXPECT_FALSE(looksArrived(kLap + slot, Protocol::ll)) << slot;
 }
 
 TEST(Arena, StaysWithinItsBudgetOnAGpu) {

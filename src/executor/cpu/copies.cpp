@@ -20,12 +20,10 @@ constexpr size_t kLookAhead = 2048;
 const __m128i* vectorAt(const std::byte* place) { return reinterpret_cast<const __m128i*>(place); }
 __m128i* vectorAt(std::byte* place) { return reinterpret_cast<__m128i*>(place); }
 
-}  // namespace
-
-/// The baseline's 16-byte moves measured faster than AVX2's between EPYC cores that share no cache.
-[[gnu::target("prfchw")]] void copyShared(std::byte* to, const std::byte* from, size_t bytes) {
+/// Each line moves in the widest vectors that the caller's target has.
+[[gnu::always_inline]] inline void copyLines(std::byte* to, const std::byte* from, size_t bytes) {
   size_t done = 0;
-  for (; bytes > kLookAhead && done + kLine <= bytes; done += kLine) {
+  for (; done + kLine <= bytes; done += kLine) {
     if (done + kLookAhead < bytes) {
       __builtin_prefetch(from + done + kLookAhead);
       __builtin_prefetch(to + done + kLookAhead, 1);
@@ -33,6 +31,25 @@ __m128i* vectorAt(std::byte* place) { return reinterpret_cast<__m128i*>(place); 
     std::memcpy(to + done, from + done, kLine);
   }
   std::memcpy(to + done, from + done, bytes - done);
+}
+
+/// The baseline's 16-byte moves measured faster than AVX2's between EPYC cores that share no cache.
+[[gnu::target("prfchw")]] void copyInQuarters(std::byte* to, const std::byte* from, size_t bytes) {
+  copyLines(to, from, bytes);
+}
+
+[[gnu::target("prfchw,avx512f")]] void copyInWholeLines(std::byte* to, const std::byte* from, size_t bytes) {
+  copyLines(to, from, bytes);
+}
+
+}  // namespace
+
+void copyShared(std::byte* to, const std::byte* from, size_t bytes) {
+  if (bytes <= kLookAhead) {
+    std::memcpy(to, from, bytes);
+  } else {
+    (__builtin_cpu_supports("avx512f") ? copyInWholeLines : copyInQuarters)(to, from, bytes);
+  }
 }
 
 void copyStreaming(std::byte* to, const std::byte* from, size_t bytes) {
