@@ -80,7 +80,7 @@ struct Shape {
   int32_t ranks = 0;
   int32_t root = 0;  ///< The peer, for a send or receive.
   uint8_t channels = 0;
-  uint8_t lag = 0;  ///< How many steps pass before a chunk that was sent is needed. Links hold twice as many slots.
+  uint8_t lag = 0;  ///< The steps before a chunk that was sent is needed. Links hold at least twice as many slots.
   Collective collective = Collective::allReduce;
   Algorithm algorithm = Algorithm::oneShot;
   uint16_t groups = 1;  ///< These three as in Extent.

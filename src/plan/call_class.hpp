@@ -16,16 +16,18 @@ constexpr int kRingWarps = 16;
 constexpr int mostDirectTiles(int ranks) { return kRunTiles * std::max(kDirectWarps / ranks, 1); }
 constexpr int kMostRingTiles = kRunTiles * kRingWarps;
 
+inline bool isDirectAndFlagged(Algorithm algorithm, Protocol protocol) {
+  return (algorithm == Algorithm::oneShot || algorithm == Algorithm::twoShot) && protocol != Protocol::simple;
+}
+
 /// Whether there is a kernel for such a call when it is alone.
 inline bool hasOwnKernel(Algorithm algorithm, Protocol protocol) {
-  const bool isDirect = algorithm == Algorithm::oneShot || algorithm == Algorithm::twoShot;
-  return algorithm == Algorithm::ring || (isDirect && protocol != Protocol::simple);
+  return algorithm == Algorithm::ring || isDirectAndFlagged(algorithm, protocol);
 }
 
 /// A direct call that is over in one round of flagged lines.
 inline bool isShort(const Shape& shape, Protocol protocol) {
-  return shape.rounds == 1 && protocol != Protocol::simple &&
-         (shape.algorithm == Algorithm::oneShot || shape.algorithm == Algorithm::twoShot);
+  return shape.rounds == 1 && isDirectAndFlagged(shape.algorithm, protocol);
 }
 
 /// A short call under LL in which a warp has one tile.
@@ -34,6 +36,10 @@ inline bool isTiny(const Shape& shape, Protocol protocol) {
   return isShort(shape, protocol) && protocol == Protocol::ll &&
          ceilDiv(shape.chunk, kTilePayload) * shape.ranks <= kDirectWarps;
 }
+
+/// A thread that drives several GPUs enqueues all of one's launches first, and would wait for ever at a full queue. So
+/// only this many of a group's calls may take launches that others could have shared.
+constexpr size_t kMostCallsApart = 64;
 
 /// A group that is nothing but a few small all-reduces can be gathered: its bundle is a one-shot call under LL in
 /// chunks that are as small, and a kernel reaches the calls' own buffers with no staging.

@@ -23,6 +23,9 @@ constexpr uint64_t kCachedSlotBytes = 24 * kMiB;
 /// Some are written back to memory well before that.
 constexpr uint64_t kSpillingSlotBytes = 18 * kMiB;
 
+/// A longer one gains nothing, however many slots a link has.
+constexpr int kLongestLag = 2;
+
 int linkCount(const Ports& ports, int rank) {
   const int own = ports.ownIndex(rank);
   return ports.count - (own >= 0 && own < ports.count ? 1 : 0);
@@ -221,19 +224,20 @@ Shape CostModel::cut(Collective kind, uint64_t bytes, const Choice& choice, uint
   shape.bytes = bytes;
   shape.chunk = static_cast<uint32_t>(chunk);
   shape.channels = choice.channels;
-  shape.lag = static_cast<uint8_t>(std::min<uint64_t>(round.slots / 2, shape.rounds));
+  shape.lag = static_cast<uint8_t>(std::min<uint64_t>(std::min(round.slots / 2, kLongestLag), shape.rounds));
   shape.widening = widening;
   return shape;
 }
 
-bool CostModel::runsAlone(const Choice& choice) const {
-  return machine_.fabric != Fabric::cpu && machine_.launching == Launching::alone && choice.isAlone &&
-         hasOwnKernel(choice.algorithm, choice.protocol);
+bool CostModel::runsLean(const Choice& choice) const {
+  return machine_.fabric != Fabric::cpu && machine_.launching == Launching::alone &&
+         (choice.isAlone || isDirect(choice.algorithm)) && hasOwnKernel(choice.algorithm, choice.protocol);
 }
 
-double CostModel::movingInSharedMemory(const Profile& round, const Shape& shape, Protocol protocol) const {
+double CostModel::movingInSharedMemory(const Profile& round, const Shape& shape, const Choice& choice) const {
   const FabricConstants& fabric = *constants_;
-  const double sharers = double(machine_.ranks) / extent_.hosts;
+  const Protocol protocol = choice.protocol;
+  const double sharers = double(machine_.ranks) / extent_.hosts * choice.crowd;
   const double size = sharers * static_cast<double>(shape.bytes) / kBytesPerMicrosecondPerGbps;
   const double traffic = touched(round.mean, protocol);
   const double bandwidth = fabric.memoryBandwidth[indexOf(protocol)];
@@ -253,7 +257,7 @@ double CostModel::movingInsideHosts(const Profile& round, double size, const Cho
   const int workers = machine_.fabric == Fabric::cpu ? 1 : choice.channels;
   double each = fabric.channelBandwidth[protocol];
   if (const double lone = isDirect(choice.algorithm) ? fabric.directBandwidth : fabric.ringBandwidth[protocol];
-      lone > 0 && runsAlone(choice))
+      lone > 0 && runsLean(choice))
     each = lone;
   double moving = size * touched(round.busiest, choice.protocol) / (workers * each);
   if (machine_.fabric == Fabric::cpu && (isStaged(choice.algorithm) || round.rankAway > 0)) {
@@ -291,61 +295,71 @@ double CostModel::movingBetweenHosts(const Profile& round, double size, const Ch
   return size * std::max(round.rankAway / (exits * rankBandwidth), wire > 0 ? round.hostAway / wire : 0);
 }
 
-double CostModel::microseconds(Collective kind, uint64_t bytes, const Choice& choice) const {
+CostModel::Parts CostModel::insideHosts(const Profile& round, const Shape& shape, const Choice& choice) const {
   const FabricConstants& fabric = *constants_;
+  const size_t protocol = indexOf(choice.protocol);
+  const bool isLeanRing = runsLean(choice) && choice.algorithm == Algorithm::ring;
+  const double size = static_cast<double>(shape.bytes) / kBytesPerMicrosecondPerGbps;
+  Parts parts{.start = isLeanRing ? fabric.ringStart : fabric.start,
+              .step = (isLeanRing ? fabric.ringStep : fabric.step)[protocol],
+              .latency = round.hops.all * (isLeanRing ? fabric.ringHop : fabric.hop)[protocol],
+              .moving = std::max(movingInsideHosts(round, size, choice), movingInSharedMemory(round, shape, choice))};
+  if (isDirect(choice.algorithm) && choice.protocol == Protocol::simple)
+    parts.latency += round.hops.all * fabric.peerHop * (machine_.ranks - 1);
+  return parts;
+}
+
+void CostModel::addNetwork(const Profile& round, const Shape& shape, const Choice& choice, Parts& parts) const {
+  const NetworkConstants& network = kNetworkConstants[indexOf(machine_.network)];
+  const auto rounds = static_cast<double>(shape.rounds);
+  const double size = static_cast<double>(shape.bytes) / kBytesPerMicrosecondPerGbps;
+  const double away = movingBetweenHosts(round, size, choice);
+  double sent = rounds * round.messages * choice.channels;
+  parts.latency += round.hops.betweenHosts * network.latency;
+  if (machine_.fabric != Fabric::cpu) {
+    const RelayConstants& relay = kRelayConstants;
+    const double bandwidth = choice.channels * relay.channelBandwidth[indexOf(choice.protocol)];
+    sent /= network.takesProcessor ? std::min<int>(choice.channels, relay.threads) : 1;
+    parts.moving = std::max(parts.moving, size * round.rankAway / bandwidth);
+    parts.latency += round.hops.betweenHosts * relay.latency + (choice.channels - 1) * relay.channel;
+    parts.step += relay.step;
+  }
+  // The two overlap from the second round on, unless one thread does both.
+  const bool isOneThread = machine_.fabric == Fabric::cpu && network.takesProcessor;
+  parts.moving = std::max(parts.moving, away) + std::min(parts.moving, away) / (isOneThread ? 1 : rounds);
+  // Messages that follow each other across ranks cost as much as those that one rank sends.
+  parts.messages = std::max<double>(sent, round.hops.betweenHosts) * network.message;
+}
+
+double CostModel::overhead(const Profile& round, const Shape& shape, const Choice& choice, const Parts& parts) const {
+  const FabricConstants& fabric = *constants_;
+  const double steps = static_cast<double>(shape.rounds) * round.busySteps;
+  double time = parts.start + steps * parts.step;
+  if (isShort(shape, choice.protocol) || (runsLean(choice) && isDirect(choice.algorithm))) time = fabric.shortStart;
+  if (isTiny(shape, choice.protocol)) time = fabric.tinyStart;
+  time += fabric.rankStart * (double(machine_.ranks) / extent_.hosts - 1);
+  if (machine_.launching != Launching::inTurns) return time;
+  constexpr double kTurn = 200;
+  constexpr double kTimeSlice = 2000;
+  return time + (isDirect(choice.algorithm) ? kTurn * static_cast<double>(stepCount(shape))
+                                            : kTimeSlice * (steps + round.hops.all));
+}
+
+double CostModel::microseconds(Collective kind, uint64_t bytes, const Choice& choice) const {
   const Profile& round = profile(choice.algorithm, kind);
   const Shape shape = cut(kind, bytes, choice);
-  const size_t protocol = indexOf(choice.protocol);
   const auto rounds = static_cast<double>(shape.rounds);
-  const double size = static_cast<double>(bytes) / kBytesPerMicrosecondPerGbps;
+  Parts parts = insideHosts(round, shape, choice);
+  if (machine_.network != Network::none && extent_.hosts > 1) addNetwork(round, shape, choice, parts);
 
-  double moving = std::max(movingInsideHosts(round, size, choice), movingInSharedMemory(round, shape, choice.protocol));
-  const bool isLoneRing = runsAlone(choice) && choice.algorithm == Algorithm::ring;
-  const bool isLoneDirect = runsAlone(choice) && !isLoneRing;
-  double latency = round.hops.all * (isLoneRing ? fabric.ringHop : fabric.hop)[protocol];
-  if (isDirect(choice.algorithm) && choice.protocol == Protocol::simple)
-    latency += round.hops.all * fabric.peerHop * (machine_.ranks - 1);
-  double messages = 0;
-  double step = (isLoneRing ? fabric.ringStep : fabric.step)[protocol];
-  if (machine_.network != Network::none && extent_.hosts > 1) {
-    const NetworkConstants& network = kNetworkConstants[indexOf(machine_.network)];
-    const double away = movingBetweenHosts(round, size, choice);
-    double sent = rounds * round.messages * choice.channels;
-    latency += round.hops.betweenHosts * network.latency;
-    if (machine_.fabric != Fabric::cpu) {
-      const RelayConstants& relay = kRelayConstants;
-      sent /= network.takesProcessor ? std::min<int>(choice.channels, relay.threads) : 1;
-      moving = std::max(moving, size * round.rankAway / (choice.channels * relay.channelBandwidth[protocol]));
-      latency += round.hops.betweenHosts * relay.latency + (choice.channels - 1) * relay.channel;
-      step += relay.step;
-    }
-    // The two overlap from the second round on, unless one thread does both.
-    const bool isOneThread = machine_.fabric == Fabric::cpu && network.takesProcessor;
-    moving = std::max(moving, away) + std::min(moving, away) / (isOneThread ? 1 : rounds);
-    // Messages that follow each other across ranks cost as much as those that one rank sends.
-    messages = std::max<double>(sent, round.hops.betweenHosts) * network.message;
-  }
   // Such a round ends before the next begins.
-  if (isStaged(choice.algorithm) || isLoneDirect) latency *= rounds;
+  if (isStaged(choice.algorithm) || (runsLean(choice) && isDirect(choice.algorithm))) parts.latency *= rounds;
   // A chain or tree is not full until the first chunk has reached its end.
   const int fillingSteps = isDirect(choice.algorithm) ? 0 : std::max(round.hops.all - round.busySteps, 0);
-  double filling = fillingSteps * moving / (rounds * round.busySteps);
-  if (isLoneRing && hasRoot(kind) && extent_.hosts == 1) {
-    latency *= fabric.ringFilling;
-    filling *= fabric.ringFilling;
-  }
-
-  double start = (isLoneRing ? fabric.ringStart : fabric.start) + rounds * round.busySteps * step;
-  if (isLoneDirect || isShort(shape, choice.protocol)) start = fabric.shortStart;
-  if (isTiny(shape, choice.protocol)) start = fabric.tinyStart;
-  start += fabric.rankStart * (double(machine_.ranks) / extent_.hosts - 1);
-  if (machine_.launching == Launching::inTurns) {
-    constexpr double kTurn = 200;
-    constexpr double kTimeSlice = 2000;
-    start += isDirect(choice.algorithm) ? kTurn * static_cast<double>(stepCount(shape))
-                                        : kTimeSlice * (rounds * round.busySteps + round.hops.all);
-  }
-  return start + latency + messages + filling + moving;
+  double filling = parts.latency + fillingSteps * parts.moving / (rounds * round.busySteps);
+  if (runsLean(choice) && choice.algorithm == Algorithm::ring && hasRoot(kind) && extent_.hosts == 1)
+    filling *= constants_->ringFilling;
+  return overhead(round, shape, choice, parts) + filling + parts.messages + parts.moving;
 }
 
 }  // namespace braid

@@ -16,6 +16,7 @@ struct Choice {
   Protocol protocol = Protocol::simple;
   uint8_t channels = 1;
   bool isAlone = true;  ///< Whether no other call runs beside it.
+  uint8_t crowd = 1;    ///< How many such calls are likely to share the memory at once.
 };
 
 /// Whether the machine has the links that the algorithm needs, and any use for it.
@@ -62,6 +63,20 @@ class CostModel {
     PerProtocol<uint32_t> slotPayload{};
   };
 
+  /// Of a call's time, in microseconds.
+  struct Parts {
+    double start;
+    double step;  ///< For each.
+    double latency;
+    double moving;
+    double messages = 0;
+  };
+
+  [[nodiscard]] Parts insideHosts(const Profile& round, const Shape& shape, const Choice& choice) const;
+  void addNetwork(const Profile& round, const Shape& shape, const Choice& choice, Parts& parts) const;
+  /// Of starting the call and taking its steps.
+  [[nodiscard]] double overhead(const Profile& round, const Shape& shape, const Choice& choice,
+                                const Parts& parts) const;
   [[nodiscard]] Profile measure(const Wiring& wiring, Algorithm algorithm, Collective kind) const;
   /// A call of one round on one channel, with no size yet.
   [[nodiscard]] Shape outline(Collective kind, Algorithm algorithm) const;
@@ -69,9 +84,9 @@ class CostModel {
   Traffic walk(const Wiring& wiring, const Shape& shape, Profile& profile) const;
   [[nodiscard]] int fastestChannels(Collective kind, uint64_t bytes, Choice choice, int limit) const;
   [[nodiscard]] double movingInsideHosts(const Profile& round, double size, const Choice& choice) const;
-  [[nodiscard]] double movingInSharedMemory(const Profile& round, const Shape& shape, Protocol protocol) const;
-  /// Whether a GPU runs the call in a kernel for lone calls.
-  [[nodiscard]] bool runsAlone(const Choice& choice) const;
+  [[nodiscard]] double movingInSharedMemory(const Profile& round, const Shape& shape, const Choice& choice) const;
+  /// Whether a GPU runs the call in the Direct or the Ring kernel.
+  [[nodiscard]] bool runsLean(const Choice& choice) const;
   [[nodiscard]] double movingBetweenHosts(const Profile& round, double size, const Choice& choice) const;
   [[nodiscard]] const Profile& profile(Algorithm algorithm, Collective kind) const {
     return profiles_[indexOf(algorithm)][indexOf(kind)];

@@ -14,7 +14,7 @@ namespace braid {
 namespace {
 
 /// In a group, a call this large for each of its channels gains nothing from sharing them out.
-constexpr uint64_t kBytesThatFillAChannel = 64 * kKiB;
+constexpr uint64_t kBytesThatFillAChannel = kMiB;
 
 /// Buckets end at 5, 6, 7 and 8 times each power of two.
 size_t bucketOf(uint64_t bytes) {
@@ -94,7 +94,7 @@ Planner::Planner(const Machine& machine, const Settings& settings, int rank)
     const auto kind = static_cast<Collective>(row);
     const int limit = isTransfer(kind) ? machine.routes[indexOf(Route::pair)].channels : machine.maxChannels;
     for (size_t bucket = 0; bucket < kBuckets; ++bucket)
-      table_[row][bucket] = choose(kind, largestIn(bucket), limit, true);
+      table_[row][bucket] = choose(kind, largestIn(bucket), limit, 1);
   }
   for (size_t kind = 0; kind < kCollectiveCount; ++kind)
     latencyBound_[kind] = largestBoundByLatency(static_cast<Collective>(kind));
@@ -123,15 +123,17 @@ uint64_t Planner::largestBoundByLatency(Collective kind) const {
   return largestIn(bucket);
 }
 
-Choice Planner::choose(Collective kind, uint64_t bytes, int channelLimit, bool isAlone) const {
+Choice Planner::choose(Collective kind, uint64_t bytes, int channelLimit, int groupSize) const {
   constexpr std::array kTransferAlgorithms{Algorithm::pair};
   const auto algorithms = isTransfer(kind) ? std::span<const Algorithm>(kTransferAlgorithms)
                                            : std::span<const Algorithm>(menu_.algorithms[indexOf(kind)]);
-  Choice best;
+  const auto crowd = static_cast<uint8_t>(std::min(groupSize, machine_.maxChannels / channelLimit));
+  Choice best{.isAlone = groupSize == 1};
   double least = std::numeric_limits<double>::infinity();
   for (const Algorithm algorithm : algorithms) {
     for (const Protocol protocol : menu_.protocols[indexOf(isTransfer(kind) ? Collective::allToAll : kind)]) {
-      const Choice choice = model_.withChannels(kind, bytes, {algorithm, protocol, 1, isAlone}, channelLimit);
+      const Choice choice =
+          model_.withChannels(kind, bytes, {algorithm, protocol, 1, groupSize == 1, crowd}, channelLimit);
       if (const double time = model_.microseconds(kind, bytes, choice); time < least) {
         least = time;
         best = choice;
@@ -166,10 +168,7 @@ Task Planner::build(const Call& call, const Choice& choice) const {
   return task;
 }
 
-Task Planner::plan(const Call& call) const {
-  const size_t bucket = std::min(bucketOf(call.signature.bytes()), kBuckets - 1);
-  return build(call, table_[rowOf(call.signature.collective)][bucket]);
-}
+Task Planner::plan(const Call& call) const { return build(call, loneChoice(call.signature)); }
 
 bool Planner::seeksZeroCopy(const Signature& call, const Choice& choice) const {
   if (!choice.isAlone || isTransfer(call.collective)) return false;
@@ -211,8 +210,8 @@ bool Planner::planGathered(const std::vector<Call>& calls, Schedule& schedule) c
   if (fused.size() > 1) return false;
 
   const uint64_t bytes = bundles.front().bytes;
-  Choice choice =
-      model_.withChannels(Collective::allReduce, bytes, {Algorithm::oneShot, Protocol::ll}, machine_.maxChannels);
+  Choice choice = model_.withChannels(Collective::allReduce, bytes, {Algorithm::oneShot, Protocol::ll, 1, false},
+                                      machine_.maxChannels);
   choice.channels = static_cast<uint8_t>(
       std::clamp<uint64_t>(ceilDiv<uint64_t>(bytes, gatheredChunk_), choice.channels, machine_.maxChannels));
   Shape& shape = schedule.collectives.emplace_back(build(fused.front(), choice)).shape;
@@ -223,39 +222,47 @@ bool Planner::planGathered(const std::vector<Call>& calls, Schedule& schedule) c
   return true;
 }
 
-/// It leaves no channel to the others, and a GPU has faster kernels for lone calls.
-bool Planner::runsAloneInGroup(const Signature& call) const {
-  return machine_.fabric != Fabric::cpu && call.bytes() >= kBytesThatFillAChannel * machine_.maxChannels;
+const Choice& Planner::loneChoice(const Signature& call) const {
+  return table_[rowOf(call.collective)][std::min(bucketOf(call.bytes()), kBuckets - 1)];
+}
+
+Choice Planner::chooseInGroup(const Signature& call, double groupBytes, bool mayRunAlone) const {
+  const uint64_t bytes = call.bytes();
+  const int channels = machine_.maxChannels;
+  const auto fairShare = static_cast<uint64_t>(channels * static_cast<double>(bytes) / groupBytes);
+  const auto limit =
+      static_cast<int>(std::clamp<uint64_t>(std::max(fairShare, bytes / kBytesThatFillAChannel), 1, channels));
+  const Choice shared = choose(call.collective, bytes, limit, static_cast<int>(call.groupSize));
+  if (!mayRunAlone || !isOneTask(call) || bytes <= latencyBound_[indexOf(call.collective)]) return shared;
+  // A GPU has faster kernels for lone calls, which may outweigh running side by side.
+  const Choice& lone = loneChoice(call);
+  const auto timeOf = [&](const Choice& choice) { return model_.microseconds(call.collective, bytes, choice); };
+  return limit == channels || timeOf(lone) * shared.crowd <= timeOf(shared) ? lone : shared;
 }
 
 void Planner::planCollectives(std::vector<Call> calls, Schedule& schedule) const {
-  // A rank may leave a single call out of any group.
-  const auto isAlone = [&](const Call& call) { return calls.size() == 1 || runsAloneInGroup(call.signature); };
   double total = 0;
-  for (const Call& call : calls) total += isAlone(call) ? 0 : static_cast<double>(call.signature.bytes());
+  for (const Call& call : calls) total += static_cast<double>(call.signature.bytes());
   schedule.collectives.reserve(calls.size());
+  size_t mayRunAlone = machine_.fabric == Fabric::cpu ? 0 : kMostCallsApart;
   Choice choice;
   for (size_t i = 0; i < calls.size(); ++i) {
     Signature& signature = calls[i].signature;
     signature.place = i;
     signature.groupSize = calls.size();
-    const uint64_t bytes = signature.bytes();
-    if (isAlone(calls[i])) {
-      schedule.collectives.push_back(plan(calls[i]));
-      continue;
-    }
-    if (i == 0 || signature.collective != calls[i - 1].signature.collective ||
-        bytes != calls[i - 1].signature.bytes()) {
-      const auto fairShare = static_cast<uint64_t>(machine_.maxChannels * static_cast<double>(bytes) / total);
-      const uint64_t limit =
-          std::clamp<uint64_t>(std::max(fairShare, bytes / kBytesThatFillAChannel), 1, machine_.maxChannels);
-      choice = choose(signature.collective, bytes, static_cast<int>(limit), false);
+    if (calls.size() == 1) {
+      choice = loneChoice(signature);  // A rank may leave a single call out of any group.
+    } else if (i == 0 || choice.isAlone || signature.collective != calls[i - 1].signature.collective ||
+               signature.bytes() != calls[i - 1].signature.bytes()) {
+      choice = chooseInGroup(signature, total, mayRunAlone > 0);
+      if (choice.isAlone) --mayRunAlone;
     }
     schedule.collectives.push_back(build(calls[i], choice));
   }
   // A GPU has a kernel for each protocol, so neighbours that share one share a launch.
-  std::ranges::stable_sort(schedule.collectives, {},
-                           [](const Task& task) { return std::pair(task.isAlone, task.protocol); });
+  std::ranges::stable_sort(schedule.collectives, {}, [](const Task& task) {
+    return std::tuple(task.isAlone, task.protocol, !isDirect(task.shape.algorithm));
+  });
   int nextChannel = 0;
   for (Task& task : schedule.collectives) {
     if (task.isAlone || nextChannel + task.shape.channels > machine_.maxChannels) nextChannel = 0;

@@ -35,11 +35,12 @@ class Planner {
   /// Sizes share a table entry with those less than a quarter octave away.
   static constexpr size_t kBuckets = size_t{4} * 30;
 
-  [[nodiscard]] Choice choose(Collective kind, uint64_t bytes, int channelLimit, bool isAlone) const;
+  [[nodiscard]] Choice choose(Collective kind, uint64_t bytes, int channelLimit, int groupSize) const;
   [[nodiscard]] bool seeksZeroCopy(const Signature& call, const Choice& choice) const;
   [[nodiscard]] Task build(const Call& call, const Choice& choice) const;
   [[nodiscard]] uint64_t largestBoundByLatency(Collective kind) const;
-  [[nodiscard]] bool runsAloneInGroup(const Signature& call) const;
+  [[nodiscard]] const Choice& loneChoice(const Signature& call) const;
+  [[nodiscard]] Choice chooseInGroup(const Signature& call, double groupBytes, bool mayRunAlone) const;
   /// Returns false, and changes nothing, unless the calls make one gathered bundle.
   bool planGathered(const std::vector<Call>& calls, Schedule& schedule) const;
   void planCollectives(std::vector<Call> calls, Schedule& schedule) const;

@@ -48,11 +48,11 @@ TEST_P(Groups, FewCallsOfOneKindGoStraightFromTheirBuffers) {
                 3,
                 false,
                 {{"BRAID_DETERMINISTIC", "1"},
-                 {"BRAID_FIRST_SEQUENCE", std::to_string(UINT64_MAX - 39)},
+                 {"BRAID_FIRST_SEQUENCE", std::to_string(UINT64_MAX - 63)},
                  {"NCCL_MAX_CTAS", "3"}}},
                [](Rank& rank, ncclComm_t comm) {
                  std::mt19937_64 random(5);
-                 for (int group = 0; group < 40; ++group) {
+                 for (int group = 0; group < 70; ++group) {
                    Recipe recipe = Recipe::random(random, rank.size, 8, true);
                    recipe.kind = Kind::allReduce;
                    std::list<Operation> operations;

@@ -36,9 +36,30 @@ TEST_P(LoneCalls, CallsOfOneCountKeepTheirOwnArguments) {
   });
 }
 
+// On a GPU they run side by side as lone calls would, in several launches that leave some channels idle.
+TEST_P(LoneCalls, AGroupHoldsMoreSmallCallsThanThereAreChannels) {
+  runJob({GetParam(), 3}, [](Rank& rank) {
+    std::mt19937_64 random(1);
+    for (const char* channels : {"5", "32"}) {
+      rank.setEnvironment({{"NCCL_MAX_CTAS", channels}});
+      ncclComm_t comm = rank.connect();
+      for (const size_t bytes : {256, 8192, 300'000}) {
+        std::list<Operation> operations;
+        for (int call = 0; call < 100; ++call)
+          operations.emplace_back(rank, Recipe::random(random, rank.size, bytes, false));
+        ASSERT_OK(ncclGroupStart());
+        for (const Operation& operation : operations) ASSERT_OK(operation.enqueue(comm, rank.stream));
+        ASSERT_OK(rank.outcome(ncclGroupEnd(), comm));
+        for (const Operation& operation : operations) operation.check();
+      }
+      EXPECT_OK(ncclCommDestroy(comm));
+    }
+  });
+}
+
 /// An all-reduce lets the root infer credits. It then runs ahead by more broadcasts than a link has slots.
 void runAheadOfALateRank(Rank& rank, ncclComm_t comm, size_t count, bool groupsEachCall) {
-  constexpr int kBroadcasts = 20;
+  constexpr int kBroadcasts = 40;
   std::list<Operation> operations;
   for (int call = 0; call < 3 * kBroadcasts; ++call) {
     const Kind kind = call % kBroadcasts == 0 ? Kind::allReduce : Kind::broadcast;

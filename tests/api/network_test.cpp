@@ -59,7 +59,7 @@ TEST_P(Hosts, EveryAlgorithmAndProtocol) {
                             {"BRAID_DETERMINISTIC", exact ? "1" : "0"},
                             {rank.onGpu ? "NCCL_MAX_CTAS" : "NCCL_MIN_CTAS", std::to_string(1 + seed % 3)},
                             // Some runs start just before the counters and LL's flags wrap.
-                            {"BRAID_FIRST_SEQUENCE", std::to_string(seed % 3 == 0 ? UINT64_MAX - 39 : 0)}});
+                            {"BRAID_FIRST_SEQUENCE", std::to_string(seed % 3 == 0 ? UINT64_MAX - 63 : 0)}});
         const size_t bytes = protocol == "LL" && !rank.onGpu ? kBytes / 8 : 8 * kBytes;
         runWith(rank, environment, [&](ncclComm_t comm) { runRandomOperations(rank, comm, seed, 4, bytes, exact); });
       }

@@ -102,12 +102,12 @@ TEST_P(Operations, EveryTypeAndOperator) {
 TEST_P(Operations, CountersAndFlagsWrapAround) {
   runJob({GetParam(), 3}, [](Rank& rank) {
     forEachForced(rank, [&](Environment environment, bool pairwise, uint64_t seed) {
-      // 40 slots before both the 64-bit counter and LL's 32-bit flag wrap.
-      environment["BRAID_FIRST_SEQUENCE"] = std::to_string(UINT64_MAX - 39);
+      // 64 slots before both the 64-bit counter and LL's 32-bit flag wrap.
+      environment["BRAID_FIRST_SEQUENCE"] = std::to_string(UINT64_MAX - 63);
       environment["NCCL_MAX_CTAS"] = "1";
       runWith(rank, environment, [&](ncclComm_t comm) {
         // Each call reaches further into its slots than any before, into words that only cleaning has touched.
-        for (size_t call = 1; call <= 60; ++call) {
+        for (size_t call = 1; call <= 84; ++call) {
           const Operation operation(rank,
                                     {.type = ncclInt32, .count = call * (rank.onGpu ? 8 : 1), .seed = seed + call});
           if (rank.rank == 1) usleep(200);

@@ -113,7 +113,7 @@ TEST(Planner, SeeksZeroCopyOnlyWhereItPaysAndIsAllowed) {
 
 TEST(Planner, AGroupsLargeCallsFollowItsSmallOnesAsLoneCalls) {
   const std::array calls{callOf(Collective::allGather, 16 * kMiB), callOf(Collective::broadcast, kKiB),
-                         callOf(Collective::allReduce, 8 * kMiB), callOf(Collective::allGather, kKiB)};
+                         callOf(Collective::allReduce, 32 * kMiB), callOf(Collective::allGather, kKiB)};
   const Planner planner(gpuMachine(4), {}, 0);
   const std::vector<Task> tasks = planner.schedule(calls).collectives;
   ASSERT_EQ(tasks.size(), 4);
@@ -124,6 +124,12 @@ TEST(Planner, AGroupsLargeCallsFollowItsSmallOnesAsLoneCalls) {
     EXPECT_EQ(std::tuple(large.shape.algorithm, large.protocol, large.shape.channels, large.firstChannel),
               std::tuple(lone.shape.algorithm, lone.protocol, lone.shape.channels, 0));
   }
+}
+
+TEST(Planner, OnlySoManyOfAGroupsCallsTakeALaunchEach) {
+  const std::vector calls(1000, callOf(Collective::broadcast, 32 * kMiB));
+  const Schedule schedule = Planner(gpuMachine(4), {}, 0).schedule(calls);
+  EXPECT_EQ(std::ranges::count_if(schedule.collectives, &Task::isAlone), kMostCallsApart);
 }
 
 TEST(Planner, SlotsFitTheKernelsForLoneCalls) {

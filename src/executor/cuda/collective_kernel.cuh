@@ -183,9 +183,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
   copyChannel(rank.device->channels[blockIdx.x], memory.channel, arguments.ports);
   if (warp == kDataWarps && arguments.steps.endsCall()) storeHistory(*rank.device, history);
-  if (!arguments.retirements[blockIdx.y]) return;
-  __syncthreads();
-  if (threadIdx.x == 0) retire(rank, arguments.retirements[blockIdx.y]);
+  retireAfter(blockBarrier(), rank, arguments.retirements[blockIdx.y]);
 }
 
 template <Protocol kProtocol>

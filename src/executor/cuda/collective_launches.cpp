@@ -120,13 +120,21 @@ void launchAlone(std::span<const Participant> ranks, TaskOf taskOf, cudaStream_t
 
 /// Launches the tasks from `first` on that fit one kernel, and returns the index of the next.
 size_t launchSome(std::span<const Participant> ranks, size_t first, cudaStream_t stream) {
-  const auto& tasks = ranks.front().schedule->collectives;
+  const Participant& leader = ranks.front();
+  const auto rest = std::span(leader.schedule->collectives).subspan(first);
+  const bool hasOwnLaunch = ranks.size() == 1 && leader.resources->turnstile() == nullptr;
+  const size_t fewest = first < kMostCallsApart ? 1 : DirectGroupArguments::kMaxCalls;
+  if (const size_t count = hasOwnLaunch ? directCallsSideBySide(rest) : 0; count >= fewest) {
+    launchDirectGroup(leader, rest.first(count), stream);
+    return first + count;
+  }
   const auto sharesLaunch = [&](const Task& task) {
-    return !task.isAlone && !takesTurns(ranks.front(), task) && task.protocol == tasks[first].protocol;
+    return !task.isAlone && !takesTurns(leader, task) && task.protocol == rest.front().protocol;
   };
-  const size_t most = std::min(tasks.size() - first, CollectiveArguments::kMaxTasks / ranks.size());
+  const size_t most =
+      sharesLaunch(rest.front()) ? std::min(rest.size(), CollectiveArguments::kMaxTasks / ranks.size()) : 1;
   size_t count = 1;
-  while (sharesLaunch(tasks[first]) && count < most && sharesLaunch(tasks[first + count])) ++count;
+  while (count < most && sharesLaunch(rest[count])) ++count;
   const auto tasksOf = [&](const Participant& rank) {
     return std::span(rank.schedule->collectives).subspan(first, count);
   };

@@ -1,4 +1,4 @@
-// Runs a lone direct call under a flagged protocol. Its time goes to instructions more than to bytes, so the host has
+// Runs a direct call under a flagged protocol. Its time goes to instructions more than to bytes, so the host has
 // resolved the round's moves, one control warp has a thread for each link, and each data warp has one run of one peer's
 // piece. A shot is a send and a receive with that peer; the warps of the rank's own piece copy in their place. Operands
 // meet in shared memory.
@@ -17,11 +17,33 @@ struct DirectMemory {
   Sentinel sentinel;
 };
 
+/// The blocks that run a call, and its place among the launch's calls.
+struct WholeGrid {
+  static BRAID_DEVICE uint32_t block() { return blockIdx.x; }
+  static BRAID_DEVICE uint32_t blocks() { return gridDim.x; }
+  static BRAID_DEVICE int warps() { return static_cast<int>(blockDim.x / kWarp); }
+  static BRAID_DEVICE Caller callerAfter(const History& before, const DirectArguments& call) {
+    return before.then(call.hash);
+  }
+  static BRAID_DEVICE History afterLaunch(const Caller& caller) { return caller; }
+};
+
+template <class Grid>
+BRAID_DEVICE Barrier barrierOf(const Grid& grid) {
+  return {0, grid.warps() * kWarp};
+}
+
+template <class Grid>
+BRAID_DEVICE uint64_t channelRound(const Grid& grid, uint32_t round) {
+  return uint64_t{round} * grid.blocks() + grid.block();
+}
+
 /// The lower half of the warp sends and the upper half receives, a thread to a peer.
-template <Protocol kProtocol, bool kHasRounds>
+template <Protocol kProtocol, bool kHasRounds, class Grid>
 class DirectControl {
  public:
-  BRAID_DEVICE DirectControl(const DirectArguments& call, DirectMemory& memory) : call_(call), memory_(memory) {}
+  BRAID_DEVICE DirectControl(const DirectArguments& call, Grid grid, DirectMemory& memory)
+      : call_(call), grid_(grid), memory_(memory) {}
 
   BRAID_DEVICE void run() {
     DeviceState& device = *call_.rank.device;
@@ -33,12 +55,12 @@ class DirectControl {
     std::array<Port, 2> ports{Port{homes[0] != nullptr ? *homes[0] : Link{}, sends()},
                               Port{homes[1] != nullptr ? *homes[1] : Link{}, sends()}};
     memory_.sentinel = {call_.rank, failed};
-    caller_ = before.then(call_.hash);
+    caller_ = grid_.callerAfter(before, call_);
     if (!isLikely(call_.zeroCopy != Stance::refuses)) refuseZeroCopy(device, caller_, call_.own, call_.ranks);
 
     for (uint32_t round = 0;;) {
       const bool isOpen = open(ports, round == 0, failed != 0);
-      if (!blockBarrier().waitForAny(isOpen)) return;
+      if (!barrierOf(grid_).waitForAny(isOpen)) return;
       if (!shoot<0>(ports[0], round) || (call_.hasSecondShot && !shoot<1>(ports[1], round))) return reportLoss();
       if (isLast(round++)) break;
       for (Port& port : ports) ++port.link.sequence;
@@ -85,22 +107,22 @@ class DirectControl {
   }
 
   BRAID_DEVICE void log(bool hasFailed) const {
-    if (laneIndex() == 0 && blockIdx.x == 0) logCall(call_.rank, caller_.calls, call_.signature, hasFailed);
+    if (laneIndex() == 0 && grid_.block() == 0) logCall(call_.rank, caller_.calls, call_.signature, hasFailed);
   }
 
   /// Nothing keeps the data warps from sending by now, so a header may pass its lines unless a proxy acts on it.
   template <int kShot>
   BRAID_DEVICE bool shoot(Port& port, uint32_t round) const {
     const uint32_t sentPiece = kShot == 0 ? peer() : call_.own;
-    port.bytes = bytesWithin(call_.bytesFrom(round), sentPiece * call_.cutStride, call_.chunk);
+    port.bytes = bytesWithin(call_.bytesFrom(channelRound(grid_, round)), sentPiece * call_.cutStride, call_.chunk);
     const Signal signal = port.signal(caller_, kProtocol);
-    if (!isLikely(!call_.isRelayed)) blockBarrier().wait();
+    if (!isLikely(!call_.isRelayed)) barrierOf(grid_).wait();
     if (sends()) signal.postHeader(kProtocol);
     // Reading the credit now spares the next round from waiting for it.
     const uint64_t seen = port.exists() ? loadRelaxed(sends() ? *port.link.credit : *port.link.header()) : 0;
     if (kShot == 0 && round == 0) {
       log(false);
-      storeHistory(*call_.rank.device, caller_);
+      storeHistory(*call_.rank.device, grid_.afterLaunch(caller_));
     }
     port.countBytes(*call_.rank.device);
     if (sends()) {
@@ -110,27 +132,30 @@ class DirectControl {
     }
     __syncwarp();
     if (isLast(round) && kShot == call_.admittingShot) admitNextKernel();
-    if (blockBarrier().waitForAny(memory_.sentinel.hasStopped())) return false;
+    if (barrierOf(grid_).waitForAny(memory_.sentinel.hasStopped())) return false;
     if (!sends()) signal.post();
     return true;
   }
 
   const DirectArguments& call_;
+  Grid grid_;
   DirectMemory& memory_;
   Caller caller_;
 };
 
 /// A data warp's part in one round.
-template <Protocol kProtocol, int kTiles>
+template <Protocol kProtocol, int kTiles, class Grid>
 class DirectRun {
  public:
-  BRAID_DEVICE DirectRun(const DirectArguments& call, DirectMemory& memory, std::byte* stage, int warp, uint32_t round)
+  BRAID_DEVICE DirectRun(const DirectArguments& call, Grid grid, DirectMemory& memory, std::byte* stage, int warp,
+                         uint32_t round)
       : call_(call),
+        grid_(grid),
         memory_(memory),
         stage_(stage),
         warp_(warp),
-        at_(call.offsetOf(round)),
-        left_(call.bytesFrom(round)) {
+        at_(call.offsetOf(channelRound(grid, round))),
+        left_(call.bytesFrom(channelRound(grid, round))) {
     const uint32_t layer = call.layerOf(warp);
     firstTile_ = static_cast<int>(warp - layer * call.runs) * runTiles();
     peer_ = call.own + layer * call.peerStep;
@@ -147,7 +172,7 @@ class DirectRun {
     Run packs = readRun<kProtocol, kTiles>(input, sent, 0, goesOn);
 
     const int received = takesPart(1) ? runBytes(call_.own) : 0;
-    if (!blockBarrier().waitForAny(false)) return false;
+    if (!barrierOf(grid_).waitForAny(false)) return false;
     const bool arrived = shoot(0, sent, received, packs);
     if (call_.sources == 0) return deliver(arrived, received, packs);
 
@@ -157,7 +182,7 @@ class DirectRun {
       if (Format::hasPack(tile, received))
         storeStaged<kPackBytes>(Format::packAt(operand + runStart(), tile), packs[tile]);
     }
-    if (blockBarrier().waitForAny(!arrived)) return false;
+    if (barrierOf(grid_).waitForAny(!arrived)) return false;
 
     reduce();
     return !call_.hasSecondShot || shootAgain();
@@ -174,7 +199,7 @@ class DirectRun {
     const Slot out = memory_.slots[2 * shot][peer_];
     const Slot in = memory_.slots[2 * shot + 1][peer_];
     sendRun<kProtocol>(out, firstTile_, isOwn ? 0 : sent, packs);
-    if (!isLikely(!call_.isRelayed)) blockBarrier().wait();
+    if (!isLikely(!call_.isRelayed)) barrierOf(grid_).wait();
     return isOwn || received == 0 ||
            receiveRun<kProtocol>(in, firstTile_, received, memory_.sentinel, packs, static_cast<int>(peer_));
   }
@@ -182,7 +207,7 @@ class DirectRun {
   BRAID_DEVICE bool shootAgain() const {
     const int sent = takesPart(2) ? runBytes(call_.own) : 0;
     const int received = takesPart(3) ? runBytes(peer_) : 0;
-    Barrier{1, static_cast<int>(blockDim.x) - kWarp}.wait();
+    Barrier{1, (grid_.warps() - 1) * kWarp}.wait();
     Run packs{};
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -194,14 +219,14 @@ class DirectRun {
 
   BRAID_DEVICE bool deliver(bool arrived, int bytes, const Run& packs) const {
     if (arrived && bytes > 0) writeRun<kProtocol>(runIn(call_.output), bytes, 0, packs);
-    return !blockBarrier().waitForAny(!arrived);
+    return !barrierOf(grid_).waitForAny(!arrived);
   }
 
   /// The result goes to the output, or for a second shot to the front of the stage.
   BRAID_DEVICE void reduce() const {
     const int bytes = pieceBytes(call_.own);
 #pragma unroll 1
-    for (int tile = warp_; tile * Format::kTilePayload < bytes; tile += static_cast<int>(blockDim.x / kWarp) - 1) {
+    for (int tile = warp_; tile * Format::kTilePayload < bytes; tile += grid_.warps() - 1) {
       std::byte* front = Format::packAt(stage_, tile);
       std::array<Pack, 1> result{};
       if (Format::hasPack(tile, bytes)) {
@@ -229,6 +254,7 @@ class DirectRun {
   }
 
   const DirectArguments& call_;
+  Grid grid_;
   DirectMemory& memory_;
   std::byte* stage_;
   int warp_;
@@ -238,30 +264,28 @@ class DirectRun {
   uint32_t peer_;
 };
 
-template <Protocol kProtocol, int kTiles>
-__global__ void __launch_bounds__((kDirectWarps + 1) * kWarp, 1)
-    runDirectCall(const __grid_constant__ DirectArguments call) {
+template <Protocol kProtocol, int kTiles, class Grid>
+BRAID_DEVICE void runDirectRounds(const DirectArguments& call, Grid grid) {
   constexpr bool kHasRounds = kTiles > 1;
   __shared__ alignas(16) std::byte raw[sizeof(DirectMemory)];  // Shared memory can have no constructor.
   extern __shared__ uint4 stage[];
   auto& memory = *reinterpret_cast<DirectMemory*>(raw);
-  if (!wasServed(call.rank, call.zeroCopy)) {
-    if (int warp = warpIndex() - 1; warp < 0) {
-      DirectControl<kProtocol, kHasRounds>(call, memory).run();
-    } else {
-      for (uint32_t round = 0;; ++round) {
-        const bool isLast = !kHasRounds || round + 1 == call.rounds;
-        DirectRun<kProtocol, kTiles> part(call, memory, reinterpret_cast<std::byte*>(stage), warp, round);
-        if (!part.run(round == 0) || isLast) break;
-        // Hides that it never changes, or the compiler would work out all that follows from it ahead, and spill that.
-        warp = __shfl_sync(kAllLanes, warp, 0);
-      }
-    }
+  int warp = warpIndex() - 1;
+  if (warp < 0) return DirectControl<kProtocol, kHasRounds, Grid>(call, grid, memory).run();
+  for (uint32_t round = 0;; ++round) {
+    const bool isLast = !kHasRounds || round + 1 == call.rounds;
+    DirectRun<kProtocol, kTiles, Grid> part(call, grid, memory, reinterpret_cast<std::byte*>(stage), warp, round);
+    if (!part.run(round == 0) || isLast) break;
+    // Hides that it never changes, or the compiler would work out all that follows from it ahead, and spill that.
+    warp = __shfl_sync(kAllLanes, warp, 0);
   }
-  if (!call.retirement) return;
-  __syncwarp();
-  blockBarrier().wait();
-  if (threadIdx.x == 0) retire(call.rank, call.retirement);
+}
+
+template <Protocol kProtocol, int kTiles>
+__global__ void __launch_bounds__((kDirectWarps + 1) * kWarp, 1)
+    runDirectCall(const __grid_constant__ DirectArguments call) {
+  if (!wasServed(call.rank, call.zeroCopy)) runDirectRounds<kProtocol, kTiles>(call, WholeGrid{});
+  retireAfter(blockBarrier(), call.rank, call.retirement);
 }
 
 template <Protocol kProtocol, int kTiles>

@@ -1,7 +1,8 @@
 // How a block and its peers on the same channel begin and end a call that goes without copies.
 //
-// Every rank answers every call that seeks zero copy, and only a rank that offers its buffers waits for the others'
-// answers. Once all have offered, none can pass the call alone; so an answer to a later call means a refusal.
+// Every rank that has not failed answers every call that seeks zero copy, and only a rank that offers its buffers waits
+// for the others' answers. Once all have offered, none can pass the call alone; so an answer to a later call means a
+// refusal.
 #pragma once
 
 #include "executor/cuda/mailbox.cuh"

@@ -72,17 +72,34 @@ struct DirectArguments {
   static constexpr int kInverseBits = 16;
 #ifdef __CUDACC__
   [[nodiscard]] BRAID_DEVICE uint32_t layerOf(uint32_t warp) const { return warp * inverseRuns >> kInverseBits; }
-  [[nodiscard]] BRAID_DEVICE uint64_t offsetOf(uint32_t round) const {
-    return (uint64_t{round} * gridDim.x + blockIdx.x) * channelBytes;
-  }
+  /// Rounds count through the call's channels first.
+  [[nodiscard]] BRAID_DEVICE uint64_t offsetOf(uint64_t channelRound) const { return channelRound * channelBytes; }
   /// As far as an int goes; negative past the end.
-  [[nodiscard]] BRAID_DEVICE int bytesFrom(uint32_t round) const {
-    return static_cast<int>(min(static_cast<int64_t>(bytes - offsetOf(round)), int64_t{INT32_MAX}));
+  [[nodiscard]] BRAID_DEVICE int bytesFrom(uint64_t channelRound) const {
+    return static_cast<int>(min(static_cast<int64_t>(bytes - offsetOf(channelRound)), int64_t{INT32_MAX}));
   }
 #endif
 };
 
-/// Likewise for a ring call.
+/// For the kernel that runs such calls of a group, on different channels.
+struct DirectGroupArguments {
+  static constexpr int kMaxCalls = 16;
+
+  /// A channel's share in its call. One that has no call only keeps its history.
+  struct alignas(4) Part {
+    uint8_t call = 0;
+    uint8_t block = 0;
+    uint8_t blocks = 0;
+    uint8_t warps = 1;
+  };
+
+  std::array<Part, kMaxChannels> parts;
+  int count = 0;
+  std::array<uint64_t, kMaxCalls> hashes;  ///< The calls' own, close together.
+  std::array<DirectArguments, kMaxCalls> calls;
+};
+
+/// For the kernel that runs a lone ring call.
 struct RingArguments {
   RankState rank;
   Task task;
@@ -256,6 +273,8 @@ const void* collectiveKernel();
 /// With one tile a warp it runs one round only.
 template <Protocol kProtocol, int kTiles>
 const void* directKernel();
+template <Protocol kProtocol>
+const void* directGroupKernel();
 template <Protocol kProtocol>
 const void* ringKernel();
 const void* zeroCopyKernel();

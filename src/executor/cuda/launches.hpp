@@ -27,11 +27,14 @@ inline void launchFor(std::span<const Participant> ranks, CUfunction kernel, con
   }
 }
 
-/// One launch, unless processes take turns on the GPU.
+/// One launch, unless it offers its buffers or processes take turns on the GPU.
 void launchCollective(const Participant& rank, const Task& task, cudaStream_t stream);
 /// Whether launchLoneCall() can run it.
 bool hasLoneKernel(const Task& task);
 void launchLoneCall(const Participant& rank, const Task& task, Stance zeroCopy, cudaStream_t stream);
+/// How many of a group's tasks at the front launchDirectGroup() can run.
+size_t directCallsSideBySide(std::span<const Task> tasks);
+void launchDirectGroup(const Participant& rank, std::span<const Task> tasks, cudaStream_t stream);
 /// The collectives of ranks of one communicator, in as few launches as fit.
 void launchCollectives(std::span<const Participant> ranks, cudaStream_t stream);
 /// The sends, receives and local copies of ranks of any communicators, in one kernel.

@@ -1,4 +1,4 @@
-// The arguments and grids of the kernels for lone calls.
+// The arguments and grids of the Direct and Ring kernels.
 #include <bit>
 
 #include "algorithm/algorithms.hpp"
@@ -56,22 +56,23 @@ void resolveRound(const Task& task, DirectArguments& call) {
   call.channelBytes = call.chunk * (isTwoShot ? call.ranks : 1);
 }
 
-void launchDirect(const Participant& rank, const Task& task, Stance zeroCopy, cudaStream_t stream) {
+/// Returns the call's grid.
+Grid describeDirect(const Participant& rank, const Task& task, Stance zeroCopy, DirectArguments& call) {
   const Shape& shape = task.shape;
-  DirectArguments call{.rank = rank.resources->state(),
-                       .hash = task.hash,
-                       .bytes = shape.bytes,
-                       .chunk = shape.chunk,
-                       .rounds = static_cast<uint32_t>(shape.rounds),
-                       .own = static_cast<uint32_t>(shape.rank),
-                       .ranks = static_cast<uint32_t>(shape.ranks),
-                       .peerStep = 1,
-                       .stageStride = roundUp<uint32_t>(shape.chunk, sizeof(uint4)),
-                       .isRelayed = rank.retirement.onHost,
-                       .reduction = task.reduction,
-                       .signature = task.signature,
-                       .retirement = rank.retirement,
-                       .zeroCopy = zeroCopy};
+  call = {.rank = rank.resources->state(),
+          .hash = task.hash,
+          .bytes = shape.bytes,
+          .chunk = shape.chunk,
+          .rounds = static_cast<uint32_t>(shape.rounds),
+          .own = static_cast<uint32_t>(shape.rank),
+          .ranks = static_cast<uint32_t>(shape.ranks),
+          .peerStep = 1,
+          .stageStride = roundUp<uint32_t>(shape.chunk, sizeof(uint4)),
+          .isRelayed = rank.retirement.onHost,
+          .reduction = task.reduction,
+          .signature = task.signature,
+          .retirement = rank.retirement,
+          .zeroCopy = zeroCopy};
   resolveRound(task, call);
   uint32_t peers = 0;
   for (const uint32_t pieces : call.pieces) peers |= pieces & ~(1U << call.own);
@@ -84,13 +85,17 @@ void launchDirect(const Participant& rank, const Task& task, Stance zeroCopy, cu
   call.runs = runs.count;
   call.inverseRuns = ceilDiv(1U << DirectArguments::kInverseBits, runs.count);
   call.runTiles = runs.tilesEach;
+  return {.blocks = shape.channels,
+          .threads = kWarp * (1 + runs.count * layers),
+          .sharedBytes = call.sources > 0 ? call.ranks * call.stageStride : 0};
+}
+
+void launchDirect(const Participant& rank, const Task& task, Stance zeroCopy, cudaStream_t stream) {
+  DirectArguments call;
+  const Grid grid = describeDirect(rank, task, zeroCopy, call);
   const Runtime& runtime = rank.resources->runtime();
-  const bool isTiny = task.protocol == Protocol::ll && runs.tilesEach == 1 && shape.rounds == 1;
-  launchFor({&rank, 1}, isTiny ? runtime.tinyKernel() : runtime.directKernel(task.protocol),
-            {.blocks = shape.channels,
-             .threads = kWarp * (1 + runs.count * layers),
-             .sharedBytes = call.sources > 0 ? call.ranks * call.stageStride : 0},
-            &call, stream);
+  const bool isTiny = task.protocol == Protocol::ll && call.runTiles == 1 && call.rounds == 1;
+  launchFor({&rank, 1}, isTiny ? runtime.tinyKernel() : runtime.directKernel(task.protocol), grid, &call, stream);
 }
 
 void launchRing(const Participant& rank, const Task& task, Stance zeroCopy, cudaStream_t stream) {
@@ -115,6 +120,34 @@ bool hasLoneKernel(const Task& task) {
 
 void launchLoneCall(const Participant& rank, const Task& task, Stance zeroCopy, cudaStream_t stream) {
   (task.shape.algorithm == Algorithm::ring ? launchRing : launchDirect)(rank, task, zeroCopy, stream);
+}
+
+size_t directCallsSideBySide(std::span<const Task> tasks) {
+  size_t count = 0;
+  for (int freeChannel = 0; count < std::min<size_t>(tasks.size(), DirectGroupArguments::kMaxCalls); ++count) {
+    const Task& task = tasks[count];
+    if (task.isAlone || !isDirect(task.shape.algorithm) || !hasLoneKernel(task)) break;
+    if (task.protocol != tasks.front().protocol || task.firstChannel < freeChannel) break;
+    freeChannel = task.firstChannel + task.shape.channels;
+  }
+  return count;
+}
+
+void launchDirectGroup(const Participant& rank, std::span<const Task> tasks, cudaStream_t stream) {
+  DirectGroupArguments group{};
+  Grid all{.threads = 0};
+  for (const Task& task : tasks) {
+    const auto call = static_cast<uint8_t>(group.count++);
+    const Grid grid = describeDirect(rank, task, Stance::none, group.calls[call]);
+    group.hashes[call] = task.hash;
+    for (uint8_t block = 0; block < task.shape.channels; ++block)
+      group.parts[task.firstChannel + block] = {call, block, task.shape.channels,
+                                                static_cast<uint8_t>(grid.threads / kWarp)};
+    all.blocks = task.firstChannel + grid.blocks;
+    all.threads = std::max(all.threads, grid.threads);
+    all.sharedBytes = std::max(all.sharedBytes, grid.sharedBytes);
+  }
+  launchFor({&rank, 1}, rank.resources->runtime().directGroupKernel(tasks.front().protocol), all, &group, stream);
 }
 
 }  // namespace braid::gpu

@@ -31,23 +31,25 @@ const RegisteredBuffer* rowOf(const Participant& rank, const std::shared_ptr<Reg
 
 }  // namespace
 
-void Offers::add(const Participant& rank, const Task& task) {
-  if (!task.seeksZeroCopy || stance_ == Stance::refuses) return;
-  const GpuRegistry* registry = rank.resources->registryForCalls();
-  if (registry == nullptr) return;
-  stance_ = Stance::refuses;
-  if (!suitsZeroCopy(task)) return;
-
+std::optional<Offers::Member> Offers::offerOf(const Participant& rank, const Task& task) {
+  if (!suitsZeroCopy(task)) return std::nullopt;
+  const GpuRegistry& registry = *rank.resources->registryForCalls();
   const Shape& shape = task.shape;
   const Blocks blocks = blocksOf(shape.collective, shape.ranks, shape.rank == shape.root);
-  const auto input = registry->find(task.input, blocks.input * shape.bytes);
-  const auto output = registry->find(task.output, blocks.output * shape.bytes);
-  if ((blocks.input > 0 && !input) || (blocks.output > 0 && !output)) return;
-  stance_ = Stance::hasOffered;
-  members_.push_back({{rank.resources->state(), const_cast<std::byte*>(task.input), task.output, rowOf(rank, input),
-                       rowOf(rank, output), shape.rank, rank.retirement},
-                      rank.graph,
-                      {input, output != input ? output : nullptr}});
+  const auto input = registry.find(task.input, blocks.input * shape.bytes);
+  const auto output = registry.find(task.output, blocks.output * shape.bytes);
+  if ((blocks.input > 0 && !input) || (blocks.output > 0 && !output)) return std::nullopt;
+  return Member{{rank.resources->state(), const_cast<std::byte*>(task.input), task.output, rowOf(rank, input),
+                 rowOf(rank, output), shape.rank, rank.retirement},
+                rank.graph,
+                {input, output != input ? output : nullptr}};
+}
+
+void Offers::add(const Participant& rank, const Task& task) {
+  if (!task.seeksZeroCopy || rank.resources->registryForCalls() == nullptr || stance_ == Stance::refuses) return;
+  std::optional<Member> member = offerOf(rank, task);
+  stance_ = member ? Stance::hasOffered : Stance::refuses;
+  if (member) members_.push_back(std::move(*member));
 }
 
 void Offers::launchKernel(std::span<const Participant> ranks, const Task& task, cudaStream_t stream) const {

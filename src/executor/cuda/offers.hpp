@@ -1,6 +1,8 @@
 // Whether the ranks of a launch offer a call's buffers for zero copy, and the kernel that does.
 #pragma once
 
+#include <optional>
+
 #include "executor/cuda/launches.hpp"
 
 namespace braid::gpu {
@@ -26,6 +28,7 @@ class Offers {
     std::array<std::shared_ptr<Registration>, 2> registrations;  ///< Null if unused, or if the first serves for both.
   };
 
+  static std::optional<Member> offerOf(const Participant& rank, const Task& task);
   void launchKernel(std::span<const Participant> ranks, const Task& task, cudaStream_t stream) const;
 
   Stance stance_ = Stance::none;

@@ -296,10 +296,7 @@ __global__ void __launch_bounds__((kRingWarps + 1) * kWarp, 1) runRingCall(const
       RingRun<kProtocol>(call, memory, warp).run();
     }
   }
-  if (!call.retirement) return;
-  __syncwarp();
-  blockBarrier().wait();
-  if (threadIdx.x == 0) retire(call.rank, call.retirement);
+  retireAfter(blockBarrier(), call.rank, call.retirement);
 }
 
 template <Protocol kProtocol>

@@ -49,6 +49,8 @@ Runtime::Runtime(const Context& context)
                   load(gpu::collectiveKernel<Protocol::simple>())},
       direct_{load(gpu::directKernel<Protocol::ll, kRunTiles>(), kMostStageBytes),
               load(gpu::directKernel<Protocol::ll128, kRunTiles>(), kMostStageBytes)},
+      directGroup_{load(gpu::directGroupKernel<Protocol::ll>(), kMostStageBytes),
+                   load(gpu::directGroupKernel<Protocol::ll128>(), kMostStageBytes)},
       tiny_(load(gpu::directKernel<Protocol::ll, 1>())),
       ring_{load(gpu::ringKernel<Protocol::ll>()), load(gpu::ringKernel<Protocol::ll128>()),
             load(gpu::ringKernel<Protocol::simple>())},

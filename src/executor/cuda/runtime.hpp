@@ -35,6 +35,7 @@ class Runtime {
 
   [[nodiscard]] CUfunction collectiveKernel(Protocol protocol) const { return collective_[indexOf(protocol)]; }
   [[nodiscard]] CUfunction directKernel(Protocol protocol) const { return direct_[indexOf(protocol)]; }
+  [[nodiscard]] CUfunction directGroupKernel(Protocol protocol) const { return directGroup_[indexOf(protocol)]; }
   [[nodiscard]] CUfunction tinyKernel() const { return tiny_; }
   [[nodiscard]] CUfunction ringKernel(Protocol protocol) const { return ring_[indexOf(protocol)]; }
   [[nodiscard]] CUfunction zeroCopyKernel() const { return zeroCopy_; }
@@ -56,6 +57,7 @@ class Runtime {
  private:
   PerProtocol<CUfunction> collective_;
   std::array<CUfunction, 2> direct_;
+  std::array<CUfunction, 2> directGroup_;
   CUfunction tiny_;
   PerProtocol<CUfunction> ring_;
   CUfunction zeroCopy_;

@@ -146,4 +146,12 @@ BRAID_DEVICE void retire(const RankState& rank, Retirement where) {
   if (where.onDevice) OnDevice<uint32_t>(device.retiredBlocks).fetch_add(1, cuda::memory_order_release);
 }
 
+/// Every thread that the barrier counts calls it last.
+BRAID_DEVICE void retireAfter(Barrier barrier, const RankState& rank, Retirement where) {
+  if (!where) return;
+  __syncwarp();
+  barrier.wait();
+  if (threadIdx.x == 0) retire(rank, where);
+}
+
 }  // namespace braid::gpu

@@ -40,9 +40,7 @@ __global__ void __launch_bounds__(kZeroCopyThreads, 1) runZeroCopy(const __grid_
     if (shakesHands) handshake.finish(part.writesToPeers(offer.own));
     if (threadIdx.x == kWarp && blockIdx.x == 0) storeRelaxed(offer.rank.status->zeroCopyCalls, ++device.zeroCopyCalls);
   }
-  if (!offer.retirement) return;
-  __syncthreads();
-  if (threadIdx.x == 0) retire(offer.rank, offer.retirement);
+  retireAfter(blockBarrier(), offer.rank, offer.retirement);
 }
 
 }  // namespace

@@ -146,12 +146,16 @@ TEST_F(RegistrationGpu, AnAllToAllInPlaceIsCopied) {
 
 TEST_F(RegistrationGpu, ALargeCallLeavesItsPlanOnlyIfAllRanksRegistered) {
   // The model is told that Simple is dear, and then that direct calls are too: it plans flagged lines, then a ring.
-  for (const char* costs : {"start=1e5,ring_start=1e5", "start=1e5,short_start=1e5,tiny_start=1e5"}) {
+  // Five collectives have a ring.
+  for (const auto& model :
+       {std::pair("start=1e5,ring_start=1e5", 8), {"start=1e5,short_start=1e5,tiny_start=1e5", 5}}) {
+    const char* costs = model.first;
+    const int kinds = model.second;
     runJob({Device::gpu, 3}, [&](Rank& rank) {
       const Heap heap;
       const int found = countZeroCopies(rank, {{"BRAID_COST_MODEL", costs}}, [&](ncclComm_t comm) {
         heap.registerWith(comm);
-        for (int i = 0; i < 32; ++i) {
+        for (int i = 0; i < 4 * kinds; ++i) {
           const Recipe recipe{.kind = static_cast<Kind>(i / 4),
                               .op = i % 8 < 4 ? ncclAvg : ncclSum,
                               .count = 1 << 20,
@@ -161,7 +165,7 @@ TEST_F(RegistrationGpu, ALargeCallLeavesItsPlanOnlyIfAllRanksRegistered) {
           run(rank, comm, {.count = 100, .seed = uint64_t(i)}, heap.from(0));
         }
       });
-      expectZeroCopies(found, 8);
+      expectZeroCopies(found, kinds);
     });
   }
 }
@@ -169,7 +173,7 @@ TEST_F(RegistrationGpu, ALargeCallLeavesItsPlanOnlyIfAllRanksRegistered) {
 TEST_F(RegistrationGpu, AGroupsLargeCallsGoWithoutCopiesAmongItsSmallOnes) {
   runJob({Device::gpu, 4}, [](Rank& rank) {
     const Heap heap(256 << 20);
-    const int found = countZeroCopies(rank, {{"NCCL_MAX_CTAS", "8"}}, [&](ncclComm_t comm) {
+    const int found = countZeroCopies(rank, {{"NCCL_MAX_CTAS", "2"}}, [&](ncclComm_t comm) {
       heap.registerWith(comm);
       const Placer registered = heap.from(0);
       std::list<Operation> operations;
