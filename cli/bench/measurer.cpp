@@ -68,7 +68,9 @@ std::optional<Row> Measurer::measure(Collective collective, bool fromGraph, uint
 
   std::vector<Batch> batches;
   for (size_t i = 0; i < chosen.size(); ++i) {
-    batches.push_back(batchOf(callOf(chosen[i]), fromGraph, batching_.isSameForAll ? slowest : estimates[i]));
+    const Action call = callOf(chosen[i]);
+    batches.push_back(
+        batchOf(call, fromGraph, batching_.isSameForAll ? slowest : timeInARow(call, fromGraph, estimates[i])));
     // This warms up, and checks calls that follow each other closely. In place, they would change the input.
     row.outcomes[i].wrong += options_.inPlace ? (time(batches[i].run), 0) : check(chosen[i], batches[i].run);
   }
@@ -112,6 +114,11 @@ Measurer::Batch Measurer::batchOf(const Action& call, bool fromGraph, double mic
     for (int i = 0; i < calls; ++i) call();
   };
   return {fromGraph ? workspace_.record(enqueue) : enqueue, calls};
+}
+
+double Measurer::timeInARow(const Action& call, bool fromGraph, double alone) {
+  const Batch trial = batchOf(call, fromGraph, alone);
+  return std::min(alone, time(trial.run) / trial.calls);
 }
 
 uint64_t Measurer::check(size_t library, const Action& run) {

@@ -43,6 +43,9 @@ class Measurer {
   [[nodiscard]] Action copyOfInputs();
   /// A batch of calls that take so long each.
   [[nodiscard]] Batch batchOf(const Action& call, bool fromGraph, double microseconds);
+  /// A small call's time alone is mostly the launch and the wait. Batches sized by that would be so short, and so
+  /// unequal, that those costs would decide between the libraries.
+  double timeInARow(const Action& call, bool fromGraph, double alone);
   uint64_t check(size_t library, const Action& run);
   double time(const Action& run);
   /// For one call of each batch.
