@@ -7,7 +7,7 @@ namespace braid::tune {
 
 struct Options {
   bench::LocalOptions local;
-  // More batches disturb small calls on a shared GPU; see docs/tuning.md.
+  // Fewer than a benchmark takes, as each size runs on a dozen communicators.
   bench::Options sweep{.batches = 3};
   std::vector<std::string> files;  ///< Of earlier runs.
 };
