@@ -6,12 +6,12 @@
 #include <numeric>
 
 #include "base/system.hpp"
-#include "topology/discovery.hpp"
-#include "topology/files.hpp"
-#include "topology/graph_file.hpp"
-#include "topology/page.hpp"
+#include "topology/discovery/discovery.hpp"
+#include "topology/formats/files.hpp"
+#include "topology/formats/graph_file.hpp"
+#include "topology/formats/page.hpp"
+#include "topology/formats/topology_file.hpp"
 #include "topology/reports.hpp"
-#include "topology/topology_file.hpp"
 
 namespace braid::cli {
 namespace {

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "base/text.hpp"
-#include "topology/search.hpp"
+#include "topology/search/search.hpp"
 
 namespace braid::cli {
 namespace {
@@ -232,11 +232,11 @@ class Doctor {
   void checkLevels() {
     const Paths defaults(graph_, {});
     const auto losesGpuDirect = [&](int gpu) {
-      const auto isStaged = [&](const Paths& paths) {
+      const auto usesScratch = [&](const Paths& paths) {
         return std::ranges::all_of(dataPorts_,
                                    [&](int port) { return paths.toPort(gpu, port, View::taken).throughHost; });
       };
-      return isStaged(paths_) && !isStaged(defaults);
+      return usesScratch(paths_) && !usesScratch(defaults);
     };
     add("gpudirect-off", gpusWhere(losesGpuDirect),
         text("NCCL_NET_GDR_LEVEL={} turns GPUDirect RDMA off", nameOf(rules_.gdrLevel.value_or(PathType::loc))),

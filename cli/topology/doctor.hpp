@@ -1,7 +1,7 @@
 // What costs a machine speed, and how to mend it.
 #pragma once
 
-#include "topology/paths.hpp"
+#include "topology/search/paths.hpp"
 
 namespace braid::cli {
 

@@ -35,10 +35,10 @@ double blockSpeed(const topology::HostPlan& plan, Collective collective) {
 std::vector<Forecast> forecast(const topology::HostPlan& plan, const Settings& settings) {
   constexpr uint64_t kSmallest = uint64_t{1} << 10;
   constexpr uint64_t kLargest = uint64_t{1} << 30;
-  const topology::Wires wires = plan.wires();
-  Machine machine =
-      modelMachine(wires.allNvlink ? Fabric::nvlink : Fabric::pcie, plan.hosts,
-                   static_cast<int>(plan.graph.gpus.size()), wires, static_cast<int>(plan.rings.period()), settings);
+  const topology::Interconnect interconnect = plan.interconnect();
+  Machine machine = modelMachine(interconnect.allNvlink ? Fabric::nvlink : Fabric::pcie, plan.hosts,
+                                 static_cast<int>(plan.graph.gpus.size()), interconnect,
+                                 static_cast<int>(plan.rings.period()), settings);
   machine.costModel = settings.costModel;
   const Planner planner(machine, settings, 0);
 

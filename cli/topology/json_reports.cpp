@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
+#include "topology/formats/topology_file.hpp"
 #include "topology/reports.hpp"
-#include "topology/topology_file.hpp"
 
 namespace braid::cli {
 namespace {

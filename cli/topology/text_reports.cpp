@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "topology/formats/topology_file.hpp"
 #include "topology/reports.hpp"
-#include "topology/topology_file.hpp"
 
 namespace braid::cli {
 namespace {

@@ -49,11 +49,11 @@ struct Standing {
   }
 };
 
-bool mayRun(const Menu& menu, Collective kind, Algorithm algorithm, Protocol protocol) {
+bool mayRun(const EnabledAlgorithms& enabled, Collective kind, Algorithm algorithm, Protocol protocol) {
   const bool allowsAlgorithm = isTransfer(kind) ? algorithm == Algorithm::pair
-                                                : std::ranges::count(menu.algorithms[indexOf(kind)], algorithm) > 0;
+                                                : std::ranges::count(enabled.algorithms[indexOf(kind)], algorithm) > 0;
   const size_t row = indexOf(isTransfer(kind) ? Collective::allToAll : kind);
-  return allowsAlgorithm && std::ranges::count(menu.protocols[row], protocol) > 0;
+  return allowsAlgorithm && std::ranges::count(enabled.protocols[row], protocol) > 0;
 }
 
 /// Names each collective, so that a pair need not be able to run the others.
@@ -69,16 +69,17 @@ void force(std::span<const Collective> kinds, Algorithm algorithm, Protocol prot
 /// The first has the automatic choice. The others are the pairs that it chooses among.
 std::vector<Entrant> openEntrants(std::span<const Collective> collectives, bench::Team& team, bool onGpu) {
   std::vector<Entrant> entrants;
-  const Menu menu = makeMenu(entrants.emplace_back(team, onGpu).planner->machine(), loadSettings());
+  const EnabledAlgorithms enabled =
+      enabledAlgorithms(entrants.emplace_back(team, onGpu).planner->machine(), loadSettings());
   for (const Collective kind : collectives) {
-    if (isTransfer(kind) || !menu.algorithms[indexOf(kind)].empty()) continue;
+    if (isTransfer(kind) || !enabled.algorithms[indexOf(kind)].empty()) continue;
     fail(ncclInvalidUsage, "{} runs as sends and receives here; tune sendrecv for it", bench::optionName(kind));
   }
   for (size_t pair = 0; pair < kAlgorithmCount * kProtocolCount; ++pair) {
     const auto algorithm = static_cast<Algorithm>(pair / kProtocolCount);
     const auto protocol = static_cast<Protocol>(pair % kProtocolCount);
     std::vector<Collective> kinds(collectives.begin(), collectives.end());
-    std::erase_if(kinds, [&](Collective kind) { return !mayRun(menu, kind, algorithm, protocol); });
+    std::erase_if(kinds, [&](Collective kind) { return !mayRun(enabled, kind, algorithm, protocol); });
     if (kinds.empty()) continue;
     force(kinds, algorithm, protocol);
     entrants.emplace_back(team, onGpu).collectives = std::move(kinds);

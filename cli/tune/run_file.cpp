@@ -5,7 +5,7 @@
 #include "base/error.hpp"
 #include "bench/options.hpp"
 #include "bootstrap/limits.hpp"
-#include "topology/files.hpp"
+#include "topology/formats/files.hpp"
 
 namespace braid::tune {
 namespace {
@@ -36,7 +36,7 @@ Json describe(const Machine& machine) {
                               {"stored_once", route.storedOnce},
                               {"ports", route.ports}};
   }
-  const topology::Wires& wires = machine.wires;
+  const topology::Interconnect& interconnect = machine.interconnect;
   return {{"fabric", kFabricNames[indexOf(machine.fabric)]},
           {"network", kNetworkNames[indexOf(machine.network)]},
           {"ranks", machine.ranks},
@@ -46,12 +46,12 @@ Json describe(const Machine& machine) {
           {"channel_multiple", machine.channelMultiple},
           {"uniform", machine.uniform},
           {"launching", kLaunchingNames[indexOf(machine.launching)]},
-          {"allows_direct", wires.allowsDirect},
-          {"all_nvlink", wires.allNvlink},
-          {"ring_bandwidth", wires.ringBandwidth},
-          {"tree_bandwidth", wires.treeBandwidth},
-          {"direct_bandwidth", wires.directBandwidth},
-          {"network_bandwidth", wires.networkBandwidth},
+          {"allows_direct", interconnect.allowsDirect},
+          {"all_nvlink", interconnect.allNvlink},
+          {"ring_bandwidth", interconnect.ringBandwidth},
+          {"tree_bandwidth", interconnect.treeBandwidth},
+          {"direct_bandwidth", interconnect.directBandwidth},
+          {"network_bandwidth", interconnect.networkBandwidth},
           {"routes", routes}};
 }
 
@@ -134,19 +134,20 @@ RouteCapacity readRoute(const Field& field, bool isNeeded) {
 
 Machine readMachine(const Field& field) {
   const auto bandwidth = [&](const char* key) { return field[key].number(0.0, kMostGigabytesASecond); };
-  Machine machine{.fabric = field["fabric"].named<Fabric>(kFabricNames.size(),
-                                                          [](Fabric one) { return kFabricNames[indexOf(one)]; }),
-                  .ranks = field["ranks"].number(2, kMaxRanks),
-                  .minChannels = field["min_channels"].number(1, kMaxChannels),
-                  .maxChannels = field["max_channels"].number(1, kMaxChannels),
-                  .uniform = field["uniform"].flag(),
-                  .network = field["network"].named<Network>(kNetworkNames.size(),
-                                                             [](Network one) { return kNetworkNames[indexOf(one)]; }),
-                  .wires = {field["allows_direct"].flag(), field["all_nvlink"].flag(), bandwidth("ring_bandwidth"),
-                            bandwidth("tree_bandwidth"), bandwidth("direct_bandwidth"), bandwidth("network_bandwidth")},
-                  .channelMultiple = field["channel_multiple"].number(1, kMaxRanks),
-                  .launching = field["launching"].named<Launching>(
-                      kLaunchingNames.size(), [](Launching one) { return kLaunchingNames[indexOf(one)]; })};
+  Machine machine{
+      .fabric =
+          field["fabric"].named<Fabric>(kFabricNames.size(), [](Fabric one) { return kFabricNames[indexOf(one)]; }),
+      .ranks = field["ranks"].number(2, kMaxRanks),
+      .minChannels = field["min_channels"].number(1, kMaxChannels),
+      .maxChannels = field["max_channels"].number(1, kMaxChannels),
+      .uniform = field["uniform"].flag(),
+      .network = field["network"].named<Network>(kNetworkNames.size(),
+                                                 [](Network one) { return kNetworkNames[indexOf(one)]; }),
+      .interconnect = {field["allows_direct"].flag(), field["all_nvlink"].flag(), bandwidth("ring_bandwidth"),
+                       bandwidth("tree_bandwidth"), bandwidth("direct_bandwidth"), bandwidth("network_bandwidth")},
+      .channelMultiple = field["channel_multiple"].number(1, kMaxRanks),
+      .launching = field["launching"].named<Launching>(kLaunchingNames.size(),
+                                                       [](Launching one) { return kLaunchingNames[indexOf(one)]; })};
   int hosts = 0;
   for (const Field& host : field["host_of_rank"].list(machine.ranks, machine.ranks)) {
     hosts = std::max(hosts, machine.hostOfRank.emplace_back(host.number(0, hosts)) + 1);

@@ -48,12 +48,12 @@ BRAID_PORTABLE uint64_t stepCount(const Shape& shape) {
   return withAlgorithm(shape.algorithm, [&](auto row) { return decltype(row)::steps(shape); });
 }
 
-BRAID_PORTABLE bool isStaged(Algorithm algorithm) {
-  return withAlgorithm(algorithm, [](auto row) { return decltype(row)::kStaged; });
+BRAID_PORTABLE bool usesScratch(Algorithm algorithm) {
+  return withAlgorithm(algorithm, [](auto row) { return decltype(row)::kUsesScratch; });
 }
 
-BRAID_PORTABLE Step stepAt(const Shape& shape, const Seat& seat, const Position& at) {
-  return withAlgorithm(shape.algorithm, [&](auto row) { return decltype(row)::step(shape, seat, at); });
+BRAID_PORTABLE Step stepAt(const Shape& shape, const ChannelTopology& topo, const Position& at) {
+  return withAlgorithm(shape.algorithm, [&](auto row) { return decltype(row)::step(shape, topo, at); });
 }
 
 inline std::string_view nameOf(Algorithm algorithm) {
@@ -66,24 +66,24 @@ inline bool isDirect(Algorithm algorithm) {
 }
 
 /// Whether sums are one pairwise tree in rank order, rounded to the element type once.
-inline bool isExact(Algorithm algorithm) { return isDirect(algorithm) || isStaged(algorithm); }
+inline bool isExact(Algorithm algorithm) { return isDirect(algorithm) || usesScratch(algorithm); }
 
 inline bool serves(Algorithm algorithm, Collective kind) {
   return withAlgorithm(algorithm, [&](auto row) { return decltype(row)::serves(kind); });
 }
 
 /// How many chunks of the block a channel covers in one round.
-inline int partsPerRound(Algorithm algorithm, Collective kind, const Extent& extent) {
-  return withAlgorithm(algorithm, [&](auto row) { return decltype(row)::parts(kind, extent); });
+inline int partsPerRound(Algorithm algorithm, Collective kind, const CommSize& commSize) {
+  return withAlgorithm(algorithm, [&](auto row) { return decltype(row)::parts(kind, commSize); });
 }
 
 /// How many blocks the rounds cover, one after another.
 inline int blocksCovered(Algorithm algorithm, Collective kind, int ranks) {
-  return isStaged(algorithm) && hasBlockEach(kind) ? ranks : 1;
+  return usesScratch(algorithm) && hasBlockEach(kind) ? ranks : 1;
 }
 
-inline Hops hopCount(Algorithm algorithm, Collective kind, const Extent& extent) {
-  return withAlgorithm(algorithm, [&](auto row) { return decltype(row)::hops(kind, extent); });
+inline Hops hopCount(Algorithm algorithm, Collective kind, const CommSize& commSize) {
+  return withAlgorithm(algorithm, [&](auto row) { return decltype(row)::hops(kind, commSize); });
 }
 
 }  // namespace braid

@@ -29,20 +29,20 @@ template <bool kHalves>
 struct Butterfly : Traits {
   static constexpr Algorithm kId = kHalves ? Algorithm::halving : Algorithm::doubling;
   static constexpr const char* kName = kHalves ? "Halving" : "Doubling";
-  static constexpr bool kStaged = true;
+  static constexpr bool kUsesScratch = true;
 
   static constexpr bool serves(Collective kind) {
     return reduces(kind) || (!kHalves && (kind == Collective::allGather || kind == Collective::broadcast));
   }
-  static constexpr int parts(Collective /*kind*/, const Extent& /*extent*/) { return 1; }
-  static constexpr Hops hops(Collective /*kind*/, const Extent& extent) {
-    return {meetings(extent.ranks, 0), meetings(extent.ranks, extent.localBits)};
+  static constexpr int parts(Collective /*kind*/, const CommSize& /*extent*/) { return 1; }
+  static constexpr Hops hops(Collective /*kind*/, const CommSize& commSize) {
+    return {meetings(commSize.ranks, 0), meetings(commSize.ranks, commSize.localBits)};
   }
 
   static BRAID_PORTABLE uint64_t steps(const Shape& shape) { return shape.rounds * stepsPerRound(shape); }
 
   /// A round is a load, a send and a receive for each meeting, and a store.
-  static BRAID_PORTABLE Step step(const Shape& shape, const Seat& /*seat*/, const Position& at) {
+  static BRAID_PORTABLE Step step(const Shape& shape, const ChannelTopology& /*seat*/, const Position& at) {
     const uint32_t each = stepsPerRound(shape);
     const uint64_t round = at.index / each;
     const auto index = static_cast<int>(at.index - round * each);
@@ -108,7 +108,7 @@ struct Butterfly : Traits {
       return {.bytes = part.bytes,
               .input = start + part.offset - ownBlock,
               .output = part.offset,
-              .staging = Staging::load};
+              .scratchCopy = ScratchCopy::load};
     }
 
     [[nodiscard]] BRAID_PORTABLE Combine store() const {
@@ -119,7 +119,7 @@ struct Butterfly : Traits {
               .input = uint64_t{part.offset} * shape.widening,
               .output = start + part.offset - (scatters ? shape.rank * shape.bytes : 0),
               .finishes = reduces(shape.collective),
-              .staging = Staging::store};
+              .scratchCopy = ScratchCopy::store};
     }
   };
 

@@ -21,7 +21,7 @@ struct Direct : Traits {
     return shape.rounds + uint64_t{shape.lag} * Rounds::delays(shape.collective).collect;
   }
 
-  static BRAID_PORTABLE Step step(const Shape& shape, const Seat& /*seat*/, const Position& at) {
+  static BRAID_PORTABLE Step step(const Shape& shape, const ChannelTopology& /*seat*/, const Position& at) {
     const Delays delays = Rounds::delays(shape.collective);
     // Rounds before the first wrap around to huge numbers.
     const uint64_t combined = at.index - uint64_t{shape.lag} * delays.combine;

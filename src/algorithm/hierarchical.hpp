@@ -1,10 +1,11 @@
 // Hierarchical: direct inside a host, and a ring between hosts for each of a host's ranks, so that all NICs work at
 // once.
 //
-// A group is a host's ranks, each at a place. The first `rails` places of every group are owners, and the owners of one
-// place form a rail: a ring with a stop in each group. In each turn an owner takes one chunk from every rank of its
-// group and from the stop before, and passes the result on; finished chunks go round again and to the whole group.
-// Where each rank has a block, a group that is larger than the smallest takes several passes, a layer of places each.
+// A domain is a host's ranks, each at a place. The first `rails` places of every domain are owners, and the owners of
+// one place form a rail: a ring with a stop in each domain. In each turn an owner takes one chunk from every rank of
+// its domain and from the stop before, and passes the result on; finished chunks go round again and to the whole
+// domain. Where each rank has a block, a domain that is larger than the smallest takes several passes, a layer of
+// places each.
 #pragma once
 
 #include "algorithm/step.hpp"
@@ -18,12 +19,12 @@ struct Hierarchical : Traits {
   static constexpr bool serves(Collective kind) {
     return kind == Collective::allReduce || kind == Collective::reduceScatter || kind == Collective::allGather;
   }
-  static constexpr int parts(Collective kind, const Extent& extent) {
-    return kind == Collective::allReduce ? extent.groups * extent.rails : 1;
+  static constexpr int parts(Collective kind, const CommSize& commSize) {
+    return kind == Collective::allReduce ? commSize.domains * commSize.rails : 1;
   }
-  static constexpr Hops hops(Collective kind, const Extent& extent) {
+  static constexpr Hops hops(Collective kind, const CommSize& commSize) {
     const int laps = kind == Collective::allReduce ? 2 : 1;
-    return {laps * extent.groups, laps * (extent.groups - 1)};
+    return {laps * commSize.domains, laps * (commSize.domains - 1)};
   }
 
   static BRAID_PORTABLE uint64_t steps(const Shape& shape) {
@@ -31,11 +32,11 @@ struct Hierarchical : Traits {
   }
 
   /// As in the direct algorithms, a step's three moves belong to turns that are `lag` steps apart.
-  static BRAID_PORTABLE Step step(const Shape& shape, const Seat& seat, const Position& at) {
+  static BRAID_PORTABLE Step step(const Shape& shape, const ChannelTopology& topo, const Position& at) {
     Step step;
-    step.spread = Turn(shape, seat, at, 0).spread();
-    step.combine = Turn(shape, seat, at, 1).combine();
-    step.collect = Turn(shape, seat, at, 2).collect();
+    step.spread = Turn(shape, topo, at, 0).spread();
+    step.combine = Turn(shape, topo, at, 1).combine();
+    step.collect = Turn(shape, topo, at, 2).collect();
     return step;
   }
 
@@ -45,12 +46,13 @@ struct Hierarchical : Traits {
   }
   static BRAID_PORTABLE uint64_t passes(const Shape& shape) { return shape.rounds * layers(shape); }
   static BRAID_PORTABLE int turns(const Shape& shape) {
-    return shape.collective == Collective::allReduce ? 2 * shape.groups - 1 : shape.groups;
+    return shape.collective == Collective::allReduce ? 2 * shape.domains - 1 : shape.domains;
   }
 
   class Turn {
    public:
-    BRAID_PORTABLE Turn(const Shape& shape, const Seat& seat, const Position& at, uint32_t delay) : shape_(shape) {
+    BRAID_PORTABLE Turn(const Shape& shape, const ChannelTopology& topo, const Position& at, uint32_t delay)
+        : shape_(shape) {
       if (at.index < delay * shape.lag) return;
       // `lag` passes take each turn together, so that one's chunk is in flight while another's is moved.
       const uint64_t index = at.index - delay * shape.lag;
@@ -60,15 +62,15 @@ struct Hierarchical : Traits {
       const uint64_t pass = batch * shape.lag + inBatch % shape.lag;
       if (pass >= passes(shape)) return;
       turn_ = static_cast<int>(inBatch / shape.lag);
-      const int32_t* starts = seat.ring + shape.ranks;
-      place_ = seat.ringIndex - starts[seat.group];
-      places_ = starts[seat.group + 1] - starts[seat.group];
+      const int32_t* starts = topo.ring + shape.ranks;
+      place_ = topo.ringIndex - starts[topo.domain];
+      places_ = starts[topo.domain + 1] - starts[topo.domain];
 
-      // The group whose chunks these are: operands end there, and results start there.
-      const int home = (seat.group + 2 * shape.groups - turn_ - (gathers() ? 0 : 1)) % shape.groups;
+      // The domain whose chunks these are: operands end there, and results start there.
+      const int home = (topo.domain + 2 * shape.domains - turn_ - (gathers() ? 0 : 1)) % shape.domains;
       const uint64_t round = pass / layers(shape);
       if (shape.collective == Collective::allReduce) {
-        offset_ = roundOffset(shape, at.channel, round, shape.groups * shape.rails) +
+        offset_ = roundOffset(shape, at.channel, round, shape.domains * shape.rails) +
                   uint64_t{shape.chunk} * home * shape.rails;
         owners_ = shape.rails;
         return;
@@ -78,16 +80,16 @@ struct Hierarchical : Traits {
       const int left = starts[home + 1] - starts[home] - firstPlace_;
       if (left <= 0) return;
       owners_ = left < shape.rails ? left : shape.rails;
-      blocks_ = seat.ring + starts[home] + firstPlace_;
+      blocks_ = topo.ring + starts[home] + firstPlace_;
     }
 
     [[nodiscard]] BRAID_PORTABLE Pieces spread() const {
       if (gathers()) return turn_ == 0 ? withOwnOwner(Route::inward) : Pieces{};
-      return turn_ < shape_.groups ? withOwners(Route::inward) : Pieces{};
+      return turn_ < shape_.domains ? withOwners(Route::inward) : Pieces{};
     }
 
     [[nodiscard]] BRAID_PORTABLE Pieces collect() const {
-      const bool isFinished = turn_ >= shape_.groups - 1;
+      const bool isFinished = turn_ >= shape_.domains - 1;
       if (shape_.collective == Collective::reduceScatter) return isFinished ? withOwnOwner(Route::outward) : Pieces{};
       return gathers() || isFinished ? withOwners(Route::outward) : Pieces{};
     }
@@ -97,10 +99,10 @@ struct Hierarchical : Traits {
       const Pieces chunks = withOwners(Route::inward);
       const uint64_t offset = chunks.offsetOf(place_);
       Combine move{.bytes = chunks.bytesOf(place_)};
-      if (!gathers() && turn_ < shape_.groups) {
-        move.from = group(Route::inward, turn_ > 0);
+      if (!gathers() && turn_ < shape_.domains) {
+        move.from = domain(Route::inward, turn_ > 0);
         move.input = offset;
-        move.finishes = turn_ == shape_.groups - 1;
+        move.finishes = turn_ == shape_.domains - 1;
       } else if (turn_ > 0) {
         move.from = onePort(Route::outward, places_);
       } else if (firstPlace_ > 0) {
@@ -109,10 +111,10 @@ struct Hierarchical : Traits {
         move.input = offset_;
       }
 
-      if (!gathers() && turn_ < shape_.groups - 1) {
+      if (!gathers() && turn_ < shape_.domains - 1) {
         move.to = onePort(Route::inward, places_);
       } else if (shape_.collective != Collective::reduceScatter) {
-        move.to = group(Route::outward, turn_ < turns(shape_) - 1);
+        move.to = domain(Route::outward, turn_ < turns(shape_) - 1);
         move.output = offset;
       } else if (firstPlace_ > 0) {
         move.to = onePort(Route::outward, firstPlace_ + place_);
@@ -125,7 +127,7 @@ struct Hierarchical : Traits {
    private:
     [[nodiscard]] BRAID_PORTABLE bool gathers() const { return shape_.collective == Collective::allGather; }
 
-    [[nodiscard]] BRAID_PORTABLE Ports group(Route route, bool withRail) const {
+    [[nodiscard]] BRAID_PORTABLE Ports domain(Route route, bool withRail) const {
       return {route, 0, static_cast<int16_t>(places_ + (withRail ? 1 : 0)), static_cast<int8_t>(place_)};
     }
 

@@ -12,8 +12,8 @@ struct OneShot : Direct<OneShot> {
   static constexpr const char* kName = "OneShot";
 
   static constexpr bool serves(Collective kind) { return !isTransfer(kind); }
-  static constexpr int parts(Collective /*kind*/, const Extent& /*extent*/) { return 1; }
-  static constexpr Hops hops(Collective /*kind*/, const Extent& /*extent*/) { return {1, 1}; }
+  static constexpr int parts(Collective /*kind*/, const CommSize& /*extent*/) { return 1; }
+  static constexpr Hops hops(Collective /*kind*/, const CommSize& /*extent*/) { return {1, 1}; }
   static BRAID_PORTABLE Delays delays(Collective kind) { return {reduces(kind) ? 1 : 0, 1}; }
 
   static BRAID_PORTABLE Step round(const Shape& shape, int channel, uint64_t round) {

@@ -17,19 +17,19 @@ struct Ring : Traits {
   static constexpr bool serves(Collective kind) {
     return reduces(kind) || kind == Collective::broadcast || kind == Collective::allGather;
   }
-  static constexpr int parts(Collective kind, const Extent& extent) {
-    return kind == Collective::allReduce ? extent.ranks : 1;
+  static constexpr int parts(Collective kind, const CommSize& commSize) {
+    return kind == Collective::allReduce ? commSize.ranks : 1;
   }
-  static constexpr Hops hops(Collective kind, const Extent& extent) {
+  static constexpr Hops hops(Collective kind, const CommSize& commSize) {
     const int laps = kind == Collective::allReduce ? 2 : 1;
-    return {laps * (extent.ranks - 1), laps * std::min(extent.hosts, extent.ranks - 1)};
+    return {laps * (commSize.ranks - 1), laps * std::min(commSize.hosts, commSize.ranks - 1)};
   }
 
   static BRAID_PORTABLE uint64_t steps(const Shape& shape) {
     return roundUp<uint64_t>(shape.rounds, shape.lag) * turns(shape);
   }
 
-  static BRAID_PORTABLE Step step(const Shape& shape, const Seat& seat, const Position& at) {
+  static BRAID_PORTABLE Step step(const Shape& shape, const ChannelTopology& topo, const Position& at) {
     // `lag` rounds take each turn together, so that one's chunk is in flight while another's is moved.
     const uint32_t stepsPerBatch = turns(shape) * shape.lag;
     const uint64_t batch = at.index / stepsPerBatch;
@@ -39,10 +39,10 @@ struct Ring : Traits {
     if (round >= shape.rounds) return {};
 
     if (shape.collective == Collective::allReduce) {
-      return {.combine = allReduce(shape, seat, roundOffset(shape, at.channel, round, shape.ranks), turn)};
+      return {.combine = allReduce(shape, topo, roundOffset(shape, at.channel, round, shape.ranks), turn)};
     }
     const uint64_t offset = roundOffset(shape, at.channel, round, 1);
-    return {.combine = hasRoot(shape.collective) ? chain(shape, seat, offset) : lap(shape, seat, offset, turn)};
+    return {.combine = hasRoot(shape.collective) ? chain(shape, topo, offset) : lap(shape, topo, offset, turn)};
   }
 
  private:
@@ -52,8 +52,8 @@ struct Ring : Traits {
   }
 
   /// The ring index `distance` places before this rank's; `distance` is below twice the rank count.
-  static BRAID_PORTABLE int behind(const Shape& shape, const Seat& seat, int distance) {
-    int index = seat.ringIndex - distance;
+  static BRAID_PORTABLE int behind(const Shape& shape, const ChannelTopology& topo, int distance) {
+    int index = topo.ringIndex - distance;
     if (index < 0) index += shape.ranks;
     return index < 0 ? index + shape.ranks : index;
   }
@@ -63,8 +63,9 @@ struct Ring : Traits {
     return {.from = isFirst ? Ports{} : neighbour, .to = isLast ? Ports{} : neighbour, .bytes = bytes};
   }
 
-  static BRAID_PORTABLE Combine allReduce(const Shape& shape, const Seat& seat, uint64_t roundStart, int turn) {
-    const uint64_t offset = roundStart + uint64_t{shape.chunk} * behind(shape, seat, turn + 1);
+  static BRAID_PORTABLE Combine allReduce(const Shape& shape, const ChannelTopology& topo, uint64_t roundStart,
+                                          int turn) {
+    const uint64_t offset = roundStart + uint64_t{shape.chunk} * behind(shape, topo, turn + 1);
     const int finishingTurn = shape.ranks - 1;
     Combine move = relay(turn == 0, turn == 2 * finishingTurn, chunkBytes(shape, offset));
     if (turn <= finishingTurn) move.input = offset;
@@ -73,30 +74,30 @@ struct Ring : Traits {
     return move;
   }
 
-  static BRAID_PORTABLE Combine lap(const Shape& shape, const Seat& seat, uint64_t offset, int turn) {
+  static BRAID_PORTABLE Combine lap(const Shape& shape, const ChannelTopology& topo, uint64_t offset, int turn) {
     const bool isLast = turn == shape.ranks - 1;
     Combine move = relay(turn == 0, isLast, chunkBytes(shape, offset));
     if (shape.collective == Collective::reduceScatter) {
-      move.input = seat.ring[behind(shape, seat, turn + 1)] * shape.bytes + offset;
+      move.input = topo.ring[behind(shape, topo, turn + 1)] * shape.bytes + offset;
       if (isLast) move.output = offset;
       move.finishes = isLast;
     } else {
       if (turn == 0) move.input = offset;
-      move.output = seat.ring[behind(shape, seat, turn)] * shape.bytes + offset;
+      move.output = topo.ring[behind(shape, topo, turn)] * shape.bytes + offset;
     }
     return move;
   }
 
-  static BRAID_PORTABLE Combine chain(const Shape& shape, const Seat& seat, uint64_t offset) {
+  static BRAID_PORTABLE Combine chain(const Shape& shape, const ChannelTopology& topo, uint64_t offset) {
     const bool isRoot = shape.rank == shape.root;
     const uint32_t bytes = chunkBytes(shape, offset);
     if (shape.collective == Collective::broadcast) {
-      Combine move = relay(isRoot, seat.ring[behind(shape, seat, shape.ranks - 1)] == shape.root, bytes);
+      Combine move = relay(isRoot, topo.ring[behind(shape, topo, shape.ranks - 1)] == shape.root, bytes);
       if (isRoot) move.input = offset;
       move.output = offset;
       return move;
     }
-    Combine move = relay(seat.ring[behind(shape, seat, 1)] == shape.root, isRoot, bytes);
+    Combine move = relay(topo.ring[behind(shape, topo, 1)] == shape.root, isRoot, bytes);
     move.input = offset;
     if (isRoot) move.output = offset;
     move.finishes = isRoot;

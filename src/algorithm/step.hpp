@@ -41,25 +41,25 @@ enum class Route : uint8_t {
   ring,     ///< Port 0 sends to the next rank and receives from the previous one.
   tree,     ///< Port 0 is the parent; ports 1 and 2 are the children.
   pair,     ///< As mesh, for sends and receives, which are not ordered against collectives.
-  inward,   ///< Port p leads to place p of the rank's group, and the port after those along its rail. For operands.
+  inward,   ///< Port p leads to place p of the rank's domain, and the port after those along its rail. For operands.
   outward,  ///< As inward, for results.
   cube      ///< Port k leads to the rank whose number differs in bit k.
 };
 constexpr size_t kRouteCount = 8;
 
-/// A group is a host's ranks, or some of them if it has more than this.
-constexpr int kMaxGroupRanks = 15;
+/// A domain is a host's ranks, or some of them if it has more than this.
+constexpr int kMaxDomainRanks = 15;
 
 BRAID_PORTABLE constexpr bool portsAreRanks(Route route) {
   return route == Route::mesh || route == Route::fan || route == Route::pair;
 }
 
 /// How ranks are spread over hosts, as far as an algorithm's cost depends on it.
-struct Extent {
+struct CommSize {
   int ranks = 1;
   int hosts = 1;
-  int groups = 1;
-  int rails = 1;      ///< The ranks in the smallest group.
+  int domains = 1;
+  int rails = 1;      ///< The ranks in the smallest domain.
   int layers = 1;     ///< How many times as many the largest has, rounded up.
   int treeDepth = 0;  ///< The most hops from a leaf to the root.
   int localBits = 0;  ///< Ranks that differ only in this many low bits share a host.
@@ -83,19 +83,19 @@ struct Shape {
   uint8_t lag = 0;  ///< The steps before a chunk that was sent is needed. Links hold at least twice as many slots.
   Collective collective = Collective::allReduce;
   Algorithm algorithm = Algorithm::oneShot;
-  uint16_t groups = 1;  ///< These three as in Extent.
+  uint16_t domains = 1;  ///< These three as in CommSize.
   uint8_t rails : 4 = 1;
   uint8_t layers : 4 = 1;
   uint8_t widening = 1;  ///< Bytes in the scratch and on the wire for each byte of a staged call.
 };
 
 /// A rank's place in one channel's ring and tree.
-struct Seat {
-  const int32_t* ring = nullptr;  ///< The ranks in ring order, then each group's first index in it, then their count.
+struct ChannelTopology {
+  const int32_t* ring = nullptr;  ///< The ranks in ring order, then each domain's first index in it, then their count.
   int32_t ringIndex = 0;
   bool hasParent = false;
   uint8_t children = 0;
-  int16_t group = 0;
+  int16_t domain = 0;
 };
 
 /// Where a channel's lane stands in a call.
@@ -110,7 +110,7 @@ struct Ports {
   Route route = Route::mesh;
   int16_t first = 0;
   int16_t count = 0;
-  int8_t own = -1;  ///< The rank's own port, where ports are places in its group.
+  int8_t own = -1;  ///< The rank's own port, where ports are places in its domain.
 
   /// Counted from the first; it may lie outside the range.
   [[nodiscard]] BRAID_PORTABLE int ownIndex(int rank) const { return (portsAreRanks(route) ? rank : own) - first; }
@@ -145,7 +145,7 @@ constexpr uint64_t kNowhere = UINT64_MAX;
 
 /// A staged algorithm works in a scratch of one chunk for each channel, which its moves address in place of both input
 /// and output. Only a combine that is alone in its step and has no ports reaches the user's buffers; see staging.hpp.
-enum class Staging : uint8_t {
+enum class ScratchCopy : uint8_t {
   none,
   load,  ///< From the input to the scratch.
   store  ///< From the scratch to the output.
@@ -159,8 +159,8 @@ struct Combine {
   uint32_t bytes = 0;
   uint64_t input = kNowhere;
   uint64_t output = kNowhere;
-  bool finishes = false;            ///< The result holds every rank's contribution.
-  Staging staging = Staging::none;  ///< If set, `bytes` counts the user's bytes.
+  bool finishes = false;                        ///< The result holds every rank's contribution.
+  ScratchCopy scratchCopy = ScratchCopy::none;  ///< If set, `bytes` counts the user's bytes.
 
   /// The input's place among the sources: the rank's own port if `from` has it, else last. -1 if it is not read.
   [[nodiscard]] BRAID_PORTABLE int inputPlace(int rank) const {
@@ -183,7 +183,7 @@ struct Step {
 /// What an algorithm is, unless it says otherwise.
 struct Traits {
   static constexpr bool kDirect = false;
-  static constexpr bool kStaged = false;
+  static constexpr bool kUsesScratch = false;
   static constexpr int kLanes = 1;
 };
 

@@ -16,20 +16,20 @@ struct Tree : Traits {
   static constexpr int kUpLane = 0;
 
   static constexpr bool serves(Collective kind) { return kind == Collective::allReduce; }
-  static constexpr int parts(Collective /*kind*/, const Extent& /*extent*/) { return 1; }
-  static constexpr Hops hops(Collective /*kind*/, const Extent& extent) {
-    return {2 * extent.treeDepth, 2 * static_cast<int>(std::bit_width(static_cast<unsigned>(extent.hosts - 1)))};
+  static constexpr int parts(Collective /*kind*/, const CommSize& /*extent*/) { return 1; }
+  static constexpr Hops hops(Collective /*kind*/, const CommSize& commSize) {
+    return {2 * commSize.treeDepth, 2 * static_cast<int>(std::bit_width(static_cast<unsigned>(commSize.hosts - 1)))};
   }
 
   static BRAID_PORTABLE uint64_t steps(const Shape& shape) { return shape.rounds; }
 
-  static BRAID_PORTABLE Step step(const Shape& shape, const Seat& seat, const Position& at) {
+  static BRAID_PORTABLE Step step(const Shape& shape, const ChannelTopology& topo, const Position& at) {
     const uint64_t offset = roundOffset(shape, at.channel, at.index, 1);
     const uint32_t bytes = chunkBytes(shape, offset);
     const Ports parent = onePort(Route::tree, 0);
-    const Ports children{Route::tree, 1, seat.children};
+    const Ports children{Route::tree, 1, topo.children};
 
-    if (!seat.hasParent) {
+    if (!topo.hasParent) {
       if (at.lane != kUpLane) return {};
       return {
           .combine = {

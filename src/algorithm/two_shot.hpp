@@ -14,8 +14,8 @@ struct TwoShot : Direct<TwoShot> {
   static constexpr bool serves(Collective kind) {
     return kind == Collective::allReduce || kind == Collective::broadcast || kind == Collective::reduce;
   }
-  static constexpr int parts(Collective /*kind*/, const Extent& extent) { return extent.ranks; }
-  static constexpr Hops hops(Collective /*kind*/, const Extent& /*extent*/) { return {2, 2}; }
+  static constexpr int parts(Collective /*kind*/, const CommSize& commSize) { return commSize.ranks; }
+  static constexpr Hops hops(Collective /*kind*/, const CommSize& /*extent*/) { return {2, 2}; }
   static BRAID_PORTABLE Delays delays(Collective /*kind*/) { return {1, 2}; }
 
   static BRAID_PORTABLE Step round(const Shape& shape, int channel, uint64_t round) {

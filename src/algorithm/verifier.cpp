@@ -61,7 +61,7 @@ Memory prepare(const SymbolicCall& call, int rank) {
     (blocks.input < blocks.output ? memory.inputStart : memory.outputStart) = rank * shape.bytes;
   }
   memory.scratchStart = std::max(memory.inputStart + memory.inputBytes, memory.outputStart + memory.outputBytes);
-  memory.cells.resize(memory.scratchStart + (isStaged(shape.algorithm) ? shape.channels * shape.chunk : 0));
+  memory.cells.resize(memory.scratchStart + (usesScratch(shape.algorithm) ? shape.channels * shape.chunk : 0));
   for (uint64_t i = 0; i < memory.inputBytes; ++i) {
     memory.cells[memory.inputStart + i].from.set(rank);
     memory.cells[memory.inputStart + i].offset = i;
@@ -163,7 +163,7 @@ class Simulation {
       uint64_t& index = worker.next[worker.lane];
       if (index == stepCount(memory.shape)) continue;
       finished = false;
-      const Step step = options_.stepAt(memory.shape, wiring_.seat(worker.rank, worker.channel),
+      const Step step = options_.stepAt(memory.shape, wiring_.topo(worker.rank, worker.channel),
                                         {worker.channel, worker.lane, index});
       if (!isReady(worker, step)) continue;
       execute(worker, step);
@@ -249,14 +249,15 @@ class Simulation {
       const bool isInput = source == move.inputPlace(worker.rank);
       Link* from = isInput ? nullptr : link(worker, move.from, source, Direction::in);
       if (!isInput && from == nullptr) flaw(worker, "a combine names its own port but no input");
-      const Symbols terms = isInput ? readInput(worker, move.input, move.bytes, 1, move.staging == Staging::load)
-                                    : pop(worker, *from, move.bytes);
+      const Symbols terms = isInput
+                                ? readInput(worker, move.input, move.bytes, 1, move.scratchCopy == ScratchCopy::load)
+                                : pop(worker, *from, move.bytes);
       if (source == 0) result = terms;
       for (size_t i = 0; source > 0 && i < terms.size(); ++i) {
         if (terms[i].offset != result[i].offset) flaw(worker, "unrelated elements are combined");
         if ((terms[i].from & result[i].from).any()) flaw(worker, "a contribution is counted twice");
         if (terms[i].finished || result[i].finished) flaw(worker, "a finished result is combined further");
-        if (i == 0 && isStaged(shape.algorithm) && !areSiblings(terms[i], result[i], shape.ranks)) {
+        if (i == 0 && usesScratch(shape.algorithm) && !areSiblings(terms[i], result[i], shape.ranks)) {
           flaw(worker, "a sum leaves the pairwise tree");
         }
         result[i].from |= terms[i].from;
@@ -265,7 +266,7 @@ class Simulation {
     for (size_t i = 0; move.finishes && i < result.size(); ++i) {
       if (std::exchange(result[i].finished, true)) flaw(worker, "a result is finished twice");
     }
-    if (move.output != kNowhere) writeOutput(worker, move.output, result, 1, move.staging == Staging::store);
+    if (move.output != kNowhere) writeOutput(worker, move.output, result, 1, move.scratchCopy == ScratchCopy::store);
     for (int i = 0; i < move.to.count; ++i) {
       if (Link* to = link(worker, move.to, i, Direction::out)) push(worker, *to, result);
     }
@@ -289,7 +290,7 @@ class Simulation {
   uint64_t locate(const Worker& worker, const Range& range, bool stages) {
     const Memory& memory = memory_[worker.call][worker.rank];
     uint64_t start = range.written ? memory.outputStart : memory.inputStart;
-    if (isStaged(memory.shape.algorithm) && !stages) {
+    if (usesScratch(memory.shape.algorithm) && !stages) {
       if (range.end > memory.shape.chunk) flaw(worker, "a move leaves the scratch");
       start = memory.scratchStart + uint64_t{memory.shape.chunk} * worker.channel;
     } else if (range.end > (range.written ? memory.outputBytes : memory.inputBytes)) {

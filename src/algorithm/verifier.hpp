@@ -20,7 +20,7 @@ struct VerifierOptions {
 
   int slotsPerLink = 2;
   uint64_t seed = 0;  ///< Chooses how the lanes interleave.
-  std::function<Step(const Shape&, const Seat&, const Position&)> stepAt = braid::stepAt;
+  std::function<Step(const Shape&, const ChannelTopology&, const Position&)> stepAt = braid::stepAt;
 };
 
 /// Runs the calls one after another with no barrier between them, a symbol to a byte. Throws an Error that names the

@@ -51,8 +51,8 @@ Wiring::Wiring(int ranks) : Wiring(hostsOf(Order(ranks)), false) {}
 Wiring::Wiring(std::vector<Order> rings) : Wiring({Host{std::move(rings)}}, false) {}
 
 Wiring::Wiring(const std::vector<Host>& hosts, bool chained) {
-  const Order starts = formGroups(hosts);
-  extent_.localBits = countLocalBits(hosts, ranks());
+  const Order starts = formDomains(hosts);
+  commSize_.localBits = countLocalBits(hosts, ranks());
   size_t rings = 1;
   size_t chains = 1;
   for (const Host& host : hosts) {
@@ -69,27 +69,27 @@ Wiring::Wiring(const std::vector<Host>& hosts, bool chained) {
   while (trees_.size() < std::lcm(chains, size_t{2})) addTree(hosts, chained);
 }
 
-/// Returns each group's first ring index, and then the rank count.
-Wiring::Order Wiring::formGroups(const std::vector<Host>& hosts) {
+/// Returns each domain's first ring index, and then the rank count.
+Wiring::Order Wiring::formDomains(const std::vector<Host>& hosts) {
   Order starts{0};
-  int smallest = kMaxGroupRanks;
+  int smallest = kMaxDomainRanks;
   int largest = 1;
   for (const Host& host : hosts) {
     auto left = static_cast<int>(host.rings.front().size());
-    for (int groups = ceilDiv(left, kMaxGroupRanks); groups > 0; --groups) {
-      const int size = ceilDiv(left, groups);
-      groupAt_.insert(groupAt_.end(), size, static_cast<int16_t>(starts.size() - 1));
+    for (int domains = ceilDiv(left, kMaxDomainRanks); domains > 0; --domains) {
+      const int size = ceilDiv(left, domains);
+      domainAt_.insert(domainAt_.end(), size, static_cast<int16_t>(starts.size() - 1));
       starts.push_back(starts.back() + size);
       smallest = std::min(smallest, size);
       largest = std::max(largest, size);
       left -= size;
     }
   }
-  extent_ = {.ranks = starts.back(),
-             .hosts = static_cast<int>(hosts.size()),
-             .groups = static_cast<int>(starts.size() - 1),
-             .rails = smallest,
-             .layers = ceilDiv(largest, smallest)};
+  commSize_ = {.ranks = starts.back(),
+               .hosts = static_cast<int>(hosts.size()),
+               .domains = static_cast<int>(starts.size() - 1),
+               .rails = smallest,
+               .layers = ceilDiv(largest, smallest)};
   return starts;
 }
 
@@ -121,18 +121,18 @@ void Wiring::addTree(const std::vector<Host>& hosts, bool chained) {
   for (int rank = 0; rank < ranks(); ++rank) {
     int depth = 0;
     for (int at = rank; tree[at].parent >= 0; at = tree[at].parent) ++depth;
-    extent_.treeDepth = std::max(extent_.treeDepth, depth);
+    commSize_.treeDepth = std::max(commSize_.treeDepth, depth);
   }
 }
 
-Seat Wiring::seat(int rank, int channel) const {
+ChannelTopology Wiring::topo(int rank, int channel) const {
   const size_t ring = channel % rings_.size();
   const TreeNode& node = treeNode(rank, channel);
   return {.ring = rings_[ring].data(),
           .ringIndex = ringIndices_[ring][rank],
           .hasParent = node.parent >= 0,
           .children = static_cast<uint8_t>(node.children.size()),
-          .group = groupAt_[ringIndices_[ring][rank]]};
+          .domain = domainAt_[ringIndices_[ring][rank]]};
 }
 
 std::optional<Terminal> Wiring::farEnd(const Terminal& near, Direction direction) const {
@@ -140,12 +140,12 @@ std::optional<Terminal> Wiring::farEnd(const Terminal& near, Direction direction
   if (portsAreRanks(near.route)) {
     std::swap(far->rank, far->port);
   } else if (near.route == Route::ring) {
-    const Seat here = seat(near.rank, near.channel);
+    const ChannelTopology here = topo(near.rank, near.channel);
     far->rank = here.ring[(here.ringIndex + (direction == Direction::out ? 1 : ranks() - 1)) % ranks()];
   } else if (near.route == Route::cube) {
     far->rank ^= 1 << near.port;
   } else {
-    far = near.route == Route::tree ? farEndInTree(near) : farEndInGroup(near, direction);
+    far = near.route == Route::tree ? farEndInTree(near) : farEndInDomain(near, direction);
   }
   return far && far->rank != near.rank && far->rank < ranks() ? far : std::nullopt;
 }
@@ -159,18 +159,18 @@ std::optional<Terminal> Wiring::farEndInTree(const Terminal& near) const {
   return Terminal{node.parent, near.channel, near.route, 1 + place};
 }
 
-std::optional<Terminal> Wiring::farEndInGroup(const Terminal& near, Direction direction) const {
-  const Seat here = seat(near.rank, near.channel);
+std::optional<Terminal> Wiring::farEndInDomain(const Terminal& near, Direction direction) const {
+  const ChannelTopology here = topo(near.rank, near.channel);
   const int32_t* starts = here.ring + ranks();
-  const auto sizeOf = [&](int group) { return starts[group + 1] - starts[group]; };
-  const int place = here.ringIndex - starts[here.group];
-  if (near.port < sizeOf(here.group)) {
+  const auto sizeOf = [&](int domain) { return starts[domain + 1] - starts[domain]; };
+  const int place = here.ringIndex - starts[here.domain];
+  if (near.port < sizeOf(here.domain)) {
     const bool farIsOwner = (near.route == Route::inward) == (direction == Direction::out);
-    if ((farIsOwner ? near.port : place) >= extent_.rails) return std::nullopt;
-    return Terminal{here.ring[starts[here.group] + near.port], near.channel, near.route, place};
+    if ((farIsOwner ? near.port : place) >= commSize_.rails) return std::nullopt;
+    return Terminal{here.ring[starts[here.domain] + near.port], near.channel, near.route, place};
   }
-  if (near.port > sizeOf(here.group) || place >= extent_.rails) return std::nullopt;
-  const int next = (here.group + (direction == Direction::out ? 1 : extent_.groups - 1)) % extent_.groups;
+  if (near.port > sizeOf(here.domain) || place >= commSize_.rails) return std::nullopt;
+  const int next = (here.domain + (direction == Direction::out ? 1 : commSize_.domains - 1)) % commSize_.domains;
   return Terminal{here.ring[starts[next] + place], near.channel, near.route, sizeOf(next)};
 }
 
@@ -178,7 +178,7 @@ int Wiring::portCount(Route route, int ranks) {
   if (portsAreRanks(route)) return ranks;
   if (route == Route::ring) return 1;
   if (route == Route::tree) return kTreePorts;
-  return route == Route::cube ? levelCount(ranks) : std::min(ranks, kMaxGroupRanks) + 1;
+  return route == Route::cube ? levelCount(ranks) : std::min(ranks, kMaxDomainRanks) + 1;
 }
 
 }  // namespace braid

@@ -38,10 +38,10 @@ class Wiring {
   /// Hosts that keep their ranks in rank order. They are numbered from 0, without gaps.
   static std::vector<Host> hostsOf(std::span<const int32_t> hostOfRank);
 
-  [[nodiscard]] int ranks() const { return extent_.ranks; }
-  [[nodiscard]] const Extent& extent() const { return extent_; }
+  [[nodiscard]] int ranks() const { return commSize_.ranks; }
+  [[nodiscard]] const CommSize& commSize() const { return commSize_; }
   /// The seat points into this object.
-  [[nodiscard]] Seat seat(int rank, int channel) const;
+  [[nodiscard]] ChannelTopology topo(int rank, int channel) const;
   /// How many numbers a seat's ring points to.
   [[nodiscard]] size_t tableSize() const { return rings_.front().size(); }
   /// The far end of the link that leaves or enters `near`, if there is such a link.
@@ -57,16 +57,16 @@ class Wiring {
   };
   using Tree = std::vector<TreeNode>;
 
-  Order formGroups(const std::vector<Host>& hosts);
+  Order formDomains(const std::vector<Host>& hosts);
   void addTree(const std::vector<Host>& hosts, bool chained);
   [[nodiscard]] const TreeNode& treeNode(int rank, int channel) const { return trees_[channel % trees_.size()][rank]; }
   [[nodiscard]] std::optional<Terminal> farEndInTree(const Terminal& near) const;
-  [[nodiscard]] std::optional<Terminal> farEndInGroup(const Terminal& near, Direction direction) const;
+  [[nodiscard]] std::optional<Terminal> farEndInDomain(const Terminal& near, Direction direction) const;
 
-  Extent extent_;
+  CommSize commSize_;
   std::vector<Order> rings_;
   std::vector<Order> ringIndices_;
-  std::vector<int16_t> groupAt_;  ///< By ring index.
+  std::vector<int16_t> domainAt_;  ///< By ring index.
   std::vector<Tree> trees_;
 };
 

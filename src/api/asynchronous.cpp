@@ -2,9 +2,9 @@
 #include <braid.h>
 
 #include "api/guard.hpp"
-#include "comm/call_queue.hpp"
+#include "comm/async/call_queue.hpp"
+#include "comm/async/tagged_messages.hpp"
 #include "comm/group.hpp"
-#include "comm/mailbox.hpp"
 
 namespace braid::api {
 namespace {
@@ -14,14 +14,14 @@ constexpr double kLongestWait = 1e9;
 
 /// What a braidRequest_t points to. It may outlive its communicator.
 struct Ticket {
-  std::shared_ptr<Pump> pump;  ///< Null if there was nothing to do.
+  std::shared_ptr<ProgressThread> progress;  ///< Null if there was nothing to do.
   std::shared_ptr<Request> request;
 
   static const Ticket& from(braidRequest_t handle) { return required(reinterpret_cast<Ticket*>(handle), "request"); }
 
   /// Returns whether it is still in progress, as guarded() expects.
-  [[nodiscard]] bool wait(Pump::Deadline deadline) const {
-    if (pump && !pump->wait(*request, deadline)) return true;
+  [[nodiscard]] bool wait(ProgressThread::Until deadline) const {
+    if (progress && !progress->wait(*request, deadline)) return true;
     request->throwIfFailed();
     return false;
   }
@@ -36,17 +36,17 @@ void handOver(Ticket ticket, braidRequest_t* handle) {
 }
 
 template <class Kind>
-std::shared_ptr<Kind> pumpOf(Communicator& communicator) {
+std::shared_ptr<Kind> progressThreadOf(Communicator& communicator) {
   if (communicator.deviceOrdinal() != Device::kCpu) {
     fail(ncclInvalidUsage, "this needs a CPU communicator; a GPU's calls are asynchronous already, on their stream");
   }
-  if (!communicator.backlog()) {
+  if (!communicator.asyncQueue()) {
     const auto lock = communicator.use();
-    communicator.setBacklog(std::make_shared<Kind>(communicator));
+    communicator.setAsyncQueue(std::make_shared<Kind>(communicator));
   }
-  auto pump = std::dynamic_pointer_cast<Kind>(communicator.backlog());
-  if (!pump) fail(ncclInvalidUsage, "tagged messages need a communicator that takes no other calls");
-  return pump;
+  auto progress = std::dynamic_pointer_cast<Kind>(communicator.asyncQueue());
+  if (!progress) fail(ncclInvalidUsage, "tagged messages need a communicator that takes no other calls");
+  return progress;
 }
 
 void endGroup(braidRequest_t* handle) {
@@ -54,7 +54,7 @@ void endGroup(braidRequest_t* handle) {
   group::Taken taken = group::endAndTake();
   Ticket ticket;
   if (taken.communicator) {
-    const auto queue = pumpOf<CallQueue>(*taken.communicator);
+    const auto queue = progressThreadOf<CallQueue>(*taken.communicator);
     ticket = {queue, queue->submit(std::move(taken.calls), handle == nullptr)};
   } else {
     ticket.request = std::make_shared<Request>();
@@ -68,16 +68,16 @@ void refuseGroup(braidRequest_t* handle) {
   if (group::isOpen()) fail(ncclInvalidUsage, "this call cannot be part of a group");
 }
 
-void submitMessage(Mailbox::Order order, ncclComm_t comm, braidRequest_t* handle) {
+void submitMessage(TaggedMessages::Order order, ncclComm_t comm, braidRequest_t* handle) {
   refuseGroup(handle);
   Communicator& communicator = Communicator::from(comm);
-  if (order.peer < (order.sends ? 0 : Mailbox::kAnyPeer) || order.peer >= communicator.ranks()) {
+  if (order.peer < (order.sends ? 0 : TaggedMessages::kAnyPeer) || order.peer >= communicator.ranks()) {
     fail(ncclInvalidArgument, "peer {} is out of range for {} ranks", order.peer, communicator.ranks());
   }
   if (order.bytes > kMaxBufferBytes)
     fail(ncclInvalidArgument, "{} bytes are more than any buffer can hold", order.bytes);
   if (order.bytes > 0 && order.input == nullptr && order.output == nullptr) fail(ncclInvalidArgument, "buffer is NULL");
-  const auto mailbox = pumpOf<Mailbox>(communicator);
+  const auto mailbox = progressThreadOf<TaggedMessages>(communicator);
   handOver({mailbox, mailbox->submit(std::move(order), handle == nullptr)}, handle);
 }
 
@@ -91,7 +91,7 @@ void checkSeconds(double seconds) {
 using braid::api::guarded;
 using braid::api::Ticket;
 
-static_assert(BRAID_ANY_PEER == braid::Mailbox::kAnyPeer);
+static_assert(BRAID_ANY_PEER == braid::TaggedMessages::kAnyPeer);
 
 ncclResult_t braidGroupEndAsync(braidRequest_t* request) {
   return guarded(__func__, [&] { braid::api::endGroup(request); });

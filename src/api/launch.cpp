@@ -12,6 +12,6 @@ ncclResult_t braidGetLaunch(braidLaunch_t* launch) {
 ncclResult_t braidGetLaunchId(ncclUniqueId* id) {
   return guarded(__func__, [&] {
     ncclUniqueId& result = required(id, "id");
-    result = braid::nextLaunchMeeting().pack();
+    result = braid::nextLaunchRoot().pack();
   });
 }

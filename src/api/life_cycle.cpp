@@ -3,11 +3,11 @@
 
 #include "api/config.hpp"
 #include "api/guard.hpp"
-#include "api/twins.hpp"
+#include "api/pnccl_aliases.hpp"
 #include "base/system.hpp"
 #include "bootstrap/rendezvous.hpp"
 #include "comm/group.hpp"
-#include "comm/resize.hpp"
+#include "comm/init/resize.hpp"
 
 namespace braid::api {
 namespace {
@@ -32,7 +32,7 @@ bool initAll(ncclComm_t* comms, int count, const int* devices) {
     fail(ncclInvalidArgument, "ndev is {}; it must be from 1 to {}", count, kMaxRanks);
   std::fill_n(comms, count, nullptr);
   prepareProcess();
-  const UniqueId id = openMeeting();
+  const UniqueId id = startRoot();
   group::start();
   try {
     for (int rank = 0; rank < count; ++rank) {
@@ -49,8 +49,7 @@ bool initScalable(ncclComm_t* comm, int ranks, int rank, int idCount, const nccl
   required(ids, "commIds");
   if (idCount < 1 || idCount > ranks) fail(ncclInvalidArgument, "nId is {}; it must be from 1 to nranks", idCount);
   // One meeting serves all the ranks of a host. The others would keep their makers listening.
-  if (rank > 0 && rank < idCount)
-    callOffMeeting(UniqueId::unpack(ids[rank]), 0, 1, {ncclInvalidUsage, "the id was spare"});
+  if (rank > 0 && rank < idCount) cancelRoot(UniqueId::unpack(ids[rank]), 0, 1, {ncclInvalidUsage, "the id was spare"});
   return initRank(comm, ranks, UniqueId::unpack(ids[0]), rank, {}, given);
 }
 
@@ -110,23 +109,23 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
     result = braid::makeUniqueId().pack();
   });
 }
-BRAID_TWIN(ncclGetUniqueId);
+BRAID_PNCCL_ALIAS(ncclGetUniqueId);
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank) {
   return guarded(__func__, [&] { return initRank(comm, nranks, UniqueId::unpack(commId), rank, {}); });
 }
-BRAID_TWIN(ncclCommInitRank);
+BRAID_PNCCL_ALIAS(ncclCommInitRank);
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank, ncclConfig_t* config) {
   return guarded(__func__, [&] { return initRank(comm, nranks, UniqueId::unpack(commId), rank, {}, config); });
 }
-BRAID_TWIN(ncclCommInitRankConfig);
+BRAID_PNCCL_ALIAS(ncclCommInitRankConfig);
 
 ncclResult_t ncclCommInitRankScalable(ncclComm_t* newcomm, int nranks, int myrank, int nId, ncclUniqueId* commIds,
                                       ncclConfig_t* config) {
   return guarded(__func__, [&] { return braid::api::initScalable(newcomm, nranks, myrank, nId, commIds, config); });
 }
-BRAID_TWIN(ncclCommInitRankScalable);
+BRAID_PNCCL_ALIAS(ncclCommInitRankScalable);
 
 ncclResult_t braidCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank, braidDevice_t device) {
   return guarded(__func__, [&] {
@@ -140,7 +139,7 @@ ncclResult_t braidCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId
 ncclResult_t ncclCommInitAll(ncclComm_t* comm, int ndev, const int* devlist) {
   return guarded(__func__, [&] { return braid::api::initAll(comm, ndev, devlist); });
 }
-BRAID_TWIN(ncclCommInitAll);
+BRAID_PNCCL_ALIAS(ncclCommInitAll);
 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm, ncclConfig_t* config) {
   return guarded(__func__, [&] {
@@ -150,7 +149,7 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newc
         braid::splitSetup(parent, color, key, braid::api::childConfig(parent, config), newcomm));
   });
 }
-BRAID_TWIN(ncclCommSplit);
+BRAID_PNCCL_ALIAS(ncclCommSplit);
 
 ncclResult_t ncclCommShrink(ncclComm_t comm, int* excludeRanksList, int excludeRanksCount, ncclComm_t* newcomm,
                             ncclConfig_t* config, int shrinkFlags) {
@@ -159,22 +158,22 @@ ncclResult_t ncclCommShrink(ncclComm_t comm, int* excludeRanksList, int excludeR
     return braid::api::shrink(*parent, excludeRanksList, excludeRanksCount, newcomm, config, shrinkFlags);
   });
 }
-BRAID_TWIN(ncclCommShrink);
+BRAID_PNCCL_ALIAS(ncclCommShrink);
 
 ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* uniqueId) {
   return guarded(__func__, [&] {
     ncclUniqueId& result = required(uniqueId, "uniqueId");
     std::optional<UniqueId>& kept = Communicator::from(comm).idForGrowth();
-    result = kept.emplace(braid::openMeeting()).pack();
+    result = kept.emplace(braid::startRoot()).pack();
   });
 }
-BRAID_TWIN(ncclCommGetUniqueId);
+BRAID_PNCCL_ALIAS(ncclCommGetUniqueId);
 
 ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId* uniqueId, int rank, ncclComm_t* newcomm,
                           ncclConfig_t* config) {
   return guarded(__func__, [&] { return braid::api::grow(comm, nRanks, uniqueId, rank, newcomm, config); });
 }
-BRAID_TWIN(ncclCommGrow);
+BRAID_PNCCL_ALIAS(ncclCommGrow);
 
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags) {
   return guarded(__func__, [&] {
@@ -186,7 +185,7 @@ ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags) {
     return braid::group::submit(braid::quiesceSetup(*communicator));
   });
 }
-BRAID_TWIN(ncclCommRevoke);
+BRAID_PNCCL_ALIAS(ncclCommRevoke);
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   return guarded(__func__, [&] {
@@ -196,14 +195,14 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     return braid::group::submit(braid::finalizeSetup(communicator));
   });
 }
-BRAID_TWIN(ncclCommFinalize);
+BRAID_PNCCL_ALIAS(ncclCommFinalize);
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   return guarded(__func__, [&] {
     if (comm != nullptr) braid::group::close(Communicator::from(comm));
   });
 }
-BRAID_TWIN(ncclCommDestroy);
+BRAID_PNCCL_ALIAS(ncclCommDestroy);
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   return guarded(__func__, [&] {
@@ -214,4 +213,4 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     braid::group::close(*communicator);
   });
 }
-BRAID_TWIN(ncclCommAbort);
+BRAID_PNCCL_ALIAS(ncclCommAbort);

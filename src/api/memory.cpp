@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "api/guard.hpp"
-#include "api/twins.hpp"
+#include "api/pnccl_aliases.hpp"
 #include "comm/group.hpp"
 
 namespace braid::api {
@@ -72,7 +72,7 @@ void awaitWindows(Communicator& communicator) {
   const auto registry = communicator.registry();
   if (!registry) return;
   group::submit(Setup{.owner = communicator.shared_from_this(),
-                      .run = [registry, &communicator] { registry->awaitWindows(communicator.patience()); },
+                      .run = [registry, &communicator] { registry->awaitWindows(communicator.deadline()); },
                       .undo = [](const Error&, bool) {},
                       .alwaysBlocks = true});
 }
@@ -92,14 +92,14 @@ ncclResult_t ncclMemAlloc(void** ptr, size_t size) {
       *ptr = Allocations::ofThisProcess().add(braid::openDevice({}, braid::loadSettings())->allocate(size), size);
   });
 }
-BRAID_TWIN(ncclMemAlloc);
+BRAID_PNCCL_ALIAS(ncclMemAlloc);
 
 ncclResult_t ncclMemFree(void* ptr) {
   return guarded(__func__, [&] {
     if (ptr != nullptr) Allocations::ofThisProcess().take(ptr);
   });
 }
-BRAID_TWIN(ncclMemFree);
+BRAID_PNCCL_ALIAS(ncclMemFree);
 
 ncclResult_t ncclCommRegister(ncclComm_t comm, void* buff, size_t size, void** handle) {
   return guarded(__func__, [&] {
@@ -108,12 +108,12 @@ ncclResult_t ncclCommRegister(ncclComm_t comm, void* buff, size_t size, void** h
     *handle = braid::api::addTo(communicator, buff, size, false);
   });
 }
-BRAID_TWIN(ncclCommRegister);
+BRAID_PNCCL_ALIAS(ncclCommRegister);
 
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
   return guarded(__func__, [&] { braid::api::removeFrom(comm, handle); });
 }
-BRAID_TWIN(ncclCommDeregister);
+BRAID_PNCCL_ALIAS(ncclCommDeregister);
 
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t size, ncclWindow_t* win, int /*winFlags*/) {
   return guarded(__func__, [&] {
@@ -123,9 +123,9 @@ ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t size, nc
     braid::api::awaitWindows(communicator);
   });
 }
-BRAID_TWIN(ncclCommWindowRegister);
+BRAID_PNCCL_ALIAS(ncclCommWindowRegister);
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win) {
   return guarded(__func__, [&] { braid::api::removeFrom(comm, win); });
 }
-BRAID_TWIN(ncclCommWindowDeregister);
+BRAID_PNCCL_ALIAS(ncclCommWindowDeregister);

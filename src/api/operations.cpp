@@ -4,7 +4,7 @@
 #include "algorithm/buffers.hpp"
 #include "api/config.hpp"
 #include "api/guard.hpp"
-#include "api/twins.hpp"
+#include "api/pnccl_aliases.hpp"
 #include "comm/group.hpp"
 
 namespace braid::api {
@@ -177,19 +177,19 @@ ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
   return guarded(__func__, [&] { braid::Communicator::from(comm).scaledSums().remove(op); });
 }
 
-BRAID_TWIN(ncclAllReduce);
-BRAID_TWIN(ncclBroadcast);
-BRAID_TWIN(ncclBcast);
-BRAID_TWIN(ncclReduce);
-BRAID_TWIN(ncclAllGather);
-BRAID_TWIN(ncclReduceScatter);
-BRAID_TWIN(ncclAlltoAll);
-BRAID_TWIN(ncclGather);
-BRAID_TWIN(ncclScatter);
-BRAID_TWIN(ncclSend);
-BRAID_TWIN(ncclRecv);
-BRAID_TWIN(ncclGroupStart);
-BRAID_TWIN(ncclGroupEnd);
-BRAID_TWIN(ncclGroupSimulateEnd);
-BRAID_TWIN(ncclRedOpCreatePreMulSum);
-BRAID_TWIN(ncclRedOpDestroy);
+BRAID_PNCCL_ALIAS(ncclAllReduce);
+BRAID_PNCCL_ALIAS(ncclBroadcast);
+BRAID_PNCCL_ALIAS(ncclBcast);
+BRAID_PNCCL_ALIAS(ncclReduce);
+BRAID_PNCCL_ALIAS(ncclAllGather);
+BRAID_PNCCL_ALIAS(ncclReduceScatter);
+BRAID_PNCCL_ALIAS(ncclAlltoAll);
+BRAID_PNCCL_ALIAS(ncclGather);
+BRAID_PNCCL_ALIAS(ncclScatter);
+BRAID_PNCCL_ALIAS(ncclSend);
+BRAID_PNCCL_ALIAS(ncclRecv);
+BRAID_PNCCL_ALIAS(ncclGroupStart);
+BRAID_PNCCL_ALIAS(ncclGroupEnd);
+BRAID_PNCCL_ALIAS(ncclGroupSimulateEnd);
+BRAID_PNCCL_ALIAS(ncclRedOpCreatePreMulSum);
+BRAID_PNCCL_ALIAS(ncclRedOpDestroy);

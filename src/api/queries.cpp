@@ -2,7 +2,7 @@
 #include <braid.h>
 
 #include "api/guard.hpp"
-#include "api/twins.hpp"
+#include "api/pnccl_aliases.hpp"
 #include "comm/communicator.hpp"
 
 using braid::Communicator;
@@ -61,11 +61,11 @@ ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
   return guarded(__func__, [&] { required(device, "device") = Communicator::from(comm).deviceOrdinal(); });
 }
 
-BRAID_TWIN(ncclGetVersion);
-BRAID_TWIN(ncclResetDebugInit);
-BRAID_TWIN(ncclGetErrorString);
-BRAID_TWIN(ncclGetLastError);
-BRAID_TWIN(ncclCommGetAsyncError);
-BRAID_TWIN(ncclCommCount);
-BRAID_TWIN(ncclCommUserRank);
-BRAID_TWIN(ncclCommCuDevice);
+BRAID_PNCCL_ALIAS(ncclGetVersion);
+BRAID_PNCCL_ALIAS(ncclResetDebugInit);
+BRAID_PNCCL_ALIAS(ncclGetErrorString);
+BRAID_PNCCL_ALIAS(ncclGetLastError);
+BRAID_PNCCL_ALIAS(ncclCommGetAsyncError);
+BRAID_PNCCL_ALIAS(ncclCommCount);
+BRAID_PNCCL_ALIAS(ncclCommUserRank);
+BRAID_PNCCL_ALIAS(ncclCommCuDevice);

@@ -1,7 +1,7 @@
 // The rest of what NCCL 2.32 exports. A client that names one must still load, and must not find NCCL's in its place.
 // None reads its arguments, so none declares them.
 #include "api/guard.hpp"
-#include "api/twins.hpp"
+#include "api/pnccl_aliases.hpp"
 
 namespace {
 
@@ -30,7 +30,7 @@ struct Team {
     refuse(#function, feature);                     \
     return value;                                   \
   }                                                 \
-  BRAID_TWIN(function)
+  BRAID_PNCCL_ALIAS(function)
 #define BRAID_REFUSE(function, feature) BRAID_REFUSE_WITH(function, feature, ncclInvalidUsage)
 
 BRAID_REFUSE(ncclCommSuspend, kSuspending);

@@ -41,12 +41,12 @@ using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
 /// Bounds a wait on the host: it ends at a deadline, or as soon as `cancel` holds an error.
-class Patience {
+class Deadline {
  public:
   /// How long a wait may sleep between two calls of check().
   static constexpr std::chrono::milliseconds kNap{20};
 
-  explicit Patience(Seconds limit, const FirstError* cancel = nullptr)
+  explicit Deadline(Seconds limit, const FirstError* cancel = nullptr)
       : limit_(limit), start_(Clock::now()), cancel_(cancel) {}
 
   [[nodiscard]] bool expired() const { return Clock::now() - start_ > limit_; }

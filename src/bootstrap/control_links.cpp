@@ -40,13 +40,13 @@ ControlLinks::ControlLinks(const Secret& secret, int rank, int ranks, Seconds pe
       rank_(rank),
       peerTimeout_(peerTimeout),
       handler_(handler),
-      gate_(Gate::OnNetwork{}, sizeof rank_, secret),
-      contacts_(ranks) {}
+      listener_(Listener::OnNetwork{}, sizeof rank_, secret),
+      addressLists_(ranks) {}
 
 void ControlLinks::reach(int peer) {
-  const std::optional<Contact>& contact = contacts_[peer];
-  if (peer == rank_ || !contact || isConnected(peer) || dials_.contains(peer)) return;
-  dials_.emplace(peer, Dial{Knock(*contact, secret_, bytesOf(rank_), text("rank {}", peer)), Clock::now()});
+  const std::optional<AddressList>& addressList = addressLists_[peer];
+  if (peer == rank_ || !addressList || isConnected(peer) || dials_.contains(peer)) return;
+  dials_.emplace(peer, Dial{Connector(*addressList, secret_, bytesOf(rank_), text("rank {}", peer)), Clock::now()});
   wake();
 }
 
@@ -88,10 +88,10 @@ void ControlLinks::watch(std::vector<pollfd>& watched, std::chrono::milliseconds
     watched.push_back(connection.socket.readable());
     if (!connection.unsent.empty()) watched.back().events |= POLLOUT;
   }
-  gate_.watch(watched);
+  listener_.watch(watched);
   for (const auto& [peer, dial] : dials_) {
-    dial.knock.watch(watched);
-    if (Clock::now() - dial.start < kTimeToTryAll) limit = std::min(limit, Knock::kStagger);
+    dial.connector.watch(watched);
+    if (Clock::now() - dial.start < kTimeToTryAll) limit = std::min(limit, Connector::kStagger);
   }
 }
 
@@ -110,9 +110,9 @@ void ControlLinks::serve(std::span<const pollfd> polled) {
 }
 
 void ControlLinks::admitGuests() {
-  while (auto guest = gate_.admit()) {
+  while (auto guest = listener_.admit()) {
     const auto peer = guest->greetingAs<int32_t>();
-    if (peer >= 0 && peer < std::ssize(contacts_) && peer != rank_) add(std::move(guest->socket), peer);
+    if (peer >= 0 && peer < std::ssize(addressLists_) && peer != rank_) add(std::move(guest->socket), peer);
   }
 }
 
@@ -125,16 +125,16 @@ void ControlLinks::advanceDials() {
     std::optional<Socket> socket;
     const Absence how = dial.followsEnd || age < kTimeToTryAll ? Absence::died : Absence::silent;
     try {
-      socket = dial.knock.advance();
+      socket = dial.connector.advance();
       // A stopped rank answers only when it runs again.
-      if (!socket && contacts_[peer] && (!dial.followsEnd || age < kTimeToAnswerAgain)) continue;
+      if (!socket && addressLists_[peer] && (!dial.followsEnd || age < kTimeToAnswerAgain)) continue;
     } catch (const Error& error) {
       if (error.code() != ncclRemoteError) {
         dials_.erase(current);
         throw;  // The fault is this rank's own, such as a lack of descriptors.
       }
     }
-    const std::string tried = socket ? "" : dial.knock.describe();
+    const std::string tried = socket ? "" : dial.connector.describe();
     dials_.erase(current);
     if (socket) {
       add(std::move(*socket), peer);
@@ -159,7 +159,7 @@ bool ControlLinks::read(Connection& connection) {
   Bytes unread = std::exchange(connection.unread, {});
   unread.insert(unread.end(), arrived.begin(), arrived.begin() + *got);
   std::span<const std::byte> rest = unread;
-  while (auto message = decodeControl(rest, static_cast<int>(contacts_.size()))) {
+  while (auto message = decodeControl(rest, static_cast<int>(addressLists_.size()))) {
     handler_.received(connection.peer, std::move(*message));
   }
   connection.unread.assign(rest.begin(), rest.end());

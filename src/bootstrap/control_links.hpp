@@ -27,12 +27,12 @@ class ControlLinks {
 
   ControlLinks(const Secret& secret, int rank, int ranks, Seconds peerTimeout, Handler& handler);
 
-  [[nodiscard]] const Contact& contact() const { return gate_.contact(); }
-  void learn(int peer, const Contact& contact) { contacts_[peer] = contact; }
+  [[nodiscard]] const AddressList& addressList() const { return listener_.addressList(); }
+  void learn(int peer, const AddressList& addressList) { addressLists_[peer] = addressList; }
   /// Dials the peer, unless it is connected, being dialled, or has no known contact.
   void reach(int peer);
   /// Stops dialling a peer that is gone.
-  void forget(int peer) { contacts_[peer].reset(); }
+  void forget(int peer) { addressLists_[peer].reset(); }
 
   [[nodiscard]] bool isConnected(int peer) const;
   [[nodiscard]] std::vector<int> connectedPeers() const;
@@ -56,7 +56,7 @@ class ControlLinks {
   };
 
   struct Dial {
-    Knock knock;
+    Connector connector;
     Clock::time_point start;
     bool followsEnd = false;  ///< Of a connection with that peer.
   };
@@ -73,9 +73,9 @@ class ControlLinks {
   const int32_t rank_;
   const Seconds peerTimeout_;
   Handler& handler_;
-  Gate gate_;
+  Listener listener_;
   Waker waker_;
-  std::vector<std::optional<Contact>> contacts_;
+  std::vector<std::optional<AddressList>> addressLists_;
   std::list<Connection> connections_;  ///< Two ranks may dial each other at once. Each sends on its first connection.
   std::map<int, Dial> dials_;
 };

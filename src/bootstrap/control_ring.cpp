@@ -21,9 +21,9 @@ constexpr milliseconds kTimeToHearWhy{300};
 constexpr milliseconds kTimeInFlight{3000};
 
 /// A block of the first all-gather. Its last one tells a rank whom to dial for the next round.
-struct Contacts {
-  Contact own;
-  Contact successor;
+struct AddressLists {
+  AddressList own;
+  AddressList successor;
 };
 
 Bytes copyOf(std::span<const std::byte> bytes) { return {bytes.begin(), bytes.end()}; }
@@ -38,12 +38,12 @@ ControlRing::ControlRing(const UniqueId& id, int rank, int ranks, const Settings
       // The rendezvous refuses a count that is out of range, on all ranks.
       links_(id.secret, rank, std::clamp(ranks, 1, kMaxRanks), Seconds(settings.diagnostics.peerTimeout), *this) {}
 
-void ControlRing::join(const Patience& patience) {
-  const Contacts own{links_.contact(), checkIn(id_, rank_, ranks_, links_.contact(), patience)};
+void ControlRing::join(const Deadline& deadline) {
+  const AddressLists own{links_.addressList(), checkIn(id_, rank_, ranks_, links_.addressList(), deadline)};
   fates_.resize(ranks_);
   startGather(bytesOf(own));
   thread_ = startThread("braid-control", [this] { serve(); });
-  finishGather(patience);
+  finishGather(deadline);
 }
 
 ControlRing::~ControlRing() {
@@ -61,9 +61,9 @@ void ControlRing::sayGoodbye() {
   std::unique_lock lock(mutex_);
   note({finishedGathers_, rank_, static_cast<uint32_t>(Absence::left)});
   spreadNews();
-  for (const Patience patience(kTimeToFlush); links_.isBusy() && !patience.expired();) {
+  for (const Deadline deadline(kTimeToFlush); links_.isBusy() && !deadline.expired();) {
     std::vector<pollfd> watched;
-    milliseconds limit = Patience::kNap;
+    milliseconds limit = Deadline::kNap;
     links_.watch(watched, limit);
     poll(watched.data(), watched.size(), static_cast<int>(limit.count()));
     links_.serve(watched);
@@ -82,13 +82,13 @@ void ControlRing::startGather(std::span<const std::byte> own) {
   addBlock(startedGathers_++, rank_, copyOf(own));
 }
 
-std::vector<Bytes> ControlRing::finishGather(const Patience& patience) {
+std::vector<Bytes> ControlRing::finishGather(const Deadline& deadline) {
   std::unique_lock lock(mutex_);
   const Gather& gather = gatherOf(finishedGathers_);
   while (!gather.isComplete()) {
-    patience.check(text("rank {}, or a rank that it waits for", ahead(gather.awaitedDistance())));
+    deadline.check(text("rank {}, or a rank that it waits for", ahead(gather.awaitedDistance())));
     throwIfAbandoned(gather);
-    gathered_.wait_for(lock, Patience::kNap);
+    gathered_.wait_for(lock, Deadline::kNap);
   }
   std::vector<Bytes> blocks(ranks_);
   for (int rank = 0; rank < ranks_; ++rank) blocks[rank] = *gather.blockOf(rank);
@@ -116,7 +116,7 @@ Gather& ControlRing::gatherOf(uint64_t number) {
 void ControlRing::addBlock(uint64_t number, int origin, Bytes block) {
   // A rank can be one all-gather ahead of another, never two.
   if (number < finishedGathers_ || number > finishedGathers_ + 1) return;
-  if (number == 0) learnContacts(origin, block);
+  if (number == 0) learnAddresses(origin, block);
   Gather& gather = gatherOf(number);
   gather.add(origin, std::move(block));
   while (const int distance = gather.takeReadyRound()) {
@@ -131,13 +131,13 @@ void ControlRing::addBlock(uint64_t number, int origin, Bytes block) {
   }
 }
 
-void ControlRing::learnContacts(int origin, const Bytes& block) {
-  Contacts contacts;
-  if (block.size() != sizeof contacts) fail(ncclInternalError, "rank {} sent a malformed address", origin);
-  std::ranges::copy(block, writableBytesOf(contacts).begin());
+void ControlRing::learnAddresses(int origin, const Bytes& block) {
+  AddressLists addressLists;
+  if (block.size() != sizeof addressLists) fail(ncclInternalError, "rank {} sent a malformed address", origin);
+  std::ranges::copy(block, writableBytesOf(addressLists).begin());
   const int next = (origin + 1) % ranks_;
-  if (!isGone(fates_[origin].departure.how())) links_.learn(origin, contacts.own);
-  if (!isGone(fates_[next].departure.how())) links_.learn(next, contacts.successor);
+  if (!isGone(fates_[origin].departure.how())) links_.learn(origin, addressLists.own);
+  if (!isGone(fates_[next].departure.how())) links_.learn(next, addressLists.successor);
 }
 
 void ControlRing::throwIfAbandoned(const Gather& gather) const {
@@ -164,7 +164,7 @@ void ControlRing::serve() {
       const Error error = currentError();
       announceFailure({ncclRemoteError, text("rank {} failed: {}", rank_, error.what())});
       observer_.peerFailed(error);
-      std::this_thread::sleep_for(Patience::kNap);  // The cause, such as a lack of descriptors, may last.
+      std::this_thread::sleep_for(Deadline::kNap);  // The cause, such as a lack of descriptors, may last.
     }
   }
 }

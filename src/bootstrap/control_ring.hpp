@@ -45,26 +45,26 @@ class ControlRing : ControlLinks::Handler {
   ~ControlRing() override;
 
   /// Checks in at the rendezvous and connects to the neighbours.
-  void join(const Patience& patience);
+  void join(const Deadline& deadline);
 
   /// Every rank's value, by rank. All ranks must call it, with one type.
   template <class T>
-  std::vector<T> allGather(const T& own, const Patience& patience) {
+  std::vector<T> allGather(const T& own, const Deadline& deadline) {
     startGather(bytesOf(own));
-    return finishGatherOf<T>(patience);
+    return finishGatherOf<T>(deadline);
   }
   /// The same for values whose sizes differ, of at most 64 KiB each.
-  std::vector<Bytes> allGatherBlobs(std::span<const std::byte> own, const Patience& patience) {
+  std::vector<Bytes> allGatherBlobs(std::span<const std::byte> own, const Deadline& deadline) {
     startGather(own);
-    return finishGather(patience);
+    return finishGather(deadline);
   }
 
   /// An all-gather's two halves, for a thread that holds several ranks.
   void startGather(std::span<const std::byte> own);
   template <class T>
-  std::vector<T> finishGatherOf(const Patience& patience) {
+  std::vector<T> finishGatherOf(const Deadline& deadline) {
     std::vector<T> all(ranks_);
-    unpack(finishGather(patience), std::as_writable_bytes(std::span(all)));
+    unpack(finishGather(deadline), std::as_writable_bytes(std::span(all)));
     return all;
   }
   /// How many all-gathers this rank has started, and finished.
@@ -93,11 +93,11 @@ class ControlRing : ControlLinks::Handler {
     std::string tried;  ///< The addresses of a rank that was never reached.
   };
 
-  std::vector<Bytes> finishGather(const Patience& patience);
+  std::vector<Bytes> finishGather(const Deadline& deadline);
   static void unpack(const std::vector<Bytes>& blocks, std::span<std::byte> all);
   Gather& gatherOf(uint64_t number);
   void addBlock(uint64_t number, int origin, Bytes block);
-  void learnContacts(int origin, const Bytes& block);
+  void learnAddresses(int origin, const Bytes& block);
   void throwIfAbandoned(const Gather& gather) const;
 
   void serve();

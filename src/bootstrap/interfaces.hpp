@@ -1,7 +1,7 @@
 // This host's network interfaces, and which of them a job uses.
 #pragma once
 
-#include "bootstrap/contact.hpp"
+#include "bootstrap/address_list.hpp"
 
 namespace braid {
 

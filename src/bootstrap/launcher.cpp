@@ -94,18 +94,17 @@ braidLaunch_t findLaunch() {
   return {rank, ranks, rank};
 }
 
-UniqueId nextLaunchMeeting() {
+UniqueId nextLaunchRoot() {
   const NetworkSettings settings = loadSettings().network;
   const Launcher* launcher = findLauncher();
   const int ranks = findLaunch().nranks;
-  if (launcher == nullptr || ranks == 1) return openMeeting();
+  if (launcher == nullptr || ranks == 1) return startRoot();
   std::string job;
   for (const char* name : launcher->identity) job += text("{}\n", variable(name));
   const auto port = static_cast<uint16_t>(kFirstLaunchPort + hashOf(std::as_bytes(std::span(job)), 0) % kLaunchPorts);
   static std::atomic<int> meetings{0};
-  return fixedMeeting(
-      settings.meetingPlace ? *settings.meetingPlace : HostAndPort{hostOfRankZero(*launcher, ranks), port}, settings,
-      text("{}{}", job, meetings.fetch_add(1, std::memory_order_relaxed)));
+  return fixedRoot(settings.rootAddress ? *settings.rootAddress : HostAndPort{hostOfRankZero(*launcher, ranks), port},
+                   settings, text("{}{}", job, meetings.fetch_add(1, std::memory_order_relaxed)));
 }
 
 }  // namespace braid

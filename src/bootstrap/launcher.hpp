@@ -11,6 +11,6 @@ namespace braid {
 braidLaunch_t findLaunch();
 
 /// The id of the launch's next meeting, which every rank works out for itself.
-UniqueId nextLaunchMeeting();
+UniqueId nextLaunchRoot();
 
 }  // namespace braid

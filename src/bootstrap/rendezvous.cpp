@@ -7,7 +7,7 @@
 #include "base/settings.hpp"
 #include "base/system.hpp"
 #include "bootstrap/interfaces.hpp"
-#include "bootstrap/meeting.hpp"
+#include "bootstrap/root.hpp"
 
 namespace braid {
 namespace {
@@ -23,14 +23,14 @@ constexpr int kFewRanks = 64;
 constexpr Seconds kMostRejection{5};
 
 /// Holds the meetings of one process.
-class Venue {
+class RootServer {
  public:
   /// A forked child has the parent's venue but not its thread, so it makes its own. None is ever destroyed.
-  static Venue& ofThisProcess() {
-    static std::atomic<Venue*> current{nullptr};
-    Venue* known = current.load(std::memory_order_acquire);
+  static RootServer& ofThisProcess() {
+    static std::atomic<RootServer*> current{nullptr};
+    RootServer* known = current.load(std::memory_order_acquire);
     if (known != nullptr && known->process_ == getpid()) return *known;
-    auto fresh = std::make_unique<Venue>();
+    auto fresh = std::make_unique<RootServer>();
     const bool won =
         current.compare_exchange_strong(known, fresh.get(), std::memory_order_acq_rel, std::memory_order_acquire);
     return won ? *fresh.release() : *known;
@@ -59,24 +59,24 @@ class Venue {
  private:
   struct Held {
     uint16_t port;
-    Meeting meeting;
+    BootstrapRoot meeting;
   };
 
-  Contact open(const Secret& secret, const Gate::OnNetwork& place) {
+  AddressList open(const Secret& secret, const Listener::OnNetwork& place) {
     const uint16_t port = place.fixed ? place.fixed->ports[0] : 0;
     if (!gates_.contains(port)) {
-      auto gate = std::make_unique<Gate>(place, sizeof(CheckIn),
-                                         [this](const Secret& given) { return meetings_.contains(given); });
+      auto listener = std::make_unique<Listener>(place, sizeof(CheckIn),
+                                                 [this](const Secret& given) { return meetings_.contains(given); });
       if (!waker_) {
         auto waker = std::make_unique<Waker>();
         startThread("braid-meeting", [this] { serve(); }).detach();
         waker_ = std::move(waker);
       }
-      gates_[port] = std::move(gate);
+      gates_[port] = std::move(listener);
       waker_->wake();
     }
     meetings_.emplace(secret, Held{port});
-    return gates_[port]->contact();
+    return gates_[port]->addressList();
   }
 
   void serve() {
@@ -85,7 +85,7 @@ class Venue {
       std::vector<pollfd> watched;
       for (const auto& [secret, held] : meetings_) held.meeting.watch(watched);
       const size_t members = watched.size();
-      for (const auto& [port, gate] : gates_) gate->watch(watched);
+      for (const auto& [port, listener] : gates_) listener->watch(watched);
       watched.push_back(waker_->readable());
       const bool isEnding =
           std::ranges::any_of(meetings_, [](const auto& entry) { return entry.second.meeting.isEnding(); });
@@ -95,8 +95,8 @@ class Venue {
       waker_->clear();
       attend(std::span(watched).first(members));
       std::erase_if(meetings_, [](const auto& entry) { return entry.second.meeting.isOver(); });
-      std::erase_if(gates_, [&](const auto& gate) {
-        return std::ranges::none_of(meetings_, [&](const auto& entry) { return entry.second.port == gate.first; });
+      std::erase_if(gates_, [&](const auto& listener) {
+        return std::ranges::none_of(meetings_, [&](const auto& entry) { return entry.second.port == listener.first; });
       });
       changed_.notify_all();
     }
@@ -110,8 +110,8 @@ class Venue {
         if (member.revents == 0) continue;
         for (auto& [secret, held] : meetings_) held.meeting.hear(member.fd);
       }
-      for (const auto& [port, gate] : gates_) {
-        while (auto guest = gate->admit()) {
+      for (const auto& [port, listener] : gates_) {
+        while (auto guest = listener->admit()) {
           const auto found = meetings_.find(guest->secret);
           if (found == meetings_.end()) continue;
           found->second.meeting.admit(std::move(guest->socket), guest->greetingAs<CheckIn>());
@@ -124,15 +124,15 @@ class Venue {
       for (auto& [secret, held] : meetings_) {
         if (held.meeting.hasWaiting()) held.meeting.callOff({error.code(), text("{} failed: {}", kHost, error.what())});
       }
-      std::this_thread::sleep_for(Patience::kNap);
+      std::this_thread::sleep_for(Deadline::kNap);
     }
   }
 
   const pid_t process_ = getpid();
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::unique_ptr<Waker> waker_;                     ///< Exists while the thread runs.
-  std::map<uint16_t, std::unique_ptr<Gate>> gates_;  ///< By fixed port, or 0.
+  std::unique_ptr<Waker> waker_;                         ///< Exists while the thread runs.
+  std::map<uint16_t, std::unique_ptr<Listener>> gates_;  ///< By fixed port, or 0.
   /// An id that is never used stays for good. Scattered over the heap, each would keep a page from being reused.
   std::pmr::unsynchronized_pool_resource pool_;
   std::pmr::map<Secret, Held> meetings_{&pool_};
@@ -141,27 +141,27 @@ class Venue {
 /// One rank's dealings with a meeting.
 class Visit {
  public:
-  Visit(const UniqueId& id, const CheckIn& request, const Patience& patience)
-      : id_(id), request_(request), patience_(patience), host_(id.rendezvous.isFixed() ? kFixedHost : kHost) {}
+  Visit(const UniqueId& id, const CheckIn& request, const Deadline& deadline)
+      : id_(id), request_(request), deadline_(deadline), host_(id.rendezvous.isFixed() ? kFixedHost : kHost) {}
 
   Reply awaitOutcome() {
-    if (id_.rendezvous.isFixed() && request_.rank == 0) Venue::ofThisProcess().openFixed(id_);
+    if (id_.rendezvous.isFixed() && request_.rank == 0) RootServer::ofThisProcess().openFixed(id_);
     const int crowd = std::clamp(request_.ranks, kFewRanks, kMaxRanks);
     if (crowd > kFewRanks) pause(kCheckInTime * std::clamp(request_.rank, 0, crowd));
     for (Seconds delay = kCheckInTime * crowd;; delay = std::min(2 * delay, Seconds(kBrief / 2))) {
-      request_.isOutOfTime = patience_.expired() ? 1 : 0;
+      request_.isOutOfTime = deadline_.expired() ? 1 : 0;
       const std::optional<Reply> reply = ask();
       if (reply && reply->code != ncclInProgress) return *reply;
-      if (request_.isOutOfTime != 0) patience_.check(host_);
+      if (request_.isOutOfTime != 0) deadline_.check(host_);
       pause(delay);
     }
   }
 
  private:
   void pause(Seconds delay) const {
-    for (const auto end = Clock::now() + delay; Clock::now() < end && !patience_.expired();) {
-      patience_.check(host_);
-      std::this_thread::sleep_for(std::min<Seconds>(end - Clock::now(), Patience::kNap));
+    for (const auto end = Clock::now() + delay; Clock::now() < end && !deadline_.expired();) {
+      deadline_.check(host_);
+      std::this_thread::sleep_for(std::min<Seconds>(end - Clock::now(), Deadline::kNap));
     }
   }
 
@@ -169,8 +169,8 @@ class Visit {
   std::optional<Reply> ask() {
     Socket socket;
     try {
-      socket = knock(id_.rendezvous, id_.secret, bytesOf(request_),
-                     request_.isOutOfTime != 0 ? Patience(kBrief) : patience_, host_);
+      socket = connector(id_.rendezvous, id_.secret, bytesOf(request_),
+                         request_.isOutOfTime != 0 ? Deadline(kBrief) : deadline_, host_);
     } catch (const Error& error) {
       const bool mayOpenYet = id_.rendezvous.isFixed() && request_.isOutOfTime == 0;
       if (error.code() == ncclRemoteError && mayOpenYet) return std::nullopt;
@@ -178,21 +178,21 @@ class Visit {
       if (rejection_ && request_.isOutOfTime != 0) failRejected();
       throw;
     }
-    for (pollfd answer = socket.readable(); poll(&answer, 1, Patience::kNap.count()) <= 0;) {
-      if (patience_.expired()) {
-        socket.send(bytesOf(kTimeIsUp), Patience(kBrief), host_);
+    for (pollfd answer = socket.readable(); poll(&answer, 1, Deadline::kNap.count()) <= 0;) {
+      if (deadline_.expired()) {
+        socket.send(bytesOf(kTimeIsUp), Deadline(kBrief), host_);
         break;
       }
       try {
-        patience_.check(host_);
+        deadline_.check(host_);
       } catch (const Error&) {
-        std::ignore = socket.sendSome(bytesOf(patience_.expired() ? kTimeIsUp : kWithdraws));
+        std::ignore = socket.sendSome(bytesOf(deadline_.expired() ? kTimeIsUp : kWithdraws));
         throw;
       }
     }
     try {
       Reply reply;
-      socket.receive(writableBytesOf(reply), Patience(kBrief * 5), host_);
+      socket.receive(writableBytesOf(reply), Deadline(kBrief * 5), host_);
       rejection_.reset();
       return reply;
     } catch (const Error& error) {
@@ -210,9 +210,9 @@ class Visit {
 
   const UniqueId& id_;
   CheckIn request_;
-  const Patience& patience_;
+  const Deadline& deadline_;
   std::string_view host_;
-  std::optional<Patience> rejection_;
+  std::optional<Deadline> rejection_;
 };
 
 /// Between the meeting and the control ring, a rank could not tell the others that it has run out of descriptors.
@@ -223,46 +223,46 @@ void requireSpareDescriptors() {
 
 }  // namespace
 
-UniqueId openMeeting() { return Venue::ofThisProcess().open(); }
+UniqueId startRoot() { return RootServer::ofThisProcess().open(); }
 
-UniqueId fixedMeeting(const HostAndPort& place, const NetworkSettings& settings, std::string_view purpose) {
+UniqueId fixedRoot(const HostAndPort& place, const NetworkSettings& settings, std::string_view purpose) {
   const std::string words = text("{}\n{}\n{}", place.port, purpose, settings.secret);
   const auto bytes = std::as_bytes(std::span(words));
-  return {.secret = {hashOf(bytes, 1), hashOf(bytes, 2)}, .rendezvous = Contact::fixedAt(place, settings.family)};
+  return {.secret = {hashOf(bytes, 1), hashOf(bytes, 2)}, .rendezvous = AddressList::fixedAt(place, settings.family)};
 }
 
 UniqueId makeUniqueId() {
   const NetworkSettings settings = loadSettings().network;
-  if (!settings.meetingPlace) return openMeeting();
+  if (!settings.rootAddress) return startRoot();
   if (settings.secret.empty()) log::warn("NCCL_COMM_ID without BRAID_SECRET lets anyone who reaches that port join");
-  return fixedMeeting(*settings.meetingPlace, settings, "");
+  return fixedRoot(*settings.rootAddress, settings, "");
 }
 
-Contact checkIn(const UniqueId& id, int rank, int ranks, const Contact& listening, const Patience& patience) {
+AddressList checkIn(const UniqueId& id, int rank, int ranks, const AddressList& listening, const Deadline& deadline) {
   try {
     requireSpareDescriptors();
   } catch (const Error& error) {
-    callOffMeeting(id, rank, ranks, error);
+    cancelRoot(id, rank, ranks, error);
     throw;
   }
   Reply reply;
   try {
-    reply = Visit(id, {.rank = rank, .ranks = ranks, .listening = listening}, patience).awaitOutcome();
+    reply = Visit(id, {.rank = rank, .ranks = ranks, .listening = listening}, deadline).awaitOutcome();
   } catch (const Error& error) {
     if (error.code() != ncclRemoteError || id.rendezvous.isFixed()) throw;
     fail(ncclRemoteError, "{}. An id serves one communicator, while its maker lives", error.what());
   }
   if (reply.code == ncclSuccess) return reply.successor;
-  Venue::ofThisProcess().linger(id.secret);
+  RootServer::ofThisProcess().linger(id.secret);
   fail(errorCode(reply.code), "{}", reply.cause.view());
 }
 
-void callOffMeeting(const UniqueId& id, int rank, int ranks, const Error& cause) {
+void cancelRoot(const UniqueId& id, int rank, int ranks, const Error& cause) {
   try {
     const Cause told(text("rank {} failed: {}", rank, cause.what()));
-    const Patience patience(kBrief);
-    Visit(id, {.rank = rank, .ranks = ranks, .code = cause.code(), .cause = told}, patience).awaitOutcome();
-    Venue::ofThisProcess().linger(id.secret);
+    const Deadline deadline(kBrief);
+    Visit(id, {.rank = rank, .ranks = ranks, .code = cause.code(), .cause = told}, deadline).awaitOutcome();
+    RootServer::ofThisProcess().linger(id.secret);
   } catch (const Error& error) {
     log::warn("cannot tell the other ranks that this one failed: {}", error.what());
   }

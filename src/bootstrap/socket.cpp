@@ -12,7 +12,7 @@
 #include <thread>
 
 #include "base/system.hpp"
-#include "bootstrap/fork_shield.hpp"
+#include "bootstrap/atfork.hpp"
 
 namespace braid {
 namespace {
@@ -98,13 +98,13 @@ std::string Address::toString() const {
   return family() == AF_INET ? text("{}:{}", host.data(), port()) : text("[{}]:{}", host.data(), port());
 }
 
-Socket::Socket(Descriptor descriptor) : descriptor_(std::move(descriptor)) { shieldFromForks(descriptor_.get()); }
+Socket::Socket(Descriptor descriptor) : descriptor_(std::move(descriptor)) { closeInChildren(descriptor_.get()); }
 
 Socket::~Socket() {
   if (!descriptor_) return;
   // Closing alone would leave the connection open in a child that was made without fork().
   shutdown(descriptor_.get(), SHUT_RDWR);
-  unshield(descriptor_.get());
+  forgetInChildren(descriptor_.get());
 }
 
 Socket Socket::listenOn(const Address& address) {
@@ -137,7 +137,7 @@ Socket Socket::dial(const Address& address) {
   return {};
 }
 
-Socket Socket::connectTo(const Address& address, const Patience& patience, std::string_view peer) {
+Socket Socket::connectTo(const Address& address, const Deadline& deadline, std::string_view peer) {
   Socket connection(openSocket(address));
   sendAtOnce(connection.descriptor_);
   // Asking again reports how an attempt in progress has ended.
@@ -148,7 +148,7 @@ Socket Socket::connectTo(const Address& address, const Patience& patience, std::
       const std::string cause = explainErrno(errno);
       fail(ncclRemoteError, "cannot connect to {} at {}: {}", peer, address.toString(), cause);
     }
-    connection.nap(POLLOUT, patience, peer);
+    connection.nap(POLLOUT, deadline, peer);
   }
   return connection;
 }
@@ -171,19 +171,19 @@ Address Socket::address() const {
   return address;
 }
 
-void Socket::nap(short event, const Patience& patience, std::string_view peer) const {
-  patience.check(peer);
+void Socket::nap(short event, const Deadline& deadline, std::string_view peer) const {
+  deadline.check(peer);
   pollfd watched{descriptor_.get(), event, 0};
-  poll(&watched, 1, Patience::kNap.count());
+  poll(&watched, 1, Deadline::kNap.count());
 }
 
-void Socket::send(std::span<const std::byte> bytes, const Patience& patience, std::string_view peer) const {
+void Socket::send(std::span<const std::byte> bytes, const Deadline& deadline, std::string_view peer) const {
   while (!bytes.empty()) {
     const ssize_t sent = ::send(descriptor_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
     if (sent >= 0) {
       bytes = bytes.subspan(sent);
     } else if (mayRetry()) {
-      nap(POLLOUT, patience, peer);
+      nap(POLLOUT, deadline, peer);
     } else {
       failClosed(peer);
     }
@@ -207,16 +207,16 @@ std::optional<size_t> Socket::sendSome(std::span<const std::byte> bytes) const {
 
 std::string whyEnded() { return errno == 0 ? "Closed by the other side" : explainErrno(errno); }
 
-void Socket::receive(std::span<std::byte> bytes, const Patience& patience, std::string_view peer) const {
+void Socket::receive(std::span<std::byte> bytes, const Deadline& deadline, std::string_view peer) const {
   while (!bytes.empty()) {
     const auto got = receiveSome(bytes);
     if (!got) failClosed(peer);
-    if (*got == 0) nap(POLLIN, patience, peer);
+    if (*got == 0) nap(POLLIN, deadline, peer);
     bytes = bytes.subspan(*got);
   }
 }
 
-void Socket::sendDescriptor(const Descriptor& descriptor, const Patience& patience, std::string_view peer) const {
+void Socket::sendDescriptor(const Descriptor& descriptor, const Deadline& deadline, std::string_view peer) const {
   Parcel parcel;
   cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);
   header->cmsg_level = SOL_SOCKET;
@@ -227,15 +227,15 @@ void Socket::sendDescriptor(const Descriptor& descriptor, const Patience& patien
   while (sendmsg(descriptor_.get(), &parcel.message, MSG_NOSIGNAL) < 0) {
     if (errno == EPIPE || errno == ECONNRESET) failClosed(peer);
     if (!mayRetry()) failErrno("pass a descriptor");
-    nap(POLLOUT, patience, peer);
+    nap(POLLOUT, deadline, peer);
   }
 }
 
-Descriptor Socket::receiveDescriptor(const Patience& patience, std::string_view peer) const {
+Descriptor Socket::receiveDescriptor(const Deadline& deadline, std::string_view peer) const {
   Parcel parcel;
   ssize_t got = 0;
   while ((got = recvmsg(descriptor_.get(), &parcel.message, MSG_CMSG_CLOEXEC)) < 0 && mayRetry()) {
-    nap(POLLIN, patience, peer);
+    nap(POLLIN, deadline, peer);
   }
   if (got <= 0) failClosed(peer);
   const cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);

@@ -50,7 +50,7 @@ class Socket {
   ~Socket();
 
   static Socket listenOn(const Address& address);
-  static Socket connectTo(const Address& address, const Patience& patience, std::string_view peer);
+  static Socket connectTo(const Address& address, const Deadline& deadline, std::string_view peer);
   /// Only starts to connect. The socket is empty, with errno set, if that fails at once.
   static Socket dial(const Address& address);
 
@@ -58,15 +58,15 @@ class Socket {
   [[nodiscard]] Socket accept() const;
   [[nodiscard]] Address address() const;
 
-  void send(std::span<const std::byte> bytes, const Patience& patience, std::string_view peer) const;
-  void receive(std::span<std::byte> bytes, const Patience& patience, std::string_view peer) const;
+  void send(std::span<const std::byte> bytes, const Deadline& deadline, std::string_view peer) const;
+  void receive(std::span<std::byte> bytes, const Deadline& deadline, std::string_view peer) const;
   /// Reads what has arrived, without waiting. Empty if the connection has ended.
   [[nodiscard]] std::optional<size_t> receiveSome(std::span<std::byte> bytes) const;
   /// Writes what fits, likewise. After either, errno tells why a connection has ended, and is 0 if the peer closed it.
   [[nodiscard]] std::optional<size_t> sendSome(std::span<const std::byte> bytes) const;
 
-  void sendDescriptor(const Descriptor& descriptor, const Patience& patience, std::string_view peer) const;
-  [[nodiscard]] Descriptor receiveDescriptor(const Patience& patience, std::string_view peer) const;
+  void sendDescriptor(const Descriptor& descriptor, const Deadline& deadline, std::string_view peer) const;
+  [[nodiscard]] Descriptor receiveDescriptor(const Deadline& deadline, std::string_view peer) const;
 
   [[nodiscard]] pollfd readable() const { return {descriptor_.get(), POLLIN, 0}; }
   [[nodiscard]] int number() const { return descriptor_.get(); }
@@ -74,7 +74,7 @@ class Socket {
 
  private:
   explicit Socket(Descriptor descriptor);
-  void nap(short event, const Patience& patience, std::string_view peer) const;
+  void nap(short event, const Deadline& deadline, std::string_view peer) const;
 
   Descriptor descriptor_;
 };

@@ -3,8 +3,8 @@
 
 #include <nccl.h>
 
-#include "bootstrap/gate.hpp"
 #include "bootstrap/limits.hpp"
+#include "bootstrap/listener.hpp"
 
 namespace braid {
 
@@ -14,7 +14,7 @@ struct UniqueId {
 
   uint64_t magic = kMagic;
   Secret secret{};
-  Contact rendezvous;
+  AddressList rendezvous;
 
   [[nodiscard]] ncclUniqueId pack() const {
     static_assert(sizeof(UniqueId) <= sizeof(ncclUniqueId));

@@ -4,8 +4,8 @@
 #include "base/log.hpp"
 #include "base/system.hpp"
 #include "bootstrap/rendezvous.hpp"
-#include "comm/connect.hpp"
-#include "comm/local_processes.hpp"
+#include "comm/health/local_processes.hpp"
+#include "comm/init/transport_setup.hpp"
 
 namespace braid {
 namespace {
@@ -74,7 +74,7 @@ void Communicator::init(const UniqueId& id, const std::function<void()>& whenMet
   } catch (const std::exception&) {
     lock.unlock();
     health_.stop(currentError());
-    callOffMeeting(id, rank_, ranks_, currentError());
+    cancelRoot(id, rank_, ranks_, currentError());
     throw;
   }
   try {
@@ -87,13 +87,13 @@ void Communicator::init(const UniqueId& id, const std::function<void()>& whenMet
 }
 
 void Communicator::connect(const UniqueId& id, const std::function<void()>& whenMet) {
-  const Patience patience = patienceUntil(health_.failure());
+  const Deadline deadline = deadlineUntil(health_.failure());
   watchdog_.listenTo(*ring_);
   health_.announceOn(ring_.get());
-  ring_->join(patience);
+  ring_->join(deadline);
   if (whenMet) whenMet();
   try {
-    link(id, patience);
+    link(id, deadline);
   } catch (const Error& error) {
     // A rank that fails closes its sockets a moment before it says why.
     if (error.code() == ncclRemoteError) health_.throwCauseIfOneComes();
@@ -101,17 +101,17 @@ void Communicator::connect(const UniqueId& id, const std::function<void()>& when
   }
 }
 
-void Communicator::link(const UniqueId& id, const Patience& patience) {
-  const Patience patienceWithPeers = patienceUntil(health_.failureOrDeparture());
+void Communicator::link(const UniqueId& id, const Deadline& deadline) {
+  const Deadline deadlineWithPeers = deadlineUntil(health_.failureOrDeparture());
   DescriptorExchange exchange(id.secret, rank_);
-  const auto ranks = ring_->allGather(RankFacts::ofThisRank(device_->facts(), exchange.address(), settings_), patience);
+  const auto ranks = ring_->allGather(RankFacts::ofThisRank(device_->facts(), exchange.address(), settings_), deadline);
   health_.learnRanks(ranks);
   checkAgreement(ranks);
   checkSharing(gpuUses(ranks), settings_.gpuSharing);
   device_->noteJob(gpuUses(ranks));
 
   Connections connections =
-      Connector{*ring_, exchange, *device_, settings_, ranks, rank_, patience, patienceWithPeers}.connect();
+      TransportSetup{*ring_, exchange, *device_, settings_, ranks, rank_, deadline, deadlineWithPeers}.connect();
   connections.job ^= id.label();
   const uint64_t job = connections.job;
   proxy_ = connections.proxy;
@@ -122,7 +122,7 @@ void Communicator::link(const UniqueId& id, const Patience& patience) {
   registry_ = executor_->registry();
   tracer_ = Tracer::makeIfWanted(settings_.diagnostics.traceFile, *executor_, job, rank_);
   // This is also a barrier: no rank may succeed while another can still fail.
-  const auto lastWords = ring_->allGather(LastWord{processNamespace(), log::enabled(log::kSync) ? 1U : 0U}, patience);
+  const auto lastWords = ring_->allGather(LastWord{processNamespace(), log::enabled(log::kSync) ? 1U : 0U}, deadline);
   Watchdog::Subject subject{executor_.get(), proxy_.get(), tracer_.get(), job, deviceOrdinal()};
   for (int peer = 0; peer < ranks_; ++peer) {
     meetsBeforeCalls_ |= lastWords[peer].wantsToMeet != 0;
@@ -165,7 +165,7 @@ void Communicator::claimFinalize() {
 }
 
 void Communicator::finalize() {
-  if (backlog_) backlog_->close();
+  if (asyncQueue_) asyncQueue_->close();
   const auto lock = hold();
   requireOpen();
   finalized_ = true;
@@ -220,7 +220,7 @@ void Communicator::revoke() {
 }
 
 void Communicator::quiesce() {
-  if (backlog_) backlog_->close();
+  if (asyncQueue_) asyncQueue_->close();
   const auto lock = holdEvenIfFailed();
   executor_->drain();
 }
@@ -256,7 +256,7 @@ void Communicator::close() {
 }
 
 void Communicator::tearDown() {
-  if (backlog_) backlog_->close();
+  if (asyncQueue_) asyncQueue_->close();
   const std::scoped_lock lock(inUse_);
   if (executor_ && health_.error() == nullptr) executor_->drain();
   health_.error();  // A fault of the last calls must reach the other ranks.
@@ -288,7 +288,7 @@ std::unique_lock<std::mutex> Communicator::use() {
   // An abort may free the communicator while this waits.
   const auto keeper = isBusy() ? shared_from_this() : nullptr;
   if (keeper) awaitBackground();
-  if (backlog_) backlog_->yield();
+  if (asyncQueue_) asyncQueue_->yield();
   auto lock = hold();
   requireOpen();
   return lock;
@@ -319,25 +319,25 @@ void Communicator::run(const Call& call, cudaStream_t stream) {
 bool Communicator::runWatched(const Task& task, cudaStream_t stream) {
   if (isTransfer(task.signature.collective)) {
     watchdog_.transfers().add({&task, 1});
-  } else if (startMeeting(stream)) {
-    finishMeeting(task.signature);
+  } else if (startBarrier(stream)) {
+    finishBarrier(task.signature);
   }
   if (!tracer_) return executor_->run(task, stream);
   const Tracer::Span span(*tracer_, {&task, 1}, {}, stream);
   return executor_->run(task, stream);
 }
 
-bool Communicator::startMeeting(cudaStream_t stream) {
+bool Communicator::startBarrier(cudaStream_t stream) {
   if (!meetsBeforeCalls_ || executor_->isCapturing(stream)) return false;
   const Seconds arrival = std::chrono::system_clock::now().time_since_epoch();
   ring_->startGather(bytesOf(arrival));
   return true;
 }
 
-void Communicator::finishMeeting(const Signature& call) {
+void Communicator::finishBarrier(const Signature& call) {
   try {
     // As for the call itself, BRAID_TIMEOUT is the only limit.
-    const auto arrivals = ring_->finishGatherOf<Seconds>(Patience(Seconds::max(), &health_.failure()));
+    const auto arrivals = ring_->finishGatherOf<Seconds>(Deadline(Seconds::max(), &health_.failure()));
     const auto [first, last] = std::ranges::minmax_element(arrivals);
     if (last - arrivals.begin() != rank_) return;
     log::write(log::Level::info, text("rank {} came last to {}, {:.3f} ms after rank {}", rank_, call.toString(),

@@ -3,12 +3,12 @@
 
 #include <future>
 
-#include "comm/backlog.hpp"
+#include "comm/async/async_queue.hpp"
 #include "comm/config.hpp"
+#include "comm/health/tracer.hpp"
+#include "comm/health/watchdog.hpp"
 #include "comm/recent_plans.hpp"
 #include "comm/scaled_sums.hpp"
-#include "comm/tracer.hpp"
-#include "comm/watchdog.hpp"
 #include "plan/planner.hpp"
 
 namespace braid {
@@ -65,9 +65,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   [[nodiscard]] double microseconds(std::span<const Call> calls) const {
     return planner_->microseconds(planner_->schedule(calls));
   }
-  /// Under NCCL_DEBUG=SYNC, ranks meet before collectives. If this returns true, finishMeeting() must follow.
-  [[nodiscard]] bool startMeeting(cudaStream_t stream);
-  void finishMeeting(const Signature& call);
+  /// Under NCCL_DEBUG=SYNC, ranks meet before collectives. If this returns true, finishBarrier() must follow.
+  [[nodiscard]] bool startBarrier(cudaStream_t stream);
+  void finishBarrier(const Signature& call);
   /// Null unless calls are traced.
   [[nodiscard]] const Tracer* tracer() const { return tracer_.get(); }
   [[nodiscard]] ControlRing& ring() const { return *ring_; }
@@ -75,11 +75,11 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// Every rank's value, by rank, even after revoke(). If it fails here, the communicator fails on all.
   template <class T>
   std::vector<T> allGather(const T& own) {
-    if (backlog_ && !health_.isRevoked()) backlog_->yield();
+    if (asyncQueue_ && !health_.isRevoked()) asyncQueue_->yield();
     const auto lock = health_.isRevoked() ? holdEvenIfFailed() : hold();
     requireOpen();
     try {
-      return ring_->allGather(own, patienceUntil(health_.isRevoked() ? health_.ending() : health_.failure()));
+      return ring_->allGather(own, deadlineUntil(health_.isRevoked() ? health_.ending() : health_.failure()));
     } catch (const std::exception&) {
       health_.fail(currentError());
       throw;
@@ -87,11 +87,11 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   }
 
   /// BRAID_INIT_TIMEOUT, cut short by that error.
-  [[nodiscard]] Patience patienceUntil(const FirstError& error) const {
-    return Patience(Seconds(settings_.diagnostics.initTimeout), &error);
+  [[nodiscard]] Deadline deadlineUntil(const FirstError& error) const {
+    return Deadline(Seconds(settings_.diagnostics.initTimeout), &error);
   }
   /// For a wait that needs every rank.
-  [[nodiscard]] Patience patience() const { return patienceUntil(health_.failureOrDeparture()); }
+  [[nodiscard]] Deadline deadline() const { return deadlineUntil(health_.failureOrDeparture()); }
   /// Overrides BRAID_TIMEOUT; 0 is off.
   void setTimeout(Seconds limit) { watchdog_.setTimeout(limit); }
 
@@ -108,9 +108,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   [[nodiscard]] Placement placement() const;
   /// Null before the end of init. It takes no lock.
   [[nodiscard]] std::shared_ptr<Registry> registry() const { return isReady() ? registry_.lock() : nullptr; }
-  [[nodiscard]] const std::shared_ptr<Backlog>& backlog() const { return backlog_; }
+  [[nodiscard]] const std::shared_ptr<AsyncQueue>& asyncQueue() const { return asyncQueue_; }
   /// Once, under use().
-  void setBacklog(std::shared_ptr<Backlog> backlog) { backlog_ = std::move(backlog); }
+  void setAsyncQueue(std::shared_ptr<AsyncQueue> asyncQueue) { asyncQueue_ = std::move(asyncQueue); }
   ScaledSums& scaledSums() { return scaledSums_; }
   Health& health() { return health_; }
   Invitations& invitations() { return watchdog_.invitations(); }
@@ -122,7 +122,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   [[noreturn]] static void rejectHandle(ncclComm_t handle);
   void connect(const UniqueId& id, const std::function<void()>& whenMet);
-  void link(const UniqueId& id, const Patience& patience);
+  void link(const UniqueId& id, const Deadline& deadline);
   void requireOpen() const;
   void awaitBackground();
   std::optional<Error> errorOnceUnwell();
@@ -148,7 +148,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   ScaledSums scaledSums_;
   std::optional<UniqueId> idForGrowth_;
   std::weak_ptr<Registry> registry_;
-  std::shared_ptr<Backlog> backlog_;
+  std::shared_ptr<AsyncQueue> asyncQueue_;
 
   std::atomic<int> backgroundJobs_{0};
   std::mutex jobsMutex_;

@@ -35,10 +35,10 @@ void meet(const std::vector<Queue>& queues, const std::vector<Batch>& batches) {
   std::vector<size_t> started;
   for (size_t i = 0; i < queues.size(); ++i) {
     const bool hasCollectives = !batches[i].schedule.collectives.empty();
-    if (hasCollectives && queues[i].communicator->startMeeting(batches[i].streams.front())) started.push_back(i);
+    if (hasCollectives && queues[i].communicator->startBarrier(batches[i].streams.front())) started.push_back(i);
   }
   for (const size_t i : started)
-    queues[i].communicator->finishMeeting(batches[i].schedule.collectives.front().signature);
+    queues[i].communicator->finishBarrier(batches[i].schedule.collectives.front().signature);
 }
 
 void runQueues(std::vector<Queue>& queues) {

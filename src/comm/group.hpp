@@ -2,7 +2,7 @@
 // Where a function returns a bool, it says whether work of a non-blocking communicator is still to finish.
 #pragma once
 
-#include "comm/setup.hpp"
+#include "comm/init/setup.hpp"
 
 namespace braid::group {
 

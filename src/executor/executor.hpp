@@ -5,11 +5,11 @@
 #include <span>
 
 #include "base/settings.hpp"
-#include "executor/courier.hpp"
-#include "executor/registry.hpp"
+#include "executor/p2p_engine.hpp"
+#include "memory/registry.hpp"
+#include "memory/service_address.hpp"
 #include "plan/gpu_sharing.hpp"
 #include "protocol/status.hpp"
-#include "transport/cuda/service_address.hpp"
 #include "transport/link_table.hpp"
 #include "transport/proxy.hpp"
 #include "transport/transport.hpp"
@@ -55,7 +55,7 @@ class Executor {
   /// Indexed by rank. Any thread may call it, while calls run.
   [[nodiscard]] virtual std::vector<PeerTraffic> traffic() const { return {}; }
   /// Null on a GPU, whose calls are asynchronous already.
-  virtual Courier* courier() { return nullptr; }
+  virtual P2pEngine* p2pEngine() { return nullptr; }
   /// Null where ranks cannot map each other's buffers. It may outlive the executor.
   [[nodiscard]] virtual std::shared_ptr<Registry> registry() const { return nullptr; }
 };

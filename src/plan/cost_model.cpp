@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "plan/call_class.hpp"
 #include "plan/fabric_constants.hpp"
+#include "plan/kernel_choice.hpp"
 
 namespace braid {
 namespace {
@@ -39,7 +39,7 @@ uint64_t alignChunk(uint64_t bytes) { return roundUp<uint64_t>(bytes, bytes > kK
 bool canRun(const Machine& machine, Algorithm algorithm) {
   if (isDirect(algorithm)) return machine.allowsDirect();
   if (algorithm == Algorithm::hierarchical) return machine.has(Route::inward);
-  if (!isStaged(algorithm)) return true;
+  if (!usesScratch(algorithm)) return true;
   return machine.has(Route::cube) && (machine.network != Network::none || !machine.allowsDirect());
 }
 
@@ -47,8 +47,8 @@ CostModel::CostModel(const Machine& machine) : machine_(machine) {
   setConstants(withOverrides(kFabricConstants[indexOf(machine.fabric)], machine.costModel));
   machine_.hostOfRank.resize(machine.ranks);
   const std::vector<Wiring::Host> hosts = Wiring::hostsOf(machine_.hostOfRank);
-  const Wiring wiring(hosts, !machine.wires.allowsDirect);
-  extent_ = wiring.extent();
+  const Wiring wiring(hosts, !machine.interconnect.allowsDirect);
+  commSize_ = wiring.commSize();
   // The root, a leaf and an inner node of a tree, and both ends and the middle of a chain.
   constexpr size_t kSamples = 3;
   for (const Wiring::Host& host : std::span(hosts).first(std::min(hosts.size(), kSamples))) {
@@ -73,7 +73,7 @@ void CostModel::setConstants(const FabricConstants& constants) {
 CostModel::Traffic CostModel::walk(const Wiring& wiring, const Shape& shape, Profile& profile) const {
   Traffic traffic;
   const auto shareOf = [&](uint32_t bytes) {
-    return isStaged(shape.algorithm) ? double(bytes) / kSampleBytes : 1.0 / profile.parts;
+    return usesScratch(shape.algorithm) ? double(bytes) / kSampleBytes : 1.0 / profile.parts;
   };
   const auto count = [&](const Ports& ports, uint32_t bytes, Direction direction) {
     if (ports.count == 0) return 0;
@@ -87,7 +87,7 @@ CostModel::Traffic CostModel::walk(const Wiring& wiring, const Shape& shape, Pro
       profile.slotPayload[protocol] = std::min(profile.slotPayload[protocol], route.slotPayload[protocol]);
       if (sends) traffic.stored[protocol] += share * (route.storedOnce[protocol] ? 1 : links);
     }
-    for (int i = 0; i < ports.count && extent_.hosts > 1; ++i) {
+    for (int i = 0; i < ports.count && commSize_.hosts > 1; ++i) {
       const auto far = wiring.farEnd({shape.rank, 0, ports.route, ports.first + i}, direction);
       if (!far || machine_.hostOfRank[far->rank] == machine_.hostOfRank[shape.rank]) continue;
       (sends ? traffic.sentAway : traffic.receivedFromAway) += share;
@@ -97,9 +97,9 @@ CostModel::Traffic CostModel::walk(const Wiring& wiring, const Shape& shape, Pro
   };
 
   const uint64_t steps = stepCount(shape);
-  const Seat seat = wiring.seat(shape.rank, 0);
+  const ChannelTopology topo = wiring.topo(shape.rank, 0);
   for (uint64_t i = 0; i < steps * laneCount(shape.algorithm); ++i) {
-    const auto [spread, combine, collect] = stepAt(shape, seat, {0, static_cast<int>(i / steps), i % steps});
+    const auto [spread, combine, collect] = stepAt(shape, topo, {0, static_cast<int>(i / steps), i % steps});
     const int spreadTo = count(spread.ports, spread.bytes, Direction::out);
     const int collectedFrom = count(collect.ports, collect.bytes, Direction::in);
     count(combine.from, combine.bytes, Direction::in);
@@ -114,9 +114,9 @@ CostModel::Traffic CostModel::walk(const Wiring& wiring, const Shape& shape, Pro
 
 CostModel::Profile CostModel::measure(const Wiring& wiring, Algorithm algorithm, Collective kind) const {
   const int ranks = machine_.ranks;
-  Profile result{.parts = partsPerRound(algorithm, kind, extent_),
+  Profile result{.parts = partsPerRound(algorithm, kind, commSize_),
                  .blocks = blocksCovered(algorithm, kind, ranks),
-                 .hops = hopCount(algorithm, kind, extent_),
+                 .hops = hopCount(algorithm, kind, commSize_),
                  .slots = 64};
   // A lone rank may use no link, yet executors size their own buffers by the slots.
   for (const RouteCapacity& route : machine_.routes) {
@@ -135,7 +135,7 @@ CostModel::Profile CostModel::measure(const Wiring& wiring, Algorithm algorithm,
     for (const int rank : host) {
       shape.rank = rank;
       // A send's plan depends only on its size, so it is taken to go to another host if there is one.
-      if (isTransfer(kind) && extent_.hosts > 1) shape.root = sampledHosts_[&host == sampledHosts_.data() ? 1 : 0][0];
+      if (isTransfer(kind) && commSize_.hosts > 1) shape.root = sampledHosts_[&host == sampledHosts_.data() ? 1 : 0][0];
       const Traffic traffic = walk(wiring, shape, result);
       if (touched(traffic, Protocol::simple) > touched(result.busiest, Protocol::simple)) result.busiest = traffic;
       result.busiest.sent = std::max(result.busiest.sent, traffic.sent);
@@ -162,9 +162,9 @@ Shape CostModel::outline(Collective kind, Algorithm algorithm) const {
           .lag = 1,
           .collective = kind,
           .algorithm = algorithm,
-          .groups = static_cast<uint16_t>(extent_.groups),
-          .rails = static_cast<uint8_t>(extent_.rails),
-          .layers = static_cast<uint8_t>(extent_.layers)};
+          .domains = static_cast<uint16_t>(commSize_.domains),
+          .rails = static_cast<uint8_t>(commSize_.rails),
+          .layers = static_cast<uint8_t>(commSize_.layers)};
 }
 
 double CostModel::touched(const Traffic& traffic, Protocol protocol) const {
@@ -192,8 +192,8 @@ int CostModel::fastestChannels(Collective kind, uint64_t bytes, Choice choice, i
 Choice CostModel::withChannels(Collective kind, uint64_t bytes, Choice choice, int limit) const {
   const double traffic = static_cast<double>(bytes) * touched(profile(choice.algorithm, kind).busiest, choice.protocol);
   double worthwhile = std::ceil(traffic / constants_->bytesPerChannel[indexOf(choice.protocol)]);
-  if (machine_.fabric != Fabric::cpu && extent_.hosts > 1) worthwhile = fastestChannels(kind, bytes, choice, limit);
-  const bool followsRings = !isDirect(choice.algorithm) && !isStaged(choice.algorithm) && !isTransfer(kind);
+  if (machine_.fabric != Fabric::cpu && commSize_.hosts > 1) worthwhile = fastestChannels(kind, bytes, choice, limit);
+  const bool followsRings = !isDirect(choice.algorithm) && !usesScratch(choice.algorithm) && !isTransfer(kind);
   if (followsRings && (machine_.fabric == Fabric::cpu ? bytes >= kBytesForAllRings : worthwhile > 1)) {
     worthwhile = std::ceil(worthwhile / machine_.channelMultiple) * machine_.channelMultiple;
   }
@@ -206,7 +206,7 @@ Shape CostModel::cut(Collective kind, uint64_t bytes, const Choice& choice, uint
   const Profile& round = profile(choice.algorithm, kind);
   uint64_t capacity = round.slotPayload[indexOf(choice.protocol)];
   if (widening > 1) capacity = capacity / widening / 16 * 16;
-  if (machine_.fabric == Fabric::sharedGpu && machine_.launching != Launching::inTurns &&
+  if (machine_.fabric == Fabric::sharedGpu && machine_.launching != Launching::timeSliced &&
       choice.algorithm == Algorithm::twoShot && kind == Collective::allReduce && choice.protocol == Protocol::simple) {
     const uint64_t slots = uint64_t{choice.channels} * round.slots * machine_.ranks * machine_.ranks;
     capacity = std::min(capacity, std::max<uint64_t>(kCachedSlotBytes / slots / (4 * kKiB), 1) * 4 * kKiB);
@@ -237,7 +237,7 @@ bool CostModel::runsLean(const Choice& choice) const {
 double CostModel::movingInSharedMemory(const Profile& round, const Shape& shape, const Choice& choice) const {
   const FabricConstants& fabric = *constants_;
   const Protocol protocol = choice.protocol;
-  const double sharers = double(machine_.ranks) / extent_.hosts * choice.crowd;
+  const double sharers = double(machine_.ranks) / commSize_.hosts * choice.crowd;
   const double size = sharers * static_cast<double>(shape.bytes) / kBytesPerMicrosecondPerGbps;
   const double traffic = touched(round.mean, protocol);
   const double bandwidth = fabric.memoryBandwidth[indexOf(protocol)];
@@ -260,20 +260,20 @@ double CostModel::movingInsideHosts(const Profile& round, double size, const Cho
       lone > 0 && runsLean(choice))
     each = lone;
   double moving = size * touched(round.busiest, choice.protocol) / (workers * each);
-  if (machine_.fabric == Fabric::cpu && (isStaged(choice.algorithm) || round.rankAway > 0)) {
+  if (machine_.fabric == Fabric::cpu && (usesScratch(choice.algorithm) || round.rankAway > 0)) {
     // Only a ring's two ends in a host have relayed bytes, and the ranks between them set its pace.
-    const double away = std::min(round.rankAway, 2 * round.hostAway * extent_.hosts / machine_.ranks);
+    const double away = std::min(round.rankAway, 2 * round.hostAway * commSize_.hosts / machine_.ranks);
     const double relayed = away / std::max(round.busiest.sent + round.busiest.received, round.rankAway);
-    moving *= isStaged(choice.algorithm) ? kUnsharedCost : 1 - relayed * (1 - kUnsharedCost);
+    moving *= usesScratch(choice.algorithm) ? kUnsharedCost : 1 - relayed * (1 - kUnsharedCost);
   }
   if (fabric.linkBandwidth == 0) return moving;
 
-  const topology::Wires& wires = machine_.wires;
+  const topology::Interconnect& interconnect = machine_.interconnect;
   const double sent = std::max(round.busiest.sent, round.busiest.received);
   const bool followsRing = choice.algorithm == Algorithm::ring || choice.algorithm == Algorithm::pair;
-  double bandwidth = followsRing ? wires.ringBandwidth : wires.directBandwidth;
+  double bandwidth = followsRing ? interconnect.ringBandwidth : interconnect.directBandwidth;
   // A tree's bandwidth is that of each of its edges, and a rank's bytes are spread over them.
-  if (choice.algorithm == Algorithm::tree) bandwidth = wires.treeBandwidth * std::max(sent, 1.0);
+  if (choice.algorithm == Algorithm::tree) bandwidth = interconnect.treeBandwidth * std::max(sent, 1.0);
   if (bandwidth == 0) {
     bandwidth = fabric.linkBandwidth / (followsRing || choice.algorithm == Algorithm::tree ? 1 : fabric.directPenalty);
   }
@@ -283,14 +283,15 @@ double CostModel::movingInsideHosts(const Profile& round, double size, const Cho
 double CostModel::movingBetweenHosts(const Profile& round, double size, const Choice& choice) const {
   const NetworkConstants& network = kNetworkConstants[indexOf(machine_.network)];
   // Each of a topology's rings and trees leaves the host through another rank.
-  const bool takesTurns = choice.algorithm == Algorithm::ring || choice.algorithm == Algorithm::tree;
-  const int exits = takesTurns ? std::min<int>(choice.channels, machine_.channelMultiple) : 1;
-  const double wire = machine_.wires.networkBandwidth > 0 ? machine_.wires.networkBandwidth : network.hostBandwidth;
+  const bool isTimeSliced = choice.algorithm == Algorithm::ring || choice.algorithm == Algorithm::tree;
+  const int exits = isTimeSliced ? std::min<int>(choice.channels, machine_.channelMultiple) : 1;
+  const double wire =
+      machine_.interconnect.networkBandwidth > 0 ? machine_.interconnect.networkBandwidth : network.hostBandwidth;
   double rankBandwidth = network.rankBandwidth;
   if (!network.takesProcessor) {
-    rankBandwidth = std::max(rankBandwidth, 2 * wire / extent_.rails);
+    rankBandwidth = std::max(rankBandwidth, 2 * wire / commSize_.rails);
   } else if (machine_.fabric != Fabric::cpu) {
-    rankBandwidth *= kRelayConstants.threadShare * std::min<int>(choice.channels, kRelayConstants.threads);
+    rankBandwidth *= kProxyConstants.threadShare * std::min<int>(choice.channels, kProxyConstants.threads);
   }
   return size * std::max(round.rankAway / (exits * rankBandwidth), wire > 0 ? round.hostAway / wire : 0);
 }
@@ -317,7 +318,7 @@ void CostModel::addNetwork(const Profile& round, const Shape& shape, const Choic
   double sent = rounds * round.messages * choice.channels;
   parts.latency += round.hops.betweenHosts * network.latency;
   if (machine_.fabric != Fabric::cpu) {
-    const RelayConstants& relay = kRelayConstants;
+    const ProxyConstants& relay = kProxyConstants;
     const double bandwidth = choice.channels * relay.channelBandwidth[indexOf(choice.protocol)];
     sent /= network.takesProcessor ? std::min<int>(choice.channels, relay.threads) : 1;
     parts.moving = std::max(parts.moving, size * round.rankAway / bandwidth);
@@ -337,8 +338,8 @@ double CostModel::overhead(const Profile& round, const Shape& shape, const Choic
   double time = parts.start + steps * parts.step;
   if (isShort(shape, choice.protocol) || (runsLean(choice) && isDirect(choice.algorithm))) time = fabric.shortStart;
   if (isTiny(shape, choice.protocol)) time = fabric.tinyStart;
-  time += fabric.rankStart * (double(machine_.ranks) / extent_.hosts - 1);
-  if (machine_.launching != Launching::inTurns) return time;
+  time += fabric.rankStart * (double(machine_.ranks) / commSize_.hosts - 1);
+  if (machine_.launching != Launching::timeSliced) return time;
   constexpr double kTurn = 200;
   constexpr double kTimeSlice = 2000;
   return time + (isDirect(choice.algorithm) ? kTurn * static_cast<double>(stepCount(shape))
@@ -350,14 +351,14 @@ double CostModel::microseconds(Collective kind, uint64_t bytes, const Choice& ch
   const Shape shape = cut(kind, bytes, choice);
   const auto rounds = static_cast<double>(shape.rounds);
   Parts parts = insideHosts(round, shape, choice);
-  if (machine_.network != Network::none && extent_.hosts > 1) addNetwork(round, shape, choice, parts);
+  if (machine_.network != Network::none && commSize_.hosts > 1) addNetwork(round, shape, choice, parts);
 
   // Such a round ends before the next begins.
-  if (isStaged(choice.algorithm) || (runsLean(choice) && isDirect(choice.algorithm))) parts.latency *= rounds;
+  if (usesScratch(choice.algorithm) || (runsLean(choice) && isDirect(choice.algorithm))) parts.latency *= rounds;
   // A chain or tree is not full until the first chunk has reached its end.
   const int fillingSteps = isDirect(choice.algorithm) ? 0 : std::max(round.hops.all - round.busySteps, 0);
   double filling = parts.latency + fillingSteps * parts.moving / (rounds * round.busySteps);
-  if (runsLean(choice) && choice.algorithm == Algorithm::ring && hasRoot(kind) && extent_.hosts == 1)
+  if (runsLean(choice) && choice.algorithm == Algorithm::ring && hasRoot(kind) && commSize_.hosts == 1)
     filling *= constants_->ringFilling;
   return overhead(round, shape, choice, parts) + filling + parts.messages + parts.moving;
 }

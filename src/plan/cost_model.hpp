@@ -95,7 +95,7 @@ class CostModel {
 
   Machine machine_;
   std::shared_ptr<const FabricConstants> constants_;  ///< A pointer, so that new numbers recompile few files.
-  Extent extent_;
+  CommSize commSize_;
   std::vector<std::vector<int32_t>> sampledHosts_;  ///< Some ranks of some hosts, which stand for all.
   std::array<std::array<Profile, indexOf(Collective::receive) + 1>, kAlgorithmCount> profiles_{};
 };

@@ -159,7 +159,7 @@ inline constexpr std::array kNetworkConstants{NetworkConstants{}, NetworkConstan
                                               NetworkConstants{3, 0.5, 24, 0, false}};
 
 /// What relayed slots in pinned host memory cost a GPU rank. Fitted to `braid bench --hosts` on one Hopper GPU.
-struct RelayConstants {
+struct ProxyConstants {
   double latency = 7;  ///< Of a hop: PCIe at both ends, and two proxies.
   double step = 5;     ///< What each step adds, unless the call is short.
   double channel = 3;  ///< What each further channel adds, as a call ends with its slowest.
@@ -167,6 +167,6 @@ struct RelayConstants {
   double threadShare = 0.65;  ///< Of a socket's bandwidth that is left when the bytes are in no cache.
   int threads = 2;            ///< Each serves every other channel.
 };
-constexpr RelayConstants kRelayConstants;
+constexpr ProxyConstants kProxyConstants;
 
 }  // namespace braid

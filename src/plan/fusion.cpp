@@ -12,7 +12,7 @@ bool isFusable(const Signature& call, const FusionLimits& limits) {
 }
 
 /// For each call that leads a bundle, the calls in it.
-std::vector<std::vector<size_t>> chooseBundles(std::span<const Call> calls, const FusionLimits& limits) {
+std::vector<std::vector<size_t>> chooseFused(std::span<const Call> calls, const FusionLimits& limits) {
   std::map<std::pair<uint8_t, Operator>, std::vector<size_t>> alike;
   for (size_t i = 0; i < calls.size(); ++i) {
     const Signature& call = calls[i].signature;
@@ -38,18 +38,18 @@ std::vector<std::vector<size_t>> chooseBundles(std::span<const Call> calls, cons
 
 }  // namespace
 
-std::vector<Bundle> fuse(std::vector<Call>& calls, const FusionLimits& limits) {
+std::vector<FusedAllReduce> fuse(std::vector<Call>& calls, const FusionLimits& limits) {
   if (calls.size() < limits.fewestCalls) return {};
-  const auto led = chooseBundles(calls, limits);
+  const auto led = chooseFused(calls, limits);
   std::vector<bool> absorbed(calls.size());
-  std::vector<Bundle> bundles;
+  std::vector<FusedAllReduce> fused;
   std::vector<Call> kept;
   for (size_t i = 0; i < calls.size(); ++i) {
     if (led[i].empty()) {
       if (!absorbed[i]) kept.push_back(calls[i]);
       continue;
     }
-    Bundle& bundle = bundles.emplace_back();
+    FusedAllReduce& bundle = fused.emplace_back();
     bundle.place = kept.size();
     bundle.alignment = limits.alignment;
     uint64_t counts = 0;
@@ -66,17 +66,17 @@ std::vector<Bundle> fuse(std::vector<Call>& calls, const FusionLimits& limits) {
     kept.push_back({.signature = whole});
   }
   calls = std::move(kept);
-  return bundles;
+  return fused;
 }
 
 size_t stagingBytes(const Schedule& schedule) {
   size_t total = 0;
-  for (const Bundle& bundle : schedule.bundles) total += bundle.bytes;
+  for (const FusedAllReduce& bundle : schedule.fused) total += bundle.bytes;
   return total;
 }
 
-void stageBundles(Schedule& schedule, std::byte* staging) {
-  for (const Bundle& bundle : schedule.bundles) {
+void stageFused(Schedule& schedule, std::byte* staging) {
+  for (const FusedAllReduce& bundle : schedule.fused) {
     Task& task =
         *std::ranges::find(schedule.collectives, bundle.place, [](const Task& each) { return each.signature.place; });
     task.input = task.output = staging;

@@ -12,11 +12,11 @@ struct FusionLimits {
   uint32_t alignment = 16;
 };
 
-/// Replaces each bundle's calls by one, which stands where the first stood and has no buffers until stageBundles().
-std::vector<Bundle> fuse(std::vector<Call>& calls, const FusionLimits& limits);
+/// Replaces each bundle's calls by one, which stands where the first stood and has no buffers until stageFused().
+std::vector<FusedAllReduce> fuse(std::vector<Call>& calls, const FusionLimits& limits);
 
 size_t stagingBytes(const Schedule& schedule);
 /// Points the fused tasks at `staging`, and adds the copies into and out of it.
-void stageBundles(Schedule& schedule, std::byte* staging);
+void stageFused(Schedule& schedule, std::byte* staging);
 
 }  // namespace braid

@@ -18,7 +18,7 @@ struct GpuUse {
   std::array<uint64_t, 16> unclaimed{};
   /// The most ranks on its GPU in any of those communicators. A sub-group's kernels must leave room for them too.
   int32_t sharersBefore = 0;
-  bool takesTurns = false;  ///< Whether its kernels never run beside another process's, as without MPS.
+  bool isTimeSliced = false;  ///< Whether its kernels never run beside another process's, as without MPS.
   uint64_t process = 0;
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "plan/task.hpp"
-#include "topology/wires.hpp"
+#include "topology/interconnect.hpp"
 
 namespace braid {
 
@@ -29,8 +29,8 @@ enum class Network : uint8_t {
 /// How the ranks that share a GPU get their kernels onto it.
 enum class Launching : uint8_t {
   alone,
-  together,  ///< Some are in one process, and may share a launch.
-  inTurns    ///< Only a direct algorithm can then wait without spinning.
+  together,   ///< Some are in one process, and may share a launch.
+  timeSliced  ///< Only a direct algorithm can then wait without spinning.
 };
 
 constexpr int kMaxDirectGpuRanks = 16;
@@ -58,17 +58,17 @@ struct Machine {
   std::array<RouteCapacity, kRouteCount> routes{};
   Network network = Network::none;
   std::vector<int32_t> hostOfRank;  ///< Hosts are numbered from 0, without gaps. Empty stands for one host.
-  topology::Wires wires;
+  topology::Interconnect interconnect;
   int channelMultiple = 1;  ///< Only a multiple of this many channels loads all rings alike.
   std::string costModel;    ///< Overrides of the fabric's constants, as in BRAID_COST_MODEL.
   Launching launching = Launching::alone;
 
   [[nodiscard]] bool has(Route route) const { return routes[indexOf(route)].channels > 0; }
-  [[nodiscard]] bool allowsDirect() const { return uniform && wires.allowsDirect && has(Route::mesh); }
+  [[nodiscard]] bool allowsDirect() const { return uniform && interconnect.allowsDirect && has(Route::mesh); }
   /// PCIe may split a 128-byte store, so that its flag arrives before its data. A GPU's relayed slots lie across it.
   [[nodiscard]] bool allows(Protocol protocol) const {
     const bool crossesPcie =
-        fabric == Fabric::pcie || !wires.allNvlink || (network != Network::none && fabric != Fabric::cpu);
+        fabric == Fabric::pcie || !interconnect.allNvlink || (network != Network::none && fabric != Fabric::cpu);
     return protocol != Protocol::ll128 || !crossesPcie;
   }
 };

@@ -6,9 +6,9 @@
 #include <tuple>
 
 #include "algorithm/buffers.hpp"
-#include "algorithm/staging.hpp"
+#include "algorithm/scratch.hpp"
 #include "base/error.hpp"
-#include "plan/call_class.hpp"
+#include "plan/kernel_choice.hpp"
 
 namespace braid {
 namespace {
@@ -28,7 +28,7 @@ uint64_t largestIn(size_t bucket) { return (5 + bucket % 4) << (bucket / 4); }
 size_t rowOf(Collective kind) { return std::min(indexOf(kind), kCollectiveCount); }
 
 Reduction reductionFor(const Call& call, Algorithm algorithm, int ranks) {
-  if (isStaged(algorithm) && !reduces(call.signature.collective)) return {};  // Its loads and stores copy bytes.
+  if (usesScratch(algorithm) && !reduces(call.signature.collective)) return {};  // Its loads and stores copy bytes.
   const TypeFacts& type = kTypes[call.signature.type];
   const Operator op = call.signature.op;
   Reduction how{.factorBits = call.factorBits,
@@ -89,7 +89,7 @@ void matchOwnTransfers(const std::vector<Call>& sends, const std::vector<Call>& 
 }  // namespace
 
 Planner::Planner(const Machine& machine, const Settings& settings, int rank)
-    : machine_(machine), rank_(rank), model_(machine), menu_(makeMenu(machine, settings)) {
+    : machine_(machine), rank_(rank), model_(machine), enabled_(enabledAlgorithms(machine, settings)) {
   for (size_t row = 0; row < table_.size(); ++row) {
     const auto kind = static_cast<Collective>(row);
     const int limit = isTransfer(kind) ? machine.routes[indexOf(Route::pair)].channels : machine.maxChannels;
@@ -98,22 +98,21 @@ Planner::Planner(const Machine& machine, const Settings& settings, int rank)
   }
   for (size_t kind = 0; kind < kCollectiveCount; ++kind)
     latencyBound_[kind] = largestBoundByLatency(static_cast<Collective>(kind));
-  // Staging adds two copies, which pays while a call's time is mostly latency. Calls that each get a channel run side
-  // by side already.
+  // ScratchCopy adds two copies, which pays while a call's time is mostly latency. Calls that each get a channel run
+  // side by side already.
   fusion_ = {.callBytes = latencyBound_[indexOf(Collective::allReduce)],
              .groupBytes = settings.fusionDisabled ? 0 : settings.fusionBytes,
              .fewestCalls = size_t(machine.maxChannels) + 1};
   const size_t row = indexOf(Collective::allReduce);
   if (machine.fabric != Fabric::cpu && machine.network == Network::none && machine.ranks > 1 &&
-      machine.ranks <= kMaxGatheredRanks && table_[row][0].algorithm == Algorithm::oneShot &&
+      machine.ranks <= kMaxFusedRanks && table_[row][0].algorithm == Algorithm::oneShot &&
       table_[row][0].protocol == Protocol::ll) {
-    gatheredChunk_ =
-        std::min(machine.routes[indexOf(Route::fan)].slotPayload[indexOf(Protocol::ll)], kMaxGatheredChunk);
+    fusedChunk_ = std::min(machine.routes[indexOf(Route::fan)].slotPayload[indexOf(Protocol::ll)], kMaxFusedChunk);
   }
 }
 
 uint64_t Planner::largestBoundByLatency(Collective kind) const {
-  if (machine_.ranks == 1 || menu_.algorithms[indexOf(kind)].empty()) return 0;
+  if (machine_.ranks == 1 || enabled_.algorithms[indexOf(kind)].empty()) return 0;
   const auto timeOf = [&](size_t bucket) {
     return model_.microseconds(kind, largestIn(bucket), table_[rowOf(kind)][bucket]);
   };
@@ -126,12 +125,12 @@ uint64_t Planner::largestBoundByLatency(Collective kind) const {
 Choice Planner::choose(Collective kind, uint64_t bytes, int channelLimit, int groupSize) const {
   constexpr std::array kTransferAlgorithms{Algorithm::pair};
   const auto algorithms = isTransfer(kind) ? std::span<const Algorithm>(kTransferAlgorithms)
-                                           : std::span<const Algorithm>(menu_.algorithms[indexOf(kind)]);
+                                           : std::span<const Algorithm>(enabled_.algorithms[indexOf(kind)]);
   const auto crowd = static_cast<uint8_t>(std::min(groupSize, machine_.maxChannels / channelLimit));
   Choice best{.isAlone = groupSize == 1};
   double least = std::numeric_limits<double>::infinity();
   for (const Algorithm algorithm : algorithms) {
-    for (const Protocol protocol : menu_.protocols[indexOf(isTransfer(kind) ? Collective::allToAll : kind)]) {
+    for (const Protocol protocol : enabled_.protocols[indexOf(isTransfer(kind) ? Collective::allToAll : kind)]) {
       const Choice choice =
           model_.withChannels(kind, bytes, {algorithm, protocol, 1, groupSize == 1, crowd}, channelLimit);
       if (const double time = model_.microseconds(kind, bytes, choice); time < least) {
@@ -152,7 +151,7 @@ Task Planner::build(const Call& call, const Choice& choice) const {
             .hash = signature.hash(),
             .isAlone = false};
   }
-  const bool widens = isStaged(choice.algorithm) && reduces(signature.collective);
+  const bool widens = usesScratch(choice.algorithm) && reduces(signature.collective);
   Task task{.shape = model_.cut(signature.collective, signature.bytes(), choice,
                                 widens ? wideningOf(signature.dataType()) : 1),
             .input = call.input,
@@ -163,7 +162,7 @@ Task Planner::build(const Call& call, const Choice& choice) const {
             .protocol = choice.protocol,
             .isAlone = choice.isAlone};
   task.shape.rank = rank_;
-  task.shape.root = signature.isBundle() ? 0 : signature.root;
+  task.shape.root = signature.isFused() ? 0 : signature.root;
   task.seeksZeroCopy = seeksZeroCopy(signature, choice);
   return task;
 }
@@ -177,8 +176,8 @@ bool Planner::seeksZeroCopy(const Signature& call, const Choice& choice) const {
   // the pace, and a ring suits them best.
   const size_t kind = indexOf(call.collective);
   return call.bytes() > latencyBound_[kind] && machine_.fabric != Fabric::pcie &&
-         std::ranges::any_of(menu_.algorithms[kind], isDirect) &&
-         std::ranges::count(menu_.protocols[kind], Protocol::simple) > 0;
+         std::ranges::any_of(enabled_.algorithms[kind], isDirect) &&
+         std::ranges::count(enabled_.protocols[kind], Protocol::simple) > 0;
 }
 
 Schedule Planner::schedule(std::span<const Call> calls) const {
@@ -193,32 +192,31 @@ Schedule Planner::schedule(std::span<const Call> calls) const {
   std::ranges::copy_if(calls, std::back_inserter(transfers),
                        [](const Call& call) { return isTransfer(call.signature.collective); });
   Schedule schedule;
-  if (!planGathered(collectives, schedule)) {
-    schedule.bundles = fuse(collectives, fusion_);
+  if (!planWithoutStaging(collectives, schedule)) {
+    schedule.fused = fuse(collectives, fusion_);
     planCollectives(std::move(collectives), schedule);
   }
   planTransfers(transfers, schedule);
   return schedule;
 }
 
-bool Planner::planGathered(const std::vector<Call>& calls, Schedule& schedule) const {
-  if (gatheredChunk_ == 0 || calls.size() < 2 || calls.size() > kMaxGatheredCalls) return false;
-  const uint64_t most =
-      std::min(fusion_.groupBytes, uint64_t{gatheredChunk_} * kMaxGatheredRounds * machine_.maxChannels);
+bool Planner::planWithoutStaging(const std::vector<Call>& calls, Schedule& schedule) const {
+  if (fusedChunk_ == 0 || calls.size() < 2 || calls.size() > kMaxFusedCalls) return false;
+  const uint64_t most = std::min(fusion_.groupBytes, uint64_t{fusedChunk_} * kMaxFusedRounds * machine_.maxChannels);
   std::vector<Call> fused = calls;
-  auto bundles = fuse(fused, {.callBytes = most, .groupBytes = most, .alignment = kGatheredAlignment});
+  auto lists = fuse(fused, {.callBytes = most, .groupBytes = most, .alignment = kFusedAlignment});
   if (fused.size() > 1) return false;
 
-  const uint64_t bytes = bundles.front().bytes;
+  const uint64_t bytes = lists.front().bytes;
   Choice choice = model_.withChannels(Collective::allReduce, bytes, {Algorithm::oneShot, Protocol::ll, 1, false},
                                       machine_.maxChannels);
   choice.channels = static_cast<uint8_t>(
-      std::clamp<uint64_t>(ceilDiv<uint64_t>(bytes, gatheredChunk_), choice.channels, machine_.maxChannels));
+      std::clamp<uint64_t>(ceilDiv<uint64_t>(bytes, fusedChunk_), choice.channels, machine_.maxChannels));
   Shape& shape = schedule.collectives.emplace_back(build(fused.front(), choice)).shape;
-  shape.rounds = ceilDiv(bytes, uint64_t{gatheredChunk_} * shape.channels);
-  shape.chunk = roundUp<uint64_t>(ceilDiv(bytes, shape.rounds * shape.channels), kGatheredAlignment);
-  schedule.bundles = std::move(bundles);
-  schedule.isGathered = true;
+  shape.rounds = ceilDiv(bytes, uint64_t{fusedChunk_} * shape.channels);
+  shape.chunk = roundUp<uint64_t>(ceilDiv(bytes, shape.rounds * shape.channels), kFusedAlignment);
+  schedule.fused = std::move(lists);
+  schedule.fusesWithoutStaging = true;
   return true;
 }
 
@@ -314,7 +312,7 @@ double Planner::microseconds(const Schedule& schedule) const {
 }
 
 std::string Planner::describe(Collective kind) const {
-  if (!isTransfer(kind) && menu_.algorithms[indexOf(kind)].empty()) return "as sends and receives";
+  if (!isTransfer(kind) && enabled_.algorithms[indexOf(kind)].empty()) return "as sends and receives";
   const auto& row = table_[rowOf(kind)];
   std::vector<std::string> ranges;
   for (size_t bucket = 0; bucket < kBuckets; ++bucket) {

@@ -5,8 +5,8 @@
 #include <span>
 
 #include "plan/cost_model.hpp"
+#include "plan/enabled_algorithms.hpp"
 #include "plan/fusion.hpp"
-#include "plan/menu.hpp"
 
 namespace braid {
 
@@ -18,7 +18,7 @@ class Planner {
 
   /// Whether the call runs as one task. The others need schedule().
   [[nodiscard]] bool isOneTask(const Signature& call) const {
-    return isTransfer(call.collective) ? call.root != rank_ : !menu_.algorithms[indexOf(call.collective)].empty();
+    return isTransfer(call.collective) ? call.root != rank_ : !enabled_.algorithms[indexOf(call.collective)].empty();
   }
 
   /// Plans a lone call, by table.
@@ -42,16 +42,16 @@ class Planner {
   [[nodiscard]] const Choice& loneChoice(const Signature& call) const;
   [[nodiscard]] Choice chooseInGroup(const Signature& call, double groupBytes, bool mayRunAlone) const;
   /// Returns false, and changes nothing, unless the calls make one gathered bundle.
-  bool planGathered(const std::vector<Call>& calls, Schedule& schedule) const;
+  bool planWithoutStaging(const std::vector<Call>& calls, Schedule& schedule) const;
   void planCollectives(std::vector<Call> calls, Schedule& schedule) const;
   void planTransfers(std::span<const Call> calls, Schedule& schedule) const;
 
   Machine machine_;
   int rank_;
   CostModel model_;
-  Menu menu_;
+  EnabledAlgorithms enabled_;
   FusionLimits fusion_;
-  uint32_t gatheredChunk_ = 0;  ///< The largest; 0 if this communicator gathers nothing.
+  uint32_t fusedChunk_ = 0;  ///< The largest; 0 if this communicator gathers nothing.
   /// The last row serves sends and receives.
   std::array<std::array<Choice, kBuckets>, kCollectiveCount + 1> table_{};
   /// The largest block for which a collective's time is mostly latency.

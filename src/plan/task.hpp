@@ -35,7 +35,7 @@ struct Signature {
   [[nodiscard]] ncclDataType_t dataType() const { return static_cast<ncclDataType_t>(type); }
   [[nodiscard]] uint64_t bytes() const { return count * kTypes[type].bytes; }
 
-  [[nodiscard]] bool isBundle() const { return collective == Collective::allReduce && root != 0; }
+  [[nodiscard]] bool isFused() const { return collective == Collective::allReduce && root != 0; }
 
   [[nodiscard]] uint64_t hash() const {
     const uint64_t kinds = (indexOf(collective) << 16) | (uint64_t{type} << 8) | indexOf(op);
@@ -76,7 +76,7 @@ struct LocalCopy {
 };
 
 /// All-reduces that travel as one.
-struct Bundle {
+struct FusedAllReduce {
   uint32_t place = 0;      ///< In the signature of the task that carries them.
   uint32_t alignment = 0;  ///< Of each call within it.
   uint64_t bytes = 0;
@@ -88,9 +88,9 @@ struct Schedule {
   std::vector<Task> collectives;  ///< In the order that every rank runs them.
   std::vector<Task> transfers;    ///< Those with one peer and direction are adjacent, in the order of the calls.
   std::vector<LocalCopy> copies;  ///< They follow the collectives.
-  std::vector<Bundle> bundles;
+  std::vector<FusedAllReduce> fused;
   std::vector<LocalCopy> copiesBefore;
-  bool isGathered = false;  ///< See call_class.hpp.
+  bool fusesWithoutStaging = false;  ///< See call_class.hpp.
 };
 
 /// How many transfers at the front have the first one's peer and direction.

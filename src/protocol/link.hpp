@@ -68,7 +68,7 @@ struct alignas(16) Link {
   bool writesLines = true;
   bool writesBulk = true;
   /// Whether a proxy carries the slots on. The sender then stores filling(), and fences, before every header.
-  bool isRelayed = false;
+  bool isNetwork = false;
 
   [[nodiscard]] BRAID_PORTABLE uint32_t slot() const { return static_cast<uint32_t>(sequence) & (slots - 1); }
   [[nodiscard]] BRAID_PORTABLE std::byte* slotLines() const { return lines + static_cast<size_t>(slot() * lineStride); }

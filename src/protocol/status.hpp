@@ -28,12 +28,12 @@ struct alignas(16) LoggedCall {
 
 /// The collectives that a rank has run. Slots' headers carry the digest, which covers every call so far: ranks that
 /// once differed in a call in which neither needed the other find out with the next data between them.
-struct alignas(16) History {
+struct alignas(16) CallDigest {
   uint64_t calls = 0;
   uint64_t digest = 0;
 
   /// With one more call, whose signature has this hash.
-  [[nodiscard]] BRAID_PORTABLE History then(uint64_t hash) const {
+  [[nodiscard]] BRAID_PORTABLE CallDigest then(uint64_t hash) const {
     return {calls + 1, (digest + hash) * 0x9e3779b97f4a7c15};
   }
 };

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "base/settings.hpp"
-#include "topology/search.hpp"
+#include "topology/search/search.hpp"
 
 namespace braid::topology {
 namespace {
@@ -63,11 +63,11 @@ std::vector<std::vector<double>> HostPlan::traffic(Pattern pattern) const {
   return table;
 }
 
-Wires HostPlan::wires() const {
+Interconnect HostPlan::interconnect() const {
   const auto gpus = static_cast<int>(graph.gpus.size());
   const Demand taken = demand(Pattern::ring, View::taken);
 
-  Wires result{.ringBandwidth = takenBandwidth(Pattern::ring), .treeBandwidth = takenBandwidth(Pattern::tree)};
+  Interconnect result{.ringBandwidth = takenBandwidth(Pattern::ring), .treeBandwidth = takenBandwidth(Pattern::tree)};
   std::vector<double> loads(graph.links.size());
   PathType worst = PathType::loc;
   for (int from = 0; from < gpus; ++from) {

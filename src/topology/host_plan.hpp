@@ -1,7 +1,7 @@
 // One host of a job: its devices, their paths, and its part of the rings and trees.
 #pragma once
 
-#include "topology/channels.hpp"
+#include "topology/search/channels.hpp"
 
 namespace braid {
 struct Settings;
@@ -37,7 +37,7 @@ struct HostPlan {
   [[nodiscard]] double takenBandwidth(Pattern pattern) const;
   /// In GB/s, by sender and then receiver, with the channels at full speed.
   [[nodiscard]] std::vector<std::vector<double>> traffic(Pattern pattern) const;
-  [[nodiscard]] Wires wires() const;
+  [[nodiscard]] Interconnect interconnect() const;
   /// The port that a GPU uses on each ring.
   [[nodiscard]] std::vector<int> portsOf(int gpu) const;
   /// As in "mlx5_0 > 0 > 1 > mlx5_0", with the GPUs' device numbers.

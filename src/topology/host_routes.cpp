@@ -6,10 +6,10 @@
 
 #include "base/log.hpp"
 #include "base/system.hpp"
-#include "topology/files.hpp"
-#include "topology/graph_file.hpp"
-#include "topology/page.hpp"
-#include "topology/topology_file.hpp"
+#include "topology/formats/files.hpp"
+#include "topology/formats/graph_file.hpp"
+#include "topology/formats/page.hpp"
+#include "topology/formats/topology_file.hpp"
 
 namespace braid::topology {
 namespace {
@@ -19,7 +19,7 @@ template <class Io, class Value>
 void transfer(Io& io, Value& value) {
   [[maybe_unused]] const auto each = [&](auto&... fields) { (transfer(io, fields), ...); };
   if constexpr (requires { value.deviceOfRank; }) {
-    each(value.isPlanned, value.standsIn, value.wires, value.channelMultiple, value.deviceOfRank, value.rings,
+    each(value.isPlanned, value.standsIn, value.interconnect, value.channelMultiple, value.deviceOfRank, value.rings,
          value.chains, value.devices, value.portNames);
   } else if constexpr (requires { value.media; }) {
     each(value.media, value.ports, value.gpuDirect, value.cores);
@@ -146,7 +146,7 @@ HostRoutes summarise(const HostJob& job, const HostPlan& plan) {
     routes.deviceOfRank.push_back(static_cast<int32_t>(found - gpus.begin()));
   }
   routes.isPlanned = gpus.size() > 1 || job.hosts > 1;
-  routes.wires = plan.wires();
+  routes.interconnect = plan.interconnect();
   routes.channelMultiple = static_cast<int32_t>(plan.rings.period());
   for (const Channel& ring : plan.rings.list) routes.rings.push_back(ring.gpus);
   for (const Channel& tree : plan.trees.list) routes.chains.push_back(tree.gpus);

@@ -1,8 +1,8 @@
 // What one rank works out for all the ranks of its host, and sends them.
 #pragma once
 
-#include "topology/discovery.hpp"
-#include "topology/wires.hpp"
+#include "topology/discovery/discovery.hpp"
+#include "topology/interconnect.hpp"
 
 namespace braid::topology {
 
@@ -17,7 +17,7 @@ struct HostRoutes {
   /// False if the topology has nothing to say of the ranks' order: they are CPUs, say, or share the only GPU.
   bool isPlanned = false;
   bool standsIn = false;
-  Wires wires;
+  Interconnect interconnect;
   int32_t channelMultiple = 1;
   std::vector<int32_t> deviceOfRank;        ///< By the rank's place among its host's.
   std::vector<std::vector<int32_t>> rings;  ///< Orders of devices, as are the chains.

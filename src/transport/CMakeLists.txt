@@ -1,7 +1,7 @@
 target_sources(braid_core PRIVATE transport/arena_layout.cpp transport/link_table.cpp transport/slot_sizes.cpp
-                                  transport/network/rdma_ports.cpp transport/network/relayed_links.cpp)
+                                  transport/network/rdma_ports.cpp transport/network/network_links.cpp)
 target_sources(nccl PRIVATE transport/shared_memory_transport.cpp transport/network/dialer.cpp
-                            transport/network/relay.cpp transport/network/relay_team.cpp transport/network/tcp_wire.cpp)
+                            transport/network/network_proxy.cpp transport/network/proxy_pool.cpp transport/network/tcp_wire.cpp)
 
 # Only UCX's headers are needed to build; the library is opened when a job wants it.
 find_path(BRAID_UCX_INCLUDE_DIR ucp/api/ucp.h)

@@ -32,7 +32,7 @@ LinkTable::LinkTable(const Machine& machine, const Wiring& wiring, int rank, std
       if (route != Route::fan || proxy == nullptr) continue;
       // The link that the layout has chosen to write a shared slot may lead to another host.
       const std::span<Link> fan = ports(route, channel, Direction::out);
-      const auto writer = std::ranges::find_if(fan, [](const Link& link) { return link.peer >= 0 && !link.isRelayed; });
+      const auto writer = std::ranges::find_if(fan, [](const Link& link) { return link.peer >= 0 && !link.isNetwork; });
       if (writer != fan.end()) writer->writesLines = writer->writesBulk = true;
     }
   }

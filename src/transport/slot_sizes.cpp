@@ -5,7 +5,7 @@
 #include <climits>
 
 #include "algorithm/wiring.hpp"
-#include "plan/call_class.hpp"
+#include "plan/kernel_choice.hpp"
 #include "protocol/link.hpp"
 
 namespace braid {
@@ -86,9 +86,9 @@ void addWiderRoutes(Machine& machine, const Settings& settings) {
   std::vector<int> sizes(machine.ranks);
   for (const int host : machine.hostOfRank) ++sizes[host];
   const int largest = std::ranges::max(sizes);
-  if (hasNetwork && largest > 1 && largest < machine.ranks && machine.wires.allowsDirect) {
+  if (hasNetwork && largest > 1 && largest < machine.ranks && machine.interconnect.allowsDirect) {
     for (const Route route : {Route::inward, Route::outward}) {
-      add(route, std::min(largest, kMaxGroupRanks) + 1, kibibytes(512, 0, 8192));
+      add(route, std::min(largest, kMaxDomainRanks) + 1, kibibytes(512, 0, 8192));
     }
   }
 }
@@ -175,12 +175,12 @@ void sizeMachine(Machine& machine, int channelLimit, const Settings& settings) {
   if (onCpu && machine.network != Network::none) enlargeForSockets(machine);
 }
 
-Machine modelMachine(Fabric insideHost, int hosts, int ranksPerHost, const topology::Wires& wires, int channelMultiple,
-                     const Settings& settings) {
+Machine modelMachine(Fabric insideHost, int hosts, int ranksPerHost, const topology::Interconnect& interconnect,
+                     int channelMultiple, const Settings& settings) {
   Machine machine{.fabric = insideHost,
                   .ranks = hosts * ranksPerHost,
                   .network = hosts > 1 ? Network::rdma : Network::none,
-                  .wires = wires,
+                  .interconnect = interconnect,
                   .channelMultiple = channelMultiple};
   for (int rank = 0; rank < machine.ranks; ++rank) machine.hostOfRank.push_back(rank / ranksPerHost);
   sizeMachine(machine, kMaxChannels, settings);

@@ -16,7 +16,7 @@ Routes gpuRoutes(int ranks, int channels);
 void sizeMachine(Machine& machine, int channelLimit, const Settings& settings);
 
 /// A machine of equal hosts, joined by RDMA, for predictions.
-Machine modelMachine(Fabric insideHost, int hosts, int ranksPerHost, const topology::Wires& wires, int channelMultiple,
-                     const Settings& settings);
+Machine modelMachine(Fabric insideHost, int hosts, int ranksPerHost, const topology::Interconnect& wires,
+                     int channelMultiple, const Settings& settings);
 
 }  // namespace braid

@@ -83,7 +83,7 @@ TEST(Bootstrap, TheIdsMakerNeedNotBeARank) {
 }
 
 /// A client of the loopback port on which this process's own meeting listens.
-int connectToOwnMeeting() {
+int connectToOwnRoot() {
   for (int descriptor = 0; descriptor < 1024; ++descriptor) {
     sockaddr_in address{};
     socklen_t length = sizeof address;
@@ -103,10 +103,10 @@ TEST(Bootstrap, StrayClientsDelayNobody) {
   runJob({.ranks = 2, .environment = {{"BRAID_INIT_TIMEOUT", "20"}}}, [](Rank& rank) {
     const ncclUniqueId id = rank.freshId();
     if (rank.rank == 0) {
-      close(connectToOwnMeeting());
+      close(connectToOwnRoot());
       for (const std::string& words :
            {std::string(), std::string("abc"), std::string("GET / HTTP/1.1\r\n\r\n"), std::string(600, '\0')}) {
-        EXPECT_EQ(write(connectToOwnMeeting(), words.data(), words.size()), std::ssize(words));
+        EXPECT_EQ(write(connectToOwnRoot(), words.data(), words.size()), std::ssize(words));
       }
     }
     rank.barrier();

@@ -1,6 +1,6 @@
 # What the library has of the decoders, beside braid_core.
 set(decoders decoders.cpp)
-foreach(name contact control_message fork_shield socket)
+foreach(name address_list control_message atfork socket)
   list(APPEND decoders ${PROJECT_SOURCE_DIR}/src/bootstrap/${name}.cpp)
 endforeach()
 

@@ -5,7 +5,7 @@
 #include <fstream>
 #include <random>
 
-#include "bootstrap/contact.hpp"
+#include "bootstrap/address_list.hpp"
 #include "network/decoders.hpp"
 #include "transport/network/ucx.hpp"
 
@@ -30,10 +30,10 @@ class Frames : public testing::Test {
     *out.filling() = fillingWord(protocol, sizeof value);
     *out.header() = headerWord(out.sequence, 77);
     ++out.sequence;
-    std::vector<RelayedLinks::Parcel> parcels;
+    std::vector<NetworkLinks::Parcel> parcels;
     sender.links.collectFilled(parcels);
     std::vector<std::byte> stream;
-    for (const RelayedLinks::Parcel& parcel : parcels) {
+    for (const NetworkLinks::Parcel& parcel : parcels) {
       std::ranges::copy(bytesOf(parcel.frame), std::back_inserter(stream));
       std::ranges::copy(parcel.payload, std::back_inserter(stream));
     }
@@ -44,8 +44,8 @@ class Frames : public testing::Test {
     EXPECT_THAT([&] { receiver.links.admit(peer, frame); }, testing::ThrowsMessage<Error>(HasSubstr(cause)));
   }
 
-  RelayedRank sender{2, kFirst};
-  RelayedRank receiver{0, kFirst};
+  NetworkRank sender{2, kFirst};
+  NetworkRank receiver{0, kFirst};
   Link out = sender.links.link({2, 0, Route::ring, 0}, Direction::out);
   Link in = receiver.links.link({0, 0, Route::ring, 0}, Direction::in);
   FrameReader reader{receiver.links, 2};
@@ -68,7 +68,7 @@ TEST_F(Frames, ArriveInAnyOrderAndAnyPieces) {
 }
 
 TEST_F(Frames, CreditsWaitForDataUntilHalfTheSlotsAreUsed) {
-  std::vector<RelayedLinks::Parcel> credits;
+  std::vector<NetworkLinks::Parcel> credits;
   for (const size_t expected : {0, 0, 1}) {
     reader.read(send(Protocol::simple, 1));
     *in.credit = ++in.sequence;
@@ -95,7 +95,7 @@ TEST_F(Frames, ThatNoPeerMaySendAreRefused) {
   expectRefused(with(&Frame::route, 200), "does not have");
   expectRefused(with(&Frame::channel, 1), "does not have");
   expectRefused(with(&Frame::port, UINT32_MAX), "does not have");
-  expectRefused(with(&Frame::bytes, RelayedRank::kSimpleBytes + 1), "which no slot holds");
+  expectRefused(with(&Frame::bytes, NetworkRank::kSimpleBytes + 1), "which no slot holds");
   expectRefused(with(&Frame::protocol, 1), "which no slot holds");
   expectRefused(with(&Frame::sequence, good.sequence + 4), "without a credit");
   expectRefused({Frame::Kind::credit, 0, uint8_t(Route::pair), 0, 2, good.sequence + 1}, "never sent");
@@ -119,12 +119,12 @@ TEST_F(Frames, DamagedStreamsAreRefusedOrHarmless) {
   EXPECT_GT(refused, 100);
 }
 
-TEST(Contact, KeepsRoomForBothFamilies) {
+TEST(AddressList, KeepsRoomForBothFamilies) {
   std::vector<IpAddress> hosts(30);
   for (size_t i = 0; i < hosts.size(); ++i) hosts[i] = {i < 10 ? AF_INET6 : AF_INET, {std::byte{10}, std::byte(i)}};
-  const Contact contact = Contact::advertising(hosts);
-  EXPECT_EQ(contact.hosts(AF_INET6), std::vector(hosts.begin(), hosts.begin() + 4));
-  EXPECT_EQ(contact.hosts(AF_INET), std::vector(hosts.begin() + 10, hosts.begin() + 14));
+  const AddressList addressList = AddressList::advertising(hosts);
+  EXPECT_EQ(addressList.hosts(AF_INET6), std::vector(hosts.begin(), hosts.begin() + 4));
+  EXPECT_EQ(addressList.hosts(AF_INET), std::vector(hosts.begin() + 10, hosts.begin() + 14));
 }
 
 TEST(RdmaPorts, FollowNcclsSettings) {

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "bootstrap/contact.hpp"
+#include "bootstrap/address_list.hpp"
 #include "bootstrap/control_message.hpp"
 #include "protocol/report.hpp"
 
@@ -15,10 +15,10 @@ using Input = std::span<const std::byte>;
 void feedFrames(Input input) {
   if (input.empty()) return;
   const auto manner = std::to_integer<size_t>(input[0]);
-  RelayedRank rank(0, manner % 2 == 0 ? 0 : UINT64_MAX - 1);
+  NetworkRank rank(0, manner % 2 == 0 ? 0 : UINT64_MAX - 1);
   FrameReader reader(rank.links, 2);
   Link ring = rank.links.link({0, 0, Route::ring, 0}, Direction::in);
-  std::vector<RelayedLinks::Parcel> credits;
+  std::vector<NetworkLinks::Parcel> credits;
   for (input = input.subspan(1); !input.empty();) {
     const size_t piece = std::min(input.size(), 1 + manner / 4);
     reader.read(input.first(piece));
@@ -39,17 +39,17 @@ void feedReports(Input input) {
   while (!input.empty()) RankReport::decode(input, 8);
 }
 
-void feedContact(Input input) {
-  Contact contact;
-  std::ranges::copy(input.first(std::min(input.size(), sizeof contact)), writableBytesOf(contact).begin());
-  if (contact.toString().empty()) fail(ncclInternalError, "the contact is malformed");
+void feedAddressList(Input input) {
+  AddressList addressList;
+  std::ranges::copy(input.first(std::min(input.size(), sizeof addressList)), writableBytesOf(addressList).begin());
+  if (addressList.toString().empty()) fail(ncclInternalError, "the contact is malformed");
 }
 
 }  // namespace
 
 int feedDecoders(Input input) {
   int accepted = 0;
-  for (const auto feed : {feedFrames, feedControl, feedReports, feedContact}) {
+  for (const auto feed : {feedFrames, feedControl, feedReports, feedAddressList}) {
     try {
       feed(input);
       ++accepted;

@@ -10,9 +10,9 @@
 namespace braid::test {
 
 /// One rank of three that are each on a host of their own, with slots that end where their allocations do.
-class RelayedRank {
+class NetworkRank {
  public:
-  RelayedRank(int rank, uint64_t firstSequence)
+  NetworkRank(int rank, uint64_t firstSequence)
       : links(machine(), Wiring(3), rank, {rank != 0, rank != 1, rank != 2}, true),
         lines_(links.lineBytes()),
         bulk_(links.bulkBytes()) {
@@ -22,7 +22,7 @@ class RelayedRank {
   static constexpr uint32_t kLlBytes = 24;
   static constexpr uint32_t kSimpleBytes = 128;
 
-  RelayedLinks links;
+  NetworkLinks links;
 
  private:
   static Machine machine() {

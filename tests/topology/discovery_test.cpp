@@ -1,16 +1,16 @@
 // The real discovery code, on a made-up sysfs and NVML.
-#include "topology/discovery.hpp"
+#include "topology/discovery/discovery.hpp"
 
 #include <gmock/gmock.h>
 
 #include <cstdlib>
 #include <filesystem>
 
-#include "topology/files.hpp"
+#include "topology/formats/files.hpp"
+#include "topology/formats/topology_file.hpp"
 #include "topology/host_plan.hpp"
 #include "topology/host_routes.hpp"
 #include "topology/made_up_machine.hpp"
-#include "topology/topology_file.hpp"
 
 namespace braid::topology {
 namespace {
@@ -191,8 +191,8 @@ TEST_F(Discovery, RoutesAJobOnSomeGpus) {
   settings_.topology.dumpFile = root_ + "/dump.xml";
   const HostRoutes routes = route({6, 1, 6}, 2);
   EXPECT_THAT(routes.deviceOfRank, ElementsAre(1, 0, 1));
-  EXPECT_TRUE(routes.isPlanned && routes.wires.allNvlink && routes.wires.allowsDirect);
-  EXPECT_NEAR(routes.wires.ringBandwidth, 2 * 48, 1e-6);
+  EXPECT_TRUE(routes.isPlanned && routes.interconnect.allNvlink && routes.interconnect.allowsDirect);
+  EXPECT_NEAR(routes.interconnect.ringBandwidth, 2 * 48, 1e-6);
   for (const int port : routes.devices[1].ports) EXPECT_EQ(routes.portNames[port], "mlx5_6");
   EXPECT_TRUE(routes.devices[1].gpuDirect);
   EXPECT_EQ(routes.devices[1].cores, Cores().set(32));
@@ -219,7 +219,7 @@ TEST_F(Discovery, TakesNvlinkAndThenTheFasterOfPcieAndTheNetwork) {
   const HostRoutes routes = route({0, 1, 2, 4});
   EXPECT_THAT(routes.devices[0].media,
               ElementsAre(Medium::peerMemory, Medium::peerMemory, Medium::hostMemory, Medium::network));
-  EXPECT_FALSE(routes.wires.allNvlink || routes.wires.allowsDirect);
+  EXPECT_FALSE(routes.interconnect.allNvlink || routes.interconnect.allowsDirect);
   settings_.deterministic = true;
   EXPECT_THAT(route({0, 1, 2, 4}).devices[0].media, testing::Each(Medium::peerMemory));
   settings_.deterministic = false;

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "topology/graph_builder.hpp"
-#include "topology/graph_file.hpp"
-#include "topology/page.hpp"
-#include "topology/search.hpp"
-#include "topology/topology_file.hpp"
+#include "topology/formats/graph_builder.hpp"
+#include "topology/formats/graph_file.hpp"
+#include "topology/formats/page.hpp"
+#include "topology/formats/topology_file.hpp"
+#include "topology/search/search.hpp"
 
 namespace braid::test {
 namespace {
@@ -33,7 +33,7 @@ void checkPlan(const Graph& graph, int hosts) {
       expect(isDistinct && channel.gpus.size() == graph.gpus.size(), "a channel visits each GPU once");
     }
   }
-  expect(plan.wires().ringBandwidth >= 0, "the bandwidth is a number");
+  expect(plan.interconnect().ringBandwidth >= 0, "the bandwidth is a number");
   expect(formatPage(plan, "<script>").find("<script") == std::string::npos, "names stay text");
 }
 
@@ -57,7 +57,8 @@ bool exercise(const std::string& input) {
     for (int hosts = 1; hosts <= 2 && end != std::string::npos; ++hosts) {
       HostPlan plan(graph, {}, hosts);
       adoptGraphs(parseXml(input.substr(end + 1), "input", "graphs"), plan);
-      expect(plan.wires().ringBandwidth >= 0 && !formatGraphs(plan).empty(), "a graph that was read can be used");
+      expect(plan.interconnect().ringBandwidth >= 0 && !formatGraphs(plan).empty(),
+             "a graph that was read can be used");
     }
   } catch (const Error& error) {
     expect(error.code() == ncclInvalidArgument && std::string_view(error.what()).starts_with("input:"), error.what());

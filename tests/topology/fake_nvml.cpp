@@ -6,8 +6,8 @@
 #include <cstring>
 #include <string_view>
 
+#include "topology/discovery/nvml_abi.hpp"
 #include "topology/made_up_machine.hpp"
-#include "topology/nvml_abi.hpp"
 
 namespace {
 

@@ -5,11 +5,11 @@
 #include <random>
 
 #include "topology/exercise.hpp"
-#include "topology/files.hpp"
-#include "topology/graph_builder.hpp"
-#include "topology/graph_file.hpp"
-#include "topology/search.hpp"
-#include "topology/topology_file.hpp"
+#include "topology/formats/files.hpp"
+#include "topology/formats/graph_builder.hpp"
+#include "topology/formats/graph_file.hpp"
+#include "topology/formats/topology_file.hpp"
+#include "topology/search/search.hpp"
 
 namespace braid::topology {
 namespace {

@@ -24,11 +24,11 @@ Run runOfModel(int ranks, const FabricConstants& constants, Collective kind = Co
   Run run{modelMachine(Fabric::sharedGpu, 1, ranks, {}, 1, {.maxChannels = channels})};
   CostModel model(run.machine);
   model.setConstants(constants);
-  const Menu menu = makeMenu(run.machine, {});
+  const EnabledAlgorithms enabled = enabledAlgorithms(run.machine, {});
   for (uint64_t bytes = 16; bytes <= 64 * kMiB; bytes *= 4) {
     Point& point = run.points.emplace_back(Point{kind, bytes, bytes});
-    for (const Algorithm algorithm : menu.algorithms[indexOf(kind)]) {
-      for (const Protocol protocol : menu.protocols[indexOf(kind)]) {
+    for (const Algorithm algorithm : enabled.algorithms[indexOf(kind)]) {
+      for (const Protocol protocol : enabled.protocols[indexOf(kind)]) {
         const Choice choice =
             model.withChannels(point.collective, bytes, {algorithm, protocol}, run.machine.maxChannels);
         point.forced.push_back({choice, model.microseconds(point.collective, bytes, choice)});

@@ -28,11 +28,11 @@ TEST(Fusion, JoinsOnlySmallAllReducesOfOneTypeAndOperator) {
                     allReduce(7, ncclFloat, Operator::scaledSum),
                     allReduce(1, ncclInt32),
                     Call{.signature = {.count = 9, .collective = Collective::reduce, .type = ncclFloat}}};
-  const auto bundles = fuse(calls, {.callBytes = 100, .groupBytes = 4096});
+  const auto fused = fuse(calls, {.callBytes = 100, .groupBytes = 4096});
   EXPECT_THAT(countsOf(calls), testing::ElementsAre(1000, 4 + 8, 4 + 4, 5, 6, 7, 9));
-  ASSERT_EQ(bundles.size(), 2);
-  EXPECT_EQ(bundles[0].place, 1);
-  EXPECT_EQ(bundles[1].place, 2);
+  ASSERT_EQ(fused.size(), 2);
+  EXPECT_EQ(fused[0].place, 1);
+  EXPECT_EQ(fused[1].place, 2);
 }
 
 TEST(Fusion, StopsAtTheLimit) {
@@ -54,7 +54,7 @@ TEST(Fusion, TheSignatureCoversEveryCount) {
 
 TEST(Sharing, OnlyProcessesWithOneRankEachTakeTurns) {
   const auto use = [](uint64_t gpu, uint64_t process) {
-    return GpuUse{.own = gpu, .takesTurns = true, .process = process};
+    return GpuUse{.own = gpu, .isTimeSliced = true, .process = process};
   };
   const std::vector ranks{use(1, 10), use(2, 11), use(1, 12), use(2, 11), use(3, 13)};
   EXPECT_THAT(sharingOf(ranks, 2).takingTurns, testing::ElementsAre(0, 2));

@@ -4,8 +4,8 @@
 
 #include "algorithm/wiring.hpp"
 #include "base/error.hpp"
-#include "plan/call_class.hpp"
 #include "plan/gpu_sharing.hpp"
+#include "plan/kernel_choice.hpp"
 #include "plan/planner.hpp"
 #include "protocol/link.hpp"
 #include "transport/slot_sizes.hpp"
@@ -26,10 +26,10 @@ Call callOf(Collective kind, uint64_t bytes, int root = 0) {
 }
 
 std::vector<Algorithm> allowed(const std::string& list, Collective kind) {
-  return makeMenu(gpuMachine(4), {.algorithms = list}).algorithms[indexOf(kind)];
+  return enabledAlgorithms(gpuMachine(4), {.algorithms = list}).algorithms[indexOf(kind)];
 }
 
-TEST(Menu, ReadsNcclsSyntax) {
+TEST(EnabledAlgorithms, ReadsNcclsSyntax) {
   EXPECT_THAT(allowed(" tree , RING", Collective::allReduce), ElementsAre(Algorithm::ring, Algorithm::tree));
   EXPECT_THAT(allowed("^oneshot,Ring", Collective::allReduce), ElementsAre(Algorithm::twoShot, Algorithm::tree));
   EXPECT_EQ(allowed("^NVLS", Collective::allReduce).size(), 4);
@@ -38,9 +38,9 @@ TEST(Menu, ReadsNcclsSyntax) {
   EXPECT_THAT(allowed("Tree", Collective::allGather), ElementsAre(Algorithm::oneShot, Algorithm::ring));
 }
 
-TEST(Menu, RefusesWhatCannotRun) {
+TEST(EnabledAlgorithms, RefusesWhatCannotRun) {
   const auto refuses = [](const Machine& machine, const Settings& settings, const std::string& cause) {
-    EXPECT_THAT([&] { makeMenu(machine, settings); }, ThrowsMessage<Error>(HasSubstr(cause)));
+    EXPECT_THAT([&] { enabledAlgorithms(machine, settings); }, ThrowsMessage<Error>(HasSubstr(cause)));
   };
   refuses(gpuMachine(4), {.algorithms = "Rnig"},
           "NCCL_ALGO=Rnig: 'Rnig' is none of OneShot, TwoShot, Ring, Tree, Hier");
@@ -79,18 +79,18 @@ TEST(GpuSharing, IsRefusedBesideAnUnusedGpu) {
 
 TEST(GpuSharing, DecidesHowKernelsAreLaunched) {
   const auto on = [](uint64_t gpu, uint64_t process, bool underMps) {
-    return GpuUse{.own = gpu, .takesTurns = !underMps, .process = process};
+    return GpuUse{.own = gpu, .isTimeSliced = !underMps, .process = process};
   };
   EXPECT_EQ(launchingOf(std::vector{on(1, 1, false), on(2, 1, false)}), Launching::alone);
   EXPECT_EQ(launchingOf(std::vector{on(1, 1, true), on(1, 2, true)}), Launching::alone);
   EXPECT_EQ(launchingOf(std::vector{on(1, 1, false), on(1, 1, false)}), Launching::together);
-  EXPECT_EQ(launchingOf(std::vector{on(1, 1, false), on(2, 2, false), on(2, 3, false)}), Launching::inTurns);
+  EXPECT_EQ(launchingOf(std::vector{on(1, 1, false), on(2, 2, false), on(2, 3, false)}), Launching::timeSliced);
 }
 
 TEST(Planner, RanksThatTakeTurnsGetDirectAlgorithms) {
   for (const int ranks : {2, 4, 16}) {
     Machine machine = gpuMachine(ranks);
-    machine.launching = Launching::inTurns;
+    machine.launching = Launching::timeSliced;
     const Planner planner(machine, {}, 0);
     for (size_t kind = 0; kind < kCollectiveCount; ++kind) {
       for (uint64_t bytes = 1; bytes <= 1024 * kMiB; bytes *= 2) {
@@ -188,7 +188,7 @@ TEST(Planner, EveryCutCoversItsBlockWithinTheSlots) {
       const uint64_t round = uint64_t{shape.chunk} * shape.channels * partsPerRound(shape.algorithm, kind, {ranks});
       ASSERT_TRUE(round * shape.rounds >= bytes && round * (shape.rounds - 1) < bytes) << bytes;
       ASSERT_TRUE(shape.chunk % 16 == 0 && shape.channels >= 3 && shape.channels <= 16) << bytes;
-      const Step step = stepAt(shape, Wiring(ranks).seat(0, 0), {});
+      const Step step = stepAt(shape, Wiring(ranks).topo(0, 0), {});
       for (const Ports& ports : {step.spread.ports, step.combine.to}) {
         ASSERT_TRUE(ports.count == 0 ||
                     shape.chunk <= machine.routes[indexOf(ports.route)].slotPayload[indexOf(task.protocol)]);

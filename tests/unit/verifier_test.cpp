@@ -11,23 +11,23 @@ namespace braid {
 namespace {
 
 /// A call whose last round is ragged.
-SymbolicCall callOf(Algorithm algorithm, Collective kind, const Extent& extent, int channels, int rounds, int lag) {
+SymbolicCall callOf(Algorithm algorithm, Collective kind, const CommSize& commSize, int channels, int rounds, int lag) {
   // Halving cuts at multiples of 16 bytes.
-  const uint32_t chunk = isStaged(algorithm) ? 40 : 2;
-  const int blocks = blocksCovered(algorithm, kind, extent.ranks);
-  const uint64_t round = uint64_t{chunk} * channels * partsPerRound(algorithm, kind, extent);
+  const uint32_t chunk = usesScratch(algorithm) ? 40 : 2;
+  const int blocks = blocksCovered(algorithm, kind, commSize.ranks);
+  const uint64_t round = uint64_t{chunk} * channels * partsPerRound(algorithm, kind, commSize);
   const auto bytes = ceilDiv<uint64_t>(round * rounds - std::min<uint64_t>(round * rounds - 1, 3), blocks);
   return {.shape = {.bytes = bytes,
                     .rounds = std::max<uint64_t>(rounds, ceilDiv(bytes * blocks, round)),
                     .chunk = chunk,
-                    .ranks = extent.ranks,
+                    .ranks = commSize.ranks,
                     .channels = uint8_t(channels),
                     .lag = uint8_t(std::min(lag, rounds)),
                     .collective = kind,
                     .algorithm = algorithm,
-                    .groups = uint16_t(extent.groups),
-                    .rails = uint8_t(extent.rails),
-                    .layers = uint8_t(extent.layers)}};
+                    .domains = uint16_t(commSize.domains),
+                    .rails = uint8_t(commSize.rails),
+                    .layers = uint8_t(commSize.layers)}};
 }
 
 /// Hosts of these sizes, holding the ranks in any order, each with two rings.
@@ -48,14 +48,15 @@ Wiring shuffledRings(int ranks, std::mt19937_64& random) {
 }
 
 /// Every algorithm for every collective that it serves.
-std::vector<SymbolicCall> everyCall(const Extent& extent, int channels, int rounds, int lag, std::mt19937_64& random) {
-  const int ranks = extent.ranks;
+std::vector<SymbolicCall> everyCall(const CommSize& commSize, int channels, int rounds, int lag,
+                                    std::mt19937_64& random) {
+  const int ranks = commSize.ranks;
   std::vector<SymbolicCall> calls;
   for (size_t algorithm = 0; algorithm < kAlgorithmCount; ++algorithm) {
     for (size_t kind = 0; kind <= indexOf(Collective::send); ++kind) {
       const auto collective = static_cast<Collective>(kind);
       if (!serves(static_cast<Algorithm>(algorithm), collective) || (isTransfer(collective) && ranks == 1)) continue;
-      SymbolicCall call = callOf(static_cast<Algorithm>(algorithm), collective, extent, channels, rounds, lag);
+      SymbolicCall call = callOf(static_cast<Algorithm>(algorithm), collective, commSize, channels, rounds, lag);
       call.shape.root = static_cast<int>(random() % ranks);
       call.sender = (call.shape.root + 1) % ranks;
       calls.push_back(call);
@@ -67,8 +68,8 @@ std::vector<SymbolicCall> everyCall(const Extent& extent, int channels, int roun
 void proveSequencesOfUnlikeCalls(const Wiring& wiring, std::mt19937_64& random) {
   for (const int slots : {2, 4}) {
     // More rounds than a link has slots, and calls so short that the next begins before they end elsewhere.
-    auto calls = everyCall(wiring.extent(), 2, slots + 3, slots / 2, random);
-    std::ranges::copy(everyCall(wiring.extent(), 3, 1, slots / 2, random), std::back_inserter(calls));
+    auto calls = everyCall(wiring.commSize(), 2, slots + 3, slots / 2, random);
+    std::ranges::copy(everyCall(wiring.commSize(), 3, 1, slots / 2, random), std::back_inserter(calls));
     for (size_t i = 0, once = calls.size(); i < once; ++i) calls.emplace_back(SymbolicCall(calls[i])).inPlace = true;
     std::ranges::shuffle(calls, random);
     EXPECT_NO_THROW(verify(wiring, calls, {.slotsPerLink = slots, .seed = random()}));
@@ -103,7 +104,7 @@ TEST(Verifier, RingsAndTreesEnterEachHostOnce) {
       for (int rank = 0; rank < wiring.ranks(); ++rank) {
         const auto far = wiring.farEnd({rank, channel, route, 0}, Direction::out);
         found += far && hostOfRank[far->rank] != hostOfRank[rank] ? 1 : 0;
-        EXPECT_LE(wiring.seat(rank, channel).children, 2);
+        EXPECT_LE(wiring.topo(rank, channel).children, 2);
       }
       EXPECT_EQ(found, crossings);
     }
@@ -114,7 +115,7 @@ TEST(Verifier, ProvesEveryAlgorithmFor256Ranks) {
   if (BRAID_SANITIZED) GTEST_SKIP() << "too slow under a sanitizer";
   std::mt19937_64 random(256);
   const Wiring wiring = shuffledHosts(std::vector(32, 8), false, random);
-  for (SymbolicCall call : everyCall(wiring.extent(), 2, 3, 1, random)) {
+  for (SymbolicCall call : everyCall(wiring.commSize(), 2, 3, 1, random)) {
     call.inPlace = random() % 2 == 0;
     EXPECT_NO_THROW(verify(wiring, {call}, {.seed = random()}));
   }
@@ -124,7 +125,7 @@ TEST(Verifier, NoRankIsAnInnerNodeOfBothTrees) {
   for (int ranks = 2; ranks <= 256; ranks += 2) {
     const Wiring wiring(ranks);
     for (int rank = 0; rank < ranks; ++rank) {
-      ASSERT_TRUE(wiring.seat(rank, 0).children == 0 || wiring.seat(rank, 1).children == 0) << rank << " of " << ranks;
+      ASSERT_TRUE(wiring.topo(rank, 0).children == 0 || wiring.topo(rank, 1).children == 0) << rank << " of " << ranks;
     }
   }
 }
@@ -132,10 +133,10 @@ TEST(Verifier, NoRankIsAnInnerNodeOfBothTrees) {
 using Sabotage = std::function<void(Step&, const Shape&, const Position&)>;
 
 void expectRejected(Algorithm algorithm, const std::string& flaw, const Sabotage& sabotage, int lag = 1) {
-  SymbolicCall call = callOf(algorithm, Collective::allReduce, Wiring(4).extent(), 1, 5, lag);
+  SymbolicCall call = callOf(algorithm, Collective::allReduce, Wiring(4).commSize(), 1, 5, lag);
   call.inPlace = true;
-  const auto broken = [&](const Shape& shape, const Seat& seat, const Position& at) {
-    Step step = stepAt(shape, seat, at);
+  const auto broken = [&](const Shape& shape, const ChannelTopology& topo, const Position& at) {
+    Step step = stepAt(shape, topo, at);
     sabotage(step, shape, at);
     return step;
   };

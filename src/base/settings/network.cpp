@@ -30,7 +30,7 @@ constexpr std::array kRows{
     Row{"NCCL_SOCKET_FAMILY", "AF_INET or AF_INET6", "", "Use only IPv4, or only IPv6.",
         [](Settings& s, Value value) { s.network.family = parseFamily(value); }},
     Row{"NCCL_COMM_ID", "host:port", "", "Where rank 0 listens, so that each rank can make the unique id for itself.",
-        [](Settings& s, Value value) { s.network.meetingPlace = HostAndPort::parse(value); }},
+        [](Settings& s, Value value) { s.network.rootAddress = HostAndPort::parse(value); }},
     Row{"BRAID_SECRET", "text", "", "What ranks must know to join a job that meets at a fixed port.",
         [](Settings& s, Value value) { s.network.secret = value; }},
     Row{"NCCL_HOSTID", "text", "", "Ranks with different values count as being on different hosts.",

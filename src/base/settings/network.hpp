@@ -47,7 +47,7 @@ enum class NetworkChoice : uint8_t { automatic, tcp, ucx };
 struct NetworkSettings {
   NameFilter interfaces;
   int family = 0;  ///< AF_INET or AF_INET6; 0 allows both.
-  std::optional<HostAndPort> meetingPlace;
+  std::optional<HostAndPort> rootAddress;
   std::string secret;
   std::string hostId;
   bool sharedMemoryDisabled = false;

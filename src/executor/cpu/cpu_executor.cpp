@@ -13,7 +13,7 @@
 namespace braid::cpu {
 namespace {
 
-class CpuExecutor : public Executor, private Courier {
+class CpuExecutor : public Executor, private P2pEngine {
  public:
   CpuExecutor(Connections connections, const Settings& settings)
       : connections_(std::move(connections)),
@@ -22,9 +22,9 @@ class CpuExecutor : public Executor, private Courier {
         doorbell_(connections_.transports.empty() ? reinterpret_cast<std::byte*>(&unheardBell_)
                                                   : connections_.transports.front()->arena()) {
     for (int channel = 0; channel < connections_.machine.maxChannels; ++channel) {
-      seats_.push_back(connections_.wiring.seat(connections_.rank, channel));
+      topos_.push_back(connections_.wiring.topo(connections_.rank, channel));
     }
-    strands_.reserve(seats_.size());
+    strands_.reserve(topos_.size());
     if (!connections_.proxy) return;
     Proxy::Hooks hooks{.delivered = [this] { doorbell_.ring(); }};
     if (driven_ == nullptr) hooks.kernelsRun = [this] { return isInCall_.load(std::memory_order_acquire); };
@@ -75,21 +75,21 @@ class CpuExecutor : public Executor, private Courier {
   void wake() override { doorbell_.ring(); }
   void drain() override {}  // Every call has ended by its return.
   [[nodiscard]] std::vector<PeerTraffic> traffic() const override { return ends_.traffic(); }
-  Courier* courier() override { return this; }
+  P2pEngine* p2pEngine() override { return this; }
 
  private:
   using Owners = std::span<CpuExecutor* const>;
 
   /// Tasks that run one after another on one channel.
   struct Strand {
-    Strand(CpuExecutor* executor, std::span<const Task> queue, bool* flag, int channel, const History& before)
+    Strand(CpuExecutor* executor, std::span<const Task> queue, bool* flag, int channel, const CallDigest& before)
         : owner(executor), tasks(queue), gaveUp(flag), context{.channel = channel}, history(before) {}
 
     CpuExecutor* owner;
     std::span<const Task> tasks;
     bool* gaveUp;
     Context context;
-    History history;
+    CallDigest history;
     uint64_t steps = 0;
     int lanes = 0;
     std::array<uint64_t, kMaxLanes> next{};
@@ -97,9 +97,9 @@ class CpuExecutor : public Executor, private Courier {
   };
 
   void start(const Task& task) override {
-    addStrands({&task, 1}, courierGaveUp_, carried_);
+    addStrands({&task, 1}, p2pGaveUp_, carried_);
     for (Strand& strand : carried_) strand.context.mayStall = false;
-    courierIdler_.reset();
+    p2pIdler_.reset();
   }
 
   bool advance() override {
@@ -107,11 +107,11 @@ class CpuExecutor : public Executor, private Courier {
     const Owners networked(&self, connections_.proxy ? 1 : 0);
     enter(networked);
     bool progressed = false;
-    for (Strand& strand : carried_) progressed |= advance(strand, courierIdler_.isLong());
+    for (Strand& strand : carried_) progressed |= advance(strand, p2pIdler_.isLong());
     if (std::erase_if(carried_, [](const Strand& strand) { return strand.tasks.empty(); }) > 0) flush(networked);
-    pace(courierIdler_, progressed, networked);
+    pace(p2pIdler_, progressed, networked);
     if (carried_.empty()) leave(networked);
-    return !courierGaveUp_ && loadAcquire(status_.abort) == 0;
+    return !p2pGaveUp_ && loadAcquire(status_.abort) == 0;
   }
 
   [[nodiscard]] bool isCarrying(const Task& task) const override {
@@ -134,9 +134,9 @@ class CpuExecutor : public Executor, private Courier {
   }
 
   void stage(Schedule& schedule) {
-    if (schedule.bundles.empty()) return;
+    if (schedule.fused.empty()) return;
     staging_.resize(std::max(staging_.size(), stagingBytes(schedule)));
-    stageBundles(schedule, staging_.data());
+    stageFused(schedule, staging_.data());
     for (const LocalCopy& copy : schedule.copiesBefore) std::memcpy(copy.to, copy.from, copy.bytes);
   }
 
@@ -177,7 +177,7 @@ class CpuExecutor : public Executor, private Courier {
     const int channel = strand.context.channel;
     // Built in place: a copy would wait for the stores of its small fields.
     new (&strand.pending[lane])
-        Step(stepAt(task.shape, seats_[channel], {channel - task.firstChannel, lane, strand.next[lane]}));
+        Step(stepAt(task.shape, topos_[channel], {channel - task.firstChannel, lane, strand.next[lane]}));
   }
 
   /// Tries one step in each lane. Returns whether anything changed.
@@ -280,14 +280,14 @@ class CpuExecutor : public Executor, private Courier {
   Workbench bench_{connections_.machine};
   Stepper stepper_{connections_.machine, ends_, bench_};
   ShortCalls shortCalls_{connections_, ends_, bench_, status_, doorbell_};
-  std::vector<Seat> seats_;
+  std::vector<ChannelTopology> topos_;
   std::vector<Strand> strands_;
-  History history_;
+  CallDigest history_;
   std::vector<std::byte> staging_;
 
   std::vector<Strand> carried_;
-  bool courierGaveUp_ = false;
-  Idler courierIdler_{doorbell_, connections_.crowded, true};
+  bool p2pGaveUp_ = false;
+  Idler p2pIdler_{doorbell_, connections_.crowded, true};
 };
 
 class Cpu : public Device {

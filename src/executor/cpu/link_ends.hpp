@@ -48,7 +48,7 @@ class LinkEnds {
 
   /// Flagged lines gain nothing where the reading thread itself fills the slot, and the proxy knows only LL's.
   [[nodiscard]] Protocol protocolOn(const Link& link, Protocol wanted) const {
-    return link.isRelayed && (driven_ != nullptr || wanted == Protocol::ll128) ? Protocol::simple : wanted;
+    return link.isNetwork && (driven_ != nullptr || wanted == Protocol::ll128) ? Protocol::simple : wanted;
   }
   [[nodiscard]] Proxy* driven() const { return driven_; }
 

@@ -49,7 +49,7 @@ class Workbench {
 
 /// Links of any kind, under the task's protocol.
 struct AnyLinks {
-  static bool isRelayed(const Link& link) { return link.isRelayed; }
+  static bool isNetwork(const Link& link) { return link.isNetwork; }
   static Protocol protocolOn(const LinkEnds& ends, const Link& link, const Task& task) {
     return ends.protocolOn(link, task.protocol);
   }
@@ -58,7 +58,7 @@ struct AnyLinks {
 /// Links in shared memory, under a protocol that the compiler knows.
 template <Protocol kProtocol>
 struct SharedLinks {
-  static constexpr bool isRelayed(const Link& /*link*/) { return false; }
+  static constexpr bool isNetwork(const Link& /*link*/) { return false; }
   static constexpr Protocol protocolOn(const LinkEnds& /*ends*/, const Link& /*link*/, const Task& /*task*/) {
     return kProtocol;
   }
@@ -119,7 +119,7 @@ class Moves {
     std::byte* place = move.output != kNowhere ? task_.output + move.output : nullptr;
     if (place != nullptr && bench_.writer().streams(move.bytes)) return place;
     ends_.forEach(move.to, channel_, Direction::out, [&](const Link& link, int) {
-      if (protocolOn(link) == Protocol::simple && (!Links::isRelayed(link) || place == nullptr)) {
+      if (protocolOn(link) == Protocol::simple && (!Links::isNetwork(link) || place == nullptr)) {
         place = link.area(Protocol::simple);
       }
     });
@@ -140,13 +140,13 @@ class Moves {
 
   void send(Link& link, const std::byte* payload, uint32_t bytes) {
     const uint64_t header = headerWord(link.sequence, digest_);
-    if (Links::isRelayed(link) && ends_.driven() != nullptr) {
+    if (Links::isNetwork(link) && ends_.driven() != nullptr) {
       ends_.driven()->send(link, header, {payload, bytes});
     } else if (link.writesLines) {  // The links of a CPU's fan share whole slots, so one of them writes for all.
       uint64_t& headerInSlot = *link.header();
       link.cleanIfDue();
       fillSlot(link, protocolOn(link), payload, bytes, bench_.writer());
-      if (Links::isRelayed(link)) storeRelaxed(*link.filling(), fillingWord(protocolOn(link), bytes));
+      if (Links::isNetwork(link)) storeRelaxed(*link.filling(), fillingWord(protocolOn(link), bytes));
       storeRelease(headerInSlot, header);
     }
     ++link.sequence;
@@ -155,13 +155,13 @@ class Moves {
 
   void ringAll(const Ports& ports) {
     ends_.forEach(ports, channel_, Direction::out, [&](const Link& link, int) {
-      if (!Links::isRelayed(link)) ends_.ring(link);
+      if (!Links::isNetwork(link)) ends_.ring(link);
     });
   }
 
   void release(Link& link) {
     storeRelease(*link.credit, ++link.sequence);
-    if (!Links::isRelayed(link)) ends_.ring(link);
+    if (!Links::isNetwork(link)) ends_.ring(link);
   }
 
   LinkEnds& ends_;

@@ -1,8 +1,8 @@
 #include "executor/cpu/stepper.hpp"
 
 #include "algorithm/algorithms.hpp"
-#include "algorithm/staging.hpp"
-#include "executor/cpu/staging.hpp"
+#include "algorithm/scratch.hpp"
+#include "executor/cpu/scratch.hpp"
 
 namespace braid::cpu {
 
@@ -15,8 +15,8 @@ Stepper::Stepper(const Machine& machine, LinkEnds& ends, Workbench& bench) : end
 Outcome Stepper::attempt(const Step& step, const Context& context, bool thorough) {
   const Outcome outcome = ends_.check(step, context, thorough);
   if (outcome != Outcome::done) return outcome;
-  if (isStaged(context.task->shape.algorithm)) {
-    moveStaged(step, context);
+  if (usesScratch(context.task->shape.algorithm)) {
+    copyScratch(step, context);
   } else {
     move(step, *context.task, context);
   }
@@ -30,12 +30,12 @@ void Stepper::move(const Step& step, const Task& task, const Context& context) {
   moves.collect(step.collect);
 }
 
-void Stepper::moveStaged(const Step& step, const Context& context) {
+void Stepper::copyScratch(const Step& step, const Context& context) {
   const Task& task = *context.task;
   std::byte* scratch = &scratch_[context.channel * scratchStride_];
-  if (const Combine& combine = step.combine; combine.staging != Staging::none) {
-    const bool loads = combine.staging == Staging::load;
-    stage(combine.staging, task.reduction, (loads ? task.input : scratch) + combine.input,
+  if (const Combine& combine = step.combine; combine.scratchCopy != ScratchCopy::none) {
+    const bool loads = combine.scratchCopy == ScratchCopy::load;
+    stage(combine.scratchCopy, task.reduction, (loads ? task.input : scratch) + combine.input,
           (loads ? scratch : task.output) + combine.output, combine.bytes);
     return;
   }

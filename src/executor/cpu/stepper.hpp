@@ -14,7 +14,7 @@ class Stepper {
 
  private:
   void move(const Step& step, const Task& task, const Context& context);
-  void moveStaged(const Step& step, const Context& context);
+  void copyScratch(const Step& step, const Context& context);
 
   LinkEnds& ends_;
   Workbench& bench_;

@@ -33,7 +33,7 @@ constexpr int kChannelPorts = firstPortOf(static_cast<Route>(kRouteCount));
 
 /// A kernel copies it to shared memory, up to the last port that the communicator has.
 struct ChannelState {
-  Seat seat;
+  ChannelTopology topo;
   std::byte* scratch = nullptr;                          ///< For the staged algorithms.
   std::array<std::array<Link, 2>, kChannelPorts> links;  ///< By port and direction.
 };
@@ -44,7 +44,7 @@ struct SentToPeer {
 };
 
 /// A rank's answer to a call that seeks zero copy. A refusal has only its first word.
-struct Letter {
+struct BufferPointers {
   uint64_t answer;  ///< Twice the call's number, plus 1 if the rank offers its buffers.
   uint64_t digest;
   std::byte* input;  ///< As the reader has mapped it.
@@ -58,11 +58,11 @@ struct Letter {
 };
 
 /// What one peer has to say to one channel about zero copy. Mailboxes lie at the front of the arena.
-struct alignas(64) Mailbox {
-  Letter letter;
+struct alignas(64) ExchangeSlot {
+  BufferPointers pointers;
   uint64_t seal;
   uint64_t finished;  ///< The last call in which the peer is done with the owner's buffers.
-  uint64_t arrivals;  ///< At a Turnstile; in the mailbox that its first sharer has for itself.
+  uint64_t arrivals;  ///< At a StreamBarrier; in the mailbox that its first sharer has for itself.
 };
 
 /// What NCCL's device headers read from a window.
@@ -90,18 +90,18 @@ struct DeviceTables {
 
 struct DeviceState {
   /// Each channel has its own copy, so that no block reads one that another is changing.
-  std::array<History, kMaxChannels> histories{};
+  std::array<CallDigest, kMaxChannels> digests{};
   uint32_t failed = 0;  ///< Spares later kernels the slow way through host memory.
   uint32_t faultClaimed = 0;
   std::array<bool, kMaxChannels> hasLoggedLate{};
-  uint32_t retiredBlocks = 0;  ///< See StreamOrder.
+  uint32_t completedBlocks = 0;  ///< See StreamOrder.
   // PCIe carries no atomic additions, so these are counted here and the results stored in the host's page.
   uint32_t endingBlocks = 0;
   uint32_t endedBlocks = 0;
   uint64_t zeroCopyCalls = 0;
-  bool wasServed = false;                                ///< Whether all ranks met the last offer.
-  bool sendsAhead = false;                               ///< See Sending.
-  std::array<Mailbox*, kMaxDirectGpuRanks> mailboxes{};  ///< Each rank's, by channel and sender.
+  bool ranZeroCopy = false;                                       ///< Whether all ranks met the last offer.
+  bool sendsAhead = false;                                        ///< See Sending.
+  std::array<ExchangeSlot*, kMaxDirectGpuRanks> exchangeSlots{};  ///< Each rank's, by channel and sender.
 
   alignas(128) std::array<ChannelState, kMaxChannels> channels;
   std::array<int32_t, 32 * kMaxRanks> rings{};
@@ -125,7 +125,7 @@ struct RankState {
 };
 
 /// Where a launch's blocks count themselves out.
-struct Retirement {
+struct CompletionCounters {
   bool onDevice = false;
   bool onHost = false;
 

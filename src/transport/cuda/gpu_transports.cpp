@@ -3,8 +3,8 @@
 #include <list>
 #include <optional>
 
-#include "transport/cuda/gpu_memory.hpp"
-#include "transport/cuda/pinned_mapping.hpp"
+#include "memory/gpu_memory.hpp"
+#include "memory/pinned_mapping.hpp"
 
 namespace braid::gpu {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "transport/cuda/driver.hpp"
+#include "driver/driver.hpp"
 #include "transport/transport.hpp"
 
 namespace braid::gpu {

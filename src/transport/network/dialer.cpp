@@ -9,22 +9,22 @@ constexpr size_t kMaxCallsAtOnce = 64;
 }  // namespace
 
 Dialer::Dialer(const Secret& secret, int rank, const std::string& interface)
-    : secret_(secret), rank_(rank), gate_(Gate::OnNetwork{interface}, sizeof(Greeting), secret) {}
+    : secret_(secret), rank_(rank), listener_(Listener::OnNetwork{interface}, sizeof(Greeting), secret) {}
 
 void Dialer::connect(int peer, int stripe) {
   if (asked_.emplace(peer, stripe).second) waiting_.emplace_back(peer, stripe);
 }
 
 void Dialer::watch(std::vector<pollfd>& watched) const {
-  gate_.watch(watched);
-  for (const Call& call : calls_) call.knock.watch(watched);
+  listener_.watch(watched);
+  for (const Call& call : calls_) call.connector.watch(watched);
 }
 
 std::vector<Dialer::Outcome> Dialer::advance() {
   std::vector<Outcome> outcomes;
-  while (auto guest = gate_.admit()) {
+  while (auto guest = listener_.admit()) {
     const auto [peer, stripe] = guest->greetingAs<Greeting>();
-    if (peer < 0 || peer >= std::ssize(contacts_) || !contacts_[peer].isValid() || stripe < 0 ||
+    if (peer < 0 || peer >= std::ssize(addressLists_) || !addressLists_[peer].isValid() || stripe < 0 ||
         stripe >= kMaxStripes) {
       continue;
     }
@@ -38,7 +38,7 @@ std::vector<Dialer::Outcome> Dialer::advance() {
   const auto isOver = [&](Call& call) {
     if (admitted_.contains({call.peer, call.stripe})) return true;
     try {
-      auto socket = call.knock.advance();
+      auto socket = call.connector.advance();
       if (socket && call.peer > rank_) outcomes.push_back({call.peer, call.stripe, std::move(*socket)});
       return socket.has_value();
     } catch (const Error& error) {
@@ -51,7 +51,7 @@ std::vector<Dialer::Outcome> Dialer::advance() {
   for (; !waiting_.empty() && calls_.size() < kMaxCallsAtOnce; waiting_.pop_front()) {
     const auto [peer, stripe] = waiting_.front();
     calls_.push_back(
-        {peer, stripe, {contacts_[peer], secret_, bytesOf(Greeting{rank_, stripe}), text("rank {}", peer)}});
+        {peer, stripe, {addressLists_[peer], secret_, bytesOf(Greeting{rank_, stripe}), text("rank {}", peer)}});
     if (isOver(calls_.back())) calls_.pop_back();
   }
   return outcomes;

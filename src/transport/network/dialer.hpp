@@ -5,7 +5,7 @@
 #include <list>
 #include <set>
 
-#include "bootstrap/gate.hpp"
+#include "bootstrap/listener.hpp"
 
 namespace braid {
 
@@ -23,17 +23,17 @@ class Dialer {
   /// `interface` is the one to advertise first, if it is usable.
   Dialer(const Secret& secret, int rank, const std::string& interface);
 
-  [[nodiscard]] const Contact& contact() const { return gate_.contact(); }
+  [[nodiscard]] const AddressList& addressList() const { return listener_.addressList(); }
   /// `contacts` is indexed by rank. Only peers whose contact is valid may connect.
-  void learn(std::vector<Contact> contacts) { contacts_ = std::move(contacts); }
+  void learn(std::vector<AddressList> addressLists) { addressLists_ = std::move(addressLists); }
 
   /// Does nothing if that connection was asked for before, by either end.
   void connect(int peer, int stripe);
   void watch(std::vector<pollfd>& watched) const;
-  /// Whether advance() is due after Knock::kStagger, even if nothing that is watched stirs.
+  /// Whether advance() is due after Connector::kStagger, even if nothing that is watched stirs.
   [[nodiscard]] bool isKnocking() const { return !calls_.empty(); }
   /// Whether a peer may have sent on a connection that advance() has yet to return.
-  [[nodiscard]] bool isAdmitting() const { return gate_.hasStrangers(); }
+  [[nodiscard]] bool isAdmitting() const { return listener_.hasStrangers(); }
   /// The connections that have been made, or have failed, since the last call.
   std::vector<Outcome> advance();
 
@@ -46,13 +46,13 @@ class Dialer {
   struct Call {
     int peer;
     int stripe;
-    Knock knock;
+    Connector connector;
   };
 
   Secret secret_;
   int rank_;
-  Gate gate_;
-  std::vector<Contact> contacts_;
+  Listener listener_;
+  std::vector<AddressList> addressLists_;
   std::set<std::pair<int, int>> asked_;
   std::set<std::pair<int, int>> admitted_;
   std::list<std::pair<int, int>> waiting_;

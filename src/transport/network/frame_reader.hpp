@@ -4,13 +4,13 @@
 #include <algorithm>
 #include <cstring>
 
-#include "transport/network/relayed_links.hpp"
+#include "transport/network/network_links.hpp"
 
 namespace braid {
 
 class FrameReader {
  public:
-  FrameReader(RelayedLinks& links, int peer) : links_(links), peer_(peer) {}
+  FrameReader(NetworkLinks& links, int peer) : links_(links), peer_(peer) {}
 
   /// Where the stream's next bytes belong, if it is inside a payload. They can be put there with no copy.
   [[nodiscard]] std::span<std::byte> landing() const { return landing_; }
@@ -38,7 +38,7 @@ class FrameReader {
   }
 
  private:
-  RelayedLinks& links_;
+  NetworkLinks& links_;
   int peer_;
   Frame frame_;
   size_t received_ = 0;  ///< Of the frame itself.

@@ -13,7 +13,7 @@ struct Ucx::Context {};
 Ucx::Ucx(const Request& /*request*/) { refuse(); }
 Ucx::~Ucx() = default;
 
-std::unique_ptr<Wire> makeUcxWire(Wire::Owner& /*owner*/, const RelayParts& /*parts*/, const Proxy::Hooks& /*hooks*/) {
+std::unique_ptr<Wire> makeUcxWire(Wire::Owner& /*owner*/, const ProxyParts& /*parts*/, const Proxy::Hooks& /*hooks*/) {
   refuse();
 }
 

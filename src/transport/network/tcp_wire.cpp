@@ -27,7 +27,7 @@ struct Stream {
     const std::byte* payload;
   };
 
-  Stream(RelayedLinks& links, int rank) : peer(rank), reader(links, rank) {}
+  Stream(NetworkLinks& links, int rank) : peer(rank), reader(links, rank) {}
 
   /// Returns the bytes written, or nothing if the connection has ended.
   std::optional<size_t> write() {
@@ -64,7 +64,7 @@ struct Stream {
 
 class TcpWire : public Wire {
  public:
-  TcpWire(Owner& owner, RelayedLinks& links, int ranks, int stripes)
+  TcpWire(Owner& owner, NetworkLinks& links, int ranks, int stripes)
       : owner_(owner), links_(links), stripes_(stripes), peers_(ranks) {}
 
   void adopt(int peer, int stripe, Socket socket) override {
@@ -78,8 +78,8 @@ class TcpWire : public Wire {
     push(stream);
   }
 
-  void send(std::span<const RelayedLinks::Parcel> parcels, const std::byte* source) override {
-    const RelayedLinks::Parcel& last = parcels.back();
+  void send(std::span<const NetworkLinks::Parcel> parcels, const std::byte* source) override {
+    const NetworkLinks::Parcel& last = parcels.back();
     Peer& peer = peers_[last.peer];
     if (peer.isAbandoned) return;
     if (!std::exchange(peer.isAsked, true)) owner_.connect(last.peer, 0);
@@ -229,7 +229,7 @@ class TcpWire : public Wire {
   }
 
   Owner& owner_;
-  RelayedLinks& links_;
+  NetworkLinks& links_;
   int stripes_;
   std::vector<Peer> peers_;
   std::vector<Stream*> open_;
@@ -241,7 +241,7 @@ class TcpWire : public Wire {
 
 }  // namespace
 
-std::unique_ptr<Wire> makeTcpWire(Wire::Owner& owner, RelayedLinks& links, int ranks, int stripes) {
+std::unique_ptr<Wire> makeTcpWire(Wire::Owner& owner, NetworkLinks& links, int ranks, int stripes) {
   return std::make_unique<TcpWire>(owner, links, ranks, stripes);
 }
 

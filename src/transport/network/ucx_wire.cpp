@@ -22,7 +22,7 @@ struct Envelope {
 
 class UcxWire : public Wire {
  public:
-  UcxWire(Owner& owner, const RelayParts& parts, const Proxy::Hooks& hooks)
+  UcxWire(Owner& owner, const ProxyParts& parts, const Proxy::Hooks& hooks)
       : owner_(owner),
         parts_(parts),
         hooks_(hooks),
@@ -55,7 +55,7 @@ class UcxWire : public Wire {
   ~UcxWire() override {
     for (Peer& peer : peers_) closeEndpoint(peer);
     // A forced close completes all that was under way, if only with an error.
-    for (const Patience patience(Seconds(0.1)); !operations_.empty() && !patience.expired(); reap()) {
+    for (const Deadline deadline(Seconds(0.1)); !operations_.empty() && !deadline.expired(); reap()) {
       api_.ucp_worker_progress(worker_.get());
     }
     for (const Operation& operation : operations_) api_.ucp_request_free(operation.request);
@@ -77,14 +77,14 @@ class UcxWire : public Wire {
     open_.push_back(rank);
   }
 
-  void send(std::span<const RelayedLinks::Parcel> parcels, const std::byte* source) override {
-    const RelayedLinks::Parcel& last = parcels.back();
+  void send(std::span<const NetworkLinks::Parcel> parcels, const std::byte* source) override {
+    const NetworkLinks::Parcel& last = parcels.back();
     Peer& peer = peers_[last.peer];
     if (peer.isAbandoned) return;
     if (source != nullptr && source != last.payload.data())
       std::copy_n(source, last.payload.size(), last.payload.data());
     if (peer.endpoint != nullptr) {
-      for (const RelayedLinks::Parcel& parcel : parcels) post(parcel);
+      for (const NetworkLinks::Parcel& parcel : parcels) post(parcel);
       return;
     }
     if (peer.waiting.empty()) owner_.connect(last.peer, 0);
@@ -139,7 +139,7 @@ class UcxWire : public Wire {
     Socket socket;
     std::vector<std::byte> address;  ///< With its length in front.
     ucp_ep_h endpoint = nullptr;
-    std::vector<RelayedLinks::Parcel> waiting;
+    std::vector<NetworkLinks::Parcel> waiting;
     ucs_status_t status = UCS_OK;
     bool isAbandoned = false;
   };
@@ -189,7 +189,7 @@ class UcxWire : public Wire {
     return slot;
   }
 
-  void post(const RelayedLinks::Parcel& parcel) {
+  void post(const NetworkLinks::Parcel& parcel) {
     auto envelope = spare_ ? std::move(spare_) : std::make_unique<Envelope>();
     *envelope = {pass_, parts_.rank, parcel.frame};
     ucp_request_param_t slot = describeSlot(parcel.frame);
@@ -314,7 +314,7 @@ class UcxWire : public Wire {
       return;
     }
     waiting_ -= peer.waiting.size();
-    for (const RelayedLinks::Parcel& parcel : std::exchange(peer.waiting, {})) post(parcel);
+    for (const NetworkLinks::Parcel& parcel : std::exchange(peer.waiting, {})) post(parcel);
   }
 
   void closeEndpoint(Peer& peer) {
@@ -337,7 +337,7 @@ class UcxWire : public Wire {
   }
 
   Owner& owner_;
-  const RelayParts& parts_;
+  const ProxyParts& parts_;
   const Proxy::Hooks& hooks_;
   const UcxFunctions& api_;
   uint64_t pass_;
@@ -359,7 +359,7 @@ class UcxWire : public Wire {
 
 }  // namespace
 
-std::unique_ptr<Wire> makeUcxWire(Wire::Owner& owner, const RelayParts& parts, const Proxy::Hooks& hooks) {
+std::unique_ptr<Wire> makeUcxWire(Wire::Owner& owner, const ProxyParts& parts, const Proxy::Hooks& hooks) {
   return std::make_unique<UcxWire>(owner, parts, hooks);
 }
 

@@ -1,11 +1,11 @@
 #pragma once
 
-#include "transport/network/relay.hpp"
+#include "transport/network/network_proxy.hpp"
 #include "transport/network/wire.hpp"
 
 namespace braid {
 
 /// `parts` and `hooks` must outlive the wire.
-std::unique_ptr<Wire> makeUcxWire(Wire::Owner& owner, const RelayParts& parts, const Proxy::Hooks& hooks);
+std::unique_ptr<Wire> makeUcxWire(Wire::Owner& owner, const ProxyParts& parts, const Proxy::Hooks& hooks);
 
 }  // namespace braid

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "bootstrap/socket.hpp"
-#include "transport/network/relayed_links.hpp"
+#include "transport/network/network_links.hpp"
 
 namespace braid {
 
@@ -26,7 +26,7 @@ class Wire {
   virtual void adopt(int peer, int stripe, Socket socket) = 0;
   /// Sends parcels that are all for one peer. If `source` is given, the last one's payload is there and not yet in its
   /// place, and is free again on return.
-  virtual void send(std::span<const RelayedLinks::Parcel> parcels, const std::byte* source) = 0;
+  virtual void send(std::span<const NetworkLinks::Parcel> parcels, const std::byte* source) = 0;
   /// Forgets what waits to be sent to a peer.
   virtual void abandon(int peer) = 0;
   /// Returns whether anything has moved. Throws if a peer sends what it may not.
@@ -42,6 +42,6 @@ class Wire {
 };
 
 /// `stripes` is the most connections with one peer.
-std::unique_ptr<Wire> makeTcpWire(Wire::Owner& owner, RelayedLinks& links, int ranks, int stripes);
+std::unique_ptr<Wire> makeTcpWire(Wire::Owner& owner, NetworkLinks& links, int ranks, int stripes);
 
 }  // namespace braid

@@ -1,0 +1,170 @@
+#include "comm/async/call_queue.hpp"
+
+#include <map>
+
+#include "base/log.hpp"
+
+namespace braid {
+namespace {
+
+/// A job that never queues calls up then spends one round in this many on agreeing.
+constexpr uint32_t kLongestRest = 16;
+/// How often a delayed queue looks whether a peer has started without it.
+constexpr std::chrono::microseconds kLookInterval{200};
+
+/// Disjoint ranges of memory.
+class Claims {
+ public:
+  /// Returns false, and takes nothing, if part of the range is taken.
+  bool take(const std::byte* start, uint64_t bytes) {
+    const auto next = ends_.lower_bound(start);
+    if (next != ends_.end() && next->first < start + bytes) return false;
+    if (next != ends_.begin() && std::prev(next)->second > start) return false;
+    ends_.emplace_hint(next, start, start + bytes);
+    return true;
+  }
+
+ private:
+  std::map<const std::byte*, const std::byte*> ends_;
+};
+
+uint64_t batchBytesOf(const Communicator& communicator) {
+  const Settings& settings = communicator.settings();
+  return settings.fusionDisabled || communicator.ranks() == 1 ? 0 : settings.fusionBytes;
+}
+
+}  // namespace
+
+CallQueue::CallQueue(Communicator& communicator)
+    : ProgressThread(communicator),
+      batchBytes_(batchBytesOf(communicator)),
+      delay_(communicator.settings().fusionMicroseconds) {}
+
+std::shared_ptr<Request> CallQueue::submit(std::vector<Call> calls, bool awaited) {
+  Entry entry{std::move(calls), std::make_shared<Request>(), awaited ? Clock::time_point{} : Clock::now()};
+  const Lock lock(mutex_);
+  requireOpen();
+  const bool small = isSmall(entry);
+  const uint64_t bytes = small ? entry.calls.front().signature.bytes() : 0;
+  // Behind a delayed leader, the thread needs waking only when the delay should end.
+  if (!awaited && (entries_.empty() || !small || smallBytes_ + bytes >= batchBytes_)) rouse();
+  entries_.push_back(std::move(entry));
+  smallBytes_ += bytes;
+  otherEntries_ += small ? 0 : 1;
+  return entries_.back().request;
+}
+
+void CallQueue::yield() {
+  Lock lock(mutex_);
+  if (entries_.empty()) return;
+  const std::shared_ptr<Request> last = entries_.back().request;
+  lock.unlock();
+  wait(*last, std::nullopt);
+}
+
+void CallQueue::close() {
+  yield();
+  stop();
+  const Lock lock(mutex_);  // Another thread's call may have raced with an abort.
+  end(entries_.size(), Error(ncclInvalidUsage, "the communicator ended before the call had run"));
+}
+
+bool CallQueue::isSmall(const Entry& entry) const {
+  if (entry.calls.size() != 1) return false;
+  const Signature& signature = entry.calls.front().signature;
+  return signature.collective == Collective::allReduce && 2 * signature.bytes() <= batchBytes_;
+}
+
+bool CallQueue::isWorthDelaying() const {
+  return !hasWaiters() && otherEntries_ == 0 && smallBytes_ < batchBytes_ &&
+         Clock::now() < entries_.front().submitted + delay_;
+}
+
+bool CallQueue::peerIsWaiting() {
+  try {
+    const auto held = communicator_.hold();
+    return executor_.p2pEngine()->isAwaited();
+  } catch (const Error&) {
+    return true;  // The call will report it.
+  }
+}
+
+Clock::duration CallQueue::takeTurn(Lock& lock) {
+  const Entry& first = entries_.front();
+  const bool small = isSmall(first);
+  if (!small || restLeft_ > 0) {
+    restLeft_ -= small ? 1 : 0;
+    end(1, run(first.calls, lock));
+  } else if (isWorthDelaying() && !peerIsWaiting()) {
+    return std::min<Clock::duration>(kLookInterval, first.submitted + delay_ - Clock::now());
+  } else {
+    lead(lock);
+  }
+  return {};
+}
+
+/// Calls of one group run together, so none may touch another's memory.
+uint32_t CallQueue::countFollowers() const {
+  Claims claims;
+  uint64_t total = 0;
+  uint32_t count = 0;
+  for (auto entry = std::next(entries_.begin()); entry != entries_.end() && isSmall(*entry); ++entry, ++count) {
+    const Call& call = entry->calls.front();
+    const uint64_t bytes = call.signature.bytes();
+    total += bytes;
+    if (total > batchBytes_ || call.factor == Factor::pointer || !claims.take(call.output, bytes)) break;
+    if (call.input != call.output && !claims.take(call.input, bytes)) break;
+  }
+  return count;
+}
+
+void CallQueue::lead(Lock& lock) {
+  std::optional<Error> error = run(entries_.front().calls, lock);
+  uint32_t followers = countFollowers();
+  auto* const count = reinterpret_cast<std::byte*>(&followers);
+  const Call agreement{
+      .signature = {.count = 1, .type = ncclUint32, .op = Operator::min}, .input = count, .output = count};
+  if (!error) error = run({&agreement, 1}, lock);
+  // Not sooner, or the rank could leave with its result while the others need it to agree.
+  end(1, error);
+  if (error) return;
+
+  restLength_ = followers > 1 ? 0 : std::clamp(2 * restLength_, 1U, kLongestRest);
+  restLeft_ = restLength_ / 2 * 2;  // One fruitless agreement is no reason to rest.
+  if (followers == 0) return;
+  log::info(log::kColl, "rank {} fuses {} queued all-reduces", communicator_.rank(), followers);
+  std::vector<Call> batch(followers);
+  for (size_t i = 0; i < followers; ++i) batch[i] = entries_[i].calls.front();
+  end(followers, run(batch, lock));
+}
+
+std::optional<Error> CallQueue::run(std::span<const Call> calls, Lock& lock) {
+  std::optional<Error> error;
+  lock.unlock();
+  try {
+    const auto held = communicator_.hold();
+    Batch batch = communicator_.batchOf(calls);
+    executor_.runGroup({&batch, 1});
+    if (batch.gaveUp) communicator_.health().throwIfFailed();
+  } catch (const std::exception&) {
+    error = currentError();
+  }
+  lock.lock();
+  return error;
+}
+
+void CallQueue::end(size_t count, const std::optional<Error>& error) {
+  for (; count > 0; --count) {
+    const Entry& entry = entries_.front();
+    if (isSmall(entry)) {
+      smallBytes_ -= entry.calls.front().signature.bytes();
+    } else {
+      --otherEntries_;
+    }
+    entry.request->end(error);
+    entries_.pop_front();
+  }
+  announceEnds();
+}
+
+}  // namespace braid

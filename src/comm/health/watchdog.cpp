@@ -1,0 +1,333 @@
+#include "comm/health/watchdog.hpp"
+
+#include "base/log.hpp"
+#include "comm/health/diagnosis.hpp"
+#include "comm/health/local_processes.hpp"
+
+namespace braid {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr milliseconds kSampleInterval{200};
+constexpr milliseconds kHurriedInterval{10};
+
+constexpr size_t kCallsInClaim = 8;
+constexpr size_t kClaimsKept = 64;
+constexpr size_t kCallsInInquiry = 64;
+constexpr size_t kCallsInStatus = 8;
+constexpr size_t kMostWaits = 64;
+constexpr size_t kLongestCause = 2048;
+
+/// A claim reaches every rank, so large jobs are slower to make one.
+double secondsBeforeClaim(int ranks) { return ranks <= 32 ? 0.15 : 1; }
+
+/// How long a wait stands still before a departed rank's open connection counts as empty. One that left closes its
+/// connections when it has sent all.
+Seconds timeToDeliver(Absence how) {
+  if (how == Absence::silent) return Seconds(0);
+  return Seconds(how == Absence::left ? 10 : 0.7);
+}
+
+/// A connection ends a little before word comes that its rank has left.
+constexpr Seconds kTimeForGoodbye{1};
+
+template <class T>
+T fixedBody(const ControlMessage& notice) {
+  T value{};
+  if (notice.body.size() != sizeof value) fail(ncclInternalError, "rank {} sent a malformed notice", notice.origin);
+  std::ranges::copy(notice.body, writableBytesOf(value).begin());
+  return value;
+}
+
+RankReport reportIn(const ControlMessage& message, int ranks) {
+  std::span<const std::byte> rest = message.body;
+  return RankReport::decode(rest, ranks);
+}
+
+}  // namespace
+
+Watchdog::Watchdog(Health& health, int rank, int ranks, const DiagnosticSettings& settings)
+    : health_(health),
+      rank_(rank),
+      ranks_(ranks),
+      stallWarning_(settings.stallWarning),
+      timeout_(settings.callTimeout) {}
+
+void Watchdog::listenTo(ControlRing& ring) {
+  ring_ = &ring;
+  surveys_ = std::make_unique<Surveys>(ring, health_, rank_, ranks_,
+                                       [this](const Question& question, bool now) { return report(question, now); });
+}
+
+void Watchdog::attach(Subject subject) {
+  subject_ = std::move(subject);
+  try {
+    server_.emplace(subject_.job, rank_, ranks_);
+  } catch (const Error& error) {
+    log::warn("'braid status' will not find rank {}: {}", rank_, error.what());
+  }
+  attached_.store(true, std::memory_order_release);
+  ring_->wake();
+}
+
+void Watchdog::takeLeave() {
+  if (!isAttached()) return;
+  publishClaim();
+  logCredits(true);
+}
+
+void Watchdog::peerDeparted(int rank, Absence how) {
+  health_.noteDeparture(rank, how);
+  unsettled_.try_emplace(rank, Clock::now());
+  if (!vanished_ && (how == Absence::died || how == Absence::silent)) vanished_ = rank;
+}
+
+bool Watchdog::noticed(const ControlMessage& notice) {
+  const auto topic = static_cast<Topic>(notice.topic);
+  if (topic == Topic::claim) {
+    if (claims_.size() == kClaimsKept) claims_.pop_front();
+    claims_.push_back(reportIn(notice, ranks_));
+    return true;
+  }
+  if (topic == Topic::invitation) {
+    const auto invitation = fixedBody<Invitation>(notice);
+    if (invitation.guests[rank_]) invitations_.add(invitation);
+    return true;
+  }
+  const auto question = fixedBody<Question>(notice);
+  if (topic != Topic::question || question.purpose > Purpose::status || question.asker != notice.origin) {
+    fail(ncclInternalError, "rank {} sent a malformed notice", notice.origin);
+  }
+  if (question.purpose == Purpose::stall) {
+    stallReportedAt_ = Clock::now();
+    stallReportedIn_ = question.call;
+  }
+  return surveys_->hear(notice.number, question);
+}
+
+void Watchdog::answered(const ControlMessage& answer) { surveys_->take(answer.number, reportIn(answer, ranks_)); }
+
+void Watchdog::watch(std::vector<pollfd>& watched) {
+  if (isAttached() && server_) server_->watch(watched);
+}
+
+milliseconds Watchdog::tick() {
+  if (!isAttached()) return kSampleInterval;
+  if (Clock::now() >= nextSample_) sample();
+  health_.alertDependents();
+  if (!hasFailed()) {
+    checkClaims();
+    explainFault();
+  }
+  if (server_ && server_->serve()) {
+    surveys_->ask(Purpose::status, 0, [this](const auto& reports) {
+      if (server_) server_->reply(reports);
+    });
+  }
+  settleDepartures();
+  if (surveys_->advance()) return kHurriedInterval;
+  return std::max(std::chrono::ceil<milliseconds>(nextSample_ - Clock::now()), milliseconds(0));
+}
+
+std::optional<RankReport> Watchdog::report(const Question& question, bool now) {
+  const CallLog log(status());
+  const uint64_t last = log.last();
+  const bool isInquiry = question.purpose == Purpose::mismatch;
+  if (isInquiry && last < question.call && !now && health_.isWell()) return std::nullopt;
+
+  RankReport own = health_.knownOf(rank_);
+  own.head.lastCall = last;
+  own.head.meetings = ring_->gathers().first;
+  own.head.device = subject_.device;
+  own.head.state = RankReport::State::running;
+  if (const Error* error = health_.failure().get()) {
+    own.head.state = health_.isRevoked() ? RankReport::State::revoked : RankReport::State::failed;
+    own.cause = std::string_view(error->what()).substr(0, kLongestCause);
+  }
+  own.calls = log.upTo(question.call != 0 ? question.call : last, isInquiry ? kCallsInInquiry : kCallsInStatus);
+  if (isInquiry && !own.calls.empty()) {
+    std::ranges::copy(groups_.restOfGroup(own.calls.back()), std::back_inserter(own.calls));
+  }
+  // The rank that asks may have had unexpected data from any other.
+  const bool isAsker = question.asker == rank_ && question.purpose != Purpose::status;
+  own.transfers = isAsker     ? transfers_.latest(Status::kLogSize)
+                  : isInquiry ? transfers_.latest(kCallsInInquiry, question.asker)
+                              : transfers_.latest(kCallsInStatus);
+  own.waits = waits_.current();
+  own.waits.resize(std::min(own.waits.size(), kMostWaits));
+  if (question.purpose != Purpose::status) return own;
+  const std::vector<PeerTraffic> traffic = subject_.executor->traffic();
+  for (size_t peer = 0; peer < traffic.size(); ++peer) {
+    const auto& [bytes, waited] = traffic[peer];
+    if (bytes != 0 || waited != 0) own.traffic.push_back({peer, bytes, waited});
+  }
+  return own;
+}
+
+// Waits
+
+void Watchdog::sample() {
+  nextSample_ = Clock::now() + kSampleInterval;
+  const auto [started, finished] = ring_->gathers();
+  waits_.sample(status(), ranks_, started > finished && !hasFailed() ? started : 0);
+  subject_.executor->tend();
+  logCredits(false);
+  if (subject_.tracer != nullptr) subject_.tracer->flush();
+  if (!health_.isWell()) return;
+  if (subject_.proxy != nullptr) {
+    checkProxy();
+    checkConnections();
+  }
+  if (waits_.current().empty() || waits_.current().front().milliseconds == 0) return;
+  const Wait& longest = waits_.current().front();
+  if (longest.seconds() >= secondsBeforeClaim(ranks_)) publishClaim();
+  checkAwaitedRanks();
+  checkForStall(longest);
+}
+
+void Watchdog::checkAwaitedRanks() {
+  const int awaited = waits_.current().front().peer;
+  // The ranks that would have noticed a further death may be among the dead.
+  if (vanished_ && awaited >= 0) ring_->reach(awaited);
+  for (const auto& [peer, process] : subject_.processes) {
+    const bool matters = awaited < 0 || std::ranges::count(waits_.current(), peer, &Wait::peer) > 0;
+    if (matters && hasExited(process)) ring_->announceDeath(peer);
+  }
+}
+
+void Watchdog::checkForStall(const Wait& longest) {
+  const double timeout = timeout_.load(std::memory_order_relaxed);
+  if (timeout > 0 && longest.seconds() >= timeout) {
+    surveys_->ask(Purpose::timeout, longest.call, [this, longest, timeout](const auto& reports) {
+      health_.conclude({ncclRemoteError, text("timed out after {:g} s (BRAID_TIMEOUT): {}", timeout,
+                                              describeStall(reports, rank_, longest))});
+    });
+    return;
+  }
+  const bool isNew = Clock::now() - milliseconds(longest.milliseconds) > stallReportedAt_ &&
+                     (longest.call == 0 || longest.call != stallReportedIn_);
+  if (stallWarning_ == 0 || longest.seconds() < stallWarning_ || !isNew) return;
+  stallReportedAt_ = Clock::now();
+  stallReportedIn_ = longest.call;
+  surveys_->ask(Purpose::stall, longest.call, [this, longest](const auto& reports) {
+    log::alert(text("job {:016x} is stalled: {}", subject_.job, describeStall(reports, rank_, longest)));
+  });
+}
+
+void Watchdog::settleDepartures() {
+  std::erase_if(unsettled_, [&](const auto& entry) {
+    const int rank = entry.first;
+    if (subject_.proxy != nullptr && subject_.proxy->stateOf(rank).mayDeliver) {
+      const auto wait = std::ranges::find_if(
+          waits_.current(), [&](const Wait& each) { return each.peer == rank || each.kind == Wait::Kind::stream; });
+      const Seconds limit = timeToDeliver(health_.absenceOf(rank));
+      if (wait == waits_.current().end() || wait->seconds() < limit.count() || Clock::now() - entry.second < limit) {
+        return false;
+      }
+    }
+    health_.releaseWaitsFor(rank);
+    return true;
+  });
+}
+
+void Watchdog::checkProxy() {
+  const Error* failure = subject_.proxy->failure();
+  if (failure == nullptr) return;
+  // It may have failed to reach a rank that is gone, which is the better account.
+  if (!proxyFailedAt_) proxyFailedAt_ = Clock::now();
+  if (Clock::now() - *proxyFailedAt_ < kTimeForGoodbye) return;
+  if (!vanished_) {
+    health_.fail(*failure);
+    return;
+  }
+  health_.conclude(
+      {ncclRemoteError, text("{}, and on rank {}: {}", describeDeparture(*vanished_, health_.absenceOf(*vanished_)),
+                             rank_, failure->what())});
+}
+
+void Watchdog::checkConnections() {
+  for (const Wait& wait : waits_.current()) {
+    if (wait.peer < 0 || health_.absenceOf(wait.peer) != Absence::none) continue;
+    const std::string breakage = subject_.proxy->stateOf(wait.peer).breakage;
+    if (breakage.empty()) continue;
+    const Seconds brokenFor = Clock::now() - broken_.try_emplace(wait.peer, Clock::now()).first->second;
+    if (brokenFor < kTimeForGoodbye || wait.milliseconds == 0) continue;
+    health_.conclude({ncclRemoteError, text("the connection to {} broke while rank {} waited {}: {}",
+                                            health_.describe(wait.peer), rank_, wait.toString(), breakage)});
+  }
+}
+
+void Watchdog::logCredits(bool totals) {
+  if (!log::enabled(log::kCredit)) return;
+  const std::vector<PeerTraffic> traffic = subject_.executor->traffic();
+  const std::scoped_lock lock(creditsMutex_);
+  loggedTraffic_.resize(traffic.size());
+  for (size_t peer = 0; peer < traffic.size(); ++peer) {
+    const PeerTraffic before = totals ? PeerTraffic{} : std::exchange(loggedTraffic_[peer], traffic[peer]);
+    const uint64_t bytes = traffic[peer].bytes - before.bytes;
+    const uint64_t waited = traffic[peer].creditWaitNanoseconds - before.creditWaitNanoseconds;
+    if (waited == 0 && (!totals || bytes == 0)) continue;
+    log::info(log::kCredit, "rank {} sent {} to rank {}{} and waited {:.3f} ms for its credits", rank_,
+              formatBytes(bytes), peer, totals ? " in all" : "", static_cast<double>(waited) / 1e6);
+  }
+  if (totals) return;
+  for (const Wait& wait : waits_.current()) {
+    const bool hasJustLasted = wait.milliseconds > 0 && milliseconds(wait.milliseconds) < 2 * kSampleInterval;
+    if (wait.kind == Wait::Kind::credit && hasJustLasted) {
+      log::info(log::kCredit, "rank {} is out of credits: it waits {}", rank_, wait.toString());
+    }
+  }
+}
+
+// Calls that differ
+
+void Watchdog::publishClaim() {
+  const CallLog log(status());
+  const RankReport claim{.head = {.rank = rank_}, .calls = log.upTo(log.last(), kCallsInClaim)};
+  if (claim.calls.empty()) return;
+  CallDigest history{.digest = claim.calls.back().number};
+  for (const LoggedCall& call : claim.calls) history = history.then(call.signature.hash());
+  Bytes body;
+  claim.appendTo(body);
+  ring_->publish(static_cast<uint8_t>(Topic::claim), history.digest, body);
+}
+
+void Watchdog::checkClaims() {
+  const CallLog log(status());
+  for (const RankReport& claim : claims_) {
+    for (const auto& [number, signature] : claim.calls) {
+      const auto own = log.find(number);
+      if (own && own->hash() != signature.hash()) inquire(number);
+    }
+  }
+}
+
+void Watchdog::explainFault() {
+  if (loadAcquire(status().hasFault) == 0) return;
+  const Fault fault = status().fault;
+  if (fault.kind == FaultKind::mismatch) inquire(fault.call);
+  // A rank may have left because its call was another one.
+  if (surveys_->isUnderWay(Purpose::mismatch)) return;
+  const auto call = CallLog(status()).find(fault.call);
+  const std::string need =
+      fault.call == 0 ? "a send or receive" : text("call {}{}", fault.call, call ? ", " + call->toString() : "");
+  health_.conclude({ncclRemoteError, text("{} while rank {} needed it for {}",
+                                          describeDeparture(fault.peer, health_.absenceOf(fault.peer)), rank_, need)});
+}
+
+void Watchdog::inquire(uint64_t call) {
+  surveys_->ask(Purpose::mismatch, call, [this](std::vector<RankReport> reports) {
+    for (const RankReport& claim : claims_) {
+      std::vector<LoggedCall>& calls = reports[claim.head.rank].calls;
+      calls.insert(calls.end(), claim.calls.begin(), claim.calls.end());
+    }
+    if (const auto difference = describeDifferingCall(reports)) {
+      health_.conclude({ncclInvalidUsage, *difference});
+    } else if (loadAcquire(status().hasFault) != 0 && status().fault.kind == FaultKind::mismatch) {
+      health_.conclude({ncclInvalidUsage, describeUnexpectedData(reports, rank_, status().fault)});
+    }
+  });
+}
+
+}  // namespace braid

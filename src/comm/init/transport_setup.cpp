@@ -1,0 +1,194 @@
+#include "comm/init/transport_setup.hpp"
+
+#include <map>
+
+#include "base/log.hpp"
+#include "comm/init/network_setup.hpp"
+#include "transport/slot_sizes.hpp"
+
+namespace braid {
+namespace {
+
+using RankSet = std::bitset<kMaxRanks>;
+
+/// Hosts, numbered in the order of their first ranks. A rank that cannot reach its host's first one is a host itself.
+std::vector<int32_t> findHosts(const TransportSetup& connector) {
+  const std::span<const RankFacts> ranks = connector.ranks;
+  const uint64_t own = ranks[connector.rank].neighbourhood;
+  const RankFacts& first = *std::ranges::find(ranks, own, &RankFacts::neighbourhood);
+  const Settings& settings = connector.settings;
+  const bool mayShare = !settings.network.sharedMemoryDisabled || (first.device.isGpu && !settings.p2pDisabled);
+  const bool joins =
+      mayShare && (&first == &ranks[connector.rank] || DescriptorExchange::reaches(first.exchange, connector.deadline));
+  const std::vector<uint8_t> joined = connector.ring.allGather(uint8_t{joins}, connector.deadline);
+
+  std::map<uint64_t, int32_t> known;
+  std::vector<int32_t> hostOfRank(ranks.size());
+  int32_t hosts = 0;
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    hostOfRank[rank] = joined[rank] != 0 ? known.try_emplace(ranks[rank].neighbourhood, hosts).first->second : hosts;
+    if (hostOfRank[rank] == hosts) ++hosts;
+  }
+  return hostOfRank;
+}
+
+Wiring wiringOf(const Routing& routing, std::span<const int32_t> hostOfRank) {
+  std::vector<Wiring::Host> hosts = Wiring::hostsOf(hostOfRank);
+  for (size_t host = 0; host < routing.hosts.size(); ++host) {
+    if (!routing.hosts[host].rings.empty()) hosts[host] = {routing.hosts[host].rings, routing.hosts[host].chains};
+  }
+  return {hosts, !routing.interconnect.allowsDirect};
+}
+
+/// Gives each pair of a host's ranks the best transport that works between them, if any does.
+class Neighbours {
+ public:
+  Neighbours(const TransportSetup& connector, const Routing& routing, Connections& connections)
+      : connector_(connector),
+        routing_(routing),
+        result_(connections),
+        machine_(connections.machine),
+        hosts_(Wiring::hostsOf(machine_.hostOfRank)),
+        connected_(machine_.ranks) {
+    for (const RankFacts& peer : connector.ranks) addresses_.push_back(peer.exchange);
+    for (const Wiring::Host& host : hosts_) unconnected_ += host.rings[0].size() * (host.rings[0].size() - 1);
+  }
+
+  void connect() {
+    auto candidates = connector_.device.transports(connector_.settings, result_.devices);
+    for (size_t i = 0; i < candidates.size() && !isComplete(); ++i) {
+      const bool usesHostMemory = i + 1 == candidates.size();
+      if (usesHostMemory && connector_.settings.network.sharedMemoryDisabled) break;
+      attempt(std::move(candidates[i]), usesHostMemory);
+    }
+  }
+
+  [[nodiscard]] bool isComplete() const { return unconnected_ == 0; }
+
+ private:
+  struct Reach {
+    RankSet attached;
+    Fabric slowest;
+  };
+
+  [[nodiscard]] bool mayTry(int peer, bool usesHostMemory) const {
+    const auto medium = routing_.media.empty() ? topology::Medium::peerMemory : routing_.media[peer];
+    return !connected_[connector_.rank][peer] && medium != topology::Medium::network &&
+           (usesHostMemory || medium == topology::Medium::peerMemory);
+  }
+
+  void attempt(std::unique_ptr<Transport> transport, bool usesHostMemory) {
+    const int rank = connector_.rank;
+    const Wiring::Order& host = hosts_[machine_.hostOfRank[rank]].rings[0];
+    std::vector<std::byte*> attached(machine_.ranks);
+    Reach reach{.slowest = machine_.fabric};
+    const auto attach = [&](int peer, const Descriptor& arena) {
+      if (!mayTry(peer, usesHostMemory)) return;
+      try {
+        attached[peer] = transport->attach(peer, arena);
+        reach.attached.set(peer);
+        const Fabric interconnect = routing_.hosts.empty() || machine_.fabric == Fabric::cpu
+                                        ? connector_.device.fabricTo(result_.devices[peer])
+                                        : searchedFabricTo(peer);
+        reach.slowest = std::max({reach.slowest, transport->fabric(), interconnect});
+      } catch (const Error& error) {
+        const std::string line = text("rank {} cannot reach {} through {}: {}", rank,
+                                      connector_.ranks[peer].describe(peer), transport->name(), error.what());
+        usesHostMemory ? log::warn("{}", line) : log::info(log::kInit | log::kP2p, "{}", line);
+      }
+    };
+    if (host.size() > 1) {
+      const size_t bytes = ArenaLayout(machine_).bytes();
+      connector_.exchange.run(host, addresses_, transport->create(bytes), attach, connector_.deadlineWithPeers);
+      log::info(log::kAlloc, "rank {} has an arena of {} in {}", rank, formatBytes(bytes), transport->name());
+    }
+    noteMutual(connector_.ring.allGather(reach, connector_.deadline));
+
+    std::vector<int> reached;
+    for (const int peer : host) {
+      if (attached[peer] == nullptr || !connected_[rank][peer]) continue;
+      result_.arenas[peer] = {transport->arena(), attached[peer]};
+      reached.push_back(peer);
+    }
+    if (!reached.empty()) {
+      log::info(log::kInit | log::kP2p | log::kShm, "rank {} reaches {} through {}", rank, formatRanks(reached),
+                transport->name());
+    }
+    if (host.size() > 1) result_.transports.push_back(std::move(transport));
+  }
+
+  /// Only the links of the rings that were found count, not the worst pair of GPUs.
+  [[nodiscard]] Fabric searchedFabricTo(int peer) const {
+    if (connector_.device.fabricTo(result_.devices[peer]) == Fabric::sharedGpu) return Fabric::sharedGpu;
+    return routing_.interconnect.allNvlink ? Fabric::nvlink : Fabric::pcie;
+  }
+
+  /// A transport counts for a pair only once each has mapped the other's arena.
+  void noteMutual(const std::vector<Reach>& reaches) {
+    const size_t before = unconnected_;
+    for (const Wiring::Host& host : hosts_) {
+      for (const int left : host.rings[0]) {
+        machine_.fabric = std::max(machine_.fabric, reaches[left].slowest);
+        for (const int right : host.rings[0]) {
+          if (!reaches[left].attached[right] || !reaches[right].attached[left]) continue;
+          connected_[left].set(right);
+          --unconnected_;
+        }
+      }
+    }
+    if (unconnected_ != before && std::exchange(hasPairs_, true)) machine_.uniform = false;
+  }
+
+  const TransportSetup& connector_;
+  const Routing& routing_;
+  Connections& result_;
+  Machine& machine_;
+  std::vector<Wiring::Host> hosts_;
+  std::vector<Address> addresses_;
+  std::vector<RankSet> connected_;
+  size_t unconnected_ = 0;  ///< Ordered pairs.
+  bool hasPairs_ = false;
+};
+
+}  // namespace
+
+Connections TransportSetup::connect() const {
+  const auto count = static_cast<int>(ranks.size());
+  const std::vector<int32_t> hostOfRank = findHosts(*this);
+  const Routing routing = chooseRouting({ring, settings, ranks, hostOfRank, rank, deadline});
+  Connections result{.machine = {.fabric = ranks.front().device.isGpu ? Fabric::sharedGpu : Fabric::cpu,
+                                 .ranks = count,
+                                 .hostOfRank = hostOfRank,
+                                 .interconnect = routing.interconnect,
+                                 .channelMultiple = routing.channelMultiple,
+                                 .costModel = settings.costModel},
+                     .wiring = wiringOf(routing, hostOfRank),
+                     .rank = rank,
+                     .job = ranks.front().nonce,
+                     .crowded = coresForEach(ranks, rank) == 0,
+                     .arenas = std::vector<ArenaPair>(count)};
+  for (const RankFacts& peer : ranks) result.devices.push_back(peer.device);
+
+  if (result.machine.fabric != Fabric::cpu) {
+    std::vector<GpuUse> uses(count);
+    std::ranges::transform(result.devices, uses.begin(), &DeviceFacts::gpu);
+    result.machine.launching = launchingOf(uses);
+  }
+
+  std::optional<NetworkSetup> network;
+  const auto openNetwork = [&] { result.machine.network = network.emplace(*this, routing).network(); };
+  if (result.wiring.commSize().hosts > 1 || routing.networkInsideHosts) openNetwork();
+  sizeMachine(result.machine, channelLimit(ranks), settings);
+
+  Neighbours neighbours(*this, routing, result);
+  neighbours.connect();
+  if (!network && !neighbours.isComplete()) openNetwork();
+  if (network) {
+    std::vector<bool> remote(count);
+    for (int peer = 0; peer < count; ++peer) remote[peer] = peer != rank && result.arenas[peer].peer == nullptr;
+    result.proxy = network->makeProxy(result, remote);
+  }
+  return result;
+}
+
+}  // namespace braid

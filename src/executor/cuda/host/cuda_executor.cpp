@@ -1,0 +1,172 @@
+// Puts tasks on the callers' streams, in an order that is safe for each communicator.
+#include "executor/cuda/host/cuda_executor.hpp"
+
+#include <algorithm>
+
+#include "base/log.hpp"
+#include "executor/cuda/host/launches.hpp"
+#include "plan/fusion.hpp"
+
+namespace braid::gpu {
+namespace {
+
+class CudaExecutor : public Executor {
+ public:
+  explicit CudaExecutor(std::shared_ptr<Resources> resources) : resources_(std::move(resources)) {
+    const SetupScope scope(resources_->context());
+    junction_ = makeEvent();
+  }
+  CudaExecutor(const CudaExecutor&) = delete;
+  CudaExecutor& operator=(const CudaExecutor&) = delete;
+  ~CudaExecutor() override {
+    log::info(log::kReg, "rank {} ran {} calls with zero copy", resources_->connections().rank,
+              loadRelaxed(resources_->state().status->zeroCopyCalls));
+    Resources::release(std::move(resources_));
+  }
+
+  bool run(const Task& task, cudaStream_t stream) override {
+    if (isTransfer(task.shape.collective)) {
+      Batch batch{.executor = this};
+      batch.schedule.transfers.push_back(task);
+      batch.streams.push_back(stream);
+      runGroup({&batch, 1});
+      return true;
+    }
+    const ContextScope scope(resources_->context());
+    const Capture capture = Capture::of(stream);
+    launchCollective(enter(stream, capture), task, stream);
+    resources_->order().leave(stream, capture);
+    return true;
+  }
+
+  void runGroup(std::span<Batch> batches) override {
+    const ContextScope scope(resources_->context());
+    std::vector<std::vector<const Batch*>> jobs;
+    std::vector<const Batch*> transferring;
+    for (Batch& batch : batches) {
+      Resources& owner = *ownerOf(batch).resources_;
+      const auto isSibling = [&](const Batch& other) { return jobOf(other) == jobOf(batch); };
+      // That kernel neither shares a launch nor takes turns. Peers see the same slots either way.
+      batch.schedule.fusesWithoutStaging &=
+          owner.streamBarrier() == nullptr && std::ranges::count_if(batches, isSibling) == 1;
+      if (!batch.schedule.fused.empty() && !batch.schedule.fusesWithoutStaging)
+        stageFused(batch.schedule, owner.staging());
+      if (!batch.schedule.transfers.empty() || !batch.schedule.copies.empty()) transferring.push_back(&batch);
+      if (batch.schedule.collectives.empty()) continue;
+      const auto known = std::ranges::find(jobs, jobOf(batch), [](const auto& job) { return jobOf(*job.front()); });
+      (known == jobs.end() ? jobs.emplace_back() : *known).push_back(&batch);
+    }
+    // Collectives come before sends and receives, as in NCCL.
+    for (const auto& job : jobs) launchTogether(job, launchCollectives);
+    if (!transferring.empty()) launchTogether(transferring, launchTransfers);
+  }
+
+  Status& status() override { return *resources_->state().status; }
+  [[nodiscard]] std::shared_ptr<Registry> registry() const override { return resources_->registry(); }
+
+  /// Kernels never sleep, but a stream at the turnstile must reach its next one to learn the news.
+  void wake() override {
+    const StreamBarrier* streamBarrier = resources_->streamBarrier();
+    if (streamBarrier == nullptr) return;
+    const auto isSet = [](const uint32_t& word) { return loadRelaxed(word) != 0; };
+    if (isSet(status().abort) || std::ranges::any_of(status().departed, isSet)) streamBarrier->holdOpen();
+  }
+
+  void tend() override {
+    if (StreamBarrier* streamBarrier = resources_->streamBarrier()) streamBarrier->limitGroupWaits();
+  }
+
+  [[nodiscard]] std::vector<PeerTraffic> traffic() const override {
+    try {
+      const SetupScope scope(resources_->context());
+      return resources_->traffic().read(resources_->state(), resources_->connections().machine.ranks);
+    } catch (const Error&) {
+      return {};  // CUDA has failed or shut down.
+    }
+  }
+
+  [[nodiscard]] bool isCapturing(cudaStream_t stream) const override {
+    const ContextScope scope(resources_->context());
+    return static_cast<bool>(Capture::of(stream));
+  }
+
+  void whenReached(cudaStream_t stream, const std::function<void()>& mark) override {
+    using Mark = std::function<void()>;
+    const ContextScope scope(resources_->context());
+    auto held = std::make_unique<Mark>(mark);
+    const auto call = [](void* given) { (*std::unique_ptr<Mark>(static_cast<Mark*>(given)))(); };
+    check(cudaLaunchHostFunc(stream, call, held.get()), "mark the stream");
+    std::ignore = held.release();
+  }
+
+  void drain() override {
+    try {
+      const SetupScope scope(resources_->context());
+      resources_->order().awaitIdle();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): CUDA has failed or shut down, so no kernel is running.
+    }
+  }
+
+ private:
+  static CudaExecutor& ownerOf(const Batch& batch) { return static_cast<CudaExecutor&>(*batch.executor); }
+  static uint64_t jobOf(const Batch& batch) { return ownerOf(batch).resources_->connections().job; }
+
+  Participant enter(cudaStream_t stream, const Capture& capture) {
+    GraphShare* graph = capture ? &shareOf(capture) : nullptr;
+    const bool isNetwork = resources_->connections().proxy != nullptr;
+    return {resources_.get(), {.onDevice = resources_->order().enter(stream, capture), .onHost = isNetwork}, graph};
+  }
+
+  /// The graph owns it, and outlives its own capture.
+  GraphShare& shareOf(const Capture& capture) {
+    if (const auto known = graphs_[capture.id].lock()) return *known;
+    std::erase_if(graphs_, [](const auto& entry) { return entry.second.expired(); });
+    const auto share = GraphShare::lendTo(capture.graph, resources_);
+    graphs_[capture.id] = share;
+    return *share;
+  }
+
+  void chain(cudaStream_t earlier, cudaStream_t later) const {
+    check(cudaEventRecord(junction_.get(), earlier), "join the group's streams");
+    check(cudaStreamWaitEvent(later, junction_.get()), "join the group's streams");
+  }
+
+  /// Launches on the first of the batches' streams, after all of them and holding up all of them.
+  void launchTogether(const std::vector<const Batch*>& batches,
+                      void (*launch)(std::span<const Participant>, cudaStream_t)) {
+    cudaStream_t stream = batches.front()->streams.front();
+    const Capture capture = Capture::of(stream);
+    std::vector<cudaStream_t> others;
+    for (const Batch* batch : batches) {
+      for (cudaStream_t other : batch->streams) {
+        if (other == stream || std::ranges::count(others, other) > 0) continue;
+        if (Capture::of(other).id != capture.id) {
+          fail(ncclInvalidUsage, "the streams of a group must all be captured into one graph, or none of them");
+        }
+        others.push_back(other);
+      }
+    }
+    for (cudaStream_t other : others) chain(other, stream);
+    std::vector<Participant> ranks;
+    for (const Batch* batch : batches) {
+      ranks.push_back(ownerOf(*batch).enter(stream, capture));
+      ranks.back().schedule = &batch->schedule;
+    }
+    launch(ranks, stream);
+    for (const Participant& rank : ranks) rank.resources->order().leave(stream, capture);
+    for (cudaStream_t other : others) chain(stream, other);
+  }
+
+  std::shared_ptr<Resources> resources_;
+  Event junction_;
+  std::map<cuuint64_t, std::weak_ptr<GraphShare>> graphs_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executor> makeCudaExecutor(const Context& context, Connections connections,
+                                           std::shared_ptr<PeerService> service, const Settings& settings) {
+  return std::make_unique<CudaExecutor>(Resources::make(context, std::move(connections), std::move(service), settings));
+}
+
+}  // namespace braid::gpu

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "driver/driver.hpp"
+#include "executor/executor.hpp"
+#include "memory/peer_service.hpp"
+
+namespace braid::gpu {
+
+std::unique_ptr<Executor> makeCudaExecutor(const Context& context, Connections connections,
+                                           std::shared_ptr<PeerService> service, const Settings& settings);
+
+}  // namespace braid::gpu

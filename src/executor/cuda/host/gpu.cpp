@@ -1,0 +1,163 @@
+// A GPU as a rank's device.
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "base/system.hpp"
+#include "executor/cuda/host/cuda_executor.hpp"
+#include "memory/gpu_memory.hpp"
+#include "transport/cuda/gpu_transports.hpp"
+
+namespace braid {
+namespace gpu {
+namespace {
+
+int gpuCount() {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "find a GPU");
+  return count;
+}
+
+uint64_t identityOf(int ordinal) {
+  CUuuid uuid{};
+  check(driver().cuDeviceGetUuid_(&uuid, ordinal), "identify a GPU");
+  const auto halves = std::bit_cast<std::array<uint64_t, 2>>(uuid);
+  return scramble(scramble(halves[0]) ^ halves[1]) | 1;
+}
+
+/// Process ids repeat between containers.
+uint64_t processIdentity() {
+  static const auto kSalt = randomValue<uint64_t>();
+  return kSalt + getpid();
+}
+
+/// The most ranks that any communicator of this process has had on each GPU.
+struct Census {
+  std::mutex mutex;
+  std::map<uint64_t, int> sharers;
+};
+
+Census& census() {
+  static auto& instance = *new Census;  // Never destroyed: threads may still init while the process exits.
+  return instance;
+}
+
+class Gpu : public Device {
+ public:
+  explicit Gpu(int ordinal) : context_(Context::of(ordinal)) {
+    for (int visible = 0; visible < gpuCount(); ++visible) visible_.push_back(identityOf(visible));
+  }
+
+  [[nodiscard]] int ordinal() const override { return context_.ordinal; }
+
+  [[nodiscard]] DeviceFacts facts() const override {
+    if (!service_) service_ = std::make_shared<PeerService>();
+    DeviceFacts facts{.isGpu = true,
+                      .sharesMemory = Allocation::isSupported(context_),
+                      .gpuDirect = context_.attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0,
+                      .multiprocessors = context_.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+                      .sm = 10 * context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                            context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+                      .busId = busId(),
+                      .gpu = {.own = visible_[ordinal()],
+                              .isTimeSliced = context_.attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) == 0,
+                              .process = processIdentity()},
+                      .service = service_->address()};
+    const std::scoped_lock lock(census().mutex);
+    facts.gpu.sharersBefore = census().sharers[facts.gpu.own];
+    size_t listed = 0;
+    for (const uint64_t gpu : visible_) {
+      if (census().sharers[gpu] == 0 && listed < facts.gpu.unclaimed.size()) facts.gpu.unclaimed[listed++] = gpu;
+    }
+    return facts;
+  }
+
+  void noteJob(std::span<const GpuUse> peers) const override {
+    const std::scoped_lock lock(census().mutex);
+    for (const GpuUse& peer : peers) {
+      int& known = census().sharers[peer.own];
+      known = std::max(known, static_cast<int>(std::ranges::count(peers, peer.own, &GpuUse::own)));
+    }
+  }
+
+  [[nodiscard]] std::shared_ptr<std::byte> allocate(size_t bytes) const override {
+    return allocateShareable(context_, bytes);
+  }
+
+  [[nodiscard]] std::shared_ptr<std::byte> slotMemory(size_t bytes, SlotMemory kind) const override {
+    return kind == SlotMemory::host ? allocatePinned(context_, bytes) : allocateForNic(context_, bytes);
+  }
+
+  /// Only NVLink carries atomics between GPUs. A GPU that this process cannot see is taken for the worse case.
+  [[nodiscard]] Fabric fabricTo(const DeviceFacts& peer) const override {
+    if (peer.gpu.own == visible_[ordinal()]) return Fabric::sharedGpu;
+    return pairAttribute(cudaDevP2PAttrNativeAtomicSupported, peer).value_or(false) ? Fabric::nvlink : Fabric::pcie;
+  }
+
+  [[nodiscard]] std::vector<std::unique_ptr<Transport>> transports(const Settings& settings,
+                                                                   std::vector<DeviceFacts> peers) const override {
+    std::vector<std::unique_ptr<Transport>> all;
+    if (!settings.p2pDisabled && std::ranges::all_of(peers, &DeviceFacts::sharesMemory)) {
+      std::vector<bool> barred;
+      barred.reserve(peers.size());
+      for (const DeviceFacts& peer : peers)
+        barred.push_back(!pairAttribute(cudaDevP2PAttrAccessSupported, peer).value_or(true));
+      all.push_back(makePeerMemoryTransport(context_, std::move(barred)));
+    }
+    all.push_back(makePinnedHostTransport(context_));
+    return all;
+  }
+
+  [[nodiscard]] std::unique_ptr<Executor> makeExecutor(Connections connections,
+                                                       const Settings& settings) const override {
+    return makeCudaExecutor(context_, std::move(connections), std::move(service_), settings);
+  }
+
+ private:
+  [[nodiscard]] uint64_t busId() const {
+    const auto part = [&](CUdevice_attribute which) {
+      return uint64_t{static_cast<uint32_t>(context_.attribute(which))};
+    };
+    return (part(CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID) << 20) | (part(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID) << 12) |
+           (part(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID) << 4);
+  }
+
+  /// Empty unless the peer is on another GPU that this process can see.
+  [[nodiscard]] std::optional<bool> pairAttribute(cudaDeviceP2PAttr which, const DeviceFacts& peer) const {
+    const auto other = static_cast<int>(std::ranges::find(visible_, peer.gpu.own) - visible_.begin());
+    if (other == ordinal() || other == std::ssize(visible_)) return std::nullopt;
+    int value = 0;
+    check(cudaDeviceGetP2PAttribute(&value, which, ordinal(), other), "ask how two GPUs are connected");
+    return value != 0;
+  }
+
+  Context context_;
+  std::vector<uint64_t> visible_;
+  mutable std::shared_ptr<PeerService> service_;  ///< Opened once peers are told of it; the executor takes it over.
+};
+
+}  // namespace
+}  // namespace gpu
+
+std::string whyNoGpu() {
+  int count = 0;
+  const cudaError_t result = cudaGetDeviceCount(&count);
+  if (result != cudaSuccess) return text("CUDA says: {}", cudaGetErrorString(result));
+  return count == 0 ? "CUDA sees no GPU" : "";
+}
+
+int currentGpu() {
+  int ordinal = 0;
+  gpu::check(cudaGetDevice(&ordinal), "find the current GPU");
+  return ordinal;
+}
+
+std::unique_ptr<Device> openGpu(int ordinal) {
+  if (const int count = gpu::gpuCount(); ordinal < 0 || ordinal >= count) {
+    fail(ncclInvalidArgument, "there is no GPU {}: CUDA sees {}", ordinal, count);
+  }
+  return std::make_unique<gpu::Gpu>(ordinal);
+}
+
+}  // namespace braid

@@ -1,0 +1,178 @@
+#include "executor/cuda/host/resources.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "base/log.hpp"
+#include "base/system.hpp"
+
+namespace braid::gpu {
+namespace {
+
+/// Long enough for an idle GPU, and short enough that an abort returns within a second.
+constexpr std::chrono::milliseconds kTimeToFree{400};
+
+}  // namespace
+
+std::shared_ptr<Resources> Resources::make(const Context& context, Connections connections,
+                                           std::shared_ptr<PeerService> service, const Settings& settings) {
+  const SetupScope scope(context);
+  std::shared_ptr<Resources> made(new Resources(context, std::move(connections), settings), freeInBackground);
+  made->meetNeighbours(std::move(service), settings);
+  made->startProxy();
+  return made;
+}
+
+Resources::Resources(const Context& context, Connections connections, const Settings& settings)
+    : context_(context),
+      runtime_(Runtime::of(context)),
+      connections_(std::move(connections)),
+      memory_(runtime_),
+      order_(context, &state().device->completedBlocks, settings.graphMixing),
+      stagingBytes_(settings.fusionBytes) {
+  *state().status = {};
+  upload(settings.firstSequence);
+}
+
+Resources::~Resources() {
+  if (connections_.proxy) connections_.proxy->close();
+  if (service_) service_->stop();
+  if (registry_) registry_->close();
+}
+
+void Resources::meetNeighbours(std::shared_ptr<PeerService> service, const Settings& settings) {
+  const auto& devices = connections_.devices;
+  const int rank = connections_.rank;
+  std::vector<GpuUse> uses(devices.size());
+  std::vector<ServiceAddress> services(devices.size());
+  std::ranges::transform(devices, uses.begin(), &DeviceFacts::gpu);
+  std::ranges::transform(devices, services.begin(), &DeviceFacts::service);
+  sharing_ = sharingOf(uses, rank);
+  // Only then is it known, to all alike, that all reach each other's Unix sockets.
+  if (!connections_.machine.uniform || connections_.machine.network != Network::none ||
+      devices.size() > kMaxDirectGpuRanks) {
+    service->stop();
+    return;
+  }
+  if (const auto& turns = sharing_.takingTurns; !turns.empty()) {
+    streamBarrier_ = std::make_unique<StreamBarrier>(rank, turns, services[turns.front()]);
+    if (rank == turns.front())
+      log::info(log::kInit, "ranks {} take turns on their GPU; MPS would be faster", formatRanks(turns));
+  }
+  if (!settings.p2pDisabled && std::ranges::all_of(devices, &DeviceFacts::sharesMemory)) {
+    registry_ = std::make_shared<GpuRegistry>(
+        GpuRegistry::Home{context_, rank, std::move(services), service, tables(), state().status});
+  }
+  service_ = std::move(service);
+  service_->start({.answer =
+                       [this](const PeerService::Request& request, const Socket& peer) {
+                         const bool wantsPage = request.kind == PeerService::Request::Kind::streamBarrier;
+                         if (wantsPage && streamBarrier_) streamBarrier_->share(peer);
+                         if (!wantsPage && registry_) registry_->answer(request, peer);
+                       },
+                   .tidy = [this] { return registry_ && registry_->tidy(); }});
+}
+
+void Resources::startProxy() {
+  if (!connections_.proxy) return;
+  const auto kernelsRun = [this] {
+    // A graph's kernels may end before its host node has run, so the difference has a sign.
+    return static_cast<int32_t>(expectedBlocks_.load(std::memory_order_acquire) -
+                                loadAcquire(state().status->endedBlocks)) > 0;
+  };
+  const auto flush = [context = context_] {
+    const ContextScope scope(context);
+    // It fails only on GPUs that order such writes by themselves.
+    driver().cuFlushGPUDirectRDMAWrites_(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+                                         CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
+  };
+  connections_.proxy->start({.kernelsRun = kernelsRun, .flushDeviceWrites = flush});
+}
+
+void Resources::tellProxy(uint32_t blocks) {
+  expectedBlocks_.fetch_add(blocks, std::memory_order_release);
+  connections_.proxy->wake();
+}
+
+std::byte* Resources::staging() {
+  if (!staging_) staging_ = allocateShareable(context_, stagingBytes_);
+  return staging_.get();
+}
+
+void Resources::upload(uint64_t firstSequence) {
+  const Machine& machine = connections_.machine;
+  LinkTable links(machine, connections_.wiring, connections_.rank, connections_.arenas, firstSequence,
+                  connections_.proxy.get());
+  const auto image = std::make_unique<DeviceState>();
+  static_assert(sizeof(ExchangeSlot) * kMaxChannels * kMaxDirectGpuRanks <= ArenaLayout::kReservedGpuBytes);
+  for (int peer = 0; peer < machine.ranks && machine.ranks <= kMaxDirectGpuRanks; ++peer) {
+    const ArenaPair& arenas = connections_.arenas[peer];
+    if (arenas.peer == nullptr) continue;
+    image->exchangeSlots[peer] = reinterpret_cast<ExchangeSlot*>(arenas.peer);
+    image->exchangeSlots[connections_.rank] = reinterpret_cast<ExchangeSlot*>(arenas.own);
+  }
+  const RouteCapacity& cube = machine.routes[indexOf(Route::cube)];
+  const size_t scratchEach = roundUp<size_t>(std::ranges::max(cube.slotPayload), 128);
+  if (cube.channels > 0) scratch_ = allocateShareable(context_, scratchEach * machine.maxChannels);
+
+  std::map<const int32_t*, size_t> ringOffsets;
+  const size_t ringSize = connections_.wiring.tableSize();
+  for (int channel = 0; channel < machine.maxChannels; ++channel) {
+    ChannelState& described = image->channels[channel];
+    described.topo = connections_.wiring.topo(connections_.rank, channel);
+    const size_t offset = ringOffsets.try_emplace(described.topo.ring, ringOffsets.size() * ringSize).first->second;
+    if (offset + ringSize > image->rings.size()) {
+      fail(ncclInvalidUsage, "{} ranks leave room for {} different rings; lower NCCL_MAX_CTAS", machine.ranks,
+           image->rings.size() / ringSize);
+    }
+    std::copy_n(described.topo.ring, ringSize, &image->rings[offset]);
+    described.topo.ring = state().device->rings.data() + offset;
+    if (scratch_) described.scratch = scratch_.get() + scratchEach * channel;
+    copyLinks(channel, links, *image);
+  }
+  uploadNow(state().device, bytesOf(*image));
+}
+
+void Resources::copyLinks(int channel, LinkTable& links, DeviceState& image) {
+  for (size_t index = 0; index < kRouteCount; ++index) {
+    const auto route = static_cast<Route>(index);
+    if (channel >= connections_.machine.routes[index].channels) continue;
+    for (const Direction direction : {Direction::out, Direction::in}) {
+      int port = 0;
+      for (const Link& link : links.ports(route, channel, direction)) {
+        (route == Route::pair ? image.pairLinks.at(pairIndex(port, direction) + channel)
+                              : image.channels[channel].links.at(firstPortOf(route) + port)[indexOf(direction)]) = link;
+        ++port;
+      }
+      if (route != Route::pair) ports_ = std::max(ports_, firstPortOf(route) + port);
+    }
+  }
+}
+
+void Resources::freeInBackground(Resources* resources) {
+  const auto free = [resources] {
+    std::promise<void> freed = std::move(resources->freed_);
+    try {
+      const SetupScope scope(resources->context_);
+      resources->order_.awaitIdle();
+      delete resources;
+    } catch (const std::exception& error) {
+      log::info(log::kAlloc, "leaving a communicator's GPU memory to the end of the process: {}", error.what());
+    }
+    freed.set_value();
+  };
+  try {
+    startThread("braid-free", free).detach();
+  } catch (const std::exception& error) {
+    log::warn("cannot free a communicator's GPU memory: {}", error.what());
+  }
+}
+
+void Resources::release(std::shared_ptr<Resources> resources) {
+  const std::future<void> freed = resources->freed_.get_future();
+  const bool isLast = resources.use_count() == 1;
+  resources.reset();
+  if (isLast) freed.wait_for(kTimeToFree);
+}
+
+}  // namespace braid::gpu

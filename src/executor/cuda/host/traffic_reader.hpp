@@ -1,0 +1,41 @@
+// Fetches the kernels' counts of what they sent, while they run.
+#pragma once
+
+#include <mutex>
+
+#include "driver/driver.hpp"
+#include "executor/cuda/state.hpp"
+#include "executor/executor.hpp"
+
+namespace braid::gpu {
+
+class TrafficReader {
+ public:
+  /// Any thread may call it, under a SetupScope. If the copy is held up, it returns the last counts that it got.
+  std::vector<PeerTraffic> read(const RankState& rank, int ranks) {
+    const std::scoped_lock lock(mutex_);
+    if (!stream_) stream_ = makeStream();
+    if (!isCopying()) {
+      check(cudaMemcpyAsync(rank.status->sent.data(), rank.device->sent.data(), ranks * sizeof(SentToPeer),
+                            cudaMemcpyDeviceToHost, stream_.get()),
+            "read the links' counters");
+    }
+    for (const Deadline deadline(Seconds(0.2)); isCopying(); usleep(100)) {
+      if (deadline.expired()) return last_;
+    }
+    last_.clear();
+    for (const SentToPeer& sent : std::span(rank.status->sent).first(ranks)) {
+      last_.push_back({sent.bytes, sent.creditWaitNanoseconds});
+    }
+    return last_;
+  }
+
+ private:
+  [[nodiscard]] bool isCopying() const { return cudaStreamQuery(stream_.get()) == cudaErrorNotReady; }
+
+  std::mutex mutex_;
+  Stream stream_;
+  std::vector<PeerTraffic> last_;
+};
+
+}  // namespace braid::gpu

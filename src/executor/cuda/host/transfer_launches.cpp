@@ -1,0 +1,182 @@
+#include <algorithm>
+#include <cstring>
+
+#include "executor/cuda/host/launches.hpp"
+
+namespace braid::gpu {
+namespace {
+
+/// A local copy earns a block for each of these.
+constexpr uint64_t kCopyBytesPerBlock = 32 * kKiB;
+
+/// One warp moves this much in a few microseconds.
+constexpr uint64_t kSmallCopyBytes = 32 * kKiB;
+
+class TransferList {
+ public:
+  void add(const Participant& rank, std::span<const Task> transfers, std::span<const LocalCopy> copies) {
+    for (std::span<const Task> rest = transfers; !rest.empty();) {
+      const auto queue = rest.first(queueLength(rest));
+      addQueue(*rank.resources, queue);
+      rest = rest.subspan(queue.size());
+    }
+    for (const LocalCopy& copy : copies) {
+      copies_.push_back(copy);
+      if (copy.bytes <= kSmallCopyBytes) std::swap(copies_[smallCopies_++], copies_.back());
+      copyBytes_ += std::max(copy.bytes, kCopyBytesPerBlock / kDataWarps);  // However small, it takes a warp.
+    }
+    if (rank.completion) completions_.push_back({rank.resources->state(), rank.completion});
+  }
+
+  [[nodiscard]] int blocks(int limit) const {
+    const uint32_t most = static_cast<uint32_t>(limit) * TransferArguments::kStrandsPerBlock;
+    if (strands_ > most) {
+      fail(ncclInvalidUsage,
+           "the group's sends and receives use {} links at once, and {} blocks serve at most {}; split it", strands_,
+           limit, most);
+    }
+    return static_cast<int>(std::clamp<uint64_t>(strands_ + ceilDiv(copyBytes_, kCopyBytesPerBlock), 1, limit));
+  }
+
+  /// Fills the arguments, stashing the list in the rank's GPU memory if it does not fit them.
+  void place(TransferArguments& arguments, const Resources& rank, cudaStream_t stream) const {
+    arguments.queues = queues_.size();
+    arguments.copies = copies_.size();
+    arguments.transfers = transfers_.size();
+    arguments.completions = completions_.size();
+    arguments.strands = strands_;
+    arguments.smallCopies = smallCopies_;
+    std::vector<std::byte> list;
+    for (const auto part : {std::as_bytes(std::span(queues_)), std::as_bytes(std::span(copies_)),
+                            std::as_bytes(std::span(transfers_)), std::as_bytes(std::span(completions_))}) {
+      list.insert(list.end(), part.begin(), part.end());
+    }
+    if (list.size() <= arguments.list.size()) {
+      std::ranges::copy(list, arguments.list.begin());
+      return;
+    }
+    if (list.size() > sizeof(DeviceTables::stash)) {
+      fail(ncclInvalidUsage, "a group holds at most about {} sends and receives on one GPU, and this one has {}",
+           sizeof(DeviceTables::stash) / sizeof(Transfer) / 1000 * 1000, transfers_.size() + 2 * copies_.size());
+    }
+    std::byte* stash = rank.tables()->stash.data();
+    arguments.stashedList = stash;
+    const auto piece = std::make_unique<StashArguments>();
+    for (size_t offset = 0; offset < list.size(); offset += piece->bytes.size()) {
+      piece->to = stash + offset;
+      std::memcpy(piece->bytes.data(), &list[offset], std::min(piece->bytes.size(), list.size() - offset));
+      rank.runtime().launch(rank.runtime().stashKernel(), {}, piece.get(), stream);
+    }
+  }
+
+ private:
+  void addQueue(const Resources& rank, std::span<const Task> tasks) {
+    const Shape& first = tasks.front().shape;
+    const bool sends = first.collective == Collective::send;
+    queues_.push_back(
+        {rank.state(), rank.pairLinks(first.root, sends ? Direction::out : Direction::in),
+         sends && rank.streamBarrier() != nullptr ? rank.streamBarrier()->doorbellOf(first.root) : nullptr,
+         static_cast<uint32_t>(transfers_.size()), static_cast<uint32_t>(tasks.size()), strands_, sends});
+    uint8_t channels = 0;
+    for (const Task& task : tasks) {
+      const Shape& shape = task.shape;
+      std::byte* buffer = sends ? const_cast<std::byte*>(task.input) : task.output;
+      transfers_.push_back({buffer, shape.bytes, shape.rounds, shape.chunk, shape.channels, task.protocol});
+      channels = std::max(channels, shape.channels);
+    }
+    strands_ += channels;
+  }
+
+  std::vector<TransferQueue> queues_;
+  std::vector<LocalCopy> copies_;
+  std::vector<Transfer> transfers_;
+  std::vector<Completion> completions_;
+  uint32_t strands_ = 0;
+  uint32_t smallCopies_ = 0;
+  uint64_t copyBytes_ = 0;
+};
+
+void launch(const TransferList& list, std::span<const Participant> ranks, cudaStream_t stream,
+            Sending sending = Sending::always) {
+  int limit = 0;
+  for (const Participant& rank : ranks) {
+    // The ranks of one communicator were promised room side by side; those of different ones were not.
+    const Connections& own = rank.resources->connections();
+    const auto siblings =
+        std::ranges::count(ranks, own.job, [](const Participant& other) { return other.resources->connections().job; });
+    limit = std::max(limit, own.machine.maxChannels * static_cast<int>(siblings));
+  }
+  const int blocks = list.blocks(limit);
+  const Resources& host = *ranks.front().resources;
+  TransferArguments arguments;
+  arguments.sending = sending;
+  list.place(arguments, host, stream);
+  launchFor(ranks, host.runtime().transferKernel(), {.blocks = blocks}, &arguments, stream);
+}
+
+uint64_t slotsFilledBy(std::span<const Task> queue) {
+  uint64_t slots = 0;
+  for (const Task& task : queue) slots += task.shape.rounds;
+  return slots;
+}
+
+void sendAhead(const Participant& rank, std::span<const std::span<const Task>> queues, cudaStream_t stream) {
+  const Resources& own = *rank.resources;
+  SurveyArguments survey{own.state()};
+  TransferList list;
+  for (size_t i = 0; i < queues.size(); ++i) {
+    SurveyArguments::Need& need = survey.needs.at(i);
+    need = {own.pairLinks(queues[i].front().shape.root, Direction::out), 0, uint32_t(slotsFilledBy(queues[i]))};
+    for (const Task& task : queues[i]) need.channels = std::max<uint32_t>(need.channels, task.shape.channels);
+    list.add({rank.resources}, queues[i], {});
+  }
+  own.runtime().launch(own.runtime().surveyKernel(), {.threads = static_cast<unsigned>(kWarp * queues.size())}, &survey,
+                       stream);
+  const Participant unretiring{rank.resources};
+  launch(list, {&unretiring, 1}, stream, Sending::ifAhead);
+}
+
+/// Where processes take turns, enqueues what lets the group's last launch find its messages waiting. While the stream
+/// waits for one sender, no peer may need anything of this rank: so all else must fit its links.
+Sending awaitSenders(const Participant& rank, cudaStream_t stream) {
+  const Resources& own = *rank.resources;
+  if (own.streamBarrier() == nullptr) return Sending::always;
+  std::vector<std::span<const Task>> sends;
+  std::vector<std::span<const Task>> receives;
+  for (std::span<const Task> rest = rank.schedule->transfers; !rest.empty();) {
+    auto& queues = rest.front().shape.collective == Collective::send ? sends : receives;
+    rest = rest.subspan(queues.emplace_back(rest.first(queueLength(rest))).size());
+  }
+  const uint64_t slots = own.connections().machine.routes[indexOf(Route::pair)].slots;
+  const auto fits = [&](std::span<const Task> queue) { return slotsFilledBy(queue) <= slots; };
+  if (receives.empty() || !std::ranges::all_of(sends, fits)) return Sending::always;
+  if (receives.size() > 1 && !std::ranges::all_of(receives, fits)) return Sending::always;
+
+  if (!sends.empty()) sendAhead(rank, sends, stream);
+  std::vector<StreamBarrier::Sender> senders;
+  for (const auto& queue : receives) {
+    const int peer = queue.front().shape.root;
+    senders.push_back({peer, own.pairLinks(peer, Direction::in)});
+  }
+  own.streamBarrier()->awaitSends(own.runtime(), {.rank = own.state(), .needsSendsAhead = !sends.empty()},
+                                  std::move(senders), stream);
+  return sends.empty() ? Sending::always : Sending::unlessAhead;
+}
+
+}  // namespace
+
+void launchTransfers(std::span<const Participant> ranks, cudaStream_t stream) {
+  const Sending sending = ranks.size() == 1 ? awaitSenders(ranks.front(), stream) : Sending::always;
+  TransferList list;
+  for (const Participant& rank : ranks) list.add(rank, rank.schedule->transfers, rank.schedule->copies);
+  launch(list, ranks, stream, sending);
+}
+
+void launchCopiesBefore(std::span<const Participant> ranks, cudaStream_t stream) {
+  if (ranks.front().schedule->copiesBefore.empty()) return;
+  TransferList list;
+  for (const Participant& rank : ranks) list.add(rank, {}, rank.schedule->copiesBefore);
+  launch(list, ranks, stream);
+}
+
+}  // namespace braid::gpu

@@ -1,0 +1,77 @@
+#include "executor/cuda/host/zero_copy_launch.hpp"
+
+#include "algorithm/buffers.hpp"
+
+namespace braid::gpu {
+namespace {
+
+bool suitsZeroCopy(const Task& task) {
+  // Peers read and write whole packs, and know nothing of this rank's factor.
+  const uintptr_t bits =
+      reinterpret_cast<uintptr_t>(task.input) | reinterpret_cast<uintptr_t>(task.output) | task.shape.bytes;
+  if (bits % 16 != 0 || task.signature.op == Operator::scaledSum) return false;
+  // In place, it would overwrite blocks that peers still read.
+  return task.shape.collective != Collective::allToAll || task.input != task.output;
+}
+
+/// A ring's plan scales an average's terms first, where zero copy divides their sum.
+Reduction reductionAtOnce(const Task& task) {
+  Reduction how = task.reduction;
+  if (task.signature.op == Operator::average) {
+    how.factor = Factor::none;
+    how.divisor = task.shape.ranks;
+  }
+  return how;
+}
+
+/// Any row will do for a buffer that the call does not use.
+const RegisteredBuffer* rowOf(const Participant& rank, const std::shared_ptr<Registration>& registration) {
+  return rank.resources->tables()->registered.data() + (registration ? registration->entry : 0);
+}
+
+}  // namespace
+
+std::optional<ZeroCopyLaunch::Member> ZeroCopyLaunch::memberOf(const Participant& rank, const Task& task) {
+  if (!suitsZeroCopy(task)) return std::nullopt;
+  const GpuRegistry& registry = *rank.resources->registryForCalls();
+  const Shape& shape = task.shape;
+  const Blocks blocks = blocksOf(shape.collective, shape.ranks, shape.rank == shape.root);
+  const auto input = registry.find(task.input, blocks.input * shape.bytes);
+  const auto output = registry.find(task.output, blocks.output * shape.bytes);
+  if ((blocks.input > 0 && !input) || (blocks.output > 0 && !output)) return std::nullopt;
+  return Member{{rank.resources->state(), const_cast<std::byte*>(task.input), task.output, rowOf(rank, input),
+                 rowOf(rank, output), shape.rank, rank.completion},
+                rank.graph,
+                {input, output != input ? output : nullptr}};
+}
+
+void ZeroCopyLaunch::add(const Participant& rank, const Task& task) {
+  if (!task.seeksZeroCopy || rank.resources->registryForCalls() == nullptr || mode_ == ZeroCopyMode::refuses) return;
+  std::optional<Member> member = memberOf(rank, task);
+  mode_ = member ? ZeroCopyMode::hasOffered : ZeroCopyMode::refuses;
+  if (member) members_.push_back(std::move(*member));
+}
+
+void ZeroCopyLaunch::launchKernel(std::span<const Participant> ranks, const Task& task, cudaStream_t stream) const {
+  ZeroCopyArguments arguments{task.shape, reductionAtOnce(task), task.signature, task.hash};
+  std::ranges::transform(members_, arguments.offers.begin(), &Member::offer);
+  launchFor(ranks, ranks.front().resources->runtime().zeroCopyKernel(),
+            {.blocks = task.shape.channels, .members = static_cast<int>(ranks.size()), .threads = kZeroCopyThreads},
+            &arguments, stream);
+}
+
+void ZeroCopyLaunch::markUse(cudaStream_t stream) const {
+  if (mode_ != ZeroCopyMode::hasOffered) return;
+  for (const Member& member : members_) {
+    for (const auto& registration : member.registrations) {
+      if (!registration) continue;
+      if (member.graph != nullptr) {
+        member.graph->keep(registration);
+      } else {
+        check(cudaEventRecord(registration->lastCall.get(), stream), "record an event");
+      }
+    }
+  }
+}
+
+}  // namespace braid::gpu

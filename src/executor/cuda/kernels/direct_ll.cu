@@ -1,0 +1,3 @@
+#include "executor/cuda/kernels/direct_kernel.cuh"
+
+template const void* braid::gpu::directKernel<braid::Protocol::ll, braid::kRunTiles>();

@@ -1,0 +1,56 @@
+#include "memory/peer_mappings.hpp"
+
+#include "base/portable.hpp"
+
+namespace braid::gpu {
+
+PeerMappings::Mapped PeerMappings::map(const PeerService::Request& part, const Allocation& memory) {
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<AddressRange> addresses;
+  size_t stride = 0;
+  if (part.window != 0) {
+    Window& window = incomplete_[part.window];
+    if (!window.addresses) {
+      window.stride = roundUp<size_t>(part.bytes, kStrideUnit);
+      window.addresses = std::make_shared<AddressRange>(window.stride * ranks_);
+    }
+    if (part.bytes <= window.stride) std::tie(addresses, stride) = std::tie(window.addresses, window.stride);
+  }
+  if (!addresses) addresses = std::make_shared<AddressRange>(part.bytes);
+  std::byte* start = addresses->map(stride * part.rank, memory, part.bytes, ordinal_);
+  held_[{part.rank, part.serial}] = std::move(addresses);
+  return {start, stride};
+}
+
+void PeerMappings::countPart(uint64_t window) {
+  if (window == 0) return;
+  const std::scoped_lock lock(mutex_);
+  if (++incomplete_[window].parts < ranks_) return;
+  incomplete_.erase(window);
+  completed_.notify_all();
+}
+
+void PeerMappings::awaitParts(uint64_t window, const Deadline& deadline) {
+  std::unique_lock lock(mutex_);
+  const auto isComplete = [&] { return incomplete_.empty() || incomplete_.begin()->first > window; };
+  try {
+    while (!completed_.wait_for(lock, Deadline::kNap, isComplete))
+      deadline.check("the other ranks to register the window");
+  } catch (const Error& error) {
+    // A rank may have all the parts, and leave, while some are still on their way here.
+    if (error.code() != ncclRemoteError || !completed_.wait_for(lock, Seconds(1), isComplete)) throw;
+  }
+}
+
+void PeerMappings::unmap(int rank, uint64_t serial) {
+  const std::scoped_lock lock(mutex_);
+  held_.erase({rank, serial});
+}
+
+void PeerMappings::clear() {
+  const std::scoped_lock lock(mutex_);
+  incomplete_.clear();
+  held_.clear();
+}
+
+}  // namespace braid::gpu

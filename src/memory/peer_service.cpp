@@ -1,0 +1,45 @@
+#include "memory/peer_service.hpp"
+
+#include "base/log.hpp"
+#include "base/system.hpp"
+
+namespace braid::gpu {
+
+PeerService::PeerService()
+    : secret_(randomValue<Secret>()),
+      listener_(std::make_unique<Listener>(Address::freshLocal(), sizeof(Request), secret_)) {}
+
+Socket PeerService::ask(const ServiceAddress& peer, const Request& request, const Deadline& deadline) {
+  return connector(peer.address, peer.secret, bytesOf(request), deadline, "a peer's service");
+}
+
+void PeerService::start(Handlers handlers) {
+  thread_ = startThread("braid-peers", [this, handlers = std::move(handlers)] { serve(handlers); });
+}
+
+void PeerService::stop() {
+  stopping_.store(true, std::memory_order_release);
+  wake();
+  if (thread_.joinable()) thread_.join();
+  listener_.reset();
+}
+
+void PeerService::serve(const Handlers& handlers) {
+  for (bool isUnfinished = false; !stopping_.load(std::memory_order_acquire);) {
+    std::vector<pollfd> watched{waker_.readable()};
+    listener_->watch(watched);
+    poll(watched.data(), watched.size(), isUnfinished ? 2 : -1);
+    waker_.clear();
+    try {
+      while (const auto guest = listener_->admit()) handlers.answer(guest->greetingAs<Request>(), guest->socket);
+      isUnfinished = handlers.tidy();
+    } catch (const std::exception& error) {
+      // The peer sees its connection close, and does without.
+      log::info(log::kReg, "cannot serve a peer: {}", error.what());
+      isUnfinished = true;
+      std::this_thread::sleep_for(Deadline::kNap);
+    }
+  }
+}
+
+}  // namespace braid::gpu

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "base/shared_memory.hpp"
+#include "driver/driver.hpp"
+
+namespace braid::gpu {
+
+/// Shared host memory that the current context's GPU reaches. Each rank has a mapping of its own even within one
+/// process, since CUDA registers an address only once.
+class PinnedMapping {
+ public:
+  PinnedMapping(const Descriptor& file, size_t bytes) : mapping_(file, bytes) {
+    check(cudaHostRegister(mapping_.data(), bytes, cudaHostRegisterMapped),
+          text("pin {} of host memory", formatBytes(bytes)));
+  }
+  PinnedMapping(const PinnedMapping&) = delete;
+  PinnedMapping& operator=(const PinnedMapping&) = delete;
+  ~PinnedMapping() { cudaHostUnregister(mapping_.data()); }
+
+  [[nodiscard]] std::byte* onHost() const { return mapping_.data(); }
+
+  [[nodiscard]] std::byte* onGpu() const {
+    void* address = nullptr;
+    check(cudaHostGetDevicePointer(&address, mapping_.data(), 0), "map host memory for the GPU");
+    return static_cast<std::byte*>(address);
+  }
+
+ private:
+  Mapping mapping_;
+};
+
+}  // namespace braid::gpu

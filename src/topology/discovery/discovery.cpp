@@ -1,0 +1,240 @@
+#include "topology/discovery/discovery.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "topology/discovery/sysfs.hpp"
+#include "topology/formats/files.hpp"
+#include "topology/formats/graph_builder.hpp"
+#include "topology/formats/topology_file.hpp"
+
+namespace braid::topology {
+namespace {
+
+Element* findElement(Element& system, std::string_view name, std::string_view key, std::string_view value) {
+  Element* found = nullptr;
+  forEachElement(system, [&](Element& element) {
+    if (found == nullptr && element.name == name && element.get(key) == value) found = &element;
+  });
+  return found;
+}
+
+Element& childNamed(Element& parent, const std::string& name) {
+  const auto found = std::ranges::find(parent.children, name, &Element::name);
+  return found != parent.children.end() ? *found : parent.add(name);
+}
+
+/// Lower is better: interfaces that only lead to containers, and the loopback, are last resorts.
+int usefulness(const PortFacts& interface) {
+  if (interface.name == "lo") return 2;
+  for (const char* prefix : {"docker", "virbr", "br-", "veth", "lxc", "cali", "cni", "flannel", "tunl", "ifb"}) {
+    if (interface.name.starts_with(prefix)) return 1;
+  }
+  return 0;
+}
+
+std::vector<PortFacts> choosePorts(const Sysfs& sysfs, const Settings& settings) {
+  const NetworkSettings& network = settings.network;
+  std::vector<PortFacts> ports = sysfs.rdmaPorts();
+  std::erase_if(ports, [&](const PortFacts& port) {
+    return network.rdmaDisabled || network.choice == NetworkChoice::tcp ||
+           !network.rdmaDevices.allows(port.name, port.number);
+  });
+  std::vector<PortFacts> interfaces = sysfs.interfaces();
+  std::erase_if(interfaces, [&](const PortFacts& interface) { return !network.interfaces.allows(interface.name); });
+  int best = ports.empty() ? 2 : 0;
+  for (const PortFacts& interface : interfaces) best = std::min(best, usefulness(interface));
+  // An RDMA port has an interface too, on the same wire.
+  std::erase_if(interfaces, [&](const PortFacts& interface) {
+    return usefulness(interface) > best ||
+           (interface.busId && std::ranges::count(ports, interface.busId, &PortFacts::busId) > 0);
+  });
+  ports.insert(ports.end(), interfaces.begin(), interfaces.end());
+  ports.resize(std::min<size_t>(ports.size(), kMaxPorts));
+  return ports;
+}
+
+class Discovery {
+ public:
+  Discovery(Element& system, const Settings& settings)
+      : system_(system), settings_(settings), sysfs_(settings.topology.systemRoot) {}
+
+  void run(std::span<const RankOnGpu> ranks) {
+    forEachElement(system_, [](Element& element) {
+      std::erase_if(element.attributes, [&](const auto& attribute) {
+        return attribute.first == "rank" || attribute.first == "host_hash" ||
+               (element.name == "net" && attribute.first == "dev");
+      });
+    });
+    for (const RankOnGpu& rank : ranks) addGpu(rank, ranks);
+    int dev = 0;
+    for (const PortFacts& port : choosePorts(sysfs_, settings_)) addPort(port, dev++);
+    forEachElement(system_, [](Element& parent) {
+      parent.children.remove_if([](const Element& child) { return child.name == "net" && !child.has("dev"); });
+    });
+    pruneUnused(system_);
+    forEachElement(system_, [&](Element& element) { describe(element); });
+  }
+
+ private:
+  void describe(Element& element) const {
+    if (element.name == "cpu") sysfs_.describeCpu(element);
+    const auto busId = element.name == "pci" ? parseBusId(element.get("busid")) : std::nullopt;
+    if (!busId) return;
+    sysfs_.describePci(*busId, element);
+    if (element.get("vendor") != "0x1000" || element.hasChild("pcilink")) return;
+    for (const uint64_t other : sysfs_.joinedSwitches(*busId)) element.add("pcilink").set("target", formatBusId(other));
+  }
+
+  Element& cpuElement(std::string numa) {
+    if (numa.empty()) numa = "-1";
+    if (Element* known = findElement(system_, "cpu", "numaid", numa)) return *known;
+    Element& cpu = system_.add("cpu");
+    cpu.set("numaid", numa);
+    return cpu;
+  }
+
+  /// Where the file has it, or else where sysfs has it.
+  Element& pciElement(uint64_t busId, int depth = 0) {
+    const std::string name = formatBusId(busId);
+    if (Element* known = findElement(system_, "pci", "busid", name)) return *known;
+    const auto above = depth < kMaxXmlDepth / 2 ? sysfs_.switchAbove(busId) : std::nullopt;
+    Element& parent = above ? pciElement(*above, depth + 1) : cpuElement(sysfs_.pciAttribute(busId, "numa_node"));
+    const auto next =
+        std::ranges::find_if(parent.children, [&](const Element& sibling) { return sibling.get("busid") > name; });
+    return *parent.children.insert(next, Element{.name = "pci", .attributes = {{"busid", name}}});
+  }
+
+  static void describeGpuSlot(const GpuFacts& facts, Element& pci) {
+    pci.setIfMissing("class", "0x030200");
+    int shift = 64;
+    for (const char* key : {"vendor", "device", "subsystem_vendor", "subsystem_device"}) {
+      shift -= 16;
+      if (facts.model != 0) pci.setIfMissing(key, text("{:#06x}", facts.model >> shift & 0xffff));
+    }
+    constexpr std::array kRates{2.5, 5.0, 8.0, 16.0, 32.0, 64.0};
+    if (facts.pcieGeneration > 0) {
+      pci.setIfMissing("link_speed",
+                       formatLinkSpeed(kRates[std::min<size_t>(facts.pcieGeneration, kRates.size()) - 1]));
+    }
+    if (facts.pcieWidth > 0) pci.setIfMissing("link_width", std::to_string(facts.pcieWidth));
+  }
+
+  void addGpu(const RankOnGpu& rank, std::span<const RankOnGpu> all) {
+    const GpuFacts& facts = rank.gpu;
+    Element& pci = pciElement(facts.busId);
+    describeGpuSlot(facts, pci);
+    Element& gpu = childNamed(pci, "gpu");
+    if (facts.dev >= 0) gpu.setIfMissing("dev", std::to_string(facts.dev));
+    if (facts.sm > 0) gpu.setIfMissing("sm", std::to_string(facts.sm));
+    if (gpu.has("rank")) {
+      // A further rank on the same GPU.
+      pci.add("gpu").attributes = gpu.attributes;
+      pci.children.back().set("rank", std::to_string(rank.rank));
+      return;
+    }
+    gpu.set("rank", std::to_string(rank.rank));
+    gpu.setIfMissing("gdr", facts.gpuDirect != 0 ? "1" : "0");
+    if (!gpu.hasChild("nvlink")) addNvlinks(facts, all, gpu);
+    if (!gpu.hasChild("c2c") && facts.c2cLinks > 0) {
+      gpu.add("c2c").attributes = {{"bw", std::to_string(facts.c2cMegabytes)},
+                                   {"count", std::to_string(facts.c2cLinks)}};
+    }
+  }
+
+  void addNvlinks(const GpuFacts& facts, std::span<const RankOnGpu> all, Element& gpu) const {
+    std::map<uint64_t, int> counts;
+    for (int link = 0; link < std::min(facts.nvlinks, GpuFacts::kMaxNvlinks); ++link)
+      ++counts[facts.nvlinkTargets[link]];
+    for (const auto& [target, count] : counts) {
+      std::string farClass = sysfs_.pciAttribute(target, "class");
+      const bool isGpu = std::ranges::count(all, target, [](const RankOnGpu& other) { return other.gpu.busId; }) > 0;
+      if (farClass.empty()) farClass = isGpu ? "0x030200" : "0x068000";
+      gpu.add("nvlink").attributes = {
+          {"target", target == GpuFacts::kUnseenSwitch ? "fffffff:ffff:ff" : formatBusId(target)},
+          {"count", std::to_string(count)},
+          {"tclass", farClass}};
+    }
+  }
+
+  void addPort(const PortFacts& port, int dev) {
+    Element* net = findElement(system_, "net", "name", port.name);
+    // The ports of one RDMA device have one name.
+    if (net == nullptr || net->has("dev")) {
+      Element* holder = system_.children.empty() ? nullptr : &system_.children.front();
+      if (port.busId) holder = &pciElement(*port.busId);
+      net = &childNamed(holder != nullptr ? *holder : cpuElement(""), "nic").add("net");
+      net->set("name", port.name);
+    }
+    net->set("dev", std::to_string(dev));
+    net->setIfMissing("speed", std::to_string(port.megabits > 0 ? port.megabits : 10000));
+    net->setIfMissing("port", std::to_string(port.number));
+    net->setIfMissing("guid", text("{:#x}", port.number > 0 ? port.guid : dev));
+    net->setIfMissing("gdr", port.gpuDirect ? "1" : "0");
+  }
+
+  Element& system_;
+  const Settings& settings_;
+  Sysfs sysfs_;
+};
+
+}  // namespace
+
+Graph Description::graph() const {
+  Graph graph = buildGraph(system);
+  graph.warnings.insert(graph.warnings.begin(), warnings.begin(), warnings.end());
+  return graph;
+}
+
+Description readTopologyFile(const Settings& settings) {
+  Description description;
+  std::string path = settings.topology.file;
+  if (path.empty()) {
+    path = settings.topology.systemRoot + "/var/run/nvidia-topologyd/virtualTopology.xml";
+    if (access(path.c_str(), R_OK) != 0) return description;
+  }
+  description.system = parseTopology(readFile(path, kMaxXmlBytes + 1), path, description.warnings);
+  return description;
+}
+
+void complete(Description& description, std::span<const RankOnGpu> ranks, const Settings& settings) {
+  Discovery(description.system, settings).run(ranks);
+}
+
+Description describeMachine(const Settings& settings) {
+  Description description = readTopologyFile(settings);
+  if (isWhole(description.system)) return description;
+
+  std::vector<RankOnGpu> ranks;
+  for (const GpuFacts& gpu : readAllGpus(settings.topology.nvmlLibrary))
+    ranks.push_back({static_cast<int>(ranks.size()), gpu});
+  const bool lacksNvml = ranks.empty();
+  if (lacksNvml) {
+    for (const uint64_t busId : Sysfs(settings.topology.systemRoot).nvidiaGpus()) {
+      const auto index = static_cast<int>(ranks.size());
+      ranks.push_back({index, {.busId = busId, .dev = index}});
+    }
+  }
+  const bool isForAnotherMachine =
+      description.system.file && std::ranges::none_of(ranks, [&](const RankOnGpu& rank) {
+        return findElement(description.system, "pci", "busid", formatBusId(rank.gpu.busId)) != nullptr;
+      });
+  if (isForAnotherMachine) {
+    description.warnings.push_back(
+        text("{} describes no GPU in full. As hints, it needs the machine that it was written for; here, NVLinks and "
+             "ports that it does not list are unknown",
+             *description.system.file));
+    return description;
+  }
+  if (lacksNvml && !ranks.empty()) {
+    description.warnings.push_back(
+        text("{} did not answer, so the GPUs' NVLinks are unknown", settings.topology.nvmlLibrary));
+  }
+  complete(description, ranks, settings);
+  return description;
+}
+
+}  // namespace braid::topology

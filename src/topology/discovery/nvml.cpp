@@ -1,0 +1,122 @@
+#include "topology/discovery/nvml.hpp"
+
+#include <dlfcn.h>
+
+#include <cstring>
+
+#include "topology/discovery/nvml_abi.hpp"
+#include "topology/formats/topology_file.hpp"
+#include "topology/search/graph.hpp"
+
+namespace braid::topology {
+namespace {
+
+/// NVML counts its users, so this does not disturb the host program's own use of it.
+class Session {
+ public:
+  // Never unloaded: NVML leaves threads and exit handlers behind.
+  explicit Session(const std::string& library)
+      : handle_(dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL)), isOpen_(handle_ != nullptr && call("nvmlInit_v2")) {}
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session() {
+    if (isOpen_) static_cast<void>(call("nvmlShutdown"));
+  }
+
+  explicit operator bool() const { return isOpen_; }
+
+  /// False if it fails, or if the driver is too old to have it.
+  template <class... Arguments>
+  [[nodiscard]] bool call(const char* name, Arguments... arguments) const {
+    const auto function = reinterpret_cast<int (*)(Arguments...)>(dlsym(handle_, name));
+    return function != nullptr && function(arguments...) == nvml::kSuccess;
+  }
+
+  /// What a function puts in its last argument.
+  template <class... Arguments>
+  [[nodiscard]] std::optional<int32_t> number(const char* name, Arguments... arguments) const {
+    uint32_t value = 0;
+    return call(name, arguments..., &value) ? std::optional(static_cast<int32_t>(value)) : std::nullopt;
+  }
+
+  [[nodiscard]] std::optional<int32_t> field(nvml::Device device, nvml::FieldId id, uint32_t scope = 0) const {
+    nvml::Field field{.id = id, .scope = scope};
+    if (!call("nvmlDeviceGetFieldValues", device, 1, &field) || field.result != nvml::kSuccess) return std::nullopt;
+    return static_cast<int32_t>(field.value);
+  }
+
+ private:
+  void* handle_;
+  bool isOpen_;
+};
+
+uint64_t busIdOf(const nvml::PciInfo& pci) {
+  const auto busId = parseBusId({pci.busId.data(), strnlen(pci.busId.data(), pci.busId.size())});
+  constexpr uint64_t kNoDomain = 0xfffffff;
+  return !busId || *busId >> 20 >= kNoDomain ? GpuFacts::kUnseenSwitch : *busId;
+}
+
+void readNvlinks(const Session& session, nvml::Device device, GpuFacts& facts) {
+  for (uint32_t link = 0; link < GpuFacts::kMaxNvlinks; ++link) {
+    if (session.number("nvmlDeviceGetNvLinkCapability", device, link, nvml::kPeerAccessCapability).value_or(0) == 0)
+      continue;
+    auto state = facts.sm >= 90 ? session.field(device, nvml::kNvlinkState, link) : std::nullopt;
+    if (!state) state = session.number("nvmlDeviceGetNvLinkState", device, link);
+    nvml::PciInfo far{};
+    if (state != 1 || !session.call("nvmlDeviceGetNvLinkRemotePciInfo_v2", device, link, &far)) continue;
+    facts.nvlinkTargets[facts.nvlinks++] = busIdOf(far);
+  }
+}
+
+void readC2c(const Session& session, nvml::Device device, GpuFacts& facts) {
+  constexpr int kMostLinks = 64;
+  const int links = facts.sm >= 90 ? session.field(device, nvml::kC2cLinkCount).value_or(0) : 0;
+  for (int link = 0; link < std::min(links, kMostLinks); ++link) {
+    const auto megabytes = session.field(device, nvml::kC2cLinkMegabytes, link);
+    if (!megabytes || session.field(device, nvml::kC2cLinkState, link) != 1) continue;
+    facts.c2cMegabytes = *megabytes;
+    ++facts.c2cLinks;
+  }
+}
+
+GpuFacts readDevice(const Session& session, nvml::Device device) {
+  GpuFacts facts{.dev = session.number("nvmlDeviceGetIndex", device).value_or(-1),
+                 .pcieGeneration = session.number("nvmlDeviceGetCurrPcieLinkGeneration", device).value_or(0),
+                 .pcieWidth = session.number("nvmlDeviceGetCurrPcieLinkWidth", device).value_or(0)};
+  if (nvml::PciInfo pci{}; session.call("nvmlDeviceGetPciInfo_v3", device, &pci)) {
+    const auto vendorFirst = [](uint32_t pair) -> uint64_t { return pair << 16 | pair >> 16; };
+    facts.busId = busIdOf(pci);
+    facts.model = vendorFirst(pci.deviceAndVendor) << 32 | vendorFirst(pci.subsystemAndVendor);
+  }
+  int major = 0;
+  int minor = 0;
+  if (session.call("nvmlDeviceGetCudaComputeCapability", device, &major, &minor)) facts.sm = 10 * major + minor;
+  readNvlinks(session, device, facts);
+  readC2c(session, device, facts);
+  return facts;
+}
+
+}  // namespace
+
+std::vector<GpuFacts> readAllGpus(const std::string& library) {
+  const Session session(library);
+  std::vector<GpuFacts> gpus;
+  const int count = session ? session.number("nvmlDeviceGetCount_v2").value_or(0) : 0;
+  for (int index = 0; index < std::min(count, kMaxGpus); ++index) {
+    nvml::Device device = nullptr;
+    if (session.call("nvmlDeviceGetHandleByIndex_v2", static_cast<uint32_t>(index), &device))
+      gpus.push_back(readDevice(session, device));
+  }
+  return gpus;
+}
+
+GpuFacts readGpu(const std::string& library, uint64_t busId) {
+  const Session session(library);
+  nvml::Device device = nullptr;
+  const bool isKnown = session && session.call("nvmlDeviceGetHandleByPciBusId_v2", formatBusId(busId).c_str(), &device);
+  GpuFacts facts = isKnown ? readDevice(session, device) : GpuFacts{};
+  facts.busId = busId;
+  return facts;
+}
+
+}  // namespace braid::topology

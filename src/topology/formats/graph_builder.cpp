@@ -1,0 +1,367 @@
+#include "topology/formats/graph_builder.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <map>
+
+#include "topology/formats/topology_file.hpp"
+
+namespace braid::topology {
+namespace {
+
+constexpr double kMegabitsPerGigabyte = 8000;
+constexpr int64_t kLargest = INT32_MAX;
+constexpr size_t kLongestName = 255;
+
+double pciBandwidth(const Node& node) {
+  // The first two generations spend a fifth of their bits on encoding.
+  const double rate = node.gigatransfers > 0 ? node.gigatransfers : 8;
+  return rate * (rate < 8 ? 0.075 : 0.09375) * (node.width > 0 ? node.width : 16);
+}
+
+double nvlinkBandwidth(int sm) {
+  if (sm >= 100) return 40.1;
+  if (sm >= 90) return 20.6;
+  if (sm == 86) return 12;
+  return sm >= 60 && sm < 70 ? 18 : 20;
+}
+
+CpuKind kindOfCpu(const Element& cpu) {
+  const auto begins = [&](std::string_view key, std::string_view word) {
+    return equalsIgnoringCase(cpu.get(key).substr(0, word.size()), word);
+  };
+  if (begins("arch", "ppc64")) return CpuKind::power;
+  if (begins("arch", "arm64") || begins("arch", "aarch64")) return CpuKind::arm;
+  if (begins("vendor", "GenuineIntel")) return CpuKind::intel;
+  if (begins("vendor", "AuthenticAMD")) return CpuKind::amd;
+  return begins("vendor", "CentaurHauls") || begins("vendor", "Shanghai") ? CpuKind::zhaoxin : CpuKind::other;
+}
+
+double bandwidthBetweenCpus(const Element& cpu) {
+  const int64_t family = cpu.integer("familyid", -1, kLargest).value_or(0);
+  const int64_t model = cpu.integer("modelid", -1, kLargest).value_or(0);
+  switch (kindOfCpu(cpu)) {
+    case CpuKind::intel:
+      if (family != 6 || model < 0x55) return 6;
+      if (model < 0x8f) return 10;
+      return model < 0xcf ? 22 : 40;
+    case CpuKind::amd:
+      return 16;
+    case CpuKind::zhaoxin:
+      return family == 7 && model == 0x5b ? 9 : 6;
+    case CpuKind::power:
+      return 32;
+    case CpuKind::arm:
+      return 6;
+    case CpuKind::other:
+      break;
+  }
+  return kUnlimited;
+}
+
+Cores parseCores(const Element& cpu) {
+  Cores cores;
+  for (std::string_view word : split(cpu.get("affinity"), ',')) {
+    if (word.starts_with("0x") || word.starts_with("0X")) word.remove_prefix(2);
+    uint64_t bits = 0;
+    const auto [end, problem] = std::from_chars(word.data(), word.data() + word.size(), bits, 16);
+    if (problem != std::errc{} || end != word.data() + word.size()) return {};
+    cores = cores << 32 | Cores(bits);
+  }
+  return cores;
+}
+
+/// Broadcom's switches show as two levels, with no real link between them. Returns the PCIe generation, or 0.
+int broadcomGeneration(uint64_t model, bool isLower) {
+  if (model >> 12 == 0x1000c0101000a) return 4;
+  return model >> 12 == (isLower ? 0x1000c03010001 : 0x1000c03010000) ? 5 : 0;
+}
+
+class Builder {
+ public:
+  Graph build(const Element& system) {
+    isWhole_ = isWhole(system);
+    for (const Element& cpu : system.children) addCpu(cpu);
+    for (const auto& [from, bandwidth] : cpus_) {
+      for (const auto& [to, unused] : cpus_) {
+        const bool areJoined = from != to && graph_.nodes[from].host == graph_.nodes[to].host;
+        if (areJoined) graph_.connect(from, to, LinkKind::betweenCpus, bandwidth);
+      }
+    }
+    number(graph_.gpus);
+    number(graph_.ports);
+    nameDevices();
+    for (Gpu& gpu : graph_.gpus) addGpuLinks(gpu);
+    for (const auto& [node, link] : pciLinks_) {
+      const int target = nodeAt(graph_.nodes[node].host, link->get("target"));
+      const bool isNew = target >= 0 && target != node && graph_.find(node, target, LinkKind::pci) < 0;
+      if (isNew && graph_.nodes[target].kind == NodeKind::pciSwitch)
+        graph_.connect(node, target, LinkKind::pci, kUnlimited);
+    }
+    const auto order = [&](const auto& device) { return std::pair(graph_.nodes[device.node].host, device.dev); };
+    std::ranges::stable_sort(graph_.gpus, {}, order);
+    std::ranges::stable_sort(graph_.ports, {}, order);
+    giveRanks();
+    return std::move(graph_);
+  }
+
+ private:
+  using Place = std::pair<int, uint64_t>;  ///< A host, and a number that is unique in it.
+
+  int addNode(const Element& element, Node node) {
+    if (graph_.nodes.size() == kMaxNodes) element.reject(text("more than {} devices", kMaxNodes));
+    graph_.nodes.push_back(std::move(node));
+    return static_cast<int>(graph_.nodes.size()) - 1;
+  }
+
+  int attach(const Element& element, Node node, int parent, LinkKind kind, double bandwidth) {
+    node.parent = parent;
+    node.host = graph_.nodes[parent].host;
+    const int index = addNode(element, std::move(node));
+    graph_.connect(index, parent, kind, bandwidth);
+    graph_.connect(parent, index, kind, bandwidth);
+    return index;
+  }
+
+  int attachByPci(const Element& element, Node node, NodeKind kind, int parent) {
+    node.kind = kind;
+    node.name = std::string(nameOf(kind)) + (node.busId ? " " + formatBusId(*node.busId) : "");
+    const int index = attach(element, node, parent, LinkKind::pci, pciBandwidth(node));
+    if (node.busId) byBusId_.emplace(Place(graph_.nodes[index].host, *node.busId), index);
+    return index;
+  }
+
+  [[nodiscard]] int nodeAt(int host, std::string_view busId) const {
+    const auto number = parseBusId(busId);
+    const auto found = number ? byBusId_.find({host, *number}) : byBusId_.end();
+    return found == byBusId_.end() ? -1 : found->second;
+  }
+
+  void addCpu(const Element& cpu) {
+    const int host = cpu.has("host_hash") ? hosts_.emplace(cpu.bits("host_hash"), hosts_.size()).first->second : 0;
+    const int64_t numa = cpu.integer("numaid", -1, kLargest).value_or(std::ssize(cpus_));
+    const auto [place, isNew] = byNuma_.emplace(Place(host, numa), graph_.nodes.size());
+    if (isNew) {
+      if (cpus_.size() == kMaxCpus) cpu.reject(text("more than {} NUMA nodes", kMaxCpus));
+      addNode(cpu, {.kind = NodeKind::cpu,
+                    .name = numa < 0 ? "CPU" : text("CPU {}", numa),
+                    .host = host,
+                    .cpu = kindOfCpu(cpu),
+                    .cores = parseCores(cpu)});
+      cpus_.emplace_back(place->second, bandwidthBetweenCpus(cpu));
+    }
+    for (const Element& child : cpu.children) {
+      if (child.name == "pci") addPci(child, place->second, 0);
+      if (child.name != "nic" ||
+          std::ranges::none_of(child.children, [&](const Element& net) { return isNewPort(net, host); })) {
+        continue;
+      }
+      addPorts(child,
+               attach(child, {.kind = NodeKind::nic, .name = "virtual NIC"}, place->second, LinkKind::pci, kUnlimited));
+    }
+  }
+
+  void addPci(const Element& pci, int parent, int generationAbove) {
+    Node node{.busId = parseBusId(pci.get("busid")),
+              .gigatransfers = parseLinkSpeed(pci.get("link_speed")),
+              .width = static_cast<int>(pci.integer("link_width", 0, 255).value_or(0))};
+    for (const char* key : {"vendor", "device", "subsystem_vendor", "subsystem_device"}) {
+      node.model = node.model << 16 | (pci.bits(key) & 0xffff);
+    }
+    std::vector<std::string_view> devs;
+    for (const Element& child : pci.children) {
+      if (child.name == "gpu" && (devs.empty() || devs.back() != child.get("dev"))) devs.push_back(child.get("dev"));
+    }
+    const bool isSwitch = pci.hasChild("pci") || devs.size() + (pci.hasChild("nic") ? 1 : 0) > 1;
+    int generation = 0;
+    if (isSwitch && generationAbove != 0 && broadcomGeneration(node.model, true) == generationAbove) {
+      if (node.busId) byBusId_.emplace(Place(graph_.nodes[parent].host, *node.busId), parent);
+    } else if (isSwitch) {
+      parent = attachByPci(pci, node, NodeKind::pciSwitch, parent);
+      generation = broadcomGeneration(node.model, false);
+    } else if (devs.empty() && !pci.hasChild("nic")) {
+      addHint(pci, node, parent);
+      return;
+    }
+    // Devices written straight into a switch get links like the switch's own.
+    if (isSwitch) node.busId.reset();
+    for (const Element& child : pci.children) {
+      if (child.name == "pci") addPci(child, parent, generation);
+      if (child.name == "gpu") addGpu(child, node, parent);
+      if (child.name == "nic") addPorts(child, nicAt(child, node, parent));
+      if (child.name == "pcilink" && isSwitch) pciLinks_.emplace_back(parent, &child);
+    }
+  }
+
+  /// A `pci` that holds nothing is known only by its class. Beside GPUs that are described, it is not one of them.
+  void addHint(const Element& pci, const Node& node, int parent) {
+    if (!isWhole_ && pci.get("class").starts_with("0x03")) {
+      addGpu(pci, node, parent);
+    } else if (pci.get("class").starts_with("0x02")) {
+      nicAt(pci, node, parent);
+    } else {
+      attachByPci(pci, node, pci.get("class").starts_with("0x0604") ? NodeKind::pciSwitch : NodeKind::pciDevice,
+                  parent);
+    }
+  }
+
+  /// The functions of one card share its link.
+  int nicAt(const Element& element, const Node& node, int parent) {
+    if (!node.busId) return attachByPci(element, node, NodeKind::nic, parent);
+    const auto [card, isNew] = cards_.emplace(Place(graph_.nodes[parent].host, *node.busId >> 4), graph_.nodes.size());
+    if (isNew) attachByPci(element, node, NodeKind::nic, parent);
+    return card->second;
+  }
+
+  void addGpu(const Element& element, const Node& node, int parent) {
+    const auto dev = static_cast<int>(element.integer("dev", -1, kMaxDev).value_or(-1));
+    if (element.has("dev") && dev < 0) return;
+    const int host = graph_.nodes[parent].host;
+    const int64_t rank = element.integer("rank", -1, kLargest).value_or(-1);
+    for (Gpu& other : graph_.gpus) {
+      const Node& known = graph_.nodes[other.node];
+      if (known.host != host) continue;
+      const bool sameSlot = node.busId && known.busId == node.busId;
+      const bool sameNumber = dev >= 0 && other.dev == dev;
+      const bool isNewRank = rank >= 0 && !other.ranks.empty() && std::ranges::count(other.ranks, rank) == 0;
+      if (sameSlot && sameNumber) {
+        if (isNewRank && other.ranks.size() < kMaxRanksOnGpu) other.ranks.push_back(static_cast<int>(rank));
+        return;
+      }
+      if (sameSlot) element.reject(text("two GPUs have the bus id {}", formatBusId(*node.busId)));
+      // Containers that each see one GPU all call it 0.
+      if (sameNumber && !isNewRank) element.reject(text("two GPUs have dev=\"{}\"", dev));
+    }
+    if (graph_.gpus.size() == kMaxGpus) element.reject(text("more than {} GPUs", kMaxGpus));
+    graph_.gpus.push_back({.node = attachByPci(element, node, NodeKind::gpu, parent),
+                           .dev = dev,
+                           .sm = static_cast<int>(element.integer("sm", 0, 9999).value_or(0)),
+                           .gpuDirect = element.integer("gdr", -1, kLargest).value_or(1) != 0,
+                           .element = &element});
+    if (rank >= 0) graph_.gpus.back().ranks.push_back(static_cast<int>(rank));
+  }
+
+  /// A dump repeats an interface that has no PCI device under every NUMA node.
+  [[nodiscard]] bool isNewPort(const Element& net, int host) const {
+    if (net.integer("net", -1, kLargest) == 0) return false;
+    const int64_t dev = net.integer("dev", -1, kMaxDev).value_or(-1);
+    const std::string name = printable(net.get("name"), kLongestName);
+    return std::ranges::none_of(graph_.ports, [&](const Port& port) {
+      const Node& known = graph_.nodes[port.node];
+      return known.host == host && port.dev == dev && known.name == name && (dev >= 0 || !name.empty());
+    });
+  }
+
+  void addPorts(const Element& nicElement, int nic) {
+    const int host = graph_.nodes[nic].host;
+    for (const Element& net : nicElement.children) {
+      if (!isNewPort(net, host)) continue;
+      if (graph_.ports.size() == kMaxPorts) net.reject(text("more than {} network ports", kMaxPorts));
+      const int64_t speed = net.integer("speed", -kLargest, kLargest).value_or(0);
+      const auto number = net.integer("port", -1, kLargest);
+      Port port{.dev = static_cast<int>(net.integer("dev", -1, kMaxDev).value_or(-1)),
+                .bandwidth = speed > 0 ? static_cast<double>(speed) / kMegabitsPerGigabyte : kUnknownPortBandwidth,
+                .gpuDirect = net.integer("gdr", -1, kLargest).value_or(1) != 0};
+      if (number) port.isRdma = *number > 0;
+      port.node = attach(net, {.kind = NodeKind::port, .name = printable(net.get("name"), kLongestName)}, nic,
+                         LinkKind::network, port.bandwidth);
+      graph_.ports.push_back(port);
+      // Virtual functions of one physical port have its GUID and number.
+      if (net.bits("guid") == 0 || !number) continue;
+      const int first = static_cast<int>(graph_.links.size()) - 2;
+      const int pool = wires_.emplace(std::pair(Place(host, net.bits("guid")), *number), first).first->second;
+      for (const int direction : {0, 1}) graph_.links[first + direction].pool = pool + direction;
+    }
+  }
+
+  /// Gives the lowest free numbers to the devices that have none.
+  template <class Device>
+  void number(std::vector<Device>& devices) const {
+    for (Device& device : devices) {
+      for (int dev = 0; device.dev < 0; ++dev) {
+        const bool isTaken = std::ranges::any_of(devices, [&](const Device& other) {
+          return other.dev == dev && graph_.nodes[other.node].host == graph_.nodes[device.node].host;
+        });
+        if (!isTaken) device.dev = dev;
+      }
+    }
+  }
+
+  void nameDevices() {
+    for (const Gpu& gpu : graph_.gpus) graph_.nodes[gpu.node].name = text("GPU {}", gpu.dev);
+    for (const Port& port : graph_.ports) {
+      if (graph_.nodes[port.node].name.empty()) graph_.nodes[port.node].name = text("port {}", port.dev);
+    }
+    if (hosts_.size() < 2) return;
+    for (Node& node : graph_.nodes) node.name = text("{}/{}", node.host, node.name);
+  }
+
+  /// NCCL leaves out a GPU without a rank. A short file gives none, and means all.
+  void giveRanks() {
+    const auto lacksRank = [](const Gpu& gpu) { return gpu.ranks.empty(); };
+    const bool takesAll = std::ranges::all_of(graph_.gpus, lacksRank);
+    int rank = 0;
+    for (Gpu& gpu : graph_.gpus) {
+      if (takesAll) gpu.ranks = {rank++};
+      if (!lacksRank(gpu)) continue;
+      graph_.warnings.push_back(
+          gpu.element->locate(text("GPU {} is left out, since it has no rank and others do", gpu.dev)));
+    }
+    std::erase_if(graph_.gpus, lacksRank);
+  }
+
+  void addGpuLinks(Gpu& gpu) {
+    for (const Element& child : gpu.element->children) {
+      if (child.name == "nvlink") addNvlink(gpu, child);
+      if (child.name != "c2c") continue;
+      const int64_t megabytes =
+          child.integer("bw", 0, kLargest).value_or(0) * child.integer("count", 0, 1024).value_or(1);
+      if (megabytes == 0) continue;
+      graph_.connect(gpu.node, graph_.cpuAbove(gpu.node), LinkKind::c2c, static_cast<double>(megabytes) / 1000);
+      graph_.connect(graph_.cpuAbove(gpu.node), gpu.node, LinkKind::c2c, static_cast<double>(megabytes) / 1000);
+    }
+  }
+
+  void addNvlink(Gpu& gpu, const Element& nvlink) {
+    const auto count = static_cast<int>(nvlink.integer("count", 0, 1024).value_or(1));
+    if (count == 0) return;
+    const std::string_view farClass = nvlink.get("tclass");
+    int far = nodeAt(graph_.nodes[gpu.node].host, nvlink.get("target"));
+    if (far >= 0 && graph_.nodes[far].kind != NodeKind::gpu) far = -1;
+    const bool toGpu = farClass.starts_with("0x03") || (farClass.empty() && far >= 0);
+    if (toGpu && nvlink.get("target").empty()) nvlink.reject("an <nvlink> to a GPU needs its bus id as the target");
+    gpu.nvlinks += count;
+    if (toGpu && far == gpu.node) gpu.selfLinks += count;
+    // A job's dump keeps the links to GPUs that the job did not use.
+    if (toGpu && (far < 0 || far == gpu.node)) return;
+    if (farClass.starts_with("0x068001")) {
+      far = graph_.cpuAbove(gpu.node);
+    } else if (!toGpu) {
+      if (nvSwitch_ < 0) nvSwitch_ = addNode(nvlink, {.kind = NodeKind::nvSwitch, .name = "NVSwitch"});
+      far = nvSwitch_;
+    }
+    const double bandwidth = count * nvlinkBandwidth(gpu.sm);
+    graph_.links[graph_.connect(gpu.node, far, LinkKind::nvlink, bandwidth)].count += count;
+    if (!toGpu) graph_.links[graph_.connect(far, gpu.node, LinkKind::nvlink, bandwidth)].count += count;
+  }
+
+  static constexpr int kMaxDev = 1 << 20;
+  static constexpr size_t kMaxRanksOnGpu = 1024;
+
+  Graph graph_;
+  std::map<uint64_t, int> hosts_;
+  std::map<Place, int> byNuma_;
+  std::map<Place, int> byBusId_;
+  std::map<Place, int> cards_;
+  std::map<std::pair<Place, int64_t>, int> wires_;
+  std::vector<std::pair<int, double>> cpus_;  ///< Each node, and its bandwidth to the others.
+  std::vector<std::pair<int, const Element*>> pciLinks_;
+  int nvSwitch_ = -1;
+  bool isWhole_ = false;
+};
+
+}  // namespace
+
+Graph buildGraph(const Element& system) { return Builder().build(system); }
+
+}  // namespace braid::topology

@@ -1,0 +1,158 @@
+#include "topology/search/mesh_rings.hpp"
+
+#include <algorithm>
+#include <bitset>
+#include <numeric>
+
+#include "topology/search/graph.hpp"
+#include "topology/search/random.hpp"
+
+namespace braid::topology {
+namespace {
+
+using Counts = std::vector<std::vector<int>>;
+using GpuSet = std::bitset<kMaxGpus>;
+
+struct Permutation {
+  std::vector<int> next;
+  std::vector<int> previous;
+  int loops = 0;
+
+  void countLoops() {
+    GpuSet seen;
+    loops = 0;
+    for (size_t start = 0; start < next.size(); ++start) {
+      if (!seen[start]) ++loops;
+      for (size_t gpu = start; !seen[gpu]; gpu = next[gpu]) seen[gpu] = true;
+    }
+  }
+};
+
+class Annealing {
+ public:
+  Annealing(Counts links, int degree) : gpus_(links.size()), permutations_(degree) {
+    for (Permutation& permutation : permutations_) draw(links, permutation);
+  }
+
+  bool run(int64_t trades) {
+    const auto deadline = static_cast<int64_t>(100 * permutations_.size());
+    for (int64_t trade = 1; trade <= trades; ++trade) {
+      const size_t faulty = pickFaulty();
+      if (faulty == permutations_.size()) return true;
+      if (permutations_.size() == 1) break;
+      if (trade % deadline == 0) redraw(faulty);
+      tryTrade(permutations_[faulty], permutations_[other(faulty)]);
+    }
+    return false;
+  }
+
+  [[nodiscard]] std::vector<std::vector<int>> rings() const {
+    std::vector<std::vector<int>> result;
+    for (const Permutation& permutation : permutations_) {
+      auto& ring = result.emplace_back(1, 0);
+      while (ring.size() < gpus_) ring.push_back(permutation.next[ring.back()]);
+    }
+    return result;
+  }
+
+ private:
+  size_t other(size_t index) { return (index + 1 + random_.roll(permutations_.size() - 1)) % permutations_.size(); }
+
+  /// One with several loops, or else the number of permutations.
+  size_t pickFaulty() {
+    const size_t count = permutations_.size();
+    for (size_t index = random_.roll(count), left = count; left > 0;
+         --left, index = index + 1 == count ? 0 : index + 1) {
+      if (permutations_[index].loops > 1) return index;
+    }
+    return count;
+  }
+
+  /// Finds `from` a successor, moving others aside along an augmenting path.
+  bool match(const Counts& links, int from, Permutation& permutation, GpuSet& tried) {
+    const size_t first = random_.roll(gpus_);
+    for (size_t offset = 0; offset < gpus_; ++offset) {
+      const size_t to = (first + offset) % gpus_;
+      if (links[from][to] == 0 || tried[to]) continue;
+      tried[to] = true;
+      if (permutation.previous[to] >= 0 && !match(links, permutation.previous[to], permutation, tried)) continue;
+      permutation.previous[to] = from;
+      permutation.next[from] = static_cast<int>(to);
+      return true;
+    }
+    return false;
+  }
+
+  /// Takes a random permutation out of `links`.
+  void draw(Counts& links, Permutation& permutation) {
+    permutation.next.assign(gpus_, -1);
+    permutation.previous.assign(gpus_, -1);
+    for (size_t gpu = 0; gpu < gpus_; ++gpu) {
+      GpuSet tried;
+      match(links, static_cast<int>(gpu), permutation, tried);
+    }
+    for (size_t gpu = 0; gpu < gpus_; ++gpu) --links[gpu][permutation.next[gpu]];
+    permutation.countLoops();
+  }
+
+  /// A trade between two never changes whether the total of loops is odd. Drawing three or four anew can.
+  void redraw(size_t faulty) {
+    std::vector<size_t> chosen{faulty, other(faulty), other(faulty), other(faulty)};
+    std::ranges::sort(chosen);
+    chosen.erase(std::unique(chosen.begin(), chosen.end()), chosen.end());
+    Counts links(gpus_, std::vector<int>(gpus_));
+    for (const size_t index : chosen) {
+      for (size_t gpu = 0; gpu < gpus_; ++gpu) ++links[gpu][permutations_[index].next[gpu]];
+    }
+    for (const size_t index : chosen) draw(links, permutations_[index]);
+  }
+
+  /// Swaps the successors of `start`, and of as few other GPUs as keeps both permutations whole. It is its own undoing.
+  static void trade(Permutation& left, Permutation& right, int start) {
+    int gpu = start;
+    do {
+      const int taken = right.next[gpu];
+      const int displaced = left.previous[taken];
+      std::swap(left.next[gpu], right.next[gpu]);
+      left.previous[taken] = gpu;
+      right.previous[right.next[gpu]] = gpu;
+      gpu = displaced;
+    } while (gpu != start);
+  }
+
+  void tryTrade(Permutation& left, Permutation& right) {
+    constexpr size_t kOddsAgainstWorse = 200;
+    const auto start = static_cast<int>(random_.roll(gpus_));
+    if (left.next[start] == right.next[start]) return;
+    const int leftLoops = left.loops;
+    const int rightLoops = right.loops;
+    trade(left, right, start);
+    left.countLoops();
+    right.countLoops();
+    const int growth = left.loops + right.loops - leftLoops - rightLoops;
+    if (growth <= 0 || (growth == 2 && random_.roll(kOddsAgainstWorse) == 0)) return;
+    trade(left, right, start);
+    left.loops = leftLoops;
+    right.loops = rightLoops;
+  }
+
+  size_t gpus_;
+  std::vector<Permutation> permutations_;
+  Random random_;
+};
+
+}  // namespace
+
+std::vector<std::vector<int>> splitIntoRings(const Counts& links, int64_t trades) {
+  const int degree = std::accumulate(links[0].begin(), links[0].end(), 0);
+  for (size_t gpu = 0; gpu < links.size(); ++gpu) {
+    int incoming = 0;
+    for (const auto& row : links) incoming += row[gpu];
+    if (degree == 0 || incoming != degree || std::accumulate(links[gpu].begin(), links[gpu].end(), 0) != degree)
+      return {};
+  }
+  Annealing annealing(links, degree);
+  return annealing.run(trades) ? annealing.rings() : Counts();
+}
+
+}  // namespace braid::topology

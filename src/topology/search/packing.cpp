@@ -1,0 +1,235 @@
+#include "topology/search/packing.hpp"
+
+#include <algorithm>
+
+namespace braid::topology {
+namespace {
+
+/// Room for one channel, allowing for rounding.
+constexpr double kOne = 1 - 1e-9;
+/// A search that has gone wrong early seldom recovers; starting again does better.
+constexpr int kStepsPerGpu = 24;
+constexpr size_t kEntriesTried = 4;
+constexpr size_t kExitsTried = 3;
+
+double distance(PathType type) { return static_cast<double>(type); }
+
+}  // namespace
+
+Packing::Packing(const Layout& layout, double speed, Exit exit)
+    : layout_(layout),
+      exit_(exit),
+      left_(layout.capacities),
+      successors_(layout.gpus),
+      predecessors_(layout.gpus),
+      choices_(layout.gpus) {
+  for (double& left : left_) left /= speed;
+}
+
+void Packing::fill(size_t wanted) {
+  while (placed_.size() < wanted && addOne()) {
+  }
+}
+
+void Packing::improve(size_t wanted, int64_t work) {
+  shuffles_ = true;
+  std::vector<Placed> best = placed_;
+  const auto restore = [&](const std::vector<Placed>& earlier) {
+    for (const Placed& placed : placed_) book(placed, -1);
+    placed_ = earlier;
+    for (const Placed& placed : placed_) book(placed, 1);
+    work_ += 2 * std::ssize(placed_) * layout_.gpus;
+  };
+  for (const int64_t end = work_ + work; best.size() < wanted && work_ < end;) {
+    const std::vector<Placed> before = placed_;
+    exit_ = random_.roll(2) == 0 ? Exit::sameRail : Exit::farSide;
+    // Mostly a few, and now and then any number, to leave a dead end behind.
+    const bool isLeap = random_.roll(16) == 0;
+    size_t torn = 1 + random_.roll(isLeap ? placed_.size() + 1 : 3);
+    for (; torn > 0 && !placed_.empty(); --torn) {
+      std::swap(placed_[random_.roll(placed_.size())], placed_.back());
+      book(placed_.back(), -1);
+      placed_.pop_back();
+    }
+    fill(wanted);
+    if (placed_.size() > best.size()) best = placed_;
+    if (placed_.size() < before.size() && !(isLeap && placed_.size() + 1 >= best.size())) restore(before);
+  }
+  restore(best);
+}
+
+std::vector<Channel> Packing::channels() const {
+  std::vector<Channel> result;
+  for (const Placed& placed : placed_) {
+    Channel channel{placed.gpus, placed.entry->port, (placed.exit != nullptr ? placed.exit : placed.entry)->port};
+    if (layout_.isClosed) std::ranges::rotate(channel.gpus, std::ranges::min_element(channel.gpus));
+    result.push_back(std::move(channel));
+  }
+  return result;
+}
+
+double Packing::room(const Leg& leg) const {
+  double least = 1e9;
+  for (const Use& use : leg.uses) least = std::min(least, left_[use.link] / use.weight);
+  return least;
+}
+
+void Packing::book(const Leg& leg, double channels) {
+  for (const Use& use : leg.uses) left_[use.link] -= channels * use.weight;
+}
+
+void Packing::book(const Placed& placed, double channels) {
+  book(placed.entry->leg, channels);
+  if (placed.exit != nullptr) book(placed.exit->leg, channels);
+  for (size_t i = layout_.isClosed ? 0 : 1; i < placed.gpus.size(); ++i) {
+    const auto& leg = layout_.hop(placed.gpus[(i == 0 ? placed.gpus.size() : i) - 1], placed.gpus[i]);
+    if (leg) book(*leg, channels);
+  }
+}
+
+double Packing::crowding(double room) {
+  const double chance = shuffles_ ? static_cast<double>(random_.roll(1024) + 1) / 1024 : 1;
+  return 1 / (1 + room * chance);
+}
+
+bool Packing::addOne() {
+  findOpenHops();
+  const std::vector<Ranked> entries = rankEntries();
+  for (size_t i = 0; i < std::min(entries.size(), layout_.isClosed ? 1 : kEntriesTried); ++i) {
+    current_ = {.entry = &layout_.entries[entries[i].index]};
+    book(current_.entry->leg, 1);
+    last_ = layout_.isClosed ? current_.entry->gpu : -1;
+    if (layout_.exits.empty() && walk()) return true;
+    const std::vector<Ranked> exits = rankExits();
+    for (size_t j = 0; j < std::min(exits.size(), kExitsTried); ++j) {
+      current_.exit = &layout_.exits[exits[j].index];
+      last_ = current_.exit->gpu;
+      book(current_.exit->leg, 1);
+      if (walk()) return true;
+      book(current_.exit->leg, -1);
+    }
+    book(current_.entry->leg, -1);
+  }
+  return false;
+}
+
+void Packing::findOpenHops() {
+  for (int from = 0; from < layout_.gpus; ++from) {
+    for (int to = 0; to < layout_.gpus; ++to) {
+      const auto& leg = layout_.hop(from, to);
+      successors_[from][to] = predecessors_[to][from] = leg && room(*leg) >= kOne;
+    }
+  }
+  work_ += layout_.gpus * layout_.gpus;
+}
+
+std::vector<Packing::Ranked> Packing::rankEntries() {
+  std::vector<Ranked> ranked;
+  for (int index = 0; index < std::ssize(layout_.entries); ++index) {
+    const NicEndpoint& door = layout_.entries[index];
+    const double space = room(door.leg);
+    if (space < kOne) continue;
+    double cost = distance(door.leg.type) + crowding(space);
+    if (door.port < 0 && !layout_.isClosed) {
+      // The ends of a chain take half the traffic of its other GPUs, so it starts at the one with the least room.
+      double around = 0;
+      for (int to = 0; to < layout_.gpus; ++to) {
+        if (const auto& leg = layout_.hop(door.gpu, to)) around += room(*leg);
+      }
+      cost = -crowding(around);
+      work_ += layout_.gpus;
+    }
+    ranked.push_back({cost, index});
+  }
+  work_ += 2 * std::ssize(layout_.entries);
+  std::sort(ranked.begin(), ranked.end());
+  return ranked;
+}
+
+std::vector<Packing::Ranked> Packing::rankExits() {
+  std::vector<Ranked> ranked;
+  for (int index = 0; index < std::ssize(layout_.exits); ++index) {
+    const NicEndpoint& door = layout_.exits[index];
+    const double space = room(door.leg);
+    if (space < kOne || (door.gpu == current_.entry->gpu && layout_.gpus > 1)) continue;
+    double dislike = door.port == current_.entry->port ? 0 : 1;
+    if (exit_ == Exit::farSide) {
+      const auto& back = layout_.hop(door.gpu, current_.entry->gpu);
+      dislike = distance(PathType::net) - distance(back ? back->type : PathType::net);
+    }
+    if (shuffles_ && random_.roll(4) == 0) dislike = 0;
+    const double nearness = distance(std::max(door.leg.type, PathType::p2c));
+    ranked.push_back({2 * nearness + dislike + crowding(space), index});
+  }
+  work_ += 2 * std::ssize(layout_.exits);
+  std::sort(ranked.begin(), ranked.end());
+  return ranked;
+}
+
+bool Packing::walk() {
+  unvisited_ = GpuSet().set() >> (kMaxGpus - layout_.gpus);
+  current_.gpus = {current_.entry->gpu};
+  unvisited_.reset(current_.entry->gpu);
+  if (last_ >= 0) unvisited_.reset(last_);
+  stepsLeft_ = kStepsPerGpu * layout_.gpus;
+  if (layout_.gpus > 1 && !extend()) return false;
+  placed_.push_back(current_);
+  return true;
+}
+
+bool Packing::extend() {
+  const int here = current_.gpus.back();
+  work_ += layout_.gpus;
+  if (unvisited_.none()) {
+    if (last_ < 0) return true;
+    const auto& leg = layout_.hop(here, last_);
+    if (!leg || room(*leg) < kOne) return false;
+    book(*leg, 1);
+    if (!layout_.isClosed) current_.gpus.push_back(last_);
+    return true;
+  }
+  if (--stepsLeft_ < 0 || !canFinish(here)) return false;
+
+  std::vector<Ranked>& choices = choices_[current_.gpus.size()];
+  choices.clear();
+  for (int next = 0; next < layout_.gpus; ++next) {
+    const auto& leg = layout_.hop(here, next);
+    const double space = leg && unvisited_[next] ? room(*leg) : 0;
+    if (!leg || space < kOne) continue;
+    // On PCIe, the GPUs near the channel's end are kept for last, so that it enters each branch once.
+    double fromEnd = 0;
+    if (last_ >= 0 && leg->type > PathType::nvb) {
+      if (const auto& home = layout_.hop(next, last_)) fromEnd = distance(home->type);
+    }
+    choices.push_back({16 * distance(leg->type) - fromEnd + crowding(space), next});
+  }
+  std::sort(choices.begin(), choices.end());
+  for (const Ranked& choice : choices) {
+    const auto& leg = layout_.hop(here, choice.index);
+    if (!leg || stepsLeft_ < 0) break;
+    book(*leg, 1);
+    unvisited_.reset(choice.index);
+    current_.gpus.push_back(choice.index);
+    if (extend()) return true;
+    current_.gpus.pop_back();
+    unvisited_.set(choice.index);
+    book(*leg, -1);
+  }
+  return false;
+}
+
+/// Whether each GPU that is still to come has a way in and a way on.
+bool Packing::canFinish(int here) const {
+  if (last_ >= 0 && (predecessors_[last_] & unvisited_).none()) return false;
+  int onlyFromHere = 0;
+  int deadEnds = 0;
+  for (int gpu = 0; gpu < layout_.gpus; ++gpu) {
+    if (!unvisited_[gpu]) continue;
+    if ((predecessors_[gpu] & unvisited_).none() && (!predecessors_[gpu][here] || ++onlyFromHere > 1)) return false;
+    if ((successors_[gpu] & unvisited_).none() && ((last_ >= 0 && !successors_[gpu][last_]) || ++deadEnds > 1))
+      return false;
+  }
+  return true;
+}
+
+}  // namespace braid::topology

@@ -1,0 +1,77 @@
+// Several relays that each serve some of the channels, with a thread and connections of their own. One thread copies
+// only a few GB/s through sockets.
+#include "base/system.hpp"
+#include "transport/network/network_proxy.hpp"
+
+namespace braid {
+namespace {
+
+class ProxyPool : public Proxy {
+ public:
+  explicit ProxyPool(std::vector<std::shared_ptr<Proxy>> members) : members_(std::move(members)) {}
+
+  [[nodiscard]] bool carries(int peer) const override { return first().carries(peer); }
+  [[nodiscard]] Link link(const Terminal& near, Direction direction) const override {
+    return members_[near.channel % members_.size()]->link(near, direction);
+  }
+
+  void start(Hooks hooks) override {
+    for (const auto& member : members_) member->start(hooks);
+  }
+
+  void wake() override {
+    for (const auto& member : members_) member->wake();
+  }
+
+  /// Side by side, so that their time limits do not add up.
+  void close() override {
+    std::vector<std::thread> closing;
+    try {
+      for (const auto& member : std::span(members_).subspan(1)) {
+        closing.push_back(startThread("braid-close", [&member] { member->close(); }));
+      }
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the rest are closed in turn.
+    }
+    for (const auto& member : members_) member->close();
+    for (std::thread& thread : closing) thread.join();
+  }
+
+  [[nodiscard]] ConnectionState stateOf(int peer) const override {
+    ConnectionState whole;
+    for (const auto& member : members_) {
+      ConnectionState part = member->stateOf(peer);
+      whole.mayDeliver |= part.mayDeliver;
+      if (whole.breakage.empty()) whole.breakage = std::move(part.breakage);
+    }
+    return whole;
+  }
+
+  [[nodiscard]] const Error* failure() const override {
+    for (const auto& member : members_) {
+      if (const Error* error = member->failure()) return error;
+    }
+    return nullptr;
+  }
+
+  void send(const Link& /*link*/, uint64_t /*header*/, std::span<const std::byte> /*payload*/) override {
+    refuseCaller();
+  }
+  bool drive() override { refuseCaller(); }
+  bool flush() override { refuseCaller(); }
+  std::vector<int> backloggedPeers() override { refuseCaller(); }
+  void handOver() override {}  // The threads have all the work already.
+
+ private:
+  [[nodiscard]] const Proxy& first() const { return *members_.front(); }
+  [[noreturn]] static void refuseCaller() { fail(ncclInternalError, "a caller cannot drive a team of proxies"); }
+
+  std::vector<std::shared_ptr<Proxy>> members_;
+};
+
+}  // namespace
+
+std::shared_ptr<Proxy> makeProxyPool(std::vector<std::shared_ptr<Proxy>> members) {
+  return members.size() == 1 ? members.front() : std::make_shared<ProxyPool>(std::move(members));
+}
+
+}  // namespace braid
