@@ -33,7 +33,7 @@ std::shared_ptr<std::byte> allocateAndMap(int ordinal, size_t bytes, bool forNic
 size_t Allocation::granularity(int ordinal) {
   const CUmemAllocationProp properties = shareableOn(ordinal);
   size_t bytes = 0;
-  check(driver().cuMemGetAllocationGranularity_(&bytes, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
+  check(driver().cuMemGetAllocationGranularity(&bytes, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
         "read the GPU's page size");
   return bytes;
 }
@@ -45,50 +45,50 @@ bool Allocation::isSupported(const Context& context) {
 
 std::pair<std::unique_ptr<Allocation>, size_t> Allocation::behind(std::byte* start) {
   std::unique_ptr<Allocation> found(new Allocation);
-  check(driver().cuMemRetainAllocationHandle_(&found->handle_, start), "share the memory");
+  check(driver().cuMemRetainAllocationHandle(&found->handle_, start), "share the memory");
   CUdeviceptr base = 0;
   size_t bytes = 0;
-  check(driver().cuMemGetAddressRange_(&base, &bytes, reinterpret_cast<CUdeviceptr>(start)), "measure the memory");
+  check(driver().cuMemGetAddressRange(&base, &bytes, reinterpret_cast<CUdeviceptr>(start)), "measure the memory");
   return {std::move(found), bytes};
 }
 
 Allocation::Allocation(int ordinal, size_t bytes, bool forNic) {
   CUmemAllocationProp properties = shareableOn(ordinal);
   properties.allocFlags.gpuDirectRDMACapable = forNic ? 1 : 0;
-  check(driver().cuMemCreate_(&handle_, bytes, &properties, 0),
+  check(driver().cuMemCreate(&handle_, bytes, &properties, 0),
         text("allocate {} on GPU {}", formatBytes(bytes), ordinal));
 }
 
 Allocation::Allocation(const Descriptor& shared) {
   void* number = reinterpret_cast<void*>(static_cast<intptr_t>(shared.get()));  // NOLINT(*-int-to-ptr)
-  check(driver().cuMemImportFromShareableHandle_(&handle_, number, kHandleType), "import a peer's GPU memory");
+  check(driver().cuMemImportFromShareableHandle(&handle_, number, kHandleType), "import a peer's GPU memory");
 }
 
 Allocation::~Allocation() {
-  if (handle_ != 0) driver_.cuMemRelease_(handle_);
+  if (handle_ != 0) driver().cuMemRelease(handle_);
 }
 
 Descriptor Allocation::share() const {
   int number = -1;
-  check(driver().cuMemExportToShareableHandle_(&number, handle_, kHandleType, 0), "export GPU memory");
+  check(driver().cuMemExportToShareableHandle(&number, handle_, kHandleType, 0), "export GPU memory");
   fcntl(number, F_SETFD, FD_CLOEXEC);
   return Descriptor(number);
 }
 
 AddressRange::AddressRange(size_t bytes) : bytes_(bytes) {
-  check(driver().cuMemAddressReserve_(&start_, bytes, 0, 0, 0), "reserve GPU addresses");
+  check(driver().cuMemAddressReserve(&start_, bytes, 0, 0, 0), "reserve GPU addresses");
 }
 
 AddressRange::~AddressRange() {
-  for (const Mapped& part : mapped_) driver_.cuMemUnmap_(start_ + part.offset, part.bytes);
-  driver_.cuMemAddressFree_(start_, bytes_);
+  for (const Mapped& part : mapped_) driver().cuMemUnmap(start_ + part.offset, part.bytes);
+  driver().cuMemAddressFree(start_, bytes_);
 }
 
 std::byte* AddressRange::map(size_t offset, const Allocation& allocation, size_t bytes, int ordinal) {
-  check(driver().cuMemMap_(start_ + offset, bytes, 0, allocation.handle(), 0), "map GPU memory");
+  check(driver().cuMemMap(start_ + offset, bytes, 0, allocation.handle(), 0), "map GPU memory");
   mapped_.push_back({offset, bytes});
   const CUmemAccessDesc access{locationOf(ordinal), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  check(driver().cuMemSetAccess_(start_ + offset, bytes, &access, 1), text("give GPU {} access to memory", ordinal));
+  check(driver().cuMemSetAccess(start_ + offset, bytes, &access, 1), text("give GPU {} access to memory", ordinal));
   return data() + offset;
 }
 
@@ -96,8 +96,8 @@ std::shared_ptr<std::byte> allocateShareable(const Context& context, size_t byte
   const SetupScope scope(context);
   if (Allocation::isSupported(context)) return allocateAndMap(context.ordinal, bytes, false);
   void* block = nullptr;
-  check(cudaMalloc(&block, bytes), text("allocate {}", formatBytes(bytes)));
-  return {static_cast<std::byte*>(block), cudaFree};
+  check(driver().cudaMalloc(&block, bytes), text("allocate {}", formatBytes(bytes)));
+  return {static_cast<std::byte*>(block), driver().cudaFree};
 }
 
 std::shared_ptr<std::byte> allocateForNic(const Context& context, size_t bytes) {
@@ -114,10 +114,10 @@ std::shared_ptr<std::byte> allocateForNic(const Context& context, size_t bytes) 
 std::shared_ptr<std::byte> allocatePinned(const Context& context, size_t bytes) {
   const SetupScope scope(context);
   void* block = nullptr;
-  check(cudaHostAlloc(&block, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
+  check(driver().cudaHostAlloc(&block, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
         text("pin {} of host memory", formatBytes(bytes)));
   std::memset(block, 0, bytes);
-  return {static_cast<std::byte*>(block), cudaFreeHost};
+  return {static_cast<std::byte*>(block), driver().cudaFreeHost};
 }
 
 }  // namespace braid::gpu

@@ -30,7 +30,6 @@ class Allocation {
  private:
   Allocation() = default;
 
-  const Driver& driver_ = driver();
   CUmemGenericAllocationHandle handle_ = 0;
 };
 
@@ -52,7 +51,6 @@ class AddressRange {
     size_t bytes;
   };
 
-  const Driver& driver_ = driver();
   CUdeviceptr start_ = 0;
   size_t bytes_;
   std::vector<Mapped> mapped_;

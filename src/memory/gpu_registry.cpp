@@ -12,7 +12,7 @@ using Request = PeerService::Request;
 GpuRegistry::GpuRegistry(Home home)
     : home_(std::move(home)), mappings_(home_.context.ordinal, static_cast<int>(home_.peers.size())) {
   // Entry 0 stands for a buffer that a call does not use.
-  for (uint16_t entry = std::tuple_size_v<decltype(DeviceTables::registered)> - 1; entry > 0; --entry) {
+  for (uint16_t entry = kRegisteredBufferRows - 1; entry > 0; --entry) {
     freeEntries_.push_back(entry);
   }
 }
@@ -70,7 +70,7 @@ void* GpuRegistry::publish(Registration& registration, Request request, bool& ha
   const Descriptor shared = memory->share();
   hasAsked = true;
   registration.isMappedByAll = askPeers(request, shared, start, row);
-  RegisteredBuffer* onGpu = &home_.tables->registered[registration.entry];
+  RegisteredBuffer* onGpu = &home_.table[registration.entry];
   uploadNow(onGpu, bytesOf(row));
   if (registration.isMappedByAll) {
     log::info(log::kReg, "rank {} registered {} at {}, and every peer has mapped it", home_.rank,
@@ -166,7 +166,7 @@ bool GpuRegistry::tidy() {
   const SetupScope scope(home_.context);
   bool isUnfinished = false;
   for (auto& registration : waiting) {
-    const bool isRunning = cudaEventQuery(registration->lastCall.get()) == cudaErrorNotReady;
+    const bool isRunning = driver().cudaEventQuery(registration->lastCall.get()) == cudaErrorNotReady;
     // A kernel that gave up may have left peers at work on the buffer. They unmap it with their communicators.
     const bool gaveUp = loadAcquire(home_.status->abort) != 0 || loadAcquire(home_.status->hasFault) != 0;
     if (!isRunning && !gaveUp) {

@@ -2,9 +2,10 @@
 // addresses. Peers unmap it once its handle, the graphs that use it and the last call on it are all gone.
 #pragma once
 
-#include "executor/cuda/state.hpp"
-#include "executor/executor.hpp"
 #include "memory/peer_mappings.hpp"
+#include "memory/registered_buffer.hpp"
+#include "memory/registry.hpp"
+#include "protocol/status.hpp"
 
 namespace braid::gpu {
 
@@ -26,7 +27,7 @@ class GpuRegistry : public Registry, public std::enable_shared_from_this<GpuRegi
     int rank;
     std::vector<ServiceAddress> peers;  ///< By rank.
     std::shared_ptr<PeerService> service;
-    DeviceTables* tables;
+    RegisteredBuffer* table;
     const Status* status;
   };
 

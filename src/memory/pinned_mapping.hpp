@@ -10,18 +10,18 @@ namespace braid::gpu {
 class PinnedMapping {
  public:
   PinnedMapping(const Descriptor& file, size_t bytes) : mapping_(file, bytes) {
-    check(cudaHostRegister(mapping_.data(), bytes, cudaHostRegisterMapped),
+    check(driver().cudaHostRegister(mapping_.data(), bytes, cudaHostRegisterMapped),
           text("pin {} of host memory", formatBytes(bytes)));
   }
   PinnedMapping(const PinnedMapping&) = delete;
   PinnedMapping& operator=(const PinnedMapping&) = delete;
-  ~PinnedMapping() { cudaHostUnregister(mapping_.data()); }
+  ~PinnedMapping() { driver().cudaHostUnregister(mapping_.data()); }
 
   [[nodiscard]] std::byte* onHost() const { return mapping_.data(); }
 
   [[nodiscard]] std::byte* onGpu() const {
     void* address = nullptr;
-    check(cudaHostGetDevicePointer(&address, mapping_.data(), 0), "map host memory for the GPU");
+    check(driver().cudaHostGetDevicePointer(&address, mapping_.data(), 0), "map host memory for the GPU");
     return static_cast<std::byte*>(address);
   }
 

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "algorithm/wiring.hpp"
+#include "memory/registered_buffer.hpp"
 #include "plan/machine.hpp"
 #include "protocol/status.hpp"
 
@@ -65,27 +66,11 @@ struct alignas(64) ExchangeSlot {
   uint64_t arrivals;  ///< At a StreamBarrier; in the mailbox that its first sharer has for itself.
 };
 
-/// What NCCL's device headers read from a window.
-struct WindowView {
-  void* onHost = nullptr;
-  std::byte* flatBase = nullptr;
-  int32_t localRank = 0;
-  int32_t rank = 0;
-  uint32_t strideIn4GiB = 0;
-  std::array<uint32_t, 25> unused{};
-};
-
-struct RegisteredBuffer {
-  WindowView window;
-  /// What to add to an address in the buffer to get the one at which each peer has it.
-  std::array<uint64_t, kMaxDirectGpuRanks> shifts{};
-};
-
 /// The larger tables, which need no first values.
 struct DeviceTables {
   /// Where a list of sends and receives goes that is too long for a kernel's arguments.
   alignas(16) std::array<std::byte, 512 * kKiB> stash;
-  std::array<RegisteredBuffer, 1024> registered;
+  std::array<RegisteredBuffer, kRegisteredBufferRows> registered;
 };
 
 struct DeviceState {

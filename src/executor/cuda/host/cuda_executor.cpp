@@ -95,7 +95,7 @@ class CudaExecutor : public Executor {
     const ContextScope scope(resources_->context());
     auto held = std::make_unique<Mark>(mark);
     const auto call = [](void* given) { (*std::unique_ptr<Mark>(static_cast<Mark*>(given)))(); };
-    check(cudaLaunchHostFunc(stream, call, held.get()), "mark the stream");
+    check(driver().cudaLaunchHostFunc(stream, call, held.get()), "mark the stream");
     std::ignore = held.release();
   }
 
@@ -127,8 +127,8 @@ class CudaExecutor : public Executor {
   }
 
   void chain(cudaStream_t earlier, cudaStream_t later) const {
-    check(cudaEventRecord(junction_.get(), earlier), "join the group's streams");
-    check(cudaStreamWaitEvent(later, junction_.get()), "join the group's streams");
+    check(driver().cudaEventRecord(junction_.get(), earlier), "join the group's streams");
+    check(driver().cudaStreamWaitEvent(later, junction_.get(), cudaEventWaitDefault), "join the group's streams");
   }
 
   /// Launches on the first of the batches' streams, after all of them and holding up all of them.

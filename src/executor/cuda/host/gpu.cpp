@@ -15,13 +15,13 @@ namespace {
 
 int gpuCount() {
   int count = 0;
-  check(cudaGetDeviceCount(&count), "find a GPU");
+  check(driver().cudaGetDeviceCount(&count), "find a GPU");
   return count;
 }
 
 uint64_t identityOf(int ordinal) {
   CUuuid uuid{};
-  check(driver().cuDeviceGetUuid_(&uuid, ordinal), "identify a GPU");
+  check(driver().cuDeviceGetUuid(&uuid, ordinal), "identify a GPU");
   const auto halves = std::bit_cast<std::array<uint64_t, 2>>(uuid);
   return scramble(scramble(halves[0]) ^ halves[1]) | 1;
 }
@@ -128,7 +128,7 @@ class Gpu : public Device {
     const auto other = static_cast<int>(std::ranges::find(visible_, peer.gpu.own) - visible_.begin());
     if (other == ordinal() || other == std::ssize(visible_)) return std::nullopt;
     int value = 0;
-    check(cudaDeviceGetP2PAttribute(&value, which, ordinal(), other), "ask how two GPUs are connected");
+    check(driver().cudaDeviceGetP2PAttribute(&value, which, ordinal(), other), "ask how two GPUs are connected");
     return value != 0;
   }
 
@@ -142,14 +142,14 @@ class Gpu : public Device {
 
 std::string whyNoGpu() {
   int count = 0;
-  const cudaError_t result = cudaGetDeviceCount(&count);
-  if (result != cudaSuccess) return text("CUDA says: {}", cudaGetErrorString(result));
+  const cudaError_t result = gpu::driver().cudaGetDeviceCount(&count);
+  if (result != cudaSuccess) return text("CUDA says: {}", gpu::driver().cudaGetErrorString(result));
   return count == 0 ? "CUDA sees no GPU" : "";
 }
 
 int currentGpu() {
   int ordinal = 0;
-  gpu::check(cudaGetDevice(&ordinal), "find the current GPU");
+  gpu::check(gpu::driver().cudaGetDevice(&ordinal), "find the current GPU");
   return ordinal;
 }
 

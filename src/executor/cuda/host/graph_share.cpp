@@ -8,10 +8,11 @@ std::shared_ptr<GraphShare> GraphShare::lendTo(CUgraph graph, std::shared_ptr<Re
   auto held = std::make_unique<Held>(share);
   cudaUserObject_t object = nullptr;
   const auto drop = [](void* given) { delete static_cast<Held*>(given); };
-  check(cudaUserObjectCreate(&object, held.get(), drop, 1, cudaUserObjectNoDestructorSync), "create a user object");
+  check(driver().cudaUserObjectCreate(&object, held.get(), drop, 1, cudaUserObjectNoDestructorSync),
+        "create a user object");
   std::ignore = held.release();
-  const cudaError_t result = cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove);
-  if (result != cudaSuccess) cudaUserObjectRelease(object);
+  const cudaError_t result = driver().cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove);
+  if (result != cudaSuccess) driver().cudaUserObjectRelease(object, 1);
   check(result, "tie the communicator to the graph");
 
   if (share->resources_->connections().proxy) {
@@ -22,7 +23,7 @@ std::shared_ptr<GraphShare> GraphShare::lendTo(CUgraph graph, std::shared_ptr<Re
     };
     const cudaHostNodeParams call{wake, share.get()};
     cudaGraphNode_t node = nullptr;
-    check(cudaGraphAddHostNode(&node, graph, nullptr, 0, &call), "make the graph wake the proxy");
+    check(driver().cudaGraphAddHostNode(&node, graph, nullptr, 0, &call), "make the graph wake the proxy");
   }
   return share;
 }

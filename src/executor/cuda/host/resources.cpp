@@ -61,7 +61,7 @@ void Resources::meetNeighbours(std::shared_ptr<PeerService> service, const Setti
   }
   if (!settings.p2pDisabled && std::ranges::all_of(devices, &DeviceFacts::sharesMemory)) {
     registry_ = std::make_shared<GpuRegistry>(
-        GpuRegistry::Home{context_, rank, std::move(services), service, tables(), state().status});
+        GpuRegistry::Home{context_, rank, std::move(services), service, tables()->registered.data(), state().status});
   }
   service_ = std::move(service);
   service_->start({.answer =
@@ -83,8 +83,8 @@ void Resources::startProxy() {
   const auto flush = [context = context_] {
     const ContextScope scope(context);
     // It fails only on GPUs that order such writes by themselves.
-    driver().cuFlushGPUDirectRDMAWrites_(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
-                                         CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
+    driver().cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+                                        CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
   };
   connections_.proxy->start({.kernelsRun = kernelsRun, .flushDeviceWrites = flush});
 }

@@ -9,13 +9,13 @@ namespace {
 
 CUfunction load(const void* symbol, int sharedBytes = 0) {
   cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, symbol), "load Braid's kernels (see CMAKE_CUDA_ARCHITECTURES)");
+  check(driver().cudaFuncGetAttributes(&attributes, symbol), "load Braid's kernels (see CMAKE_CUDA_ARCHITECTURES)");
   if (sharedBytes > 0) {
-    check(cudaFuncSetAttribute(symbol, cudaFuncAttributeMaxDynamicSharedMemorySize, sharedBytes),
+    check(driver().cudaFuncSetAttribute(symbol, cudaFuncAttributeMaxDynamicSharedMemorySize, sharedBytes),
           "give a kernel its shared memory");
   }
   cudaFunction_t function = nullptr;
-  check(cudaGetFuncBySymbol(&function, symbol), "find a kernel");
+  check(driver().cudaGetFuncBySymbol(&function, symbol), "find a kernel");
   return function;
 }
 
@@ -39,7 +39,7 @@ Runtime& Runtime::of(const Context& context) {
   static auto& known = *new Known;  // Never destroyed: CUDA may be gone before static destructors run.
 
   unsigned long long id = 0;  // Unlike a handle, it is not reused after a reset.
-  check(driver().cuCtxGetId_(context.handle, &id), "identify the CUDA context");
+  check(driver().cuCtxGetId(context.handle, &id), "identify the CUDA context");
   const std::scoped_lock lock(known.mutex);
   return known.runtimes.try_emplace(id, context).first->second;
 }
@@ -63,7 +63,7 @@ Runtime::Runtime(const Context& context)
       survey_(load(gpu::surveyKernel())) {
   // Code built for an older GPU lacks the wait that makes an early start safe, even when it runs on a newer one.
   cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, gpu::stashKernel()), "inspect a kernel");
+  check(driver().cudaFuncGetAttributes(&attributes, gpu::stashKernel()), "inspect a kernel");
   supportsPdl_ = attributes.ptxVersion >= 90 && context.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9;
 }
 
@@ -82,7 +82,7 @@ void Runtime::launch(CUfunction kernel, const Grid& grid, const void* arguments,
                               .attrs = &overlap,
                               .numAttrs = supportsPdl_ && grid.usesPdl ? 1U : 0U};
   void* parameter = const_cast<void*>(arguments);
-  check(driver().cuLaunchKernelEx_(&config, kernel, &parameter, nullptr), "launch a kernel");
+  check(driver().cuLaunchKernelEx(&config, kernel, &parameter, nullptr), "launch a kernel");
 }
 
 RankMemory Runtime::takeMemory() {
@@ -91,12 +91,13 @@ RankMemory Runtime::takeMemory() {
   // If one allocation fails, the earlier ones stay here for the next attempt.
   auto& [state, tables] = spare_.back();
   const auto allocate = []<class T>(T*& block) {
-    if (block == nullptr) check(cudaMalloc(reinterpret_cast<void**>(&block), sizeof(T)), "allocate GPU memory");
+    if (block == nullptr)
+      check(driver().cudaMalloc(reinterpret_cast<void**>(&block), sizeof(T)), "allocate GPU memory");
   };
   allocate(state.device);
   allocate(tables);
   if (state.status == nullptr) {
-    check(cudaHostAlloc(reinterpret_cast<void**>(&state.status), sizeof(HostPage), cudaHostAllocMapped),
+    check(driver().cudaHostAlloc(reinterpret_cast<void**>(&state.status), sizeof(HostPage), cudaHostAllocMapped),
           "allocate pinned memory");
   }
   const RankMemory taken = spare_.back();

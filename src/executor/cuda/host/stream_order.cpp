@@ -18,7 +18,7 @@ Capture Capture::of(cudaStream_t stream) {
   const CUgraphNode* nodes = nullptr;
   const CUgraphEdgeData* edges = nullptr;
   size_t count = 0;
-  check(driver().cuStreamGetCaptureInfo_(stream, &status, &capture.id, &capture.graph, &nodes, &edges, &count),
+  check(driver().cuStreamGetCaptureInfo(stream, &status, &capture.id, &capture.graph, &nodes, &edges, &count),
         "use the stream");
   if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return {};
   if (count > 0) capture.last = nodes[0];
@@ -35,12 +35,12 @@ StreamOrder::Graph* StreamOrder::find(const Capture& capture) {
 
 bool StreamOrder::enter(cudaStream_t stream, const Capture& capture) {
   if (!capture && usesEvent_) {
-    check(cudaStreamWaitEvent(stream, idle_.get()), "order the stream");
+    check(driver().cudaStreamWaitEvent(stream, idle_.get(), cudaEventWaitDefault), "order the stream");
     return false;
   }
   if (!capture) {
     unsigned long long id = 0;
-    check(driver().cuStreamGetId_(stream, &id), "identify the stream");
+    check(driver().cuStreamGetId(stream, &id), "identify the stream");
     if (hasLaunched_ && id != lastStream_) awaitCount(stream);
     lastStream_ = id;
     hasLaunched_ = true;
@@ -48,7 +48,7 @@ bool StreamOrder::enter(cudaStream_t stream, const Capture& capture) {
   }
   if (Graph* graph = find(capture)) {
     if (graph->stream != stream && graph->last != nullptr && graph->last != capture.last) {
-      check(driver().cuStreamUpdateCaptureDependencies_(stream, &graph->last, 1, CU_STREAM_ADD_CAPTURE_DEPENDENCIES),
+      check(driver().cuStreamUpdateCaptureDependencies(stream, &graph->last, 1, CU_STREAM_ADD_CAPTURE_DEPENDENCIES),
             "order the captured stream");
     }
     graph->stream = stream;
@@ -56,7 +56,7 @@ bool StreamOrder::enter(cudaStream_t stream, const Capture& capture) {
   }
   if (graphMixing_) {
     switchToEvent();
-    check(cudaStreamWaitEvent(stream, idle_.get(), cudaEventWaitExternal), "order the graph");
+    check(driver().cudaStreamWaitEvent(stream, idle_.get(), cudaEventWaitExternal), "order the graph");
   }
   if (graphs_.size() == kRememberedGraphs) graphs_.pop_back();
   graphs_.push_front({capture.id, stream});
@@ -65,7 +65,7 @@ bool StreamOrder::enter(cudaStream_t stream, const Capture& capture) {
 
 void StreamOrder::leave(cudaStream_t stream, const Capture& capture) {
   if (!capture) {
-    if (usesEvent_) check(cudaEventRecord(idle_.get(), stream), "order the stream");
+    if (usesEvent_) check(driver().cudaEventRecord(idle_.get(), stream), "order the stream");
     return;
   }
   Graph& graph = *find(capture);
@@ -73,17 +73,18 @@ void StreamOrder::leave(cudaStream_t stream, const Capture& capture) {
   if (!graphMixing_ || graph.last == before) return;
   // One record follows the graph's last call. It is a side branch, so the user's next kernel does not wait for it.
   if (graph.record == nullptr) {
-    check(cudaGraphAddEventRecordNode(&graph.record, capture.graph, &graph.last, 1, idle_.get()), "order the graph");
+    check(driver().cudaGraphAddEventRecordNode(&graph.record, capture.graph, &graph.last, 1, idle_.get()),
+          "order the graph");
   } else {
-    check(driver().cuGraphAddDependencies_(capture.graph, &graph.last, &graph.record, 1), "order the graph");
-    check(driver().cuGraphRemoveDependencies_(capture.graph, &before, &graph.record, 1), "order the graph");
+    check(driver().cuGraphAddDependencies(capture.graph, &graph.last, &graph.record, 1), "order the graph");
+    check(driver().cuGraphRemoveDependencies(capture.graph, &before, &graph.record, 1), "order the graph");
   }
 }
 
 void StreamOrder::awaitCount(cudaStream_t stream) const {
   // The comparison is cyclic, so the count may wrap.
-  check(driver().cuStreamWaitValue32_(stream, reinterpret_cast<CUdeviceptr>(completedBlocks_), expectedBlocks_,
-                                      CU_STREAM_WAIT_VALUE_GEQ),
+  check(driver().cuStreamWaitValue32(stream, reinterpret_cast<CUdeviceptr>(completedBlocks_), expectedBlocks_,
+                                     CU_STREAM_WAIT_VALUE_GEQ),
         "order the stream");
 }
 
@@ -92,14 +93,15 @@ void StreamOrder::switchToEvent() {
   const SetupScope scope(context_);
   const Stream stream = makeStream();
   if (hasLaunched_) awaitCount(stream.get());
-  check(cudaEventRecord(idle_.get(), stream.get()), "record an event");
+  check(driver().cudaEventRecord(idle_.get(), stream.get()), "record an event");
   usesEvent_ = true;
 }
 
 void StreamOrder::awaitIdle() {
   if (!hasLaunched_ && !usesEvent_) return;
   switchToEvent();
-  while (cudaEventQuery(idle_.get()) == cudaErrorNotReady) std::this_thread::sleep_for(std::chrono::microseconds(200));
+  while (driver().cudaEventQuery(idle_.get()) == cudaErrorNotReady)
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
 }
 
 }  // namespace braid::gpu

@@ -16,8 +16,8 @@ class TrafficReader {
     const std::scoped_lock lock(mutex_);
     if (!stream_) stream_ = makeStream();
     if (!isCopying()) {
-      check(cudaMemcpyAsync(rank.status->sent.data(), rank.device->sent.data(), ranks * sizeof(SentToPeer),
-                            cudaMemcpyDeviceToHost, stream_.get()),
+      check(driver().cudaMemcpyAsync(rank.status->sent.data(), rank.device->sent.data(), ranks * sizeof(SentToPeer),
+                                     cudaMemcpyDeviceToHost, stream_.get()),
             "read the links' counters");
     }
     for (const Deadline deadline(Seconds(0.2)); isCopying(); usleep(100)) {
@@ -31,7 +31,7 @@ class TrafficReader {
   }
 
  private:
-  [[nodiscard]] bool isCopying() const { return cudaStreamQuery(stream_.get()) == cudaErrorNotReady; }
+  [[nodiscard]] bool isCopying() const { return driver().cudaStreamQuery(stream_.get()) == cudaErrorNotReady; }
 
   std::mutex mutex_;
   Stream stream_;

@@ -68,7 +68,7 @@ void ZeroCopyLaunch::markUse(cudaStream_t stream) const {
       if (member.graph != nullptr) {
         member.graph->keep(registration);
       } else {
-        check(cudaEventRecord(registration->lastCall.get(), stream), "record an event");
+        check(driver().cudaEventRecord(registration->lastCall.get(), stream), "record an event");
       }
     }
   }

@@ -18,7 +18,7 @@ Descriptor fetchPage(const ServiceAddress& first) {
 }
 
 void awaitDoorbell(const uint8_t& doorbell, cudaStream_t stream) {
-  check(driver().cuStreamWaitValue32_(stream, reinterpret_cast<CUdeviceptr>(&doorbell), 1, CU_STREAM_WAIT_VALUE_GEQ),
+  check(driver().cuStreamWaitValue32(stream, reinterpret_cast<CUdeviceptr>(&doorbell), 1, CU_STREAM_WAIT_VALUE_GEQ),
         "wait for the ranks that share the GPU");
 }
 
