@@ -4,7 +4,6 @@
 #include <cstdlib>
 
 #include "base/settings.hpp"
-#include "base/settings/spelling.hpp"
 #include "plan/fabric_constants.hpp"
 
 namespace braid::cli {

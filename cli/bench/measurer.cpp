@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "algorithm/buffers.hpp"
+#include "base/deadline.hpp"
 #include "base/element.hpp"
-#include "base/first_error.hpp"
 
 namespace braid::bench {
 namespace {

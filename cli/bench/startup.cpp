@@ -2,7 +2,7 @@
 
 #include <cstdio>
 
-#include "base/first_error.hpp"
+#include "base/deadline.hpp"
 #include "bench/entry_points.hpp"
 #include "bench/nccl_library.hpp"
 

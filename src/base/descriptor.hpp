@@ -1,3 +1,4 @@
+// The move-only owner of a file descriptor.
 #pragma once
 
 #include <unistd.h>
@@ -8,7 +9,6 @@
 
 namespace braid {
 
-/// Owns a file descriptor.
 class Descriptor {
  public:
   Descriptor() = default;

@@ -1,4 +1,5 @@
-// Element types: how each is stored, and the wider type in which it is combined. Host and device give the same bits.
+// NCCL's data types. Each element type says how a value is stored in a buffer (`Stored`), in which type it is reduced
+// (`Wide`), and how to convert between the two (`widen` and `narrow`). Host and device give the same bits.
 #pragma once
 
 #include <nccl.h>
@@ -24,7 +25,7 @@ struct TypeFacts {
   bool isSignedInteger;
 };
 
-/// In the order of ncclDataType_t.
+/// Indexed by ncclDataType_t.
 constexpr std::array<TypeFacts, ncclNumTypes> kTypes{{
     {"int8", 1, false, true},
     {"uint8", 1, false, false},
@@ -40,7 +41,8 @@ constexpr std::array<TypeFacts, ncclNumTypes> kTypes{{
     {"float8e5m2", 1, true, false},
 }};
 
-/// Serves both signs, which differ only in comparison and division.
+/// An integer type, signed or not. The two differ only in comparison and division, for which Reduction::isSigned tells
+/// them apart.
 template <class Bits>
 struct Integer {
   using Stored = Bits;
@@ -49,7 +51,8 @@ struct Integer {
   static BRAID_PORTABLE Stored narrow(Wide value) { return value; }
 };
 
-/// Every float type narrows each NaN to one pattern, the GPU's own: all bits but the sign.
+/// All bits set but the sign bit. GPUs produce this NaN, so every float type narrows each NaN to it and a CPU gives a
+/// GPU's bits. For an integer type it is the largest signed value.
 template <class Bits>
 constexpr Bits kOneNan = static_cast<Bits>(~Bits{0}) >> 1;
 
@@ -66,8 +69,9 @@ struct NativeFloat {
 using Float32 = NativeFloat<uint32_t, float>;
 using Float64 = NativeFloat<uint64_t, double>;
 
-/// Conversions of a float with fewer exponent bits than fp32, free of branches so that loops over them vectorise.
-/// Magnitudes above `kLargest` are infinity (the first, if `kHasInfinity`) or NaN. Overflow gives `kOverflow`.
+/// Converts between fp32 and a float type with fewer exponent bits. The code has no branches, so that loops over it
+/// vectorise. `kLargest` is the bit pattern of the largest finite value. The next pattern is infinity if
+/// `kHasInfinity`, and all others above it are NaN. A value that is too large narrows to `kOverflow`.
 template <class Bits, int kMantissaBits, uint32_t kLargest, uint32_t kOverflow, bool kHasInfinity>
 struct SmallFloatInSoftware {
   static constexpr int kSignShift = 32 - 8 * sizeof(Bits);
@@ -75,7 +79,8 @@ struct SmallFloatInSoftware {
   static constexpr uint32_t kBias = (1U << (8 * sizeof(Bits) - kMantissaBits - 2)) - 1;
   static constexpr uint32_t kRebias = (127 - kBias) << 23;
   static constexpr uint32_t kInfinity = 0x7f800000;
-  /// The float whose last mantissa bit is worth one subnormal step of the small type.
+  /// The fp32 number whose last mantissa bit is worth one subnormal step of the small type. Adding it to a tiny value
+  /// makes the hardware round that value to such steps.
   static constexpr uint32_t kSubnormalAnchor = kRebias + ((kDropped + 1) << 23);
 
   static BRAID_PORTABLE float widen(Bits bits) {
@@ -145,7 +150,8 @@ struct Float8 {
 using Float8E4M3 = Float8<3, 0x7e, false>;
 using Float8E5M2 = Float8<2, 0x7b, true>;
 
-/// Calls `visit` with a value of the element type that serves `type`.
+/// Calls `visit` with an empty object of the element type for `type`, which turns the run-time type into a template
+/// argument.
 BRAID_ANY_VISITOR
 template <class Visitor>
 BRAID_PORTABLE auto withElement(ncclDataType_t type, Visitor&& visit) {

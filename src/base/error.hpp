@@ -1,4 +1,5 @@
-// Errors are exceptions that carry an NCCL result code. src/api/guard.hpp turns them back into codes.
+// Inside the library an error is an exception that carries an NCCL result code and a message. src/api/guard.hpp turns
+// it back into a result code at the C boundary.
 #pragma once
 
 #include <nccl.h>
@@ -11,7 +12,8 @@
 
 namespace braid {
 
-/// Not a runtime_error, whose copies share their text in a way that ThreadSanitizer cannot follow.
+/// Error does not derive from std::runtime_error, whose copies share their text in a way that ThreadSanitizer cannot
+/// follow.
 class Error : public std::exception {
  public:
   Error(ncclResult_t code, std::string cause) : code_(code), cause_(std::make_shared<std::string>(std::move(cause))) {}
@@ -23,19 +25,21 @@ class Error : public std::exception {
   std::shared_ptr<const std::string> cause_;  ///< Shared, so that copying cannot throw.
 };
 
+/// Throws an Error with a formatted message. It stays out of line so that checks add little code to hot paths.
 template <class... Args>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(ncclResult_t code, fmt::format_string<const Args&...> pattern,
                                                  const Args&... arguments) {
   throw Error(code, text(pattern, arguments...));
 }
 
-/// An error code that came from another process, kept to the codes that every client knows.
+/// Converts an error code received from another process. A value that is not among the errors that every NCCL client
+/// knows becomes ncclInternalError.
 constexpr ncclResult_t errorCode(int32_t received) {
   return received > ncclSuccess && received <= ncclRemoteError ? static_cast<ncclResult_t>(received)
                                                                : ncclInternalError;
 }
 
-/// The system's words for an errno value, with the limit and its mend where a limit is the cause.
+/// The message for an errno value. For EMFILE it adds the open-file limit and how to raise it.
 std::string explainErrno(int number);
 
 /// Throws ncclSystemError for the current errno. `action` completes "cannot ...".

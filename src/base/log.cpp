@@ -25,6 +25,7 @@ Sink& sink() {
   return instance;
 }
 
+// Both filters are relaxed: they publish no other data, and a stale value only adds or drops a line.
 std::atomic<Level> currentLevel{Level::none};
 std::atomic<Subsystems> infoSubsystems{0};
 
@@ -34,6 +35,7 @@ struct Named {
   T value;
 };
 
+// Several names share a level, so that the values that people commonly give NCCL_DEBUG all work.
 using LevelRow = Named<Level>;
 constexpr std::array kLevels{LevelRow{"NONE", Level::none},    LevelRow{"OFF", Level::none},
                              LevelRow{"0", Level::none},       LevelRow{"VERSION", Level::version},
@@ -72,10 +74,11 @@ std::string namesIn(const std::array<Named<T>, N>& table) {
 }
 
 void writeLine(int descriptor, Level level, std::string_view line) {
-  // People's scripts look for NCCL's two tags.
+  // Users' scripts search logs for NCCL's two tags, "NCCL WARN" and "NCCL INFO".
   const std::string whole =
       text("{}:{}:{} NCCL {} {}\n", hostName(), getpid(), gettid(), level == Level::warn ? "WARN" : "INFO", line);
-  // One write keeps lines of different ranks whole. A log that cannot be written must not fail the job.
+  // A single write() keeps the lines of different ranks from interleaving. Its result is ignored, since a log that
+  // cannot be written must not fail the job.
   [[maybe_unused]] const ssize_t written = ::write(descriptor, whole.data(), whole.size());
 }
 

@@ -1,4 +1,5 @@
-// The log that NCCL_DEBUG, NCCL_DEBUG_SUBSYS and NCCL_DEBUG_FILE control.
+// The log that NCCL_DEBUG, NCCL_DEBUG_SUBSYS and NCCL_DEBUG_FILE control. Its state is shared by the whole process, and
+// any thread may write to it.
 #pragma once
 
 #include <cstdint>
@@ -24,17 +25,18 @@ constexpr Subsystems kBootstrap = 1U << 8;
 constexpr Subsystems kReg = 1U << 9;
 constexpr Subsystems kNet = 1U << 10;
 constexpr Subsystems kCredit = 1U << 11;
-/// It changes how calls run, so only its own name selects it.
+/// SYNC adds a barrier before each call, so neither ALL nor a ^ list selects it; only its own name does.
 constexpr Subsystems kSync = 1U << 12;
 
 struct Options {
   Level level = Level::none;
-  Subsystems subsystems = 0;  ///< Those that `info` shows.
+  Subsystems subsystems = 0;  ///< The subsystems whose INFO lines are shown.
   std::string file;           ///< %h and %p stand for host and process id. Empty means standard output.
 };
 
-/// NCCL_DEBUG's value: a level, or subsystems, which imply `info`, or both. Sets `level` and `subsystems`.
+/// Parses NCCL_DEBUG: a level, or subsystems (which imply INFO), or both. Sets `level` and `subsystems`.
 Options parseDebug(std::string_view list);
+/// Parses NCCL_DEBUG_SUBSYS. A leading ^ selects all subsystems but those listed.
 Subsystems parseSubsystems(std::string_view list);
 
 /// Replaces %h with the host, %p with the process id and %% with %.
@@ -44,7 +46,7 @@ void configure(const Options& options);
 bool enabled(Level level);
 bool enabled(Subsystems subsystems);
 void write(Level level, std::string_view line);
-/// A warning that must be seen: with warnings off, it goes to standard error.
+/// Writes a warning that the user must see. If the log does not show warnings, the line goes to standard error.
 void alert(std::string_view line);
 
 template <class... Args>

@@ -1,4 +1,4 @@
-// What code that compiles for both host and device needs.
+// Macros and small functions for code that compiles for both host and device.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@
 #define BRAID_PORTABLE inline __attribute__((always_inline))
 #endif
 
-/// Lets a portable template take a visitor that exists only on the host, or only on the device.
+/// Lets a host-and-device template call a functor that exists only on the host, or only on the device.
 #ifdef __NVCC__
 #define BRAID_ANY_VISITOR _Pragma("nv_exec_check_disable")
 #else
@@ -38,7 +38,7 @@ BRAID_PORTABLE constexpr size_t indexOf(Enum value) {
   return static_cast<size_t>(value);
 }
 
-/// A bijection in which every input bit affects every output bit.
+/// SplitMix64's mixing function: a bijection in which every input bit affects every output bit.
 BRAID_PORTABLE constexpr uint64_t scramble(uint64_t value) {
   value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9;
   value = (value ^ (value >> 27)) * 0x94d049bb133111eb;

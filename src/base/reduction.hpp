@@ -7,14 +7,17 @@
 
 namespace braid {
 
+/// How two values are combined. `extremum` is the minimum or the maximum, as Reduction::wantsMax says.
 enum class Fold : uint8_t { sum, product, extremum };
 
-/// Where the factor is that a rank's own input is multiplied by before it goes anywhere.
+/// Where to find the scalar by which a rank multiplies its own input before reducing or sending it, as for
+/// ncclRedOpCreatePreMulSum.
 enum class Factor : uint8_t { none, immediate, pointer };
 
+/// A data type and an ncclRedOp_t, in the form that executors use.
 struct Reduction {
-  uint64_t factorBits = 0;  ///< One element, or the address of one.
-  uint16_t divisor = 1;     ///< Divides the finished sum.
+  uint64_t factorBits = 0;  ///< The scalar's bits, or its address if `factor` is Factor::pointer.
+  uint16_t divisor = 1;     ///< For an average, the number that divides the finished sum.
   uint8_t type = ncclUint8;
   Fold fold = Fold::sum;
   Factor factor = Factor::none;
@@ -24,6 +27,7 @@ struct Reduction {
   [[nodiscard]] BRAID_PORTABLE ncclDataType_t dataType() const { return static_cast<ncclDataType_t>(type); }
 };
 
+/// The operations of a reduction on one of the element types of element.hpp.
 template <class Element>
 struct Arithmetic {
   using Stored = typename Element::Stored;
@@ -54,8 +58,8 @@ struct Arithmetic {
     return Element::narrow(static_cast<Wide>(Element::widen(bits) * factor));
   }
 
-  /// What each term of a float average is multiplied by: a power of two, so it changes no mantissa, and small
-  /// enough that the sum overflows only if the average does.
+  /// The scale for each term of a float average. It is a power of two, so it changes no mantissa, and is small enough
+  /// that the sum overflows only if the average does.
   static BRAID_PORTABLE Wide headroom(const Reduction& how) {
     if constexpr (kIsFloat) {
       float scale = 1;
@@ -78,7 +82,7 @@ struct Arithmetic {
   }
 
  private:
-  /// A NaN loses to any number, and -0 is less than +0.
+  /// The minimum or maximum as a GPU computes it: a NaN loses to any number, and -0 is less than +0.
   static BRAID_PORTABLE Wide floatExtremum(Wide left, Wide right, bool wantsMax) {
 #ifdef __CUDA_ARCH__
     return wantsMax ? fmax(left, right) : fmin(left, right);

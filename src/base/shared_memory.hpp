@@ -1,4 +1,5 @@
-// Anonymous shared memory: it has no name, does not count against /dev/shm, and goes with its last user.
+// Anonymous shared memory (memfd). It has no name, does not count against the size of /dev/shm, and is freed when its
+// last user has gone.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +9,7 @@
 
 namespace braid {
 
-/// A zeroed memory file, sealed so that no holder can shrink it under another's mapping.
+/// Creates a zeroed memfd, sealed so that no process can shrink it while another has it mapped.
 Descriptor createMemoryFile(size_t bytes);
 
 /// Owns a mapping of a whole memory file.
@@ -20,8 +21,8 @@ class Mapping {
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping();
 
-  /// One mapping for all threads that hold the same file. N thread ranks then need N mappings, not N squared,
-  /// and ThreadSanitizer sees their traffic.
+  /// Returns the process's one mapping of the file. N ranks that are threads then need N mappings and not N squared,
+  /// and ThreadSanitizer sees their accesses at the same addresses.
   static std::shared_ptr<Mapping> shared(const Descriptor& file, size_t bytes);
 
   [[nodiscard]] std::byte* data() const { return data_; }

@@ -15,6 +15,7 @@
 namespace braid {
 namespace {
 
+/// Blocks all signals in the calling thread while it lives. A thread started meanwhile inherits that mask.
 class SignalsBlocked {
  public:
   SignalsBlocked() {
@@ -49,7 +50,7 @@ void raiseOpenFileLimit() {
   rlimit limit{};
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
   limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);  // If this fails, running out later names the limit.
+  setrlimit(RLIMIT_NOFILE, &limit);  // A failure is ignored: a later EMFILE error names the limit.
 }
 
 std::thread startThread(const char* name, std::function<void()> body) {

@@ -1,4 +1,4 @@
-// Small services of the operating system.
+// Small wrappers around operating system calls.
 #pragma once
 
 #include <cstddef>
@@ -10,6 +10,7 @@
 namespace braid {
 
 std::string hostName();
+/// Fills `bytes` from the kernel's cryptographic random generator.
 void fillRandom(std::span<std::byte> bytes);
 
 template <class T>
@@ -22,7 +23,8 @@ T randomValue() {
 /// Raises the soft open-file limit to the hard one, as NCCL's users expect.
 void raiseOpenFileLimit();
 
-/// Starts a thread that takes none of the host program's signals. `name` has at most 15 characters.
+/// Starts a thread with all signals blocked, so that it never takes one meant for the application. `name` has at most
+/// 15 characters.
 std::thread startThread(const char* name, std::function<void()> body);
 
 }  // namespace braid

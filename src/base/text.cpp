@@ -13,7 +13,7 @@ std::string formatErased(fmt::string_view pattern, fmt::format_args arguments) {
 }
 
 bool equalsIgnoringCase(std::string_view left, std::string_view right) {
-  // Not tolower: the host program's locale must not change what a setting means.
+  // std::tolower depends on the application's locale, which must not change what a setting means.
   const auto lower = [](char letter) { return letter >= 'A' && letter <= 'Z' ? letter - 'A' + 'a' : letter; };
   return std::ranges::equal(left, right, {}, lower, lower);
 }
@@ -36,12 +36,7 @@ std::vector<std::string_view> split(std::string_view value, char separator) {
 }
 
 std::string join(const std::vector<std::string>& parts, std::string_view separator) {
-  std::string joined;
-  for (size_t i = 0; i < parts.size(); ++i) {
-    if (i > 0) joined += separator;
-    joined += parts[i];
-  }
-  return joined;
+  return fmt::format("{}", fmt::join(parts, separator));
 }
 
 std::string formatRanks(const std::vector<int>& ranks) {

@@ -10,9 +10,11 @@
 
 namespace braid {
 
-/// The one out-of-line formatter: other files then need only fmt's small header, and no fmt library.
+/// The only function that instantiates fmt's formatter. Other files then need only fmt's small core header, and Braid
+/// needs no fmt library at link time.
 std::string formatErased(fmt::string_view pattern, fmt::format_args arguments);
 
+/// Formats as fmt::format does.
 template <class... Args>
 std::string text(fmt::format_string<const Args&...> pattern, const Args&... arguments) {
   return formatErased(pattern, fmt::make_format_args(arguments...));

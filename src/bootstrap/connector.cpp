@@ -83,8 +83,8 @@ std::string Connector::describe() const {
   return join(lines, ", ");
 }
 
-Socket connector(const AddressList& listener, const Secret& secret, std::span<const std::byte> greeting,
-                 const Deadline& deadline, std::string_view peer) {
+Socket connectToListener(const AddressList& listener, const Secret& secret, std::span<const std::byte> greeting,
+                         const Deadline& deadline, std::string_view peer) {
   Connector knocking(listener, secret, greeting, std::string(peer));
   for (;;) {
     if (auto socket = knocking.advance()) return std::move(*socket);
@@ -95,8 +95,8 @@ Socket connector(const AddressList& listener, const Secret& secret, std::span<co
   }
 }
 
-Socket connector(const Address& listener, const Secret& secret, std::span<const std::byte> greeting,
-                 const Deadline& deadline, std::string_view peer) {
+Socket connectToListener(const Address& listener, const Secret& secret, std::span<const std::byte> greeting,
+                         const Deadline& deadline, std::string_view peer) {
   Socket socket = Socket::connectTo(listener, deadline, peer);
   socket.send(openingOf(secret, greeting), deadline, peer);
   return socket;

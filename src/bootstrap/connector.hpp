@@ -43,10 +43,10 @@ class Connector {
 };
 
 /// Knocks, and waits until the gate's owner has answered.
-Socket connector(const AddressList& listener, const Secret& secret, std::span<const std::byte> greeting,
-                 const Deadline& deadline, std::string_view peer);
+Socket connectToListener(const AddressList& listener, const Secret& secret, std::span<const std::byte> greeting,
+                         const Deadline& deadline, std::string_view peer);
 /// For a gate on a Unix socket, which need not answer first.
-Socket connector(const Address& listener, const Secret& secret, std::span<const std::byte> greeting,
-                 const Deadline& deadline, std::string_view peer);
+Socket connectToListener(const Address& listener, const Secret& secret, std::span<const std::byte> greeting,
+                         const Deadline& deadline, std::string_view peer);
 
 }  // namespace braid

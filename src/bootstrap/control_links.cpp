@@ -110,8 +110,8 @@ void ControlLinks::serve(std::span<const pollfd> polled) {
 }
 
 void ControlLinks::admitGuests() {
-  while (auto guest = listener_.admit()) {
-    const auto peer = guest->greetingAs<int32_t>();
+  while (auto guest = listener_.accept()) {
+    const auto peer = guest->helloAs<int32_t>();
     if (peer >= 0 && peer < std::ssize(addressLists_) && peer != rank_) add(std::move(guest->socket), peer);
   }
 }
@@ -123,7 +123,7 @@ void ControlLinks::advanceDials() {
     Dial& dial = current->second;
     const auto age = Clock::now() - dial.start;
     std::optional<Socket> socket;
-    const Absence how = dial.followsEnd || age < kTimeToTryAll ? Absence::died : Absence::silent;
+    const DepartureKind how = dial.followsEnd || age < kTimeToTryAll ? DepartureKind::died : DepartureKind::silent;
     try {
       socket = dial.connector.advance();
       // A stopped rank answers only when it runs again.
@@ -170,7 +170,7 @@ void ControlLinks::drop(std::list<Connection>::iterator connection, bool timedOu
   const int peer = connection->peer;
   connections_.erase(connection);
   if (timedOut) {
-    handler_.lost(peer, Absence::silent, "");
+    handler_.lost(peer, DepartureKind::silent, "");
   } else if (isConnected(peer)) {
     handler_.opened(peer);
   } else {

@@ -22,7 +22,7 @@ class ControlLinks {
     virtual void opened(int peer) = 0;
     virtual void received(int peer, ControlMessage message) = 0;
     /// `tried` lists the addresses of a dial that failed.
-    virtual void lost(int peer, Absence how, std::string_view tried) = 0;
+    virtual void lost(int peer, DepartureKind how, std::string_view tried) = 0;
   };
 
   ControlLinks(const Secret& secret, int rank, int ranks, Seconds peerTimeout, Handler& handler);

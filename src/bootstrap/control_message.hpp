@@ -12,7 +12,7 @@ namespace braid {
 using Bytes = std::vector<std::byte>;
 
 /// How a rank has stopped taking part. Word of a later kind replaces word of an earlier one.
-enum class Absence : uint8_t {
+enum class DepartureKind : uint8_t {
   none,
   revoked,  ///< It makes no more calls, but still takes part in set-up.
   silent,   ///< Its host has stopped answering.
@@ -20,14 +20,14 @@ enum class Absence : uint8_t {
   left,
 };
 
-constexpr bool isGone(Absence absence) { return absence > Absence::revoked; }
+constexpr bool isGone(DepartureKind absence) { return absence > DepartureKind::revoked; }
 
 struct Departure {
   uint64_t finishedGathers = 0;  ///< Known only of a rank that left.
   int32_t rank = 0;
   uint32_t absence = 0;
 
-  [[nodiscard]] Absence how() const { return static_cast<Absence>(absence); }
+  [[nodiscard]] DepartureKind how() const { return static_cast<DepartureKind>(absence); }
 };
 
 struct ControlMessage {

@@ -59,11 +59,11 @@ ControlRing::~ControlRing() {
 
 void ControlRing::sayGoodbye() {
   std::unique_lock lock(mutex_);
-  note({finishedGathers_, rank_, static_cast<uint32_t>(Absence::left)});
+  note({finishedGathers_, rank_, static_cast<uint32_t>(DepartureKind::left)});
   spreadNews();
   for (const Deadline deadline(kTimeToFlush); links_.isBusy() && !deadline.expired();) {
     std::vector<pollfd> watched;
-    milliseconds limit = Deadline::kNap;
+    milliseconds limit = Deadline::kCheckInterval;
     links_.watch(watched, limit);
     poll(watched.data(), watched.size(), static_cast<int>(limit.count()));
     links_.serve(watched);
@@ -88,7 +88,7 @@ std::vector<Bytes> ControlRing::finishGather(const Deadline& deadline) {
   while (!gather.isComplete()) {
     deadline.check(text("rank {}, or a rank that it waits for", ahead(gather.awaitedDistance())));
     throwIfAbandoned(gather);
-    gathered_.wait_for(lock, Deadline::kNap);
+    gathered_.wait_for(lock, Deadline::kCheckInterval);
   }
   std::vector<Bytes> blocks(ranks_);
   for (int rank = 0; rank < ranks_; ++rank) blocks[rank] = *gather.blockOf(rank);
@@ -145,7 +145,7 @@ void ControlRing::throwIfAbandoned(const Gather& gather) const {
     const auto& [departure, since, tried] = fates_[reported.rank];
     if (!isGone(departure.how()) || departure.finishedGathers > finishedGathers_) continue;
     const bool isAwaited = departure.rank == ahead(gather.awaitedDistance());
-    const bool left = departure.how() == Absence::left;
+    const bool left = departure.how() == DepartureKind::left;
     if (left || Clock::now() - since > (isAwaited ? kTimeToHearWhy : kTimeInFlight)) {
       fail(ncclRemoteError, "{} while the others needed it for set-up{}",
            observer_.describeDeparture(departure.rank, departure.how()), tried.empty() ? "" : "; tried " + tried);
@@ -164,7 +164,7 @@ void ControlRing::serve() {
       const Error error = currentError();
       announceFailure({ncclRemoteError, text("rank {} failed: {}", rank_, error.what())});
       observer_.peerFailed(error);
-      std::this_thread::sleep_for(Deadline::kNap);  // The cause, such as a lack of descriptors, may last.
+      std::this_thread::sleep_for(Deadline::kCheckInterval);  // The cause, such as a lack of descriptors, may last.
     }
   }
 }
@@ -302,18 +302,18 @@ void ControlRing::relay(const ControlMessage& notice, int source) {
 
 void ControlRing::announceRevoked() {
   const std::scoped_lock lock(mutex_);
-  note({0, rank_, static_cast<uint32_t>(Absence::revoked)});
+  note({0, rank_, static_cast<uint32_t>(DepartureKind::revoked)});
   spreadNews();
 }
 
 void ControlRing::announceDeath(int peer) {
   const std::scoped_lock lock(mutex_);
   if (isGone(fates_[peer].departure.how())) return;
-  lost(peer, Absence::died, "");
+  lost(peer, DepartureKind::died, "");
   wake();
 }
 
-void ControlRing::lost(int peer, Absence how, std::string_view tried) {
+void ControlRing::lost(int peer, DepartureKind how, std::string_view tried) {
   if (isGone(fates_[peer].departure.how())) return;
   note({0, peer, static_cast<uint32_t>(how)});
   if (finishedGathers_ == 0) fates_[peer].tried = tried;
@@ -329,7 +329,8 @@ void ControlRing::note(const Departure& departure) {
 }
 
 ControlMessage ControlRing::newsFrom(size_t first) const {
-  static_assert(kMaxRanks * static_cast<size_t>(Absence::left) * sizeof(Departure) <= ControlMessage::kMaxBodyBytes);
+  static_assert(kMaxRanks * static_cast<size_t>(DepartureKind::left) * sizeof(Departure) <=
+                ControlMessage::kMaxBodyBytes);
   return {.kind = Kind::departures, .origin = rank_, .body = copyOf(std::as_bytes(std::span(news_).subspan(first)))};
 }
 

@@ -25,7 +25,7 @@ class ControlRing : ControlLinks::Handler {
    public:
     virtual ~Observer() = default;
     virtual void peerFailed(const Error& error) = 0;
-    virtual void peerDeparted(int rank, Absence how) = 0;
+    virtual void peerDeparted(int rank, DepartureKind how) = 0;
     /// Returns whether to pass the notice on.
     virtual bool noticed(const ControlMessage& notice) = 0;
     virtual void answered(const ControlMessage& answer) = 0;
@@ -34,7 +34,7 @@ class ControlRing : ControlLinks::Handler {
     /// Comes after each sleep, and returns how long the next may last.
     virtual std::chrono::milliseconds tick() = 0;
     /// As in "rank 2 died". Unlike the others it comes on any thread, and must not call the ring.
-    [[nodiscard]] virtual std::string describeDeparture(int rank, Absence how) const = 0;
+    [[nodiscard]] virtual std::string describeDeparture(int rank, DepartureKind how) const = 0;
   };
 
   /// Opens this rank's gate. Nothing is sent before join().
@@ -107,7 +107,7 @@ class ControlRing : ControlLinks::Handler {
 
   void opened(int peer) override;
   void received(int peer, ControlMessage message) override;
-  void lost(int peer, Absence how, std::string_view tried) override;
+  void lost(int peer, DepartureKind how, std::string_view tried) override;
 
   void send(int peer, const ControlMessage& message);
   void sendToAll(const ControlMessage& message, int except = -1);

@@ -23,10 +23,10 @@ void DescriptorExchange::run(std::span<const int32_t> host, const std::vector<Ad
   for (size_t distance = 1; distance < host.size(); ++distance) {
     const int target = host[(place + distance) % host.size()];
     const std::string name = text("rank {}", target);
-    connector(addresses[target], secret_, bytesOf(rank_), deadline, name).sendDescriptor(own, deadline, name);
+    connectToListener(addresses[target], secret_, bytesOf(rank_), deadline, name).sendDescriptor(own, deadline, name);
 
     const Listener::Connection guest = listener_.await(deadline, "the other ranks' memory");
-    const auto peer = guest.greetingAs<int32_t>();
+    const auto peer = guest.helloAs<int32_t>();
     if (std::ranges::count(host, peer) == 0 || peer == rank_)
       fail(ncclInternalError, "memory came from a rank {}", peer);
     take(peer, guest.socket.receiveDescriptor(deadline, text("rank {}", peer)));

@@ -33,25 +33,21 @@ constexpr std::array kLaunchers{
 constexpr uint16_t kFirstLaunchPort = 20000;
 constexpr uint16_t kLaunchPorts = 6000;
 
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);
-  return trim(value != nullptr ? value : "");
-}
-
 int numberIn(const char* name, int least, int most) {
   try {
-    return parseNumber(variable(name), least, most);
+    return parseNumber(environmentValue(name), least, most);
   } catch (const Error& error) {
-    fail(error.code(), "{}={}: {}", name, variable(name), error.what());
+    fail(error.code(), "{}={}: {}", name, environmentValue(name), error.what());
   }
 }
 
 const Launcher* findLauncher() {
   for (const Launcher& launcher : kLaunchers) {
     // A batch script has Slurm's variables for all its tasks, but is one process.
-    const bool isScript =
-        &launcher == &kLaunchers.back() && variable("ENVIRONMENT") == "BATCH" && variable("SLURM_STEP_ID").empty();
-    if (!variable(launcher.rank).empty() && !variable(launcher.ranks).empty() && !isScript) return &launcher;
+    const bool isScript = &launcher == &kLaunchers.back() && environmentValue("ENVIRONMENT") == "BATCH" &&
+                          environmentValue("SLURM_STEP_ID").empty();
+    if (!environmentValue(launcher.rank).empty() && !environmentValue(launcher.ranks).empty() && !isScript)
+      return &launcher;
   }
   return nullptr;
 }
@@ -71,11 +67,12 @@ std::string firstSlurmHost(std::string_view list) {
 }
 
 std::string hostOfRankZero(const Launcher& launcher, int ranks) {
-  const std::string_view local = variable(launcher.localRanks);
-  if (local == std::to_string(ranks) || (local.empty() && variable("SLURM_STEP_NUM_NODES") == "1")) return "localhost";
-  if (!variable("MASTER_ADDR").empty()) return std::string(variable("MASTER_ADDR"));
+  const std::string_view local = environmentValue(launcher.localRanks);
+  if (local == std::to_string(ranks) || (local.empty() && environmentValue("SLURM_STEP_NUM_NODES") == "1"))
+    return "localhost";
+  if (!environmentValue("MASTER_ADDR").empty()) return std::string(environmentValue("MASTER_ADDR"));
   for (const char* list : {"SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST"}) {
-    if (!variable(list).empty()) return firstSlurmHost(variable(list));
+    if (!environmentValue(list).empty()) return firstSlurmHost(environmentValue(list));
   }
   if (local.empty()) return "localhost";
   fail(ncclInvalidUsage, "the launcher does not say where rank 0 runs; set NCCL_COMM_ID=host:port on all ranks");
@@ -89,7 +86,7 @@ braidLaunch_t findLaunch() {
   const int ranks = numberIn(launcher->ranks, 1, kMaxRanks);
   const int rank = numberIn(launcher->rank, 0, ranks - 1);
   for (const char* name : {launcher->localRank, "SLURM_LOCALID"}) {
-    if (!variable(name).empty()) return {rank, ranks, numberIn(name, 0, kMaxRanks - 1)};
+    if (!environmentValue(name).empty()) return {rank, ranks, numberIn(name, 0, kMaxRanks - 1)};
   }
   return {rank, ranks, rank};
 }
@@ -100,7 +97,7 @@ UniqueId nextLaunchRoot() {
   const int ranks = findLaunch().nranks;
   if (launcher == nullptr || ranks == 1) return startRoot();
   std::string job;
-  for (const char* name : launcher->identity) job += text("{}\n", variable(name));
+  for (const char* name : launcher->identity) job += text("{}\n", environmentValue(name));
   const auto port = static_cast<uint16_t>(kFirstLaunchPort + hashOf(std::as_bytes(std::span(job)), 0) % kLaunchPorts);
   static std::atomic<int> meetings{0};
   return fixedRoot(settings.rootAddress ? *settings.rootAddress : HostAndPort{hostOfRankZero(*launcher, ranks), port},

@@ -86,7 +86,7 @@ Listener::Progress Listener::hear(PendingConnection& stranger) const {
   return Progress::admitted;
 }
 
-std::optional<Listener::Connection> Listener::admit() {
+std::optional<Listener::Connection> Listener::accept() {
   for (size_t next = 0;;) {
     if (next == strangers_.size()) {
       Socket socket = acceptOne();
@@ -109,11 +109,11 @@ std::optional<Listener::Connection> Listener::admit() {
 
 Listener::Connection Listener::await(const Deadline& deadline, std::string_view awaited) {
   for (;;) {
-    if (auto guest = admit()) return std::move(*guest);
+    if (auto guest = accept()) return std::move(*guest);
     deadline.check(awaited);
     std::vector<pollfd> watched;
     watch(watched);
-    poll(watched.data(), watched.size(), Deadline::kNap.count());
+    poll(watched.data(), watched.size(), Deadline::kCheckInterval.count());
   }
 }
 

@@ -30,7 +30,7 @@ class Listener {
     std::vector<std::byte> greeting;
 
     template <class T>
-    [[nodiscard]] T greetingAs() const {
+    [[nodiscard]] T helloAs() const {
       T value{};
       std::ranges::copy(greeting, writableBytesOf(value).begin());
       return value;
@@ -57,7 +57,7 @@ class Listener {
   /// Adds what to poll before the next admit().
   void watch(std::vector<pollfd>& watched) const;
   /// A client that has presented a known secret and a whole greeting, if there is one by now.
-  std::optional<Connection> admit();
+  std::optional<Connection> accept();
   /// Waits for such a client.
   Connection await(const Deadline& deadline, std::string_view awaited);
 

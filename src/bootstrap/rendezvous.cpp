@@ -111,10 +111,10 @@ class RootServer {
         for (auto& [secret, held] : meetings_) held.meeting.hear(member.fd);
       }
       for (const auto& [port, listener] : gates_) {
-        while (auto guest = listener->admit()) {
+        while (auto guest = listener->accept()) {
           const auto found = meetings_.find(guest->secret);
           if (found == meetings_.end()) continue;
-          found->second.meeting.admit(std::move(guest->socket), guest->greetingAs<CheckIn>());
+          found->second.meeting.admit(std::move(guest->socket), guest->helloAs<CheckIn>());
           if (found->second.meeting.isOver()) meetings_.erase(found);
         }
       }
@@ -124,7 +124,7 @@ class RootServer {
       for (auto& [secret, held] : meetings_) {
         if (held.meeting.hasWaiting()) held.meeting.callOff({error.code(), text("{} failed: {}", kHost, error.what())});
       }
-      std::this_thread::sleep_for(Deadline::kNap);
+      std::this_thread::sleep_for(Deadline::kCheckInterval);
     }
   }
 
@@ -161,7 +161,7 @@ class Visit {
   void pause(Seconds delay) const {
     for (const auto end = Clock::now() + delay; Clock::now() < end && !deadline_.expired();) {
       deadline_.check(host_);
-      std::this_thread::sleep_for(std::min<Seconds>(end - Clock::now(), Deadline::kNap));
+      std::this_thread::sleep_for(std::min<Seconds>(end - Clock::now(), Deadline::kCheckInterval));
     }
   }
 
@@ -169,8 +169,8 @@ class Visit {
   std::optional<Reply> ask() {
     Socket socket;
     try {
-      socket = connector(id_.rendezvous, id_.secret, bytesOf(request_),
-                         request_.isOutOfTime != 0 ? Deadline(kBrief) : deadline_, host_);
+      socket = connectToListener(id_.rendezvous, id_.secret, bytesOf(request_),
+                                 request_.isOutOfTime != 0 ? Deadline(kBrief) : deadline_, host_);
     } catch (const Error& error) {
       const bool mayOpenYet = id_.rendezvous.isFixed() && request_.isOutOfTime == 0;
       if (error.code() == ncclRemoteError && mayOpenYet) return std::nullopt;
@@ -178,7 +178,7 @@ class Visit {
       if (rejection_ && request_.isOutOfTime != 0) failRejected();
       throw;
     }
-    for (pollfd answer = socket.readable(); poll(&answer, 1, Deadline::kNap.count()) <= 0;) {
+    for (pollfd answer = socket.readable(); poll(&answer, 1, Deadline::kCheckInterval.count()) <= 0;) {
       if (deadline_.expired()) {
         socket.send(bytesOf(kTimeIsUp), Deadline(kBrief), host_);
         break;

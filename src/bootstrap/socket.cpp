@@ -174,7 +174,7 @@ Address Socket::address() const {
 void Socket::nap(short event, const Deadline& deadline, std::string_view peer) const {
   deadline.check(peer);
   pollfd watched{descriptor_.get(), event, 0};
-  poll(&watched, 1, Deadline::kNap.count());
+  poll(&watched, 1, Deadline::kCheckInterval.count());
 }
 
 void Socket::send(std::span<const std::byte> bytes, const Deadline& deadline, std::string_view peer) const {

@@ -9,8 +9,8 @@
 #include <string>
 #include <type_traits>
 
+#include "base/deadline.hpp"
 #include "base/descriptor.hpp"
-#include "base/first_error.hpp"
 
 namespace braid {
 

@@ -34,7 +34,7 @@ void PeerMappings::awaitParts(uint64_t window, const Deadline& deadline) {
   std::unique_lock lock(mutex_);
   const auto isComplete = [&] { return incomplete_.empty() || incomplete_.begin()->first > window; };
   try {
-    while (!completed_.wait_for(lock, Deadline::kNap, isComplete))
+    while (!completed_.wait_for(lock, Deadline::kCheckInterval, isComplete))
       deadline.check("the other ranks to register the window");
   } catch (const Error& error) {
     // A rank may have all the parts, and leave, while some are still on their way here.

@@ -10,7 +10,7 @@ PeerService::PeerService()
       listener_(std::make_unique<Listener>(Address::freshLocal(), sizeof(Request), secret_)) {}
 
 Socket PeerService::ask(const ServiceAddress& peer, const Request& request, const Deadline& deadline) {
-  return connector(peer.address, peer.secret, bytesOf(request), deadline, "a peer's service");
+  return connectToListener(peer.address, peer.secret, bytesOf(request), deadline, "a peer's service");
 }
 
 void PeerService::start(Handlers handlers) {
@@ -31,13 +31,13 @@ void PeerService::serve(const Handlers& handlers) {
     poll(watched.data(), watched.size(), isUnfinished ? 2 : -1);
     waker_.clear();
     try {
-      while (const auto guest = listener_->admit()) handlers.answer(guest->greetingAs<Request>(), guest->socket);
+      while (const auto guest = listener_->accept()) handlers.answer(guest->helloAs<Request>(), guest->socket);
       isUnfinished = handlers.tidy();
     } catch (const std::exception& error) {
       // The peer sees its connection close, and does without.
       log::info(log::kReg, "cannot serve a peer: {}", error.what());
       isUnfinished = true;
-      std::this_thread::sleep_for(Deadline::kNap);
+      std::this_thread::sleep_for(Deadline::kCheckInterval);
     }
   }
 }

@@ -4,7 +4,7 @@
 #include <memory>
 #include <span>
 
-#include "base/first_error.hpp"
+#include "base/deadline.hpp"
 
 namespace braid {
 

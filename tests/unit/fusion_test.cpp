@@ -2,7 +2,7 @@
 
 #include <gmock/gmock.h>
 
-#include "base/settings/spelling.hpp"
+#include "base/settings.hpp"
 #include "plan/gpu_sharing.hpp"
 
 namespace braid {

@@ -1,23 +1,21 @@
 // The settings for sockets and RDMA.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "base/settings/row.hpp"
-
 namespace braid {
 
-/// NCCL's way of choosing interfaces and devices: prefixes, each with an optional ":port". A leading ^ excludes them,
-/// and a leading = after that asks for whole names.
+/// A list in the syntax of NCCL_SOCKET_IFNAME and NCCL_IB_HCA: name prefixes, each with an optional ":port" if
+/// `takesPorts`. A leading ^ excludes the names listed, and an = after that (or alone) matches whole names.
 class NameFilter {
  public:
   NameFilter() = default;
   NameFilter(std::string_view list, bool takesPorts);
 
   [[nodiscard]] bool empty() const { return entries_.empty(); }
-  [[nodiscard]] bool excludes() const { return excludes_; }
   /// An empty filter allows everything.
   [[nodiscard]] bool allows(std::string_view name, int port = 0) const;
   [[nodiscard]] const std::string& text() const { return text_; }
@@ -25,7 +23,7 @@ class NameFilter {
  private:
   struct Entry {
     std::string name;
-    int port = 0;  ///< 0 stands for all.
+    int port = 0;  ///< 0 matches every port.
   };
 
   std::string text_;
@@ -46,19 +44,17 @@ enum class NetworkChoice : uint8_t { automatic, tcp, ucx };
 
 struct NetworkSettings {
   NameFilter interfaces;
-  int family = 0;  ///< AF_INET or AF_INET6; 0 allows both.
-  std::optional<HostAndPort> rootAddress;
+  int family = 0;                          ///< AF_INET or AF_INET6; 0 allows both.
+  std::optional<HostAndPort> rootAddress;  ///< NCCL_COMM_ID: where the bootstrap root listens.
   std::string secret;
   std::string hostId;
   bool sharedMemoryDisabled = false;
   NetworkChoice choice = NetworkChoice::automatic;
   NameFilter rdmaDevices;
   bool rdmaDisabled = false;
-  int socketsPerThread = 0;  ///< 0 leaves the choice to Braid, here and below.
+  int socketsPerThread = 0;  ///< 0 leaves the choice to Braid, as it does for `socketThreads`.
   int socketThreads = 0;
   bool alwaysProxies = false;
 };
-
-std::span<const SettingRow> networkRows();
 
 }  // namespace braid

@@ -1,8 +1,7 @@
-// One row of the settings table, and the parsers that rows share. A parser throws what it expected.
+// One row of the settings table, and the parser for numbers.
 #pragma once
 
 #include <charconv>
-#include <span>
 #include <string_view>
 
 #include "base/error.hpp"
@@ -14,11 +13,12 @@ struct Settings;
 struct SettingRow {
   const char* name;
   std::string_view type;
-  std::string_view fallback;  ///< Empty if the variable does nothing when unset.
+  std::string_view fallback;  ///< The default. Empty if the variable does nothing when unset.
   std::string_view help;
   void (*apply)(Settings&, std::string_view value);
 };
 
+/// Parses all of `value`, or throws an error that gives the allowed range.
 template <class T>
 T parseNumber(std::string_view value, T least, T most) {
   T number{};
@@ -29,7 +29,5 @@ T parseNumber(std::string_view value, T least, T most) {
   }
   return number;
 }
-
-bool parseSwitch(std::string_view value);
 
 }  // namespace braid

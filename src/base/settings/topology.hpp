@@ -1,19 +1,20 @@
 // The settings for the machine's topology.
 #pragma once
 
+#include <array>
+#include <cstdint>
 #include <optional>
 #include <string>
 
-#include "base/settings/row.hpp"
-
 namespace braid {
 
-/// NCCL's kinds of path, best first.
+/// NCCL's path types, as NCCL_P2P_LEVEL names them, from nearest to farthest.
 enum class PathType : uint8_t { loc, nvl, nvb, c2c, pix, pxb, p2c, pxn, phb, sys, net, dis };
 
-std::string_view nameOf(PathType type);
-/// In any letter case.
-std::optional<PathType> pathTypeNamed(std::string_view name);
+constexpr std::string_view nameOf(PathType type) {
+  constexpr std::array kNames{"LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS", "NET", "DIS"};
+  return kNames[static_cast<size_t>(type)];
+}
 
 struct TopologySettings {
   std::string file;
@@ -26,12 +27,11 @@ struct TopologySettings {
   std::string systemRoot;
   std::string nvmlLibrary;
 
-  /// Whether even CPU ranks, and ranks on one GPU, must look at the topology.
+  /// Whether a topology or graph file is to be read or written. CPU ranks, and ranks that all share one GPU, skip
+  /// topology discovery otherwise.
   [[nodiscard]] bool namesFile() const {
     return !file.empty() || !dumpFile.empty() || !graphFile.empty() || !graphDumpFile.empty();
   }
 };
-
-std::span<const SettingRow> topologyRows();
 
 }  // namespace braid

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "base/first_error.hpp"
+#include "base/deadline.hpp"
 #include "protocol/report.hpp"
 
 namespace braid {

@@ -9,10 +9,10 @@ namespace {
 constexpr Seconds kTimeForVerdict{4.5};
 constexpr Seconds kTimeForCause{0.5};
 
-std::string_view wordsFor(Absence how) {
-  if (how == Absence::revoked) return "revoked the communicator";
-  if (how == Absence::silent) return "fell silent, with its host or network, for BRAID_PEER_TIMEOUT";
-  return how == Absence::left ? "left the communicator" : "died or exited";
+std::string_view wordsFor(DepartureKind how) {
+  if (how == DepartureKind::revoked) return "revoked the communicator";
+  if (how == DepartureKind::silent) return "fell silent, with its host or network, for BRAID_PEER_TIMEOUT";
+  return how == DepartureKind::left ? "left the communicator" : "died or exited";
 }
 
 }  // namespace
@@ -121,7 +121,7 @@ void Health::announce(const Error& error) {
   if (const std::scoped_lock lock(ringMutex_); ring_ != nullptr) ring_->announceFailure(error);
 }
 
-void Health::noteDeparture(int rank, Absence how) {
+void Health::noteDeparture(int rank, DepartureKind how) {
   firstOrDeparture_.set({ncclRemoteError, describeDeparture(rank, how) + " during set-up"});
   const std::scoped_lock lock(mutex_);
   absences_[rank] = how;
@@ -143,8 +143,8 @@ void Health::alertDependents() {
   }
 }
 
-std::optional<Error> Health::lossAmong(const RankMask& ranks, Absence most) const {
-  std::optional<std::pair<int, Absence>> lost;
+std::optional<Error> Health::lossAmong(const RankMask& ranks, DepartureKind most) const {
+  std::optional<std::pair<int, DepartureKind>> lost;
   std::unique_lock lock(mutex_);
   for (const auto& [rank, how] : absences_) {
     if (ranks[rank] && isGone(how) && how <= most && (!lost || how < lost->second)) lost = {rank, how};
@@ -155,10 +155,10 @@ std::optional<Error> Health::lossAmong(const RankMask& ranks, Absence most) cons
                describeDeparture(lost->first, lost->second) + ", but was to be in the new communicator");
 }
 
-Absence Health::absenceOf(int rank) const {
+DepartureKind Health::absenceOf(int rank) const {
   const std::scoped_lock lock(mutex_);
   const auto found = absences_.find(rank);
-  return found != absences_.end() ? found->second : Absence::none;
+  return found != absences_.end() ? found->second : DepartureKind::none;
 }
 
 std::string Health::describe(int rank) const {
@@ -166,13 +166,13 @@ std::string Health::describe(int rank) const {
   return known.head.process != 0 ? known.name() : text("rank {}", rank);
 }
 
-std::string Health::describeDeparture(int rank, Absence how) const {
+std::string Health::describeDeparture(int rank, DepartureKind how) const {
   return text("{} {}", describe(rank), wordsFor(how));
 }
 
 RankReport Health::knownOf(int rank) const {
   RankReport report{.head = {.rank = rank}};
-  if (const Absence how = absenceOf(rank); isGone(how)) {
+  if (const DepartureKind how = absenceOf(rank); isGone(how)) {
     report.head.state = RankReport::State::gone;
     report.cause = wordsFor(how);
   }

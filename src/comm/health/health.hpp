@@ -76,17 +76,17 @@ class Health {
   /// Ends it only on end().
   [[nodiscard]] const FirstError& ending() const { return ending_; }
 
-  void noteDeparture(int rank, Absence how);
+  void noteDeparture(int rank, DepartureKind how);
   /// Lets waits for the rank end, now that all it sent is visible.
   void releaseWaitsFor(int rank);
   void alertDependents();
-  [[nodiscard]] Absence absenceOf(int rank) const;
+  [[nodiscard]] DepartureKind absenceOf(int rank) const;
   /// Names one of these ranks that is gone, by choice one that did not leave, and in no later way than `most`.
-  [[nodiscard]] std::optional<Error> lossAmong(const RankMask& ranks, Absence most = Absence::left) const;
+  [[nodiscard]] std::optional<Error> lossAmong(const RankMask& ranks, DepartureKind most = DepartureKind::left) const;
 
   /// As in "rank 2 (host a, process 77)".
   [[nodiscard]] std::string describe(int rank) const;
-  [[nodiscard]] std::string describeDeparture(int rank, Absence how) const;
+  [[nodiscard]] std::string describeDeparture(int rank, DepartureKind how) const;
   /// What this rank knows of one without asking it.
   [[nodiscard]] RankReport knownOf(int rank) const;
 
@@ -111,7 +111,7 @@ class Health {
   std::condition_variable failed_;
   Executor* executor_ = nullptr;
   std::vector<Member> members_;
-  std::map<int, Absence> absences_;
+  std::map<int, DepartureKind> absences_;
 
   std::mutex dependentsMutex_;
   std::list<const Dependence*> dependents_;

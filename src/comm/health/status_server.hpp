@@ -6,8 +6,8 @@
 #include <cerrno>
 #include <list>
 
+#include "base/deadline.hpp"
 #include "base/descriptor.hpp"
-#include "base/first_error.hpp"
 #include "bootstrap/atfork.hpp"
 #include "protocol/report.hpp"
 #include "protocol/status_socket.hpp"

@@ -107,7 +107,8 @@ class Surveys {
   [[nodiscard]] std::optional<int> leaderOf(Question::Purpose purpose) const {
     const auto found = leaders_.find(purpose);
     if (found == leaders_.end() || Clock::now() > found->second.until) return std::nullopt;
-    return health_.absenceOf(found->second.rank) == Absence::none ? std::optional(found->second.rank) : std::nullopt;
+    return health_.absenceOf(found->second.rank) == DepartureKind::none ? std::optional(found->second.rank)
+                                                                        : std::nullopt;
   }
 
   [[nodiscard]] bool isComplete(const Survey& survey) const {

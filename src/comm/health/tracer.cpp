@@ -9,7 +9,7 @@
 
 #include "algorithm/algorithms.hpp"
 #include "algorithm/buffers.hpp"
-#include "base/first_error.hpp"
+#include "base/deadline.hpp"
 #include "base/system.hpp"
 
 #if __has_include(<nvtx3/nvToolsExt.h>)

@@ -24,9 +24,9 @@ double secondsBeforeClaim(int ranks) { return ranks <= 32 ? 0.15 : 1; }
 
 /// How long a wait stands still before a departed rank's open connection counts as empty. One that left closes its
 /// connections when it has sent all.
-Seconds timeToDeliver(Absence how) {
-  if (how == Absence::silent) return Seconds(0);
-  return Seconds(how == Absence::left ? 10 : 0.7);
+Seconds timeToDeliver(DepartureKind how) {
+  if (how == DepartureKind::silent) return Seconds(0);
+  return Seconds(how == DepartureKind::left ? 10 : 0.7);
 }
 
 /// A connection ends a little before word comes that its rank has left.
@@ -77,10 +77,10 @@ void Watchdog::takeLeave() {
   logCredits(true);
 }
 
-void Watchdog::peerDeparted(int rank, Absence how) {
+void Watchdog::peerDeparted(int rank, DepartureKind how) {
   health_.noteDeparture(rank, how);
   unsettled_.try_emplace(rank, Clock::now());
-  if (!vanished_ && (how == Absence::died || how == Absence::silent)) vanished_ = rank;
+  if (!vanished_ && (how == DepartureKind::died || how == DepartureKind::silent)) vanished_ = rank;
 }
 
 bool Watchdog::noticed(const ControlMessage& notice) {
@@ -248,7 +248,7 @@ void Watchdog::checkProxy() {
 
 void Watchdog::checkConnections() {
   for (const Wait& wait : waits_.current()) {
-    if (wait.peer < 0 || health_.absenceOf(wait.peer) != Absence::none) continue;
+    if (wait.peer < 0 || health_.absenceOf(wait.peer) != DepartureKind::none) continue;
     const std::string breakage = subject_.proxy->stateOf(wait.peer).breakage;
     if (breakage.empty()) continue;
     const Seconds brokenFor = Clock::now() - broken_.try_emplace(wait.peer, Clock::now()).first->second;

@@ -42,12 +42,12 @@ class Watchdog : public ControlRing::Observer {
   Invitations& invitations() { return invitations_; }
 
   void peerFailed(const Error& error) override { health_.stop(error); }
-  void peerDeparted(int rank, Absence how) override;
+  void peerDeparted(int rank, DepartureKind how) override;
   bool noticed(const ControlMessage& notice) override;
   void answered(const ControlMessage& answer) override;
   void watch(std::vector<pollfd>& watched) override;
   std::chrono::milliseconds tick() override;
-  [[nodiscard]] std::string describeDeparture(int rank, Absence how) const override {
+  [[nodiscard]] std::string describeDeparture(int rank, DepartureKind how) const override {
     return health_.describeDeparture(rank, how);
   }
 

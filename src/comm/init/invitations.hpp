@@ -26,7 +26,7 @@ class Invitations {
   std::optional<UniqueId> take(const RankMask& guests) {
     std::unique_lock lock(mutex_);
     const auto find = [&] { return std::ranges::find(open_, guests, &Invitation::guests); };
-    if (!arrived_.wait_for(lock, Deadline::kNap, [&] { return find() != open_.end(); })) return std::nullopt;
+    if (!arrived_.wait_for(lock, Deadline::kCheckInterval, [&] { return find() != open_.end(); })) return std::nullopt;
     const UniqueId id = find()->id;
     open_.erase(find());
     return id;

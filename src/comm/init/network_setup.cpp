@@ -109,7 +109,7 @@ std::shared_ptr<Proxy> NetworkSetup::makeProxy(const Connections& connections, c
     }
     dialers_[thread]->learn(std::move(addressLists));
     ProxyParts parts{.links = std::make_unique<NetworkLinks>(machine, connections.wiring, connector_.rank, remote,
-                                                             takesLl, NetworkLinks::Share{thread, threads}),
+                                                             takesLl, NetworkLinks::ChannelSubset{thread, threads}),
                      .paths = paths,
                      .dialer = std::move(dialers_[thread]),
                      .ucx = std::move(ucx_),

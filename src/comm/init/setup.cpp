@@ -132,8 +132,9 @@ void initChild(Communicator& parent, Communicator& child, const RankMask& member
   } catch (const std::exception&) {
     // The meeting knows only that a rank has not stayed.
     const Error met = currentError();
-    const Error error =
-        hasMet || met.code() != ncclRemoteError ? met : parent.health().lossAmong(members, Absence::died).value_or(met);
+    const Error error = hasMet || met.code() != ncclRemoteError
+                            ? met
+                            : parent.health().lossAmong(members, DepartureKind::died).value_or(met);
     child.health().stop(error);
     throw Error(error);
   }

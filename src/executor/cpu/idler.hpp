@@ -3,7 +3,7 @@
 
 #include <sched.h>
 
-#include "base/first_error.hpp"
+#include "base/deadline.hpp"
 #include "executor/cpu/doorbell.hpp"
 
 namespace braid::cpu {

@@ -1,7 +1,7 @@
 // A CPU rank's links: whether they are ready for a step, why not, and what has gone over them.
 #pragma once
 
-#include "base/first_error.hpp"
+#include "base/deadline.hpp"
 #include "executor/cpu/doorbell.hpp"
 #include "executor/executor.hpp"
 

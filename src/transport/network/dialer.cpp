@@ -22,8 +22,8 @@ void Dialer::watch(std::vector<pollfd>& watched) const {
 
 std::vector<Dialer::Outcome> Dialer::advance() {
   std::vector<Outcome> outcomes;
-  while (auto guest = listener_.admit()) {
-    const auto [peer, stripe] = guest->greetingAs<Greeting>();
+  while (auto guest = listener_.accept()) {
+    const auto [peer, stripe] = guest->helloAs<Greeting>();
     if (peer < 0 || peer >= std::ssize(addressLists_) || !addressLists_[peer].isValid() || stripe < 0 ||
         stripe >= kMaxStripes) {
       continue;

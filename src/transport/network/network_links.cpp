@@ -48,7 +48,7 @@ Link atSlot(Link link, const Frame& frame) {
 }  // namespace
 
 NetworkLinks::NetworkLinks(const Machine& machine, const Wiring& wiring, int rank, const std::vector<bool>& remote,
-                           bool takesLl, Share share)
+                           bool takesLl, ChannelSubset channels)
     : owed_(machine.ranks) {
   for (size_t index = 0; index < kRouteCount; ++index) {
     const auto route = static_cast<Route>(index);
@@ -70,7 +70,7 @@ NetworkLinks::NetworkLinks(const Machine& machine, const Wiring& wiring, int ran
       const auto direction = static_cast<Direction>(at / ports_[index] % 2);
       const Terminal near{rank, int(at / ports_[index] / 2), route, int(at % ports_[index])};
       const auto far = wiring.farEnd(near, direction);
-      if (!far || !remote[far->rank] || near.channel % share.count != share.index) continue;
+      if (!far || !remote[far->rank] || near.channel % channels.count != channels.index) continue;
       if (direction == Direction::out) outbound_.push_back(ends_.size());
       indices_[index][at] = ends_.size();
       pattern.peer = static_cast<int16_t>(far->rank);

@@ -22,14 +22,14 @@ class NetworkLinks {
   };
 
   /// The channels that are `index` modulo `count`.
-  struct Share {
+  struct ChannelSubset {
     int index;
     int count;
   };
 
   /// `remote` is indexed by rank. Without `takesLl`, slots have room only for Simple.
   NetworkLinks(const Machine& machine, const Wiring& wiring, int rank, const std::vector<bool>& remote, bool takesLl,
-               Share share = {0, 1});
+               ChannelSubset channels = {0, 1});
 
   /// Headers, credits and LL areas, which processors must reach.
   [[nodiscard]] size_t lineBytes() const { return lineBytes_; }

@@ -1,0 +1,186 @@
+// The settings table: a row for each environment variable, with its type, default, help text and parser. A parser that
+// rejects a value throws an error that says what it expected, and loadSettings() adds the variable's name.
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+
+#include "base/portable.hpp"
+#include "base/settings.hpp"
+
+namespace braid {
+namespace {
+
+using Row = SettingRow;
+using Value = std::string_view;
+
+constexpr Value kUsualSubsystems = "INIT,BOOTSTRAP,ENV";
+constexpr double kForEver = 1e9;
+constexpr uint64_t kMostFusedBytes = uint64_t{1} << 30;
+
+bool parseSwitch(Value value) {
+  for (const Value word : {"1", "true", "yes", "on"}) {
+    if (equalsIgnoringCase(value, word)) return true;
+  }
+  for (const Value word : {"0", "false", "no", "off"}) {
+    if (equalsIgnoringCase(value, word)) return false;
+  }
+  fail(ncclInvalidArgument, "expected 0 or 1");
+}
+
+DeviceChoice parseDevice(Value value) {
+  if (equalsIgnoringCase(value, "auto")) return DeviceChoice::automatic;
+  if (equalsIgnoringCase(value, "cpu")) return DeviceChoice::cpu;
+  if (equalsIgnoringCase(value, "gpu")) return DeviceChoice::gpu;
+  fail(ncclInvalidArgument, "expected auto, cpu or gpu");
+}
+
+void applyMinChannels(Settings& settings, Value value) { settings.minChannels = parseNumber(value, 0, INT_MAX); }
+
+void applyMaxChannels(Settings& settings, Value value) { settings.maxChannels = parseNumber(value, 0, INT_MAX); }
+
+void applySubsystems(Settings& settings, Value value) {
+  log::Subsystems& shown = settings.diagnostics.log.subsystems;
+  // Subsystems named in NCCL_DEBUG replace the default list, but are added to any other list.
+  if (shown == 0 || value != kUsualSubsystems) shown |= log::parseSubsystems(value);
+}
+
+double parseLimit(Value value) { return equalsIgnoringCase(value, "off") ? 0 : parseNumber(value, 0.0, kForEver); }
+
+int parseFamily(Value value) {
+  if (equalsIgnoringCase(value, "AF_INET")) return AF_INET;
+  if (equalsIgnoringCase(value, "AF_INET6")) return AF_INET6;
+  fail(ncclInvalidArgument, "expected AF_INET or AF_INET6");
+}
+
+NetworkChoice parseNetwork(Value value) {
+  if (equalsIgnoringCase(value, "Socket")) return NetworkChoice::tcp;
+  if (equalsIgnoringCase(value, "UCX") || equalsIgnoringCase(value, "IB")) return NetworkChoice::ucx;
+  fail(ncclInvalidArgument, "expected Socket, UCX or IB");
+}
+
+PathType parseLevel(Value value) {
+  for (size_t index = 0; index <= indexOf(PathType::sys); ++index) {
+    if (const auto type = static_cast<PathType>(index); equalsIgnoringCase(value, nameOf(type))) return type;
+  }
+  // NCCL also accepts its older numeric levels, where any number above 4 means SYS.
+  constexpr std::array kNumbered{PathType::loc, PathType::pix, PathType::pxb, PathType::phb, PathType::sys};
+  size_t number = 0;
+  const auto [end, problem] = std::from_chars(value.begin(), value.end(), number);
+  if (problem != std::errc{} || end != value.end()) {
+    fail(ncclInvalidArgument, "expected LOC, NVL, NVB, C2C, PIX, PXB, P2C, PXN, PHB, SYS or a number from 0");
+  }
+  return kNumbered[std::min(number, kNumbered.size() - 1)];
+}
+
+// Rows apply in order, so a variable's newer name follows the older name that it overrides.
+constexpr std::array kRows{
+    // Devices, algorithms and communicators
+    Row{"BRAID_DEVICE", "auto, cpu or gpu", "auto", "Where buffers live; auto takes the GPU if one is usable.",
+        [](Settings& s, Value value) { s.device = parseDevice(value); }},
+    Row{"NCCL_ALGO", "list", "",
+        "Allowed algorithms: OneShot, TwoShot, Ring, Tree, Hierarchical, Doubling, Halving; ^ excludes.",
+        [](Settings& s, Value value) { s.algorithms = value; }},
+    Row{"NCCL_PROTO", "list", "", "Allowed protocols: LL, LL128, Simple; ^ excludes.",
+        [](Settings& s, Value value) { s.protocols = value; }},
+    Row{"BRAID_COST_MODEL", "name=value,...", "", "Constants for the choice of algorithm, as `braid tune` prints them.",
+        [](Settings& s, Value value) { s.costModel = value; }},
+    Row{"NCCL_MIN_NCHANNELS", "number", "", "The older name of NCCL_MIN_CTAS.", applyMinChannels},
+    Row{"NCCL_MAX_NCHANNELS", "number", "", "The older name of NCCL_MAX_CTAS.", applyMaxChannels},
+    Row{"NCCL_MIN_CTAS", "number", "", "The fewest channels that a collective is split over.", applyMinChannels},
+    Row{"NCCL_MAX_CTAS", "number", "", "The most channels, and so GPU blocks, that a rank uses.", applyMaxChannels},
+    Row{"BRAID_DETERMINISTIC", "0 or 1", "0", "Allow only algorithms whose sums have the same bits at every size.",
+        [](Settings& s, Value value) { s.deterministic = parseSwitch(value); }},
+    Row{"NCCL_AGG_CHANNEL_SIZE", "bytes", "4194304", "The most that a group's small all-reduces are fused into.",
+        [](Settings& s, Value value) { s.fusionBytes = parseNumber<uint64_t>(value, 0, kMostFusedBytes); }},
+    Row{"NCCL_AGG_CHANNEL_TIME", "microseconds", "2000",
+        "How long an asynchronous CPU call waits for others to fuse with.",
+        [](Settings& s, Value value) { s.fusionMicroseconds = parseNumber<uint64_t>(value, 0, 60'000'000); }},
+    Row{"NCCL_FLUSH_ENABLE", "0 or 1", "0", "Fuse nothing, for debugging.",
+        [](Settings& s, Value value) { s.fusionDisabled = parseSwitch(value); }},
+    Row{"NCCL_P2P_DISABLE", "0 or 1", "0", "Connect GPUs through shared host memory, not each other's memory.",
+        [](Settings& s, Value value) { s.p2pDisabled = parseSwitch(value); }},
+    Row{"NCCL_MULTI_RANK_GPU_ENABLE", "0 or 1", "",
+        "Whether ranks may share a GPU; if unset, only while no visible one is unused.",
+        [](Settings& s, Value value) { s.gpuSharing = parseSwitch(value); }},
+    Row{"NCCL_GRAPH_MIXING_SUPPORT", "0 or 1", "1", "Order graph replays against calls on other streams.",
+        [](Settings& s, Value value) { s.graphMixing = parseSwitch(value); }},
+    Row{"NCCL_COMM_BLOCKING", "0 or 1", "", "Overrides ncclConfig_t: whether init, split and finalize wait.",
+        [](Settings& s, Value value) { s.blocking = parseSwitch(value); }},
+    Row{"BRAID_FIRST_SEQUENCE", "number", "0", "For tests: where link counters start, to reach their wrap-around.",
+        [](Settings& s, Value value) { s.firstSequence = parseNumber<uint64_t>(value, 0, UINT64_MAX - 63); }},
+
+    // The log and timeouts
+    Row{"NCCL_DEBUG", "NONE, VERSION, WARN, INFO, TRACE, or subsystems", "NONE", "How much to log.",
+        [](Settings& s, Value value) { s.diagnostics.log = log::parseDebug(value); }},
+    Row{"NCCL_DEBUG_SUBSYS", "list", kUsualSubsystems, "The subsystems that INFO shows; ^ excludes.", applySubsystems},
+    Row{"NCCL_DEBUG_FILE", "path", "", "Append the log to this file; %h is the host and %p the process id.",
+        [](Settings& s, Value value) { s.diagnostics.log.file = value; }},
+    Row{"BRAID_INIT_TIMEOUT", "seconds", "600", "How long an init waits for the other ranks.",
+        [](Settings& s, Value value) { s.diagnostics.initTimeout = parseNumber(value, 0.001, kForEver); }},
+    Row{"BRAID_PEER_TIMEOUT", "seconds", "60", "How long a peer's host may be silent before it counts as dead.",
+        [](Settings& s, Value value) { s.diagnostics.peerTimeout = parseNumber(value, 0.001, kForEver); }},
+    Row{"BRAID_STALL_WARN", "seconds or off", "60", "How long a call waits before a report says for whom.",
+        [](Settings& s, Value value) { s.diagnostics.stallWarning = parseLimit(value); }},
+    Row{"BRAID_TIMEOUT", "seconds or off", "off", "How long a call waits before the communicator fails.",
+        [](Settings& s, Value value) { s.diagnostics.callTimeout = parseLimit(value); }},
+    Row{"BRAID_TRACE", "path", "", "Add every call to this timeline, for Perfetto; %h and %p as in NCCL_DEBUG_FILE.",
+        [](Settings& s, Value value) { s.diagnostics.traceFile = value; }},
+
+    // Sockets and RDMA
+    Row{"NCCL_SOCKET_IFNAME", "list", "",
+        "The network interfaces to use, by prefix; = matches whole names, ^ excludes.",
+        [](Settings& s, Value value) { s.network.interfaces = NameFilter(value, false); }},
+    Row{"NCCL_SOCKET_FAMILY", "AF_INET or AF_INET6", "", "Use only IPv4, or only IPv6.",
+        [](Settings& s, Value value) { s.network.family = parseFamily(value); }},
+    Row{"NCCL_COMM_ID", "host:port", "", "Where rank 0 listens, so that each rank can make the unique id for itself.",
+        [](Settings& s, Value value) { s.network.rootAddress = HostAndPort::parse(value); }},
+    Row{"BRAID_SECRET", "text", "", "What ranks must know to join a job at a fixed bootstrap port.",
+        [](Settings& s, Value value) { s.network.secret = value; }},
+    Row{"NCCL_HOSTID", "text", "", "Ranks with different values count as being on different hosts.",
+        [](Settings& s, Value value) { s.network.hostId = value; }},
+    Row{"NCCL_SHM_DISABLE", "0 or 1", "0", "Use the network where ranks would share host memory.",
+        [](Settings& s, Value value) { s.network.sharedMemoryDisabled = parseSwitch(value); }},
+    Row{"NCCL_NET", "Socket, UCX or IB", "",
+        "The transport between hosts; if unset, UCX where it finds an RDMA device.",
+        [](Settings& s, Value value) { s.network.choice = parseNetwork(value); }},
+    Row{"NCCL_IB_HCA", "list", "", "The RDMA devices to use, as prefix or prefix:port; = and ^ as above.",
+        [](Settings& s, Value value) { s.network.rdmaDevices = NameFilter(value, true); }},
+    Row{"NCCL_IB_DISABLE", "0 or 1", "0", "Use no RDMA device.",
+        [](Settings& s, Value value) { s.network.rdmaDisabled = parseSwitch(value); }},
+    Row{"NCCL_NSOCKS_PERTHREAD", "number", "",
+        "Times NCCL_SOCKET_NTHREADS, the sockets that large messages to a peer use.",
+        [](Settings& s, Value value) { s.network.socketsPerThread = parseNumber(value, 0, 1024); }},
+    Row{"NCCL_SOCKET_NTHREADS", "number", "", "The threads, up to 4, that serve a GPU rank's sockets.",
+        [](Settings& s, Value value) { s.network.socketThreads = parseNumber(value, 0, 1024); }},
+    Row{"BRAID_ALWAYS_PROXY", "0 or 1", "0", "For tests: CPU ranks leave the network to a thread, as GPU ranks do.",
+        [](Settings& s, Value value) { s.network.alwaysProxies = parseSwitch(value); }},
+
+    // Topology
+    Row{"NCCL_TOPO_FILE", "path", "", "The machine in NCCL's XML: whole, or hints that discovery completes.",
+        [](Settings& s, Value value) { s.topology.file = value; }},
+    Row{"NCCL_TOPO_DUMP_FILE", "path", "", "Rank 0 writes its host's topology here.",
+        [](Settings& s, Value value) { s.topology.dumpFile = value; }},
+    Row{"NCCL_GRAPH_FILE", "path", "", "Rings and trees in NCCL's XML, in place of the search.",
+        [](Settings& s, Value value) { s.topology.graphFile = value; }},
+    Row{"NCCL_GRAPH_DUMP_FILE", "path", "",
+        "Rank 0 writes its host's rings and trees here; a page if it ends in .html.",
+        [](Settings& s, Value value) { s.topology.graphDumpFile = value; }},
+    Row{"NCCL_P2P_LEVEL", "path type", "", "The farthest that GPUs reach each other's memory; PXB on most hosts.",
+        [](Settings& s, Value value) { s.topology.p2pLevel = parseLevel(value); }},
+    Row{"NCCL_NET_GDR_LEVEL", "path type", "", "The farthest that a NIC reaches GPU memory; PXB on most hosts.",
+        [](Settings& s, Value value) { s.topology.gdrLevel = parseLevel(value); }},
+    Row{"NCCL_IGNORE_CPU_AFFINITY", "0 or 1", "0", "Let Braid's threads use cores that the caller's may not.",
+        [](Settings& s, Value value) { s.topology.ignoreAffinity = parseSwitch(value); }},
+    Row{"BRAID_SYSTEM_ROOT", "path", "/", "The folder whose sys and proc describe the machine.",
+        [](Settings& s, Value value) { s.topology.systemRoot = value; }},
+    Row{"BRAID_NVML_LIBRARY", "path", "libnvidia-ml.so.1", "The library that describes the GPUs.",
+        [](Settings& s, Value value) { s.topology.nvmlLibrary = value; }},
+};
+
+}  // namespace
+
+std::span<const SettingRow> settingRows() { return kRows; }
+
+}  // namespace braid
