@@ -9,7 +9,7 @@
 #include "topology/discovery/discovery.hpp"
 #include "topology/formats/files.hpp"
 #include "topology/formats/graph_file.hpp"
-#include "topology/formats/page.hpp"
+#include "topology/formats/html_report.hpp"
 #include "topology/formats/topology_file.hpp"
 #include "topology/reports.hpp"
 
@@ -42,7 +42,8 @@ void print(const Graph& graph, const std::string& report) {
 std::vector<int> gpusNamed(const Graph& graph, std::string_view list) {
   std::vector<int> gpus;
   for (const std::string_view word : split(list, ',')) {
-    const auto found = std::ranges::find(graph.gpus, word, [](const Gpu& gpu) { return std::to_string(gpu.dev); });
+    const auto found =
+        std::ranges::find(graph.gpus, word, [](const GpuDevice& gpu) { return std::to_string(gpu.dev); });
     if (found == graph.gpus.end()) fail(ncclInvalidArgument, "the machine has no GPU {}", printable(word));
     gpus.push_back(static_cast<int>(found - graph.gpus.begin()));
   }
@@ -76,9 +77,9 @@ std::vector<int> gpusOfJob(Graph& graph, size_t wanted) {
 
 void showTopology(const TopologyOptions& options) {
   const Settings settings = settingsFor(options);
-  const Description description = describeMachine(settings);
-  const HostPlan plan(description.graph(), rulesOf(settings), 1);
-  if (!options.dump.empty()) writeFile(options.dump, formatTopology(description.system));
+  const TopologyXml xml = describeMachine(settings);
+  const HostPlan plan(xml.graph(), rulesOf(settings), 1);
+  if (!options.dump.empty()) writeFile(options.dump, formatTopology(xml.system));
   print(plan.graph, options.json ? topologyJson(plan) : topologyText(plan));
 }
 
@@ -98,7 +99,7 @@ void showPlan(const TopologyOptions& options) {
   plan.search();
   const std::vector<Forecast> forecasts = forecast(plan, settings);
   if (!options.graphDump.empty()) writeFile(options.graphDump, formatGraphs(plan));
-  if (!options.page.empty()) writeFile(options.page, formatPage(plan, file.empty() ? hostName() : file));
+  if (!options.page.empty()) writeFile(options.page, formatHtmlReport(plan, file.empty() ? hostName() : file));
   print(plan.graph, options.json ? planJson(plan, forecasts) : planText(plan, forecasts));
 }
 

@@ -24,7 +24,7 @@ constexpr std::array<std::pair<uint32_t, int>, 7> kWiredNvlinks{{{0x10de1db1, 6}
 
 std::string listOf(const std::vector<std::string>& names) { return join(names, ", "); }
 
-double gigabits(const Port& port) { return port.bandwidth * 8; }
+double gigabits(const NetDevice& net) { return net.bandwidth * 8; }
 
 class Doctor {
  public:
@@ -32,13 +32,13 @@ class Doctor {
     // Slower interfaces manage the machine; their place and GPUDirect cost no speed.
     constexpr double kDataGigabits = 25;
     double fastest = 0;
-    for (const Port& port : graph.ports) fastest = std::max(fastest, port.bandwidth);
-    for (int index = 0; index < std::ssize(graph.ports); ++index) {
-      const Port& port = graph.ports[index];
-      const bool carriesData = port.isRdma == true || gigabits(port) >= kDataGigabits;
-      const bool isVirtual = port.isRdma == false && graph.links[nicOf(port).links.front()].bandwidth >= kUnlimited;
-      if (carriesData && !isVirtual && paths_.isUsable(index) && port.bandwidth >= fastest / 8)
-        dataPorts_.push_back(index);
+    for (const NetDevice& net : graph.nets) fastest = std::max(fastest, net.bandwidth);
+    for (int index = 0; index < std::ssize(graph.nets); ++index) {
+      const NetDevice& net = graph.nets[index];
+      const bool carriesData = net.isRdma == true || gigabits(net) >= kDataGigabits;
+      const bool isVirtual = net.isRdma == false && graph.edges[nicOf(net).edges.front()].bandwidth >= kUnlimited;
+      if (carriesData && !isVirtual && paths_.isUsable(index) && net.bandwidth >= fastest / 8)
+        dataNets_.push_back(index);
     }
   }
 
@@ -46,7 +46,7 @@ class Doctor {
     checkNvlinkCounts();
     checkNvlinkPairs();
     checkPciLinks();
-    checkPortSpeeds();
+    checkNetSpeeds();
     checkNicDistance(PathType::phb);
     checkNicDistance(PathType::sys);
     checkGpuDirect();
@@ -56,11 +56,11 @@ class Doctor {
 
  private:
   [[nodiscard]] int gpuCount() const { return static_cast<int>(graph_.gpus.size()); }
-  [[nodiscard]] const Node& nicOf(const Port& port) const { return graph_.nodes[graph_.nodes[port.node].parent]; }
+  [[nodiscard]] const Node& nicOf(const NetDevice& net) const { return graph_.nodes[graph_.nodes[net.node].parent]; }
 
   [[nodiscard]] PathType distanceToNic(int gpu) const {
     PathType nearest = PathType::dis;
-    for (const int port : dataPorts_) nearest = std::min(nearest, paths_.toPort(gpu, port).distance);
+    for (const int net : dataNets_) nearest = std::min(nearest, paths_.toNet(gpu, net).distance);
     return nearest;
   }
 
@@ -81,14 +81,14 @@ class Doctor {
   }
 
   [[nodiscard]] int expectedNvlinks(int gpu) const {
-    const Gpu& own = graph_.gpus[gpu];
+    const GpuDevice& own = graph_.gpus[gpu];
     const uint64_t product = graph_.gpuNode(gpu).model >> 32;
     if (own.sm == 0 || gpuCount() < 2) return 0;
     int expected = 0;
-    for (const auto& [known, links] : kWiredNvlinks) {
-      if (known == product) expected = links;
+    for (const auto& [known, edges] : kWiredNvlinks) {
+      if (known == product) expected = edges;
     }
-    for (const Gpu& other : graph_.gpus) {
+    for (const GpuDevice& other : graph_.gpus) {
       if (other.sm == own.sm && graph_.nodes[other.node].model >> 32 == product)
         expected = std::max(expected, other.nvlinks);
     }
@@ -101,8 +101,8 @@ class Doctor {
         "In the topology file, give each <nvlink> the bus id of the GPU at its far end as its target.");
     std::map<std::pair<int, int>, std::vector<std::string>> lacking;
     for (int gpu = 0; gpu < gpuCount(); ++gpu) {
-      const int links = graph_.gpus[gpu].nvlinks;
-      if (links < expectedNvlinks(gpu)) lacking[{links, expectedNvlinks(gpu)}].push_back(graph_.gpuNode(gpu).name);
+      const int edges = graph_.gpus[gpu].nvlinks;
+      if (edges < expectedNvlinks(gpu)) lacking[{edges, expectedNvlinks(gpu)}].push_back(graph_.gpuNode(gpu).name);
     }
     for (auto& [counts, names] : lacking) {
       add("missing-nvlink", std::move(names), text("only {} of {} NVLinks are up", counts.first, counts.second),
@@ -112,13 +112,13 @@ class Doctor {
   }
 
   void checkNvlinkPairs() {
-    for (const Link& link : graph_.links) {
-      if (link.kind != LinkKind::nvlink) continue;
-      const int back = graph_.find(link.to, link.from, link.kind);
-      const int backCount = back < 0 ? 0 : graph_.links[back].count;
-      if (backCount >= link.count) continue;
-      add("missing-nvlink", {graph_.nodes[link.from].name, graph_.nodes[link.to].name},
-          text("{} NVLinks lead one way but {} back", link.count, backCount),
+    for (const Edge& edge : graph_.edges) {
+      if (edge.kind != EdgeKind::nvlink) continue;
+      const int back = graph_.find(edge.to, edge.from, edge.kind);
+      const int backCount = back < 0 ? 0 : graph_.edges[back].count;
+      if (backCount >= edge.count) continue;
+      add("missing-nvlink", {graph_.nodes[edge.from].name, graph_.nodes[edge.to].name},
+          text("{} NVLinks lead one way but {} back", edge.count, backCount),
           "If the topology file is right, a link is down: see `nvidia-smi nvlink --status`. Else list it under both "
           "GPUs.");
     }
@@ -130,14 +130,14 @@ class Doctor {
       return false;
     if (left.kind == NodeKind::gpu) return true;
     if (left.model != right.model) return false;
-    return left.kind == NodeKind::nic ? fastestPort(left) == fastestPort(right)
+    return left.kind == NodeKind::nic ? fastestNet(left) == fastestNet(right)
                                       : graph_.nodes[left.parent].kind == graph_.nodes[right.parent].kind;
   }
 
-  [[nodiscard]] double fastestPort(const Node& nic) const {
+  [[nodiscard]] double fastestNet(const Node& nic) const {
     double fastest = 0;
-    for (const int link : nic.links) {
-      if (graph_.links[link].kind == LinkKind::network) fastest = std::max(fastest, graph_.links[link].bandwidth);
+    for (const int edge : nic.edges) {
+      if (graph_.edges[edge].kind == EdgeKind::network) fastest = std::max(fastest, graph_.edges[edge].bandwidth);
     }
     return fastest;
   }
@@ -166,35 +166,35 @@ class Doctor {
             text("{}Check the slot's generation in the firmware, and reseat the card or its riser.",
                  node.kind == NodeKind::gpu ? "Look again under load, since an idle GPU slows its link. " : ""));
       }
-      const double link = graph_.links[node.links.front()].bandwidth;
-      if (!isNarrow && !isSlow && node.width > 0 && node.gigatransfers > 0 && link < 0.75 * fastestPort(node)) {
+      const double edge = graph_.edges[node.edges.front()].bandwidth;
+      if (!isNarrow && !isSlow && node.width > 0 && node.gigatransfers > 0 && edge < 0.75 * fastestNet(node)) {
         add("slow-link", {node.name},
-            text("its PCIe link carries {:.4g} GB/s, less than its port's {:.4g} GB/s", link, fastestPort(node)),
+            text("its PCIe link carries {:.4g} GB/s, less than its port's {:.4g} GB/s", edge, fastestNet(node)),
             "Move the card to a wider or newer slot.");
       }
     }
   }
 
   /// Only among the ports beside GPUs, since the same card often serves storage at a lower speed.
-  void checkPortSpeeds() {
-    std::vector<const Port*> beside;
-    for (int port = 0; port < std::ssize(graph_.ports); ++port) {
-      const auto isBeside = [&](int gpu) { return paths_.toPort(gpu, port).distance <= PathType::pxb; };
-      if (paths_.isUsable(port) && !gpusWhere(isBeside).empty()) beside.push_back(&graph_.ports[port]);
+  void checkNetSpeeds() {
+    std::vector<const NetDevice*> beside;
+    for (int net = 0; net < std::ssize(graph_.nets); ++net) {
+      const auto isBeside = [&](int gpu) { return paths_.toNet(gpu, net).distance <= PathType::pxb; };
+      if (paths_.isUsable(net) && !gpusWhere(isBeside).empty()) beside.push_back(&graph_.nets[net]);
     }
-    for (const Port* port : beside) {
+    for (const NetDevice* net : beside) {
       double fastest = 0;
       size_t asFast = 0;
       size_t asSlow = 0;
-      for (const Port* other : beside) {
-        if (nicOf(*other).model != nicOf(*port).model) continue;
+      for (const NetDevice* other : beside) {
+        if (nicOf(*other).model != nicOf(*net).model) continue;
         if (other->bandwidth > fastest) std::tie(fastest, asFast) = std::pair(other->bandwidth, 0);
         asFast += other->bandwidth == fastest ? 1 : 0;
-        asSlow += other->bandwidth == port->bandwidth ? 1 : 0;
+        asSlow += other->bandwidth == net->bandwidth ? 1 : 0;
       }
-      if (port->bandwidth == fastest || asFast < asSlow) continue;
-      add("slow-link", {graph_.nodes[port->node].name},
-          text("the port runs at {:.4g} Gb/s, slower than its siblings' {:.4g} Gb/s", gigabits(*port), fastest * 8),
+      if (net->bandwidth == fastest || asFast < asSlow) continue;
+      add("slow-link", {graph_.nodes[net->node].name},
+          text("the port runs at {:.4g} Gb/s, slower than its siblings' {:.4g} Gb/s", gigabits(*net), fastest * 8),
           "Check its cable and the switch's port; `ibstat` or `ethtool` shows the rate.");
     }
   }
@@ -215,14 +215,14 @@ class Doctor {
   }
 
   void checkGpuDirect() {
-    std::vector<std::string> ports;
+    std::vector<std::string> nets;
     bool hasRdma = false;
-    for (const int port : dataPorts_) {
-      hasRdma |= graph_.ports[port].isRdma != false;
-      if (!graph_.ports[port].gpuDirect && gpuCount() > 0 && graph_.ports[port].isRdma != false)
-        ports.push_back(graph_.portNode(port).name);
+    for (const int net : dataNets_) {
+      hasRdma |= graph_.nets[net].isRdma != false;
+      if (!graph_.nets[net].gpuDirect && gpuCount() > 0 && graph_.nets[net].isRdma != false)
+        nets.push_back(graph_.netNode(net).name);
     }
-    add("gpudirect-off", std::move(ports), "GPUDirect RDMA is off, so network traffic is staged in host memory",
+    add("gpudirect-off", std::move(nets), "GPUDirect RDMA is off, so network traffic is staged in host memory",
         "Load the nvidia-peermem module, or use NVIDIA's open kernel driver.");
     add("gpudirect-off", gpusWhere([&](int gpu) { return hasRdma && !graph_.gpus[gpu].gpuDirect; }),
         "GPUDirect RDMA is not supported, so network traffic is staged in host memory",
@@ -232,11 +232,11 @@ class Doctor {
   void checkLevels() {
     const Paths defaults(graph_, {});
     const auto losesGpuDirect = [&](int gpu) {
-      const auto usesScratch = [&](const Paths& paths) {
-        return std::ranges::all_of(dataPorts_,
-                                   [&](int port) { return paths.toPort(gpu, port, View::taken).throughHost; });
+      const auto passesThroughHost = [&](const Paths& paths) {
+        return std::ranges::all_of(dataNets_,
+                                   [&](int net) { return paths.toNet(gpu, net, PathView::asRun).throughHost; });
       };
-      return usesScratch(paths_) && !usesScratch(defaults);
+      return passesThroughHost(paths_) && !passesThroughHost(defaults);
     };
     add("gpudirect-off", gpusWhere(losesGpuDirect),
         text("NCCL_NET_GDR_LEVEL={} turns GPUDirect RDMA off", nameOf(rules_.gdrLevel.value_or(PathType::loc))),
@@ -254,7 +254,7 @@ class Doctor {
   const Graph& graph_;
   const PathRules& rules_;
   Paths paths_;
-  std::vector<int> dataPorts_;
+  std::vector<int> dataNets_;
   std::vector<Finding> findings_;
 };
 
@@ -276,7 +276,7 @@ std::set<std::vector<int>> candidateSets(const Graph& graph, const Paths& paths,
     for (int next = first; set.size() < size; next = static_cast<int>(std::ranges::max_element(pull) - pull.begin())) {
       set.push_back(next);
       for (int gpu = 0; gpu < gpus; ++gpu) {
-        const Path& path = paths.between(next, gpu, View::taken);
+        const Path& path = paths.between(next, gpu, PathView::asRun);
         pull[gpu] += path.bandwidth / (1 + static_cast<int>(path.type));
       }
       for (const int member : set) pull[member] = -1;
@@ -291,9 +291,9 @@ double ringBandwidth(const Graph& graph, const PathRules& rules, const std::vect
   constexpr double kEffort = 0.1;
   const Graph part = graph.withGpus(gpus);
   const Paths paths(part, rules);
-  const Channels rings = searchChannels({part, paths, Pattern::ring, 1}, kEffort);
-  const Demand taken{part, paths, Pattern::ring, 1, View::taken};
-  return findLimit(part, taken.loads(rings.list)).speed * static_cast<double>(rings.list.size());
+  const ChannelSet rings = searchChannels({part, paths, Pattern::ring, 1}, kEffort);
+  const LoadModel asRun{part, paths, Pattern::ring, 1, PathView::asRun};
+  return findBottleneck(part, asRun.loads(rings.list)).speed * static_cast<double>(rings.list.size());
 }
 
 }  // namespace

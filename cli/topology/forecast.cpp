@@ -12,22 +12,22 @@ namespace {
 /// How fast each pair's block can go in an all-to-all, gather or scatter with rank 0 as its root, in GB/s. The cost
 /// model times each send alone, but they share the links.
 double blockSpeed(const topology::HostPlan& plan, Collective collective) {
-  const topology::Demand demand = plan.demand(topology::Pattern::ring, topology::View::taken);
+  const topology::LoadModel model = plan.loadModel(topology::Pattern::ring, topology::PathView::asRun);
   const auto gpus = static_cast<int>(plan.graph.gpus.size());
-  std::vector<double> loads(plan.graph.links.size());
-  const auto book = [&](const topology::Leg& leg, double blocks) {
-    for (const topology::Use& use : leg.uses) loads[use.link] += blocks * use.weight;
+  std::vector<double> loads(plan.graph.edges.size());
+  const auto book = [&](const topology::PathLoad& load, double blocks) {
+    for (const topology::EdgeLoad& use : load.edges) loads[use.edge] += blocks * use.weight;
   };
   for (int gpu = 0; gpu < (collective == Collective::allToAll ? gpus : 1); ++gpu) {
     const bool sends = collective != Collective::gather;
-    for (int peer = 0; peer < gpus; ++peer) book(sends ? demand.hop(gpu, peer) : demand.hop(peer, gpu), 1);
-    const std::vector<int> ports = plan.paths.nearestPorts(gpu);
-    for (const int port : ports) {
-      book(sends ? demand.exit(gpu, port) : demand.entry(port, gpu),
-           gpus * (plan.hosts - 1.0) / static_cast<double>(ports.size()));
+    for (int peer = 0; peer < gpus; ++peer) book(sends ? model.hop(gpu, peer) : model.hop(peer, gpu), 1);
+    const std::vector<int> nets = plan.paths.nearestNets(gpu);
+    for (const int net : nets) {
+      book(sends ? model.exit(gpu, net) : model.entry(net, gpu),
+           gpus * (plan.hosts - 1.0) / static_cast<double>(nets.size()));
     }
   }
-  return topology::findLimit(plan.graph, loads).speed;
+  return topology::findBottleneck(plan.graph, loads).speed;
 }
 
 }  // namespace

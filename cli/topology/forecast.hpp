@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/settings.hpp"
-#include "topology/host_plan.hpp"
+#include "topology/search/host_plan.hpp"
 
 namespace braid::cli {
 

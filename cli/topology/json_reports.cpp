@@ -12,13 +12,13 @@ using Json = nlohmann::ordered_json;
 /// A file in another encoding may give names that are not UTF-8.
 std::string print(const Json& document) { return document.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
 
-Json linkJson(const Graph& graph, int index) {
-  const Link& link = graph.links[index];
-  return {{"from", link.from},
-          {"to", link.to},
-          {"kind", nameOf(link.kind)},
-          {"bandwidth", link.bandwidth},
-          {"description", graph.describeLink(index)}};
+Json edgeJson(const Graph& graph, int index) {
+  const Edge& edge = graph.edges[index];
+  return {{"from", edge.from},
+          {"to", edge.to},
+          {"kind", nameOf(edge.kind)},
+          {"bandwidth", edge.bandwidth},
+          {"description", graph.describeEdge(index)}};
 }
 
 Json pathJson(const Path& path) {
@@ -30,7 +30,7 @@ Json pathJson(const Path& path) {
 
 void addDevices(const Graph& graph, Json& document) {
   document["gpus"] = document["ports"] = Json::array();
-  for (const Gpu& gpu : graph.gpus) {
+  for (const GpuDevice& gpu : graph.gpus) {
     document["gpus"].push_back({{"name", graph.nodes[gpu.node].name},
                                 {"node", gpu.node},
                                 {"dev", gpu.dev},
@@ -38,22 +38,22 @@ void addDevices(const Graph& graph, Json& document) {
                                 {"ranks", gpu.ranks},
                                 {"gpudirect", gpu.gpuDirect}});
   }
-  for (const Port& port : graph.ports) {
-    document["ports"].push_back({{"name", graph.nodes[port.node].name},
-                                 {"node", port.node},
-                                 {"dev", port.dev},
-                                 {"bandwidth", port.bandwidth},
-                                 {"gpudirect", port.gpuDirect}});
+  for (const NetDevice& net : graph.nets) {
+    document["ports"].push_back({{"name", graph.nodes[net.node].name},
+                                 {"node", net.node},
+                                 {"dev", net.dev},
+                                 {"bandwidth", net.bandwidth},
+                                 {"gpudirect", net.gpuDirect}});
   }
   document["warnings"] = graph.warnings;
 }
 
 Json channelsJson(const HostPlan& plan, Pattern pattern) {
-  const Channels& channels = plan.channels(pattern);
-  const Demand demand = plan.demand(pattern);
-  const int limit = plan.limit(pattern).link;
+  const ChannelSet& channels = plan.channels(pattern);
+  const LoadModel model = plan.loadModel(pattern);
+  const int bottleneck = plan.bottleneck(pattern).edge;
   Json list = Json::array();
-  for (const Channel& channel : channels.list) {
+  for (const GraphChannel& channel : channels.list) {
     list.push_back({{"gpus", channel.gpus}});
     for (const int gpu : channel.gpus) list.back()["devs"].push_back(plan.graph.gpus[gpu].dev);
     if (channel.entry < 0) continue;
@@ -62,10 +62,10 @@ Json channelsJson(const HostPlan& plan, Pattern pattern) {
   }
   return {{"bandwidth", channels.bandwidth()},
           {"channel_speed", channels.speed},
-          {"bandwidth_as_run", plan.takenBandwidth(pattern)},
-          {"type_inside", nameOf(demand.worstInside(channels.list))},
-          {"type_to_ports", plan.hosts > 1 ? Json(nameOf(demand.worstToPorts(channels.list))) : Json()},
-          {"limit", limit < 0 ? Json() : linkJson(plan.graph, limit)},
+          {"bandwidth_as_run", plan.bandwidthAsRun(pattern)},
+          {"type_inside", nameOf(model.worstInside(channels.list))},
+          {"type_to_ports", plan.hosts > 1 ? Json(nameOf(model.worstToNets(channels.list))) : Json()},
+          {"limit", bottleneck < 0 ? Json() : edgeJson(plan.graph, bottleneck)},
           {"channels", list},
           {"traffic", plan.traffic(pattern)}};
 }
@@ -83,7 +83,7 @@ std::string topologyJson(const HostPlan& plan) {
                                  {"parent", node.parent < 0 ? Json() : Json(node.parent)},
                                  {"busid", node.busId ? Json(formatBusId(*node.busId)) : Json()}});
   }
-  for (int link = 0; link < std::ssize(graph.links); ++link) document["links"].push_back(linkJson(graph, link));
+  for (int edge = 0; edge < std::ssize(graph.edges); ++edge) document["links"].push_back(edgeJson(graph, edge));
   const auto fill = [&](const char* key, size_t rows, size_t columns, const auto& cell) {
     for (size_t row = 0; row < rows; ++row) {
       Json cells = Json::array();
@@ -98,10 +98,9 @@ std::string topologyJson(const HostPlan& plan) {
         std::array{"peer memory", "host memory", "network"}[static_cast<size_t>(plan.paths.medium(from, to))];
     return path;
   });
-  fill("gpu_to_port", gpus, graph.ports.size(),
-       [&](int gpu, int port) { return pathJson(plan.paths.toPort(gpu, port)); });
-  fill("port_to_gpu", graph.ports.size(), gpus,
-       [&](int port, int gpu) { return pathJson(plan.paths.fromPort(port, gpu)); });
+  fill("gpu_to_port", gpus, graph.nets.size(), [&](int gpu, int net) { return pathJson(plan.paths.toNet(gpu, net)); });
+  fill("port_to_gpu", graph.nets.size(), gpus,
+       [&](int net, int gpu) { return pathJson(plan.paths.fromNet(net, gpu)); });
   return print(document);
 }
 

@@ -36,15 +36,15 @@ std::string describeCores(const Cores& cores) {
   return numbers.empty() ? "unknown" : formatRanks(numbers);
 }
 
-void addGpuFacts(const Graph& graph, const Gpu& gpu, std::vector<std::string>& facts) {
+void addGpuFacts(const Graph& graph, const GpuDevice& gpu, std::vector<std::string>& facts) {
   if (gpu.sm > 0) facts.push_back(text("sm {}", gpu.sm));
   if (gpu.ranks.size() > 1) facts.push_back("ranks " + formatRanks(gpu.ranks));
   if (!gpu.gpuDirect) facts.emplace_back("no GPUDirect");
   std::vector<std::string> nvlinks;
-  for (const int index : graph.nodes[gpu.node].links) {
-    const Link& link = graph.links[index];
-    if (link.kind == LinkKind::nvlink) nvlinks.push_back(text("{} to {}", link.count, graph.nodes[link.to].name));
-    if (link.kind == LinkKind::c2c) facts.push_back(text("C2C {:.4g} GB/s", link.bandwidth));
+  for (const int index : graph.nodes[gpu.node].edges) {
+    const Edge& edge = graph.edges[index];
+    if (edge.kind == EdgeKind::nvlink) nvlinks.push_back(text("{} to {}", edge.count, graph.nodes[edge.to].name));
+    if (edge.kind == EdgeKind::c2c) facts.push_back(text("C2C {:.4g} GB/s", edge.bandwidth));
   }
   if (!nvlinks.empty()) facts.push_back("NVLinks: " + join(nvlinks, ", "));
 }
@@ -54,23 +54,23 @@ std::string describeNode(const Graph& graph, int index) {
   std::vector<std::string> facts;
   if (node.kind == NodeKind::cpu) facts.push_back("cores " + describeCores(node.cores));
   if (node.kind == NodeKind::gpu && node.busId) facts.push_back(formatBusId(*node.busId));
-  for (const int link : node.links) {
-    const Link& up = graph.links[link];
-    if (up.kind == LinkKind::pci && up.to == node.parent && up.bandwidth < kUnlimited) {
+  for (const int edge : node.edges) {
+    const Edge& up = graph.edges[edge];
+    if (up.kind == EdgeKind::pci && up.to == node.parent && up.bandwidth < kUnlimited) {
       const bool isKnown = node.gigatransfers > 0 && node.width > 0;
       facts.push_back(text("{:.4g} GB/s ({})", up.bandwidth,
                            isKnown ? text("{} GT/s x{}", node.gigatransfers, node.width) : "assumed"));
     }
-    if (up.kind == LinkKind::betweenCpus && up.bandwidth < kUnlimited && facts.size() == 1) {
+    if (up.kind == EdgeKind::betweenCpus && up.bandwidth < kUnlimited && facts.size() == 1) {
       facts.push_back(text("{:.4g} GB/s to other CPUs", up.bandwidth));
     }
   }
-  for (const Gpu& gpu : graph.gpus) {
+  for (const GpuDevice& gpu : graph.gpus) {
     if (gpu.node == index) addGpuFacts(graph, gpu, facts);
   }
-  for (const Port& port : graph.ports) {
-    if (port.node == index)
-      facts.push_back(text("{:.4g} Gb/s{}", port.bandwidth * 8, port.gpuDirect ? ", GPUDirect" : ""));
+  for (const NetDevice& net : graph.nets) {
+    if (net.node == index)
+      facts.push_back(text("{:.4g} Gb/s{}", net.bandwidth * 8, net.gpuDirect ? ", GPUDirect" : ""));
   }
   return facts.empty() ? node.name : text("{}: {}", node.name, join(facts, ", "));
 }
@@ -97,9 +97,9 @@ Rows pathMatrix(const HostPlan& plan, const Cell& cell) {
     auto& row = rows.emplace_back(1, label(gpu));
     for (int peer = 0; peer < std::ssize(graph.gpus); ++peer)
       row.push_back(peer == gpu ? "X" : cell(plan.paths.between(gpu, peer)));
-    for (int port = 0; port < std::ssize(graph.ports); ++port) row.push_back(cell(plan.paths.toPort(gpu, port)));
+    for (int net = 0; net < std::ssize(graph.nets); ++net) row.push_back(cell(plan.paths.toNet(gpu, net)));
   }
-  for (const Port& port : graph.ports) rows.front().push_back(graph.nodes[port.node].name);
+  for (const NetDevice& net : graph.nets) rows.front().push_back(graph.nodes[net.node].name);
   return rows;
 }
 
@@ -112,22 +112,22 @@ PXB  several PCIe switches                  SYS  between NUMA nodes
 )";
 
 std::string channelsText(const HostPlan& plan, Pattern pattern) {
-  const Channels& channels = plan.channels(pattern);
-  const Demand demand = plan.demand(pattern);
+  const ChannelSet& channels = plan.channels(pattern);
+  const LoadModel model = plan.loadModel(pattern);
   const std::string_view name = pattern == Pattern::ring ? "Rings" : "Trees";
-  const Limit limit = plan.limit(pattern);
-  if (limit.link < 0) return text("{}: no link is used\n", name);
+  const Bottleneck bottleneck = plan.bottleneck(pattern);
+  if (bottleneck.edge < 0) return text("{}: no link is used\n", name);
   std::string out = text("{}: {} x {:.4g} = {:.4g} GB/s, {} inside the host", name, channels.list.size(),
-                         channels.speed, channels.bandwidth(), nameOf(demand.worstInside(channels.list)));
-  if (plan.hosts > 1) out += text(", {} to the NICs", nameOf(demand.worstToPorts(channels.list)));
-  const double capacity = plan.graph.links[limit.link].bandwidth;
-  out += text("\n  limited by {}, which carries {:.4g} of its {:.4g} GB/s\n", plan.graph.describeLink(limit.link),
-              capacity * channels.speed / limit.speed, capacity);
-  const double taken = plan.takenBandwidth(pattern);
-  if (std::abs(taken / (limit.speed * static_cast<double>(channels.list.size())) - 1) > 1e-6) {
+                         channels.speed, channels.bandwidth(), nameOf(model.worstInside(channels.list)));
+  if (plan.hosts > 1) out += text(", {} to the NICs", nameOf(model.worstToNets(channels.list)));
+  const double capacity = plan.graph.edges[bottleneck.edge].bandwidth;
+  out += text("\n  limited by {}, which carries {:.4g} of its {:.4g} GB/s\n", plan.graph.describeEdge(bottleneck.edge),
+              capacity * channels.speed / bottleneck.speed, capacity);
+  const double asRun = plan.bandwidthAsRun(pattern);
+  if (std::abs(asRun / (bottleneck.speed * static_cast<double>(channels.list.size())) - 1) > 1e-6) {
     out +=
         text("  {:.4g} GB/s as Braid runs them: it relays through no GPU, and takes the network where PCIe is slower\n",
-             taken);
+             asRun);
   }
   const size_t period = channels.period();
   for (size_t index = 0; index < period; ++index) {

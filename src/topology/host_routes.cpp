@@ -8,7 +8,7 @@
 #include "base/system.hpp"
 #include "topology/formats/files.hpp"
 #include "topology/formats/graph_file.hpp"
-#include "topology/formats/page.hpp"
+#include "topology/formats/html_report.hpp"
 #include "topology/formats/topology_file.hpp"
 
 namespace braid::topology {
@@ -18,11 +18,11 @@ namespace {
 template <class Io, class Value>
 void transfer(Io& io, Value& value) {
   [[maybe_unused]] const auto each = [&](auto&... fields) { (transfer(io, fields), ...); };
-  if constexpr (requires { value.deviceOfRank; }) {
-    each(value.isPlanned, value.standsIn, value.interconnect, value.channelMultiple, value.deviceOfRank, value.rings,
-         value.chains, value.devices, value.portNames);
+  if constexpr (requires { value.gpuOfRank; }) {
+    each(value.isPlanned, value.standsIn, value.interconnect, value.channelMultiple, value.gpuOfRank, value.rings,
+         value.chains, value.gpus, value.netNames);
   } else if constexpr (requires { value.media; }) {
-    each(value.media, value.ports, value.gpuDirect, value.cores);
+    each(value.media, value.nets, value.gpuDirect, value.cores);
   } else if constexpr (requires { value.begin(); }) {
     io.size(value);
     for (auto& item : value) transfer(io, item);
@@ -64,17 +64,17 @@ bool areIndices(const std::vector<int32_t>& values, size_t count) {
   return std::ranges::all_of(values, [&](int32_t value) { return static_cast<size_t>(value) < count; });
 }
 
-bool hasOneDevice(const HostJob& job) {
+bool shareOneGpu(const HostJob& job) {
   return std::ranges::all_of(job.ranks,
                              [&](const RankOnGpu& rank) { return rank.gpu.busId == job.ranks[0].gpu.busId; });
 }
 
 /// Gives the job's ranks to the file's first GPUs, if they can stand in for them.
-bool standIn(const HostJob& job, Description& file) {
-  if (!hasOneDevice(job) || !isWhole(file.system)) return false;
+bool standIn(const HostJob& job, TopologyXml& file) {
+  if (!shareOneGpu(job) || !describesGpus(file.system)) return false;
   const Graph graph = file.graph();
-  std::vector<const Gpu*> gpus;
-  for (const Gpu& gpu : graph.gpus) {
+  std::vector<const GpuDevice*> gpus;
+  for (const GpuDevice& gpu : graph.gpus) {
     if (job.onGpus && graph.nodes[gpu.node].busId == job.ranks[0].gpu.busId) return false;
     gpus.push_back(&gpu);
   }
@@ -83,8 +83,8 @@ bool standIn(const HostJob& job, Description& file) {
               job.settings.topology.file);
     return false;
   }
-  std::ranges::stable_sort(gpus, {}, [](const Gpu* gpu) { return gpu->ranks.front(); });
-  forEachElement(file.system, [&](Element& element) {
+  std::ranges::stable_sort(gpus, {}, [](const GpuDevice* gpu) { return gpu->ranks.front(); });
+  forEachElement(file.system, [&](XmlElement& element) {
     if (element.name != "gpu") return;
     std::erase_if(element.attributes, [](const auto& attribute) { return attribute.first == "rank"; });
     for (size_t place = 0; place < job.ranks.size(); ++place) {
@@ -109,49 +109,49 @@ void dump(const TopologySettings& settings, const std::string& path, const std::
   }
 }
 
-void report(const HostJob& job, const Description& description, const HostPlan& plan) {
+void report(const HostJob& job, const TopologyXml& xml, const HostPlan& plan) {
   const TopologySettings& settings = job.settings.topology;
   for (const std::string& warning : plan.graph.warnings) log::warn("{}", warning);
   for (const Pattern pattern : {Pattern::ring, Pattern::tree}) {
-    const Channels& channels = plan.channels(pattern);
+    const ChannelSet& channels = plan.channels(pattern);
     for (size_t index = 0; index < channels.period(); ++index) {
       log::info(log::kGraph, "{} {} at {:.4g} GB/s: {}", pattern == Pattern::ring ? "ring" : "tree", index,
                 channels.speed, plan.describe(channels.list[index], pattern));
     }
   }
   if (!job.writesDumps) return;
-  if (!settings.dumpFile.empty()) dump(settings, settings.dumpFile, formatTopology(description.system));
+  if (!settings.dumpFile.empty()) dump(settings, settings.dumpFile, formatTopology(xml.system));
   if (const std::string& path = settings.graphDumpFile; !path.empty()) {
     const bool isPage = path.size() >= 5 && equalsIgnoringCase(path.substr(path.size() - 5), ".html");
     dump(settings, path,
-         isPage ? formatPage(plan, settings.file.empty() ? hostName() : settings.file) : formatGraphs(plan));
+         isPage ? formatHtmlReport(plan, settings.file.empty() ? hostName() : settings.file) : formatGraphs(plan));
   }
 }
 
-HostRoutes::Device describeDevice(const HostPlan& plan, int gpu) {
-  HostRoutes::Device device{.ports = plan.portsOf(gpu),
+HostRoutes::GpuRoutes routesOfGpu(const HostPlan& plan, int gpu) {
+  HostRoutes::GpuRoutes own{.nets = plan.netsOf(gpu),
                             .cores = plan.graph.nodes[plan.graph.cpuAbove(plan.graph.gpus[gpu].node)].cores};
-  for (int peer = 0; peer < std::ssize(plan.graph.gpus); ++peer) device.media.push_back(plan.paths.medium(gpu, peer));
-  for (const int port : device.ports) device.gpuDirect &= !plan.paths.toPort(gpu, port, View::taken).throughHost;
-  return device;
+  for (int peer = 0; peer < std::ssize(plan.graph.gpus); ++peer) own.media.push_back(plan.paths.medium(gpu, peer));
+  for (const int net : own.nets) own.gpuDirect &= !plan.paths.toNet(gpu, net, PathView::asRun).throughHost;
+  return own;
 }
 
 HostRoutes summarise(const HostJob& job, const HostPlan& plan) {
-  const std::vector<Gpu>& gpus = plan.graph.gpus;
+  const std::vector<GpuDevice>& gpus = plan.graph.gpus;
   HostRoutes routes;
   for (const RankOnGpu& rank : job.ranks) {
     const auto found =
-        std::ranges::find_if(gpus, [&](const Gpu& gpu) { return std::ranges::count(gpu.ranks, rank.rank) > 0; });
+        std::ranges::find_if(gpus, [&](const GpuDevice& gpu) { return std::ranges::count(gpu.ranks, rank.rank) > 0; });
     if (found == gpus.end()) return {};
-    routes.deviceOfRank.push_back(static_cast<int32_t>(found - gpus.begin()));
+    routes.gpuOfRank.push_back(static_cast<int32_t>(found - gpus.begin()));
   }
   routes.isPlanned = gpus.size() > 1 || job.hosts > 1;
   routes.interconnect = plan.interconnect();
   routes.channelMultiple = static_cast<int32_t>(plan.rings.period());
-  for (const Channel& ring : plan.rings.list) routes.rings.push_back(ring.gpus);
-  for (const Channel& tree : plan.trees.list) routes.chains.push_back(tree.gpus);
-  for (int gpu = 0; gpu < std::ssize(gpus); ++gpu) routes.devices.push_back(describeDevice(plan, gpu));
-  for (const Port& port : plan.graph.ports) routes.portNames.push_back(plan.graph.nodes[port.node].name);
+  for (const GraphChannel& ring : plan.rings.list) routes.rings.push_back(ring.gpus);
+  for (const GraphChannel& tree : plan.trees.list) routes.chains.push_back(tree.gpus);
+  for (int gpu = 0; gpu < std::ssize(gpus); ++gpu) routes.gpus.push_back(routesOfGpu(plan, gpu));
+  for (const NetDevice& net : plan.graph.nets) routes.netNames.push_back(plan.graph.nodes[net.node].name);
   return routes;
 }
 
@@ -167,37 +167,37 @@ HostRoutes HostRoutes::decode(std::span<const std::byte> bytes, size_t ranks) {
   HostRoutes routes;
   Decoder decoder{bytes};
   transfer(decoder, routes);
-  const size_t count = routes.devices.size();
+  const size_t count = routes.gpus.size();
   if (count == 0 && !routes.isPlanned) return routes;
-  require(routes.deviceOfRank.size() == ranks && areIndices(routes.deviceOfRank, count) && routes.channelMultiple > 0);
+  require(routes.gpuOfRank.size() == ranks && areIndices(routes.gpuOfRank, count) && routes.channelMultiple > 0);
   std::vector<int32_t> all(count);
   std::iota(all.begin(), all.end(), 0);
   for (const auto* orders : {&routes.rings, &routes.chains}) {
     require(!orders->empty());
     for (const auto& order : *orders) require(std::ranges::is_permutation(order, all));
   }
-  for (const Device& device : routes.devices)
-    require(device.media.size() == count && areIndices(device.ports, routes.portNames.size()));
+  for (const GpuRoutes& own : routes.gpus)
+    require(own.media.size() == count && areIndices(own.nets, routes.netNames.size()));
   return routes;
 }
 
 HostRoutes routeHost(const HostJob& job) {
   const TopologySettings& settings = job.settings.topology;
-  Description description = readTopologyFile(job.settings);
-  const bool fileIsWhole = isWhole(description.system);
-  const bool standsIn = standIn(job, description);
-  if (!standsIn) complete(description, job.onGpus ? job.ranks : std::span<const RankOnGpu>(), job.settings);
+  TopologyXml xml = readTopologyFile(job.settings);
+  const bool fileDescribesGpus = describesGpus(xml.system);
+  const bool standsIn = standIn(job, xml);
+  if (!standsIn) complete(xml, job.onGpus ? job.ranks : std::span<const RankOnGpu>(), job.settings);
 
   PathRules rules = rulesOf(job.settings);
   if (!job.hasGpuDirect) rules.gdrLevel = PathType::loc;
-  HostPlan plan(description.graph(), rules, job.hosts);
+  HostPlan plan(xml.graph(), rules, job.hosts);
   if (!settings.graphFile.empty()) adoptGraphs(readXml(settings.graphFile, "graphs"), plan);
   plan.search();
   if (job.host % 2 == 1) plan.mirrorRings();
-  report(job, description, plan);
+  report(job, xml, plan);
 
   const bool lacksNvml = std::ranges::any_of(job.ranks, [](const RankOnGpu& rank) { return rank.gpu.dev < 0; });
-  if (job.onGpus && lacksNvml && !fileIsWhole) {
+  if (job.onGpus && lacksNvml && !fileDescribesGpus) {
     log::warn("{} did not answer, so NVLinks are unknown and rings are in rank order", settings.nvmlLibrary);
     return {};
   }

@@ -7,9 +7,9 @@
 namespace braid::topology {
 
 struct HostRoutes {
-  struct Device {
-    std::vector<Medium> media;   ///< By device.
-    std::vector<int32_t> ports;  ///< By ring, as indices of `portNames`.
+  struct GpuRoutes {
+    std::vector<Medium> media;  ///< By device.
+    std::vector<int32_t> nets;  ///< By ring, as indices of `netNames`.
     bool gpuDirect = true;
     Cores cores;
   };
@@ -19,11 +19,11 @@ struct HostRoutes {
   bool standsIn = false;
   Interconnect interconnect;
   int32_t channelMultiple = 1;
-  std::vector<int32_t> deviceOfRank;        ///< By the rank's place among its host's.
+  std::vector<int32_t> gpuOfRank;           ///< By the rank's place among its host's.
   std::vector<std::vector<int32_t>> rings;  ///< Orders of devices, as are the chains.
   std::vector<std::vector<int32_t>> chains;
-  std::vector<Device> devices;
-  std::vector<std::string> portNames;
+  std::vector<GpuRoutes> gpus;
+  std::vector<std::string> netNames;
 
   [[nodiscard]] std::vector<std::byte> encode() const;
   /// Throws if the bytes are not those of a host with so many ranks.

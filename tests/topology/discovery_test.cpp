@@ -8,9 +8,9 @@
 
 #include "topology/formats/files.hpp"
 #include "topology/formats/topology_file.hpp"
-#include "topology/host_plan.hpp"
 #include "topology/host_routes.hpp"
 #include "topology/made_up_machine.hpp"
+#include "topology/search/host_plan.hpp"
 
 namespace braid::topology {
 namespace {
@@ -112,16 +112,16 @@ class Discovery : public testing::Test {
 TEST_F(Discovery, FindsTheWholeMachine) {
   const HostPlan found = plan();
   ASSERT_EQ(found.graph.gpus.size(), 8);
-  ASSERT_EQ(found.graph.ports.size(), 9);
-  EXPECT_EQ(found.graph.portNode(8).name, "eth0");
-  EXPECT_EQ(found.paths.toPort(0, 8).bandwidth, 3.125);
+  ASSERT_EQ(found.graph.nets.size(), 9);
+  EXPECT_EQ(found.graph.netNode(8).name, "eth0");
+  EXPECT_EQ(found.paths.toNet(0, 8).bandwidth, 3.125);
   EXPECT_FALSE(found.paths.isUsable(8));
   EXPECT_EQ(found.paths.between(0, 7).type, PathType::nvl);
-  EXPECT_EQ(found.paths.toPort(2, 2).type, PathType::pix);
-  EXPECT_EQ(found.paths.toPort(2, 3).type, PathType::pxn);
-  EXPECT_EQ(found.paths.fromPort(3, 2).type, PathType::phb);
-  EXPECT_EQ(found.paths.fromPort(4, 2).type, PathType::sys);
-  EXPECT_EQ(found.paths.fromPort(4, 2).bandwidth, 16);
+  EXPECT_EQ(found.paths.toNet(2, 2).type, PathType::pix);
+  EXPECT_EQ(found.paths.toNet(2, 3).type, PathType::pxn);
+  EXPECT_EQ(found.paths.fromNet(3, 2).type, PathType::phb);
+  EXPECT_EQ(found.paths.fromNet(4, 2).type, PathType::sys);
+  EXPECT_EQ(found.paths.fromNet(4, 2).bandwidth, 16);
   EXPECT_NEAR(found.rings.bandwidth(), 18 * 20.6, 1e-6);
   EXPECT_NEAR(plan(4).rings.bandwidth(), 8 * 48, 1e-6);
 
@@ -145,7 +145,7 @@ TEST_F(Discovery, FollowsWhatNvmlReports) {
   setenv("FAKE_NVML_MACHINE", "degraded", 1);
   const HostPlan degraded = plan();
   EXPECT_NEAR(degraded.rings.bandwidth(), 17 * 20.6, 1e-6);
-  EXPECT_THAT(degraded.graph.describeLink(degraded.limit(Pattern::ring).link), HasSubstr("GPU 5"));
+  EXPECT_THAT(degraded.graph.describeEdge(degraded.bottleneck(Pattern::ring).edge), HasSubstr("GPU 5"));
   EXPECT_EQ(degraded.graph.gpuNode(5).width, 8);
 
   setenv("FAKE_NVML_MACHINE", "virtual", 1);
@@ -153,7 +153,7 @@ TEST_F(Discovery, FollowsWhatNvmlReports) {
               HasSubstr(R"(target="fffffff:ffff:ff" count="18" tclass="0x068000")"));
   setenv("FAKE_NVML_MACHINE", "grace", 1);
   EXPECT_THAT(formatTopology(describeMachine(settings_).system), HasSubstr(R"(<c2c bw="44000" count="9"/>)"));
-  EXPECT_EQ(plan().paths.fromPort(1, 0).type, PathType::p2c);
+  EXPECT_EQ(plan().paths.fromNet(1, 0).type, PathType::p2c);
 }
 
 TEST_F(Discovery, MissingFactsGetDefaults) {
@@ -162,7 +162,7 @@ TEST_F(Discovery, MissingFactsGetDefaults) {
   const HostPlan withoutNvml = plan();
   EXPECT_EQ(withoutNvml.graph.gpus.size(), 8);
   EXPECT_THAT(withoutNvml.graph.warnings, ElementsAre(HasSubstr("missing.so did not answer")));
-  EXPECT_TRUE(withoutNvml.paths.toPort(0, 0).throughHost);
+  EXPECT_TRUE(withoutNvml.paths.toNet(0, 0).throughHost);
   EXPECT_FALSE(route({0, 1}).isPlanned);
 
   settings_.topology.nvmlLibrary = FAKE_NVML;
@@ -180,22 +180,22 @@ TEST_F(Discovery, CompletesAVendorsHints) {
     </pci></cpu></system>)");
   const HostPlan found = plan();
   ASSERT_EQ(found.graph.gpus.size(), 8);
-  ASSERT_EQ(found.graph.ports.size(), 9);
-  EXPECT_EQ(found.paths.toPort(1, 7).type, PathType::pix);
-  EXPECT_EQ(found.graph.ports[7].bandwidth, 12.5);
-  EXPECT_EQ(found.paths.fromPort(7, 0).bandwidth, 12);
+  ASSERT_EQ(found.graph.nets.size(), 9);
+  EXPECT_EQ(found.paths.toNet(1, 7).type, PathType::pix);
+  EXPECT_EQ(found.graph.nets[7].bandwidth, 12.5);
+  EXPECT_EQ(found.paths.fromNet(7, 0).bandwidth, 12);
   EXPECT_EQ(found.paths.between(0, 5).type, PathType::nvl);
 }
 
 TEST_F(Discovery, RoutesAJobOnSomeGpus) {
   settings_.topology.dumpFile = root_ + "/dump.xml";
   const HostRoutes routes = route({6, 1, 6}, 2);
-  EXPECT_THAT(routes.deviceOfRank, ElementsAre(1, 0, 1));
+  EXPECT_THAT(routes.gpuOfRank, ElementsAre(1, 0, 1));
   EXPECT_TRUE(routes.isPlanned && routes.interconnect.allNvlink && routes.interconnect.allowsDirect);
   EXPECT_NEAR(routes.interconnect.ringBandwidth, 2 * 48, 1e-6);
-  for (const int port : routes.devices[1].ports) EXPECT_EQ(routes.portNames[port], "mlx5_6");
-  EXPECT_TRUE(routes.devices[1].gpuDirect);
-  EXPECT_EQ(routes.devices[1].cores, Cores().set(32));
+  for (const int port : routes.gpus[1].nets) EXPECT_EQ(routes.netNames[port], "mlx5_6");
+  EXPECT_TRUE(routes.gpus[1].gpuDirect);
+  EXPECT_EQ(routes.gpus[1].cores, Cores().set(32));
 
   settings_.topology.file = settings_.topology.dumpFile;
   const Graph reread = describeMachine(settings_).graph();
@@ -209,22 +209,22 @@ TEST_F(Discovery, KeepsRingsOnOneRailBetweenHosts) {
   const HostRoutes odd = route({0, 1, 2, 3}, 2, 1);
   ASSERT_EQ(even.rings.size(), odd.rings.size());
   for (size_t ring = 0; ring < even.rings.size(); ++ring) {
-    EXPECT_EQ(even.devices[even.rings[ring].back()].ports[ring], odd.devices[odd.rings[ring].front()].ports[ring]);
-    EXPECT_EQ(odd.devices[odd.rings[ring].back()].ports[ring], even.devices[even.rings[ring].front()].ports[ring]);
+    EXPECT_EQ(even.gpus[even.rings[ring].back()].nets[ring], odd.gpus[odd.rings[ring].front()].nets[ring]);
+    EXPECT_EQ(odd.gpus[odd.rings[ring].back()].nets[ring], even.gpus[even.rings[ring].front()].nets[ring]);
   }
 }
 
 TEST_F(Discovery, TakesNvlinkAndThenTheFasterOfPcieAndTheNetwork) {
   setenv("FAKE_NVML_MACHINE", "bridged", 1);
   const HostRoutes routes = route({0, 1, 2, 4});
-  EXPECT_THAT(routes.devices[0].media,
+  EXPECT_THAT(routes.gpus[0].media,
               ElementsAre(Medium::peerMemory, Medium::peerMemory, Medium::hostMemory, Medium::network));
   EXPECT_FALSE(routes.interconnect.allNvlink || routes.interconnect.allowsDirect);
   settings_.deterministic = true;
-  EXPECT_THAT(route({0, 1, 2, 4}).devices[0].media, testing::Each(Medium::peerMemory));
+  EXPECT_THAT(route({0, 1, 2, 4}).gpus[0].media, testing::Each(Medium::peerMemory));
   settings_.deterministic = false;
   settings_.network.rdmaDisabled = true;
-  EXPECT_EQ(route({0, 1, 2, 4}).devices[0].media[3], Medium::hostMemory);
+  EXPECT_EQ(route({0, 1, 2, 4}).gpus[0].media[3], Medium::hostMemory);
 }
 
 }  // namespace

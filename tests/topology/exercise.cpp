@@ -5,7 +5,7 @@
 
 #include "topology/formats/graph_builder.hpp"
 #include "topology/formats/graph_file.hpp"
-#include "topology/formats/page.hpp"
+#include "topology/formats/html_report.hpp"
 #include "topology/formats/topology_file.hpp"
 #include "topology/search/search.hpp"
 
@@ -21,23 +21,23 @@ void expect(bool holds, const std::string& property) {
 void checkPlan(const Graph& graph, int hosts) {
   constexpr double kEffort = 0.005;
   HostPlan plan(graph, {}, hosts);
-  plan.rings = searchChannels(plan.demand(Pattern::ring), kEffort);
-  plan.trees = searchChannels(plan.demand(Pattern::tree), kEffort);
+  plan.rings = searchChannels(plan.loadModel(Pattern::ring), kEffort);
+  plan.trees = searchChannels(plan.loadModel(Pattern::tree), kEffort);
   for (const Pattern pattern : {Pattern::ring, Pattern::tree}) {
-    const Channels& channels = plan.channels(pattern);
+    const ChannelSet& channels = plan.channels(pattern);
     expect(channels.list.empty() == graph.gpus.empty(), "there are channels");
-    expect(channels.speed <= plan.limit(pattern).speed * (1 + 1e-6), "no link is overbooked");
-    for (Channel channel : channels.list) {
+    expect(channels.speed <= plan.bottleneck(pattern).speed * (1 + 1e-6), "no link is overbooked");
+    for (GraphChannel channel : channels.list) {
       std::ranges::sort(channel.gpus);
       const bool isDistinct = std::ranges::adjacent_find(channel.gpus) == channel.gpus.end();
       expect(isDistinct && channel.gpus.size() == graph.gpus.size(), "a channel visits each GPU once");
     }
   }
   expect(plan.interconnect().ringBandwidth >= 0, "the bandwidth is a number");
-  expect(formatPage(plan, "<script>").find("<script") == std::string::npos, "names stay text");
+  expect(formatHtmlReport(plan, "<script>").find("<script") == std::string::npos, "names stay text");
 }
 
-void checkDump(const Element& system) {
+void checkDump(const XmlElement& system) {
   std::vector<std::string> warnings;
   const std::string dump = formatTopology(system);
   expect(dump.find("<?") == std::string::npos && dump.find('\t') == std::string::npos, "NCCL can read the dump");
@@ -48,7 +48,7 @@ void checkDump(const Element& system) {
 
 bool exercise(const std::string& input) {
   const size_t end = input.find('\f');
-  Element system;
+  XmlElement system;
   Graph graph;
   try {
     std::vector<std::string> warnings;

@@ -31,7 +31,7 @@ std::string replaced(std::string value, std::string_view from, std::string_view 
   return value;
 }
 
-Element parse(const std::string& content) {
+XmlElement parse(const std::string& content) {
   std::vector<std::string> warnings;
   return parseTopology(content, "t.xml", warnings);
 }
@@ -106,7 +106,7 @@ TEST(TopologyFile, AShortOnePlans) {
   EXPECT_EQ(planOf(shortest).rings.bandwidth(), 12);
   const HostPlan plan = planOf(formatTopology(parse(shortest)), 2);
   EXPECT_EQ(plan.rings.bandwidth(), 8);
-  EXPECT_EQ(plan.paths.toPort(1, 0).type, PathType::pix);
+  EXPECT_EQ(plan.paths.toNet(1, 0).type, PathType::pix);
 }
 
 TEST(TopologyFile, LeavesOutGpusAsNcclDoes) {
@@ -158,18 +158,18 @@ TEST(TopologyPaths, HaveNcclsTypesAndBandwidths) {
   const Paths usual = planOf(sample()).paths;
   EXPECT_EQ(describe(usual.between(0, 1)), "NVL 40");
   EXPECT_EQ(describe(usual.between(0, 2)), "NVB 20");
-  EXPECT_EQ(describe(usual.between(0, 2, View::taken)), "SYS 10 staged");
+  EXPECT_EQ(describe(usual.between(0, 2, PathView::asRun)), "SYS 10 staged");
   EXPECT_EQ(describe(usual.between(2, 3)), "PHB 6 staged");
-  EXPECT_EQ(describe(usual.toPort(0, 0)), "PIX 12.5");
-  EXPECT_EQ(describe(usual.toPort(2, 0)), "PXN 12.5");
-  EXPECT_EQ(describe(usual.fromPort(0, 2)), "SYS 10 staged");
+  EXPECT_EQ(describe(usual.toNet(0, 0)), "PIX 12.5");
+  EXPECT_EQ(describe(usual.toNet(2, 0)), "PXN 12.5");
+  EXPECT_EQ(describe(usual.fromNet(0, 2)), "SYS 10 staged");
 
   const Paths near = planOf(sample(), 1, {PathType::loc, PathType::loc}).paths;
   EXPECT_EQ(describe(near.between(0, 1)), "PHB 24 staged");
-  EXPECT_EQ(describe(near.toPort(0, 0)), "PHB 12.5 staged");
+  EXPECT_EQ(describe(near.toNet(0, 0)), "PHB 12.5 staged");
   const Paths far = planOf(sample(), 1, {PathType::sys, PathType::sys}).paths;
   EXPECT_EQ(describe(far.between(0, 3)), "SYS 6");
-  EXPECT_EQ(describe(far.toPort(3, 0)), "SYS 6");
+  EXPECT_EQ(describe(far.toNet(3, 0)), "SYS 6");
 }
 
 TEST(TopologyPaths, SeeThroughBroadcomsLevelsAndAcrossHosts) {
@@ -192,7 +192,7 @@ std::pair<std::string, int> randomMesh(std::mt19937& random) {
   const size_t gpus = 3 + random() % 14;
   const bool isTwoWay = random() % 4 != 0;
   const size_t widest = random() % 3 == 0 ? 3 : 1;
-  std::vector<std::string> links(gpus);
+  std::vector<std::string> nvlinks(gpus);
   int linksEach = 0;
   for (size_t rings = 1 + random() % 9; rings > 0 && linksEach < 18; --rings) {
     std::vector<size_t> order(gpus);
@@ -200,7 +200,7 @@ std::pair<std::string, int> randomMesh(std::mt19937& random) {
     for (size_t i = 1; i < gpus; ++i) std::swap(order[i], order[random() % (i + 1)]);
     const size_t count = 1 + random() % widest;
     const auto join = [&](size_t from, size_t to) {
-      links[from] += text(R"(<nvlink target="{:x}" count="{}"/>)", to, count);
+      nvlinks[from] += text(R"(<nvlink target="{:x}" count="{}"/>)", to, count);
     };
     for (size_t i = 0; i < gpus; ++i) {
       join(order[i], order[(i + 1) % gpus]);
@@ -210,18 +210,19 @@ std::pair<std::string, int> randomMesh(std::mt19937& random) {
   }
   std::string content = "<system><cpu>";
   for (size_t gpu = 0; gpu < gpus; ++gpu)
-    content += text(R"(<pci busid="{0:x}"><gpu dev="{0}" sm="80">{1}</gpu></pci>)", gpu, links[gpu]);
+    content += text(R"(<pci busid="{0:x}"><gpu dev="{0}" sm="80">{1}</gpu></pci>)", gpu, nvlinks[gpu]);
   return {content + "</cpu></system>", linksEach};
 }
 
 TEST(TopologySearch, FindsAllTheBandwidthOfRandomMeshes) {
   for (int seed = 0; seed < cases(100); ++seed) {
     std::mt19937 random(seed);
-    const auto [content, links] = randomMesh(random);
+    const auto [content, nvlinks] = randomMesh(random);
     const HostPlan plan(buildGraph(parse(content)), {}, 1);
-    const Channels rings = searchChannels(plan.demand(Pattern::ring));
-    EXPECT_NEAR(rings.bandwidth(), 20.0 * links, 1e-6) << "seed " << seed << ", " << plan.graph.gpus.size() << " GPUs";
-    EXPECT_EQ(plan.demand(Pattern::ring).worstInside(rings.list), PathType::nvl);
+    const ChannelSet rings = searchChannels(plan.loadModel(Pattern::ring));
+    EXPECT_NEAR(rings.bandwidth(), 20.0 * nvlinks, 1e-6)
+        << "seed " << seed << ", " << plan.graph.gpus.size() << " GPUs";
+    EXPECT_EQ(plan.loadModel(Pattern::ring).worstInside(rings.list), PathType::nvl);
   }
 }
 
@@ -238,7 +239,7 @@ TEST(TopologyGraphFile, ReadsBackAndRefusesWhatDoesNotFit) {
   const std::string chosen =
       "<graphs>\n<graph id='0' nchannels='1' speedinter='3'><channel>\n"
       "<gpu dev='3'/><gpu dev='0' rank='1'/><gpu dev='0x2'/><gpu dev='0'/></channel></graph></graphs>";
-  EXPECT_THAT(adopt(chosen).rings.list, ElementsAre(Channel{{3, 1, 2, 0}, 0, 0}));
+  EXPECT_THAT(adopt(chosen).rings.list, ElementsAre(GraphChannel{{3, 1, 2, 0}, 0, 0}));
   EXPECT_EQ(adopt(chosen).rings.speed, 3);
   const auto error = [&](std::string_view from, std::string_view to) {
     return errorOf([&] { adopt(replaced(chosen, from, to)); });

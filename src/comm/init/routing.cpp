@@ -84,7 +84,7 @@ bool allHaveGpuDirect(const RoutingRequest& request) {
 }
 
 bool usesNetworkInside(const HostRoutes& routes) {
-  return std::ranges::any_of(routes.devices, [](const HostRoutes::Device& device) {
+  return std::ranges::any_of(routes.gpus, [](const HostRoutes::GpuRoutes& device) {
     return std::ranges::count(device.media, topology::Medium::network) > 0;
   });
 }
@@ -94,11 +94,11 @@ std::vector<std::vector<int32_t>> ordersOfRanks(const std::vector<std::vector<in
                                                 const HostRoutes& routes, const std::vector<int32_t>& ranks) {
   if (!routes.isPlanned) return {ranks};
   std::vector<std::vector<int32_t>> orders;
-  for (const auto& devices : ordersOfDevices) {
+  for (const auto& gpus : ordersOfDevices) {
     auto& order = orders.emplace_back();
-    for (const int device : devices) {
+    for (const int device : gpus) {
       for (size_t place = 0; place < ranks.size(); ++place) {
-        if (routes.deviceOfRank[place] == device) order.push_back(ranks[place]);
+        if (routes.gpuOfRank[place] == device) order.push_back(ranks[place]);
       }
     }
   }
@@ -118,17 +118,17 @@ void takeWorse(topology::Interconnect& worst, const topology::Interconnect& inte
 
 void addOwnPart(const RoutingRequest& request, const HostRoutes& routes, const std::vector<int32_t>& neighbours,
                 Routing& routing) {
-  if (routes.devices.empty()) return;
-  const HostRoutes::Device& own =
-      routes.devices[routes.deviceOfRank[std::ranges::find(neighbours, request.rank) - neighbours.begin()]];
+  if (routes.gpus.empty()) return;
+  const HostRoutes::GpuRoutes& own =
+      routes.gpus[routes.gpuOfRank[std::ranges::find(neighbours, request.rank) - neighbours.begin()]];
   routing.cores = own.cores;
   if (!request.settings.topology.ignoreAffinity) routing.cores &= request.ranks[request.rank].cores;
   if (!routes.isPlanned) return;
   for (size_t place = 0; place < neighbours.size(); ++place)
-    routing.media[neighbours[place]] = own.media[routes.deviceOfRank[place]];
+    routing.media[neighbours[place]] = own.media[routes.gpuOfRank[place]];
   // The ports of another machine mean nothing here.
-  for (const int port : routes.standsIn ? std::vector<int32_t>() : own.ports)
-    routing.nics.push_back(routes.portNames[port]);
+  for (const int net : routes.standsIn ? std::vector<int32_t>() : own.nets)
+    routing.nics.push_back(routes.netNames[net]);
   routing.gpuDirect = own.gpuDirect;
 }
 

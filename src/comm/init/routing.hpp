@@ -3,7 +3,7 @@
 
 #include "bootstrap/control_ring.hpp"
 #include "comm/init/rank_facts.hpp"
-#include "topology/discovery/affinity.hpp"
+#include "topology/affinity.hpp"
 #include "topology/interconnect.hpp"
 
 namespace braid {

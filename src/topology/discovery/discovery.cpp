@@ -14,21 +14,21 @@
 namespace braid::topology {
 namespace {
 
-Element* findElement(Element& system, std::string_view name, std::string_view key, std::string_view value) {
-  Element* found = nullptr;
-  forEachElement(system, [&](Element& element) {
+XmlElement* findElement(XmlElement& system, std::string_view name, std::string_view key, std::string_view value) {
+  XmlElement* found = nullptr;
+  forEachElement(system, [&](XmlElement& element) {
     if (found == nullptr && element.name == name && element.get(key) == value) found = &element;
   });
   return found;
 }
 
-Element& childNamed(Element& parent, const std::string& name) {
-  const auto found = std::ranges::find(parent.children, name, &Element::name);
+XmlElement& childNamed(XmlElement& parent, const std::string& name) {
+  const auto found = std::ranges::find(parent.children, name, &XmlElement::name);
   return found != parent.children.end() ? *found : parent.add(name);
 }
 
 /// Lower is better: interfaces that only lead to containers, and the loopback, are last resorts.
-int usefulness(const PortFacts& interface) {
+int usefulness(const NetFacts& interface) {
   if (interface.name == "lo") return 2;
   for (const char* prefix : {"docker", "virbr", "br-", "veth", "lxc", "cali", "cni", "flannel", "tunl", "ifb"}) {
     if (interface.name.starts_with(prefix)) return 1;
@@ -36,34 +36,34 @@ int usefulness(const PortFacts& interface) {
   return 0;
 }
 
-std::vector<PortFacts> choosePorts(const Sysfs& sysfs, const Settings& settings) {
+std::vector<NetFacts> chooseNets(const Sysfs& sysfs, const Settings& settings) {
   const NetworkSettings& network = settings.network;
-  std::vector<PortFacts> ports = sysfs.rdmaPorts();
-  std::erase_if(ports, [&](const PortFacts& port) {
+  std::vector<NetFacts> nets = sysfs.rdmaPorts();
+  std::erase_if(nets, [&](const NetFacts& net) {
     return network.rdmaDisabled || network.choice == NetworkChoice::tcp ||
-           !network.rdmaDevices.allows(port.name, port.number);
+           !network.rdmaDevices.allows(net.name, net.number);
   });
-  std::vector<PortFacts> interfaces = sysfs.interfaces();
-  std::erase_if(interfaces, [&](const PortFacts& interface) { return !network.interfaces.allows(interface.name); });
-  int best = ports.empty() ? 2 : 0;
-  for (const PortFacts& interface : interfaces) best = std::min(best, usefulness(interface));
+  std::vector<NetFacts> interfaces = sysfs.interfaces();
+  std::erase_if(interfaces, [&](const NetFacts& interface) { return !network.interfaces.allows(interface.name); });
+  int best = nets.empty() ? 2 : 0;
+  for (const NetFacts& interface : interfaces) best = std::min(best, usefulness(interface));
   // An RDMA port has an interface too, on the same wire.
-  std::erase_if(interfaces, [&](const PortFacts& interface) {
+  std::erase_if(interfaces, [&](const NetFacts& interface) {
     return usefulness(interface) > best ||
-           (interface.busId && std::ranges::count(ports, interface.busId, &PortFacts::busId) > 0);
+           (interface.busId && std::ranges::count(nets, interface.busId, &NetFacts::busId) > 0);
   });
-  ports.insert(ports.end(), interfaces.begin(), interfaces.end());
-  ports.resize(std::min<size_t>(ports.size(), kMaxPorts));
-  return ports;
+  nets.insert(nets.end(), interfaces.begin(), interfaces.end());
+  nets.resize(std::min<size_t>(nets.size(), kMaxNets));
+  return nets;
 }
 
 class Discovery {
  public:
-  Discovery(Element& system, const Settings& settings)
+  Discovery(XmlElement& system, const Settings& settings)
       : system_(system), settings_(settings), sysfs_(settings.topology.systemRoot) {}
 
   void run(std::span<const RankOnGpu> ranks) {
-    forEachElement(system_, [](Element& element) {
+    forEachElement(system_, [](XmlElement& element) {
       std::erase_if(element.attributes, [&](const auto& attribute) {
         return attribute.first == "rank" || attribute.first == "host_hash" ||
                (element.name == "net" && attribute.first == "dev");
@@ -71,16 +71,16 @@ class Discovery {
     });
     for (const RankOnGpu& rank : ranks) addGpu(rank, ranks);
     int dev = 0;
-    for (const PortFacts& port : choosePorts(sysfs_, settings_)) addPort(port, dev++);
-    forEachElement(system_, [](Element& parent) {
-      parent.children.remove_if([](const Element& child) { return child.name == "net" && !child.has("dev"); });
+    for (const NetFacts& net : chooseNets(sysfs_, settings_)) addNet(net, dev++);
+    forEachElement(system_, [](XmlElement& parent) {
+      parent.children.remove_if([](const XmlElement& child) { return child.name == "net" && !child.has("dev"); });
     });
     pruneUnused(system_);
-    forEachElement(system_, [&](Element& element) { describe(element); });
+    forEachElement(system_, [&](XmlElement& element) { describe(element); });
   }
 
  private:
-  void describe(Element& element) const {
+  void describe(XmlElement& element) const {
     if (element.name == "cpu") sysfs_.describeCpu(element);
     const auto busId = element.name == "pci" ? parseBusId(element.get("busid")) : std::nullopt;
     if (!busId) return;
@@ -89,26 +89,26 @@ class Discovery {
     for (const uint64_t other : sysfs_.joinedSwitches(*busId)) element.add("pcilink").set("target", formatBusId(other));
   }
 
-  Element& cpuElement(std::string numa) {
+  XmlElement& cpuElement(std::string numa) {
     if (numa.empty()) numa = "-1";
-    if (Element* known = findElement(system_, "cpu", "numaid", numa)) return *known;
-    Element& cpu = system_.add("cpu");
+    if (XmlElement* known = findElement(system_, "cpu", "numaid", numa)) return *known;
+    XmlElement& cpu = system_.add("cpu");
     cpu.set("numaid", numa);
     return cpu;
   }
 
   /// Where the file has it, or else where sysfs has it.
-  Element& pciElement(uint64_t busId, int depth = 0) {
+  XmlElement& pciElement(uint64_t busId, int depth = 0) {
     const std::string name = formatBusId(busId);
-    if (Element* known = findElement(system_, "pci", "busid", name)) return *known;
+    if (XmlElement* known = findElement(system_, "pci", "busid", name)) return *known;
     const auto above = depth < kMaxXmlDepth / 2 ? sysfs_.switchAbove(busId) : std::nullopt;
-    Element& parent = above ? pciElement(*above, depth + 1) : cpuElement(sysfs_.pciAttribute(busId, "numa_node"));
+    XmlElement& parent = above ? pciElement(*above, depth + 1) : cpuElement(sysfs_.pciAttribute(busId, "numa_node"));
     const auto next =
-        std::ranges::find_if(parent.children, [&](const Element& sibling) { return sibling.get("busid") > name; });
-    return *parent.children.insert(next, Element{.name = "pci", .attributes = {{"busid", name}}});
+        std::ranges::find_if(parent.children, [&](const XmlElement& sibling) { return sibling.get("busid") > name; });
+    return *parent.children.insert(next, XmlElement{.name = "pci", .attributes = {{"busid", name}}});
   }
 
-  static void describeGpuSlot(const GpuFacts& facts, Element& pci) {
+  static void describeGpuSlot(const GpuFacts& facts, XmlElement& pci) {
     pci.setIfMissing("class", "0x030200");
     int shift = 64;
     for (const char* key : {"vendor", "device", "subsystem_vendor", "subsystem_device"}) {
@@ -125,9 +125,9 @@ class Discovery {
 
   void addGpu(const RankOnGpu& rank, std::span<const RankOnGpu> all) {
     const GpuFacts& facts = rank.gpu;
-    Element& pci = pciElement(facts.busId);
+    XmlElement& pci = pciElement(facts.busId);
     describeGpuSlot(facts, pci);
-    Element& gpu = childNamed(pci, "gpu");
+    XmlElement& gpu = childNamed(pci, "gpu");
     if (facts.dev >= 0) gpu.setIfMissing("dev", std::to_string(facts.dev));
     if (facts.sm > 0) gpu.setIfMissing("sm", std::to_string(facts.sm));
     if (gpu.has("rank")) {
@@ -145,10 +145,10 @@ class Discovery {
     }
   }
 
-  void addNvlinks(const GpuFacts& facts, std::span<const RankOnGpu> all, Element& gpu) const {
+  void addNvlinks(const GpuFacts& facts, std::span<const RankOnGpu> all, XmlElement& gpu) const {
     std::map<uint64_t, int> counts;
-    for (int link = 0; link < std::min(facts.nvlinks, GpuFacts::kMaxNvlinks); ++link)
-      ++counts[facts.nvlinkTargets[link]];
+    for (int nvlink = 0; nvlink < std::min(facts.nvlinks, GpuFacts::kMaxNvlinks); ++nvlink)
+      ++counts[facts.nvlinkTargets[nvlink]];
     for (const auto& [target, count] : counts) {
       std::string farClass = sysfs_.pciAttribute(target, "class");
       const bool isGpu = std::ranges::count(all, target, [](const RankOnGpu& other) { return other.gpu.busId; }) > 0;
@@ -160,53 +160,53 @@ class Discovery {
     }
   }
 
-  void addPort(const PortFacts& port, int dev) {
-    Element* net = findElement(system_, "net", "name", port.name);
+  void addNet(const NetFacts& net, int dev) {
+    XmlElement* element = findElement(system_, "net", "name", net.name);
     // The ports of one RDMA device have one name.
-    if (net == nullptr || net->has("dev")) {
-      Element* holder = system_.children.empty() ? nullptr : &system_.children.front();
-      if (port.busId) holder = &pciElement(*port.busId);
-      net = &childNamed(holder != nullptr ? *holder : cpuElement(""), "nic").add("net");
-      net->set("name", port.name);
+    if (element == nullptr || element->has("dev")) {
+      XmlElement* holder = system_.children.empty() ? nullptr : &system_.children.front();
+      if (net.busId) holder = &pciElement(*net.busId);
+      element = &childNamed(holder != nullptr ? *holder : cpuElement(""), "nic").add("net");
+      element->set("name", net.name);
     }
-    net->set("dev", std::to_string(dev));
-    net->setIfMissing("speed", std::to_string(port.megabits > 0 ? port.megabits : 10000));
-    net->setIfMissing("port", std::to_string(port.number));
-    net->setIfMissing("guid", text("{:#x}", port.number > 0 ? port.guid : dev));
-    net->setIfMissing("gdr", port.gpuDirect ? "1" : "0");
+    element->set("dev", std::to_string(dev));
+    element->setIfMissing("speed", std::to_string(net.megabits > 0 ? net.megabits : 10000));
+    element->setIfMissing("port", std::to_string(net.number));
+    element->setIfMissing("guid", text("{:#x}", net.number > 0 ? net.guid : dev));
+    element->setIfMissing("gdr", net.gpuDirect ? "1" : "0");
   }
 
-  Element& system_;
+  XmlElement& system_;
   const Settings& settings_;
   Sysfs sysfs_;
 };
 
 }  // namespace
 
-Graph Description::graph() const {
+Graph TopologyXml::graph() const {
   Graph graph = buildGraph(system);
   graph.warnings.insert(graph.warnings.begin(), warnings.begin(), warnings.end());
   return graph;
 }
 
-Description readTopologyFile(const Settings& settings) {
-  Description description;
+TopologyXml readTopologyFile(const Settings& settings) {
+  TopologyXml xml;
   std::string path = settings.topology.file;
   if (path.empty()) {
     path = settings.topology.systemRoot + "/var/run/nvidia-topologyd/virtualTopology.xml";
-    if (access(path.c_str(), R_OK) != 0) return description;
+    if (access(path.c_str(), R_OK) != 0) return xml;
   }
-  description.system = parseTopology(readFile(path, kMaxXmlBytes + 1), path, description.warnings);
-  return description;
+  xml.system = parseTopology(readFile(path, kMaxXmlBytes + 1), path, xml.warnings);
+  return xml;
 }
 
-void complete(Description& description, std::span<const RankOnGpu> ranks, const Settings& settings) {
-  Discovery(description.system, settings).run(ranks);
+void complete(TopologyXml& xml, std::span<const RankOnGpu> ranks, const Settings& settings) {
+  Discovery(xml.system, settings).run(ranks);
 }
 
-Description describeMachine(const Settings& settings) {
-  Description description = readTopologyFile(settings);
-  if (isWhole(description.system)) return description;
+TopologyXml describeMachine(const Settings& settings) {
+  TopologyXml xml = readTopologyFile(settings);
+  if (describesGpus(xml.system)) return xml;
 
   std::vector<RankOnGpu> ranks;
   for (const GpuFacts& gpu : readAllGpus(settings.topology.nvmlLibrary))
@@ -219,22 +219,21 @@ Description describeMachine(const Settings& settings) {
     }
   }
   const bool isForAnotherMachine =
-      description.system.file && std::ranges::none_of(ranks, [&](const RankOnGpu& rank) {
-        return findElement(description.system, "pci", "busid", formatBusId(rank.gpu.busId)) != nullptr;
+      xml.system.file && std::ranges::none_of(ranks, [&](const RankOnGpu& rank) {
+        return findElement(xml.system, "pci", "busid", formatBusId(rank.gpu.busId)) != nullptr;
       });
   if (isForAnotherMachine) {
-    description.warnings.push_back(
+    xml.warnings.push_back(
         text("{} describes no GPU in full. As hints, it needs the machine that it was written for; here, NVLinks and "
              "ports that it does not list are unknown",
-             *description.system.file));
-    return description;
+             *xml.system.file));
+    return xml;
   }
   if (lacksNvml && !ranks.empty()) {
-    description.warnings.push_back(
-        text("{} did not answer, so the GPUs' NVLinks are unknown", settings.topology.nvmlLibrary));
+    xml.warnings.push_back(text("{} did not answer, so the GPUs' NVLinks are unknown", settings.topology.nvmlLibrary));
   }
-  complete(description, ranks, settings);
-  return description;
+  complete(xml, ranks, settings);
+  return xml;
 }
 
 }  // namespace braid::topology

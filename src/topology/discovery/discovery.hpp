@@ -10,8 +10,8 @@
 
 namespace braid::topology {
 
-struct Description {
-  Element system{.name = "system", .attributes = {{"version", "1"}}};
+struct TopologyXml {
+  XmlElement system{.name = "system", .attributes = {{"version", "1"}}};
   std::vector<std::string> warnings;
 
   /// With the warnings.
@@ -19,7 +19,7 @@ struct Description {
 };
 
 /// NCCL_TOPO_FILE, or the file that NVIDIA's topology service provides, as it is. Empty if there is neither.
-Description readTopologyFile(const Settings& settings);
+TopologyXml readTopologyFile(const Settings& settings);
 
 struct RankOnGpu {
   int rank;
@@ -27,9 +27,9 @@ struct RankOnGpu {
 };
 
 /// Adds the ranks' GPUs and this machine's ports, and drops what is neither.
-void complete(Description& description, std::span<const RankOnGpu> ranks, const Settings& settings);
+void complete(TopologyXml& xml, std::span<const RankOnGpu> ranks, const Settings& settings);
 
 /// A whole file as it is; else this machine with all its GPUs, if the file's hints, if any, are about it.
-Description describeMachine(const Settings& settings);
+TopologyXml describeMachine(const Settings& settings);
 
 }  // namespace braid::topology

@@ -12,14 +12,14 @@ namespace braid::topology {
 namespace {
 
 /// NVML counts its users, so this does not disturb the host program's own use of it.
-class Session {
+class NvmlSession {
  public:
   // Never unloaded: NVML leaves threads and exit handlers behind.
-  explicit Session(const std::string& library)
+  explicit NvmlSession(const std::string& library)
       : handle_(dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL)), isOpen_(handle_ != nullptr && call("nvmlInit_v2")) {}
-  Session(const Session&) = delete;
-  Session& operator=(const Session&) = delete;
-  ~Session() {
+  NvmlSession(const NvmlSession&) = delete;
+  NvmlSession& operator=(const NvmlSession&) = delete;
+  ~NvmlSession() {
     if (isOpen_) static_cast<void>(call("nvmlShutdown"));
   }
 
@@ -56,30 +56,30 @@ uint64_t busIdOf(const nvml::PciInfo& pci) {
   return !busId || *busId >> 20 >= kNoDomain ? GpuFacts::kUnseenSwitch : *busId;
 }
 
-void readNvlinks(const Session& session, nvml::Device device, GpuFacts& facts) {
-  for (uint32_t link = 0; link < GpuFacts::kMaxNvlinks; ++link) {
-    if (session.number("nvmlDeviceGetNvLinkCapability", device, link, nvml::kPeerAccessCapability).value_or(0) == 0)
+void readNvlinks(const NvmlSession& session, nvml::Device device, GpuFacts& facts) {
+  for (uint32_t nvlink = 0; nvlink < GpuFacts::kMaxNvlinks; ++nvlink) {
+    if (session.number("nvmlDeviceGetNvLinkCapability", device, nvlink, nvml::kPeerAccessCapability).value_or(0) == 0)
       continue;
-    auto state = facts.sm >= 90 ? session.field(device, nvml::kNvlinkState, link) : std::nullopt;
-    if (!state) state = session.number("nvmlDeviceGetNvLinkState", device, link);
+    auto state = facts.sm >= 90 ? session.field(device, nvml::kNvlinkState, nvlink) : std::nullopt;
+    if (!state) state = session.number("nvmlDeviceGetNvLinkState", device, nvlink);
     nvml::PciInfo far{};
-    if (state != 1 || !session.call("nvmlDeviceGetNvLinkRemotePciInfo_v2", device, link, &far)) continue;
+    if (state != 1 || !session.call("nvmlDeviceGetNvLinkRemotePciInfo_v2", device, nvlink, &far)) continue;
     facts.nvlinkTargets[facts.nvlinks++] = busIdOf(far);
   }
 }
 
-void readC2c(const Session& session, nvml::Device device, GpuFacts& facts) {
+void readC2c(const NvmlSession& session, nvml::Device device, GpuFacts& facts) {
   constexpr int kMostLinks = 64;
   const int links = facts.sm >= 90 ? session.field(device, nvml::kC2cLinkCount).value_or(0) : 0;
-  for (int link = 0; link < std::min(links, kMostLinks); ++link) {
-    const auto megabytes = session.field(device, nvml::kC2cLinkMegabytes, link);
-    if (!megabytes || session.field(device, nvml::kC2cLinkState, link) != 1) continue;
+  for (int nvlink = 0; nvlink < std::min(links, kMostLinks); ++nvlink) {
+    const auto megabytes = session.field(device, nvml::kC2cLinkMegabytes, nvlink);
+    if (!megabytes || session.field(device, nvml::kC2cLinkState, nvlink) != 1) continue;
     facts.c2cMegabytes = *megabytes;
     ++facts.c2cLinks;
   }
 }
 
-GpuFacts readDevice(const Session& session, nvml::Device device) {
+GpuFacts readDevice(const NvmlSession& session, nvml::Device device) {
   GpuFacts facts{.dev = session.number("nvmlDeviceGetIndex", device).value_or(-1),
                  .pcieGeneration = session.number("nvmlDeviceGetCurrPcieLinkGeneration", device).value_or(0),
                  .pcieWidth = session.number("nvmlDeviceGetCurrPcieLinkWidth", device).value_or(0)};
@@ -99,7 +99,7 @@ GpuFacts readDevice(const Session& session, nvml::Device device) {
 }  // namespace
 
 std::vector<GpuFacts> readAllGpus(const std::string& library) {
-  const Session session(library);
+  const NvmlSession session(library);
   std::vector<GpuFacts> gpus;
   const int count = session ? session.number("nvmlDeviceGetCount_v2").value_or(0) : 0;
   for (int index = 0; index < std::min(count, kMaxGpus); ++index) {
@@ -111,7 +111,7 @@ std::vector<GpuFacts> readAllGpus(const std::string& library) {
 }
 
 GpuFacts readGpu(const std::string& library, uint64_t busId) {
-  const Session session(library);
+  const NvmlSession session(library);
   nvml::Device device = nullptr;
   const bool isKnown = session && session.call("nvmlDeviceGetHandleByPciBusId_v2", formatBusId(busId).c_str(), &device);
   GpuFacts facts = isKnown ? readDevice(session, device) : GpuFacts{};

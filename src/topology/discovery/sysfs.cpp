@@ -31,8 +31,8 @@ double leadingNumber(std::string_view value) {
 }
 
 /// A link runs at the lower of what its two ends can do.
-std::string lowerOf(const std::string& device, const std::string& port) {
-  return leadingNumber(port) > 0 && leadingNumber(port) < leadingNumber(device) ? port : device;
+std::string lowerOf(const std::string& device, const std::string& bridge) {
+  return leadingNumber(bridge) > 0 && leadingNumber(bridge) < leadingNumber(device) ? bridge : device;
 }
 
 std::string_view cpuInfoField(std::string_view info, std::string_view key) {
@@ -89,7 +89,7 @@ std::string Sysfs::pciAttribute(uint64_t busId, std::string_view name) const {
   return read(text("{}/{}", pciFolder(busId), name));
 }
 
-void Sysfs::describePci(uint64_t busId, Element& pci) const {
+void Sysfs::describePci(uint64_t busId, XmlElement& pci) const {
   if (std::string pciClass = pciAttribute(busId, "class"); !pciClass.empty()) pci.set("class", std::move(pciClass));
   for (const char* key : {"vendor", "device", "subsystem_vendor", "subsystem_device"}) {
     if (std::string value = pciAttribute(busId, key); !value.empty()) pci.setIfMissing(key, std::move(value));
@@ -102,7 +102,7 @@ void Sysfs::describePci(uint64_t busId, Element& pci) const {
   pci.setIfMissing("link_width", std::to_string(width <= kWidest ? static_cast<int>(width) : 0));
 }
 
-void Sysfs::describeCpu(Element& cpu) const {
+void Sysfs::describeCpu(XmlElement& cpu) const {
   const int64_t numa = cpu.integer("numaid", -1, INT32_MAX).value_or(-1);
   cpu.setIfMissing("affinity", read(text("/sys/devices/system/node/node{}/cpumap", numa)));
   const std::string info = read("/proc/cpuinfo");
@@ -159,41 +159,41 @@ bool Sysfs::hasGpuDirect() const {
   return read("/proc/driver/nvidia/version").find("Open Kernel Module") != std::string::npos;
 }
 
-std::vector<PortFacts> Sysfs::rdmaPorts() const {
-  std::vector<PortFacts> ports;
+std::vector<NetFacts> Sysfs::rdmaPorts() const {
+  std::vector<NetFacts> nets;
   for (const std::string& name : list("/sys/class/infiniband")) {
     const std::string device = "/sys/class/infiniband/" + name;
     for (const std::string& number : list(device + "/ports")) {
       const std::string port = text("{}/ports/{}", device, number);
       if (!read(port + "/state").ends_with(": ACTIVE")) continue;
-      ports.push_back({.name = name,
-                       .busId = deviceBehind(device),
-                       .megabits = static_cast<int64_t>(1000 * leadingNumber(read(port + "/rate"))),
-                       .number = std::max(static_cast<int>(leadingNumber(number)), 1),
-                       // In network byte order, as NCCL has it from the verbs library.
-                       .guid = __builtin_bswap64(parseBusId(read(device + "/node_guid")).value_or(0)),
-                       .gpuDirect = hasGpuDirect()});
+      nets.push_back({.name = name,
+                      .busId = deviceBehind(device),
+                      .megabits = static_cast<int64_t>(1000 * leadingNumber(read(port + "/rate"))),
+                      .number = std::max(static_cast<int>(leadingNumber(number)), 1),
+                      // In network byte order, as NCCL has it from the verbs library.
+                      .guid = __builtin_bswap64(parseBusId(read(device + "/node_guid")).value_or(0)),
+                      .gpuDirect = hasGpuDirect()});
     }
   }
-  return ports;
+  return nets;
 }
 
-std::vector<PortFacts> Sysfs::interfaces() const {
+std::vector<NetFacts> Sysfs::interfaces() const {
   const std::vector<std::string> addressed = root_.empty() ? interfacesWithAddress() : list("/sys/class/net");
   std::vector<std::string> names = list("/sys/class/net");
   // A sandbox may have interfaces and no sysfs.
   for (const std::string& name : addressed) {
     if (std::ranges::count(names, name) == 0) names.push_back(name);
   }
-  std::vector<PortFacts> ports;
+  std::vector<NetFacts> nets;
   for (const std::string& name : names) {
     const std::string folder = "/sys/class/net/" + name;
     if (read(folder + "/operstate").ends_with("down") || std::ranges::count(addressed, name) == 0) continue;
-    ports.push_back({.name = name,
-                     .busId = deviceBehind(folder),
-                     .megabits = static_cast<int64_t>(leadingNumber(read(folder + "/speed")))});
+    nets.push_back({.name = name,
+                    .busId = deviceBehind(folder),
+                    .megabits = static_cast<int64_t>(leadingNumber(read(folder + "/speed")))});
   }
-  return ports;
+  return nets;
 }
 
 }  // namespace braid::topology

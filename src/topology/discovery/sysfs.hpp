@@ -7,7 +7,7 @@
 
 namespace braid::topology {
 
-struct PortFacts {
+struct NetFacts {
   std::string name;
   std::optional<uint64_t> busId;
   int64_t megabits = 0;  ///< 0 if unknown.
@@ -22,9 +22,9 @@ class Sysfs {
   explicit Sysfs(const std::string& root);
 
   /// Gives a `pci` element the attributes that it lacks.
-  void describePci(uint64_t busId, Element& pci) const;
+  void describePci(uint64_t busId, XmlElement& pci) const;
   /// Likewise for a `cpu` element, which must have its numaid.
-  void describeCpu(Element& cpu) const;
+  void describeCpu(XmlElement& cpu) const;
 
   [[nodiscard]] std::string pciAttribute(uint64_t busId, std::string_view name) const;
   /// The upstream port of the switch above a device. Nothing if a root complex is above it.
@@ -34,9 +34,9 @@ class Sysfs {
   [[nodiscard]] std::vector<uint64_t> nvidiaGpus() const;
 
   /// Those that are active.
-  [[nodiscard]] std::vector<PortFacts> rdmaPorts() const;
+  [[nodiscard]] std::vector<NetFacts> rdmaPorts() const;
   /// Those that are up, and have an address if that can be known.
-  [[nodiscard]] std::vector<PortFacts> interfaces() const;
+  [[nodiscard]] std::vector<NetFacts> interfaces() const;
 
  private:
   [[nodiscard]] std::string read(const std::string& path) const;

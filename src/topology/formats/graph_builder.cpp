@@ -26,7 +26,7 @@ double nvlinkBandwidth(int sm) {
   return sm >= 60 && sm < 70 ? 18 : 20;
 }
 
-CpuKind kindOfCpu(const Element& cpu) {
+CpuKind kindOfCpu(const XmlElement& cpu) {
   const auto begins = [&](std::string_view key, std::string_view word) {
     return equalsIgnoringCase(cpu.get(key).substr(0, word.size()), word);
   };
@@ -37,7 +37,7 @@ CpuKind kindOfCpu(const Element& cpu) {
   return begins("vendor", "CentaurHauls") || begins("vendor", "Shanghai") ? CpuKind::zhaoxin : CpuKind::other;
 }
 
-double bandwidthBetweenCpus(const Element& cpu) {
+double bandwidthBetweenCpus(const XmlElement& cpu) {
   const int64_t family = cpu.integer("familyid", -1, kLargest).value_or(0);
   const int64_t model = cpu.integer("modelid", -1, kLargest).value_or(0);
   switch (kindOfCpu(cpu)) {
@@ -59,7 +59,7 @@ double bandwidthBetweenCpus(const Element& cpu) {
   return kUnlimited;
 }
 
-Cores parseCores(const Element& cpu) {
+Cores parseCores(const XmlElement& cpu) {
   Cores cores;
   for (std::string_view word : split(cpu.get("affinity"), ',')) {
     if (word.starts_with("0x") || word.starts_with("0X")) word.remove_prefix(2);
@@ -77,44 +77,44 @@ int broadcomGeneration(uint64_t model, bool isLower) {
   return model >> 12 == (isLower ? 0x1000c03010001 : 0x1000c03010000) ? 5 : 0;
 }
 
-class Builder {
+class GraphBuilder {
  public:
-  Graph build(const Element& system) {
-    isWhole_ = isWhole(system);
-    for (const Element& cpu : system.children) addCpu(cpu);
+  Graph build(const XmlElement& system) {
+    describesGpus_ = describesGpus(system);
+    for (const XmlElement& cpu : system.children) addCpu(cpu);
     for (const auto& [from, bandwidth] : cpus_) {
       for (const auto& [to, unused] : cpus_) {
         const bool areJoined = from != to && graph_.nodes[from].host == graph_.nodes[to].host;
-        if (areJoined) graph_.connect(from, to, LinkKind::betweenCpus, bandwidth);
+        if (areJoined) graph_.connect(from, to, EdgeKind::betweenCpus, bandwidth);
       }
     }
     number(graph_.gpus);
-    number(graph_.ports);
+    number(graph_.nets);
     nameDevices();
-    for (Gpu& gpu : graph_.gpus) addGpuLinks(gpu);
-    for (const auto& [node, link] : pciLinks_) {
-      const int target = nodeAt(graph_.nodes[node].host, link->get("target"));
-      const bool isNew = target >= 0 && target != node && graph_.find(node, target, LinkKind::pci) < 0;
+    for (GpuDevice& gpu : graph_.gpus) addGpuEdges(gpu);
+    for (const auto& [node, edge] : pciLinks_) {
+      const int target = nodeAt(graph_.nodes[node].host, edge->get("target"));
+      const bool isNew = target >= 0 && target != node && graph_.find(node, target, EdgeKind::pci) < 0;
       if (isNew && graph_.nodes[target].kind == NodeKind::pciSwitch)
-        graph_.connect(node, target, LinkKind::pci, kUnlimited);
+        graph_.connect(node, target, EdgeKind::pci, kUnlimited);
     }
     const auto order = [&](const auto& device) { return std::pair(graph_.nodes[device.node].host, device.dev); };
     std::ranges::stable_sort(graph_.gpus, {}, order);
-    std::ranges::stable_sort(graph_.ports, {}, order);
+    std::ranges::stable_sort(graph_.nets, {}, order);
     giveRanks();
     return std::move(graph_);
   }
 
  private:
-  using Place = std::pair<int, uint64_t>;  ///< A host, and a number that is unique in it.
+  using HostKey = std::pair<int, uint64_t>;  ///< A host, and a number that is unique in it.
 
-  int addNode(const Element& element, Node node) {
+  int addNode(const XmlElement& element, Node node) {
     if (graph_.nodes.size() == kMaxNodes) element.reject(text("more than {} devices", kMaxNodes));
     graph_.nodes.push_back(std::move(node));
     return static_cast<int>(graph_.nodes.size()) - 1;
   }
 
-  int attach(const Element& element, Node node, int parent, LinkKind kind, double bandwidth) {
+  int attach(const XmlElement& element, Node node, int parent, EdgeKind kind, double bandwidth) {
     node.parent = parent;
     node.host = graph_.nodes[parent].host;
     const int index = addNode(element, std::move(node));
@@ -123,11 +123,11 @@ class Builder {
     return index;
   }
 
-  int attachByPci(const Element& element, Node node, NodeKind kind, int parent) {
+  int attachByPci(const XmlElement& element, Node node, NodeKind kind, int parent) {
     node.kind = kind;
     node.name = std::string(nameOf(kind)) + (node.busId ? " " + formatBusId(*node.busId) : "");
-    const int index = attach(element, node, parent, LinkKind::pci, pciBandwidth(node));
-    if (node.busId) byBusId_.emplace(Place(graph_.nodes[index].host, *node.busId), index);
+    const int index = attach(element, node, parent, EdgeKind::pci, pciBandwidth(node));
+    if (node.busId) byBusId_.emplace(HostKey(graph_.nodes[index].host, *node.busId), index);
     return index;
   }
 
@@ -137,10 +137,10 @@ class Builder {
     return found == byBusId_.end() ? -1 : found->second;
   }
 
-  void addCpu(const Element& cpu) {
+  void addCpu(const XmlElement& cpu) {
     const int host = cpu.has("host_hash") ? hosts_.emplace(cpu.bits("host_hash"), hosts_.size()).first->second : 0;
     const int64_t numa = cpu.integer("numaid", -1, kLargest).value_or(std::ssize(cpus_));
-    const auto [place, isNew] = byNuma_.emplace(Place(host, numa), graph_.nodes.size());
+    const auto [place, isNew] = byNuma_.emplace(HostKey(host, numa), graph_.nodes.size());
     if (isNew) {
       if (cpus_.size() == kMaxCpus) cpu.reject(text("more than {} NUMA nodes", kMaxCpus));
       addNode(cpu, {.kind = NodeKind::cpu,
@@ -150,18 +150,18 @@ class Builder {
                     .cores = parseCores(cpu)});
       cpus_.emplace_back(place->second, bandwidthBetweenCpus(cpu));
     }
-    for (const Element& child : cpu.children) {
+    for (const XmlElement& child : cpu.children) {
       if (child.name == "pci") addPci(child, place->second, 0);
       if (child.name != "nic" ||
-          std::ranges::none_of(child.children, [&](const Element& net) { return isNewPort(net, host); })) {
+          std::ranges::none_of(child.children, [&](const XmlElement& element) { return isNewNet(element, host); })) {
         continue;
       }
-      addPorts(child,
-               attach(child, {.kind = NodeKind::nic, .name = "virtual NIC"}, place->second, LinkKind::pci, kUnlimited));
+      addNets(child,
+              attach(child, {.kind = NodeKind::nic, .name = "virtual NIC"}, place->second, EdgeKind::pci, kUnlimited));
     }
   }
 
-  void addPci(const Element& pci, int parent, int generationAbove) {
+  void addPci(const XmlElement& pci, int parent, int generationAbove) {
     Node node{.busId = parseBusId(pci.get("busid")),
               .gigatransfers = parseLinkSpeed(pci.get("link_speed")),
               .width = static_cast<int>(pci.integer("link_width", 0, 255).value_or(0))};
@@ -169,13 +169,13 @@ class Builder {
       node.model = node.model << 16 | (pci.bits(key) & 0xffff);
     }
     std::vector<std::string_view> devs;
-    for (const Element& child : pci.children) {
+    for (const XmlElement& child : pci.children) {
       if (child.name == "gpu" && (devs.empty() || devs.back() != child.get("dev"))) devs.push_back(child.get("dev"));
     }
     const bool isSwitch = pci.hasChild("pci") || devs.size() + (pci.hasChild("nic") ? 1 : 0) > 1;
     int generation = 0;
     if (isSwitch && generationAbove != 0 && broadcomGeneration(node.model, true) == generationAbove) {
-      if (node.busId) byBusId_.emplace(Place(graph_.nodes[parent].host, *node.busId), parent);
+      if (node.busId) byBusId_.emplace(HostKey(graph_.nodes[parent].host, *node.busId), parent);
     } else if (isSwitch) {
       parent = attachByPci(pci, node, NodeKind::pciSwitch, parent);
       generation = broadcomGeneration(node.model, false);
@@ -185,17 +185,17 @@ class Builder {
     }
     // Devices written straight into a switch get links like the switch's own.
     if (isSwitch) node.busId.reset();
-    for (const Element& child : pci.children) {
+    for (const XmlElement& child : pci.children) {
       if (child.name == "pci") addPci(child, parent, generation);
       if (child.name == "gpu") addGpu(child, node, parent);
-      if (child.name == "nic") addPorts(child, nicAt(child, node, parent));
+      if (child.name == "nic") addNets(child, nicAt(child, node, parent));
       if (child.name == "pcilink" && isSwitch) pciLinks_.emplace_back(parent, &child);
     }
   }
 
   /// A `pci` that holds nothing is known only by its class. Beside GPUs that are described, it is not one of them.
-  void addHint(const Element& pci, const Node& node, int parent) {
-    if (!isWhole_ && pci.get("class").starts_with("0x03")) {
+  void addHint(const XmlElement& pci, const Node& node, int parent) {
+    if (!describesGpus_ && pci.get("class").starts_with("0x03")) {
       addGpu(pci, node, parent);
     } else if (pci.get("class").starts_with("0x02")) {
       nicAt(pci, node, parent);
@@ -206,19 +206,20 @@ class Builder {
   }
 
   /// The functions of one card share its link.
-  int nicAt(const Element& element, const Node& node, int parent) {
+  int nicAt(const XmlElement& element, const Node& node, int parent) {
     if (!node.busId) return attachByPci(element, node, NodeKind::nic, parent);
-    const auto [card, isNew] = cards_.emplace(Place(graph_.nodes[parent].host, *node.busId >> 4), graph_.nodes.size());
+    const auto [card, isNew] =
+        cards_.emplace(HostKey(graph_.nodes[parent].host, *node.busId >> 4), graph_.nodes.size());
     if (isNew) attachByPci(element, node, NodeKind::nic, parent);
     return card->second;
   }
 
-  void addGpu(const Element& element, const Node& node, int parent) {
+  void addGpu(const XmlElement& element, const Node& node, int parent) {
     const auto dev = static_cast<int>(element.integer("dev", -1, kMaxDev).value_or(-1));
     if (element.has("dev") && dev < 0) return;
     const int host = graph_.nodes[parent].host;
     const int64_t rank = element.integer("rank", -1, kLargest).value_or(-1);
-    for (Gpu& other : graph_.gpus) {
+    for (GpuDevice& other : graph_.gpus) {
       const Node& known = graph_.nodes[other.node];
       if (known.host != host) continue;
       const bool sameSlot = node.busId && known.busId == node.busId;
@@ -242,35 +243,36 @@ class Builder {
   }
 
   /// A dump repeats an interface that has no PCI device under every NUMA node.
-  [[nodiscard]] bool isNewPort(const Element& net, int host) const {
-    if (net.integer("net", -1, kLargest) == 0) return false;
-    const int64_t dev = net.integer("dev", -1, kMaxDev).value_or(-1);
-    const std::string name = printable(net.get("name"), kLongestName);
-    return std::ranges::none_of(graph_.ports, [&](const Port& port) {
-      const Node& known = graph_.nodes[port.node];
-      return known.host == host && port.dev == dev && known.name == name && (dev >= 0 || !name.empty());
+  [[nodiscard]] bool isNewNet(const XmlElement& element, int host) const {
+    if (element.integer("net", -1, kLargest) == 0) return false;
+    const int64_t dev = element.integer("dev", -1, kMaxDev).value_or(-1);
+    const std::string name = printable(element.get("name"), kLongestName);
+    return std::ranges::none_of(graph_.nets, [&](const NetDevice& net) {
+      const Node& known = graph_.nodes[net.node];
+      return known.host == host && net.dev == dev && known.name == name && (dev >= 0 || !name.empty());
     });
   }
 
-  void addPorts(const Element& nicElement, int nic) {
+  void addNets(const XmlElement& nicElement, int nic) {
     const int host = graph_.nodes[nic].host;
-    for (const Element& net : nicElement.children) {
-      if (!isNewPort(net, host)) continue;
-      if (graph_.ports.size() == kMaxPorts) net.reject(text("more than {} network ports", kMaxPorts));
-      const int64_t speed = net.integer("speed", -kLargest, kLargest).value_or(0);
-      const auto number = net.integer("port", -1, kLargest);
-      Port port{.dev = static_cast<int>(net.integer("dev", -1, kMaxDev).value_or(-1)),
-                .bandwidth = speed > 0 ? static_cast<double>(speed) / kMegabitsPerGigabyte : kUnknownPortBandwidth,
-                .gpuDirect = net.integer("gdr", -1, kLargest).value_or(1) != 0};
-      if (number) port.isRdma = *number > 0;
-      port.node = attach(net, {.kind = NodeKind::port, .name = printable(net.get("name"), kLongestName)}, nic,
-                         LinkKind::network, port.bandwidth);
-      graph_.ports.push_back(port);
+    for (const XmlElement& element : nicElement.children) {
+      if (!isNewNet(element, host)) continue;
+      if (graph_.nets.size() == kMaxNets) element.reject(text("more than {} network ports", kMaxNets));
+      const int64_t speed = element.integer("speed", -kLargest, kLargest).value_or(0);
+      const auto number = element.integer("port", -1, kLargest);
+      NetDevice net{.dev = static_cast<int>(element.integer("dev", -1, kMaxDev).value_or(-1)),
+                    .bandwidth = speed > 0 ? static_cast<double>(speed) / kMegabitsPerGigabyte : kUnknownNetBandwidth,
+                    .gpuDirect = element.integer("gdr", -1, kLargest).value_or(1) != 0};
+      if (number) net.isRdma = *number > 0;
+      net.node = attach(element, {.kind = NodeKind::net, .name = printable(element.get("name"), kLongestName)}, nic,
+                        EdgeKind::network, net.bandwidth);
+      graph_.nets.push_back(net);
       // Virtual functions of one physical port have its GUID and number.
-      if (net.bits("guid") == 0 || !number) continue;
-      const int first = static_cast<int>(graph_.links.size()) - 2;
-      const int pool = wires_.emplace(std::pair(Place(host, net.bits("guid")), *number), first).first->second;
-      for (const int direction : {0, 1}) graph_.links[first + direction].pool = pool + direction;
+      if (element.bits("guid") == 0 || !number) continue;
+      const int first = static_cast<int>(graph_.edges.size()) - 2;
+      const int sharedWith =
+          physicalPorts_.emplace(std::pair(HostKey(host, element.bits("guid")), *number), first).first->second;
+      for (const int direction : {0, 1}) graph_.edges[first + direction].sharedWith = sharedWith + direction;
     }
   }
 
@@ -288,9 +290,9 @@ class Builder {
   }
 
   void nameDevices() {
-    for (const Gpu& gpu : graph_.gpus) graph_.nodes[gpu.node].name = text("GPU {}", gpu.dev);
-    for (const Port& port : graph_.ports) {
-      if (graph_.nodes[port.node].name.empty()) graph_.nodes[port.node].name = text("port {}", port.dev);
+    for (const GpuDevice& gpu : graph_.gpus) graph_.nodes[gpu.node].name = text("GPU {}", gpu.dev);
+    for (const NetDevice& net : graph_.nets) {
+      if (graph_.nodes[net.node].name.empty()) graph_.nodes[net.node].name = text("port {}", net.dev);
     }
     if (hosts_.size() < 2) return;
     for (Node& node : graph_.nodes) node.name = text("{}/{}", node.host, node.name);
@@ -298,10 +300,10 @@ class Builder {
 
   /// NCCL leaves out a GPU without a rank. A short file gives none, and means all.
   void giveRanks() {
-    const auto lacksRank = [](const Gpu& gpu) { return gpu.ranks.empty(); };
+    const auto lacksRank = [](const GpuDevice& gpu) { return gpu.ranks.empty(); };
     const bool takesAll = std::ranges::all_of(graph_.gpus, lacksRank);
     int rank = 0;
-    for (Gpu& gpu : graph_.gpus) {
+    for (GpuDevice& gpu : graph_.gpus) {
       if (takesAll) gpu.ranks = {rank++};
       if (!lacksRank(gpu)) continue;
       graph_.warnings.push_back(
@@ -310,19 +312,19 @@ class Builder {
     std::erase_if(graph_.gpus, lacksRank);
   }
 
-  void addGpuLinks(Gpu& gpu) {
-    for (const Element& child : gpu.element->children) {
+  void addGpuEdges(GpuDevice& gpu) {
+    for (const XmlElement& child : gpu.element->children) {
       if (child.name == "nvlink") addNvlink(gpu, child);
       if (child.name != "c2c") continue;
       const int64_t megabytes =
           child.integer("bw", 0, kLargest).value_or(0) * child.integer("count", 0, 1024).value_or(1);
       if (megabytes == 0) continue;
-      graph_.connect(gpu.node, graph_.cpuAbove(gpu.node), LinkKind::c2c, static_cast<double>(megabytes) / 1000);
-      graph_.connect(graph_.cpuAbove(gpu.node), gpu.node, LinkKind::c2c, static_cast<double>(megabytes) / 1000);
+      graph_.connect(gpu.node, graph_.cpuAbove(gpu.node), EdgeKind::c2c, static_cast<double>(megabytes) / 1000);
+      graph_.connect(graph_.cpuAbove(gpu.node), gpu.node, EdgeKind::c2c, static_cast<double>(megabytes) / 1000);
     }
   }
 
-  void addNvlink(Gpu& gpu, const Element& nvlink) {
+  void addNvlink(GpuDevice& gpu, const XmlElement& nvlink) {
     const auto count = static_cast<int>(nvlink.integer("count", 0, 1024).value_or(1));
     if (count == 0) return;
     const std::string_view farClass = nvlink.get("tclass");
@@ -341,8 +343,8 @@ class Builder {
       far = nvSwitch_;
     }
     const double bandwidth = count * nvlinkBandwidth(gpu.sm);
-    graph_.links[graph_.connect(gpu.node, far, LinkKind::nvlink, bandwidth)].count += count;
-    if (!toGpu) graph_.links[graph_.connect(far, gpu.node, LinkKind::nvlink, bandwidth)].count += count;
+    graph_.edges[graph_.connect(gpu.node, far, EdgeKind::nvlink, bandwidth)].count += count;
+    if (!toGpu) graph_.edges[graph_.connect(far, gpu.node, EdgeKind::nvlink, bandwidth)].count += count;
   }
 
   static constexpr int kMaxDev = 1 << 20;
@@ -350,18 +352,18 @@ class Builder {
 
   Graph graph_;
   std::map<uint64_t, int> hosts_;
-  std::map<Place, int> byNuma_;
-  std::map<Place, int> byBusId_;
-  std::map<Place, int> cards_;
-  std::map<std::pair<Place, int64_t>, int> wires_;
+  std::map<HostKey, int> byNuma_;
+  std::map<HostKey, int> byBusId_;
+  std::map<HostKey, int> cards_;
+  std::map<std::pair<HostKey, int64_t>, int> physicalPorts_;
   std::vector<std::pair<int, double>> cpus_;  ///< Each node, and its bandwidth to the others.
-  std::vector<std::pair<int, const Element*>> pciLinks_;
+  std::vector<std::pair<int, const XmlElement*>> pciLinks_;
   int nvSwitch_ = -1;
-  bool isWhole_ = false;
+  bool describesGpus_ = false;
 };
 
 }  // namespace
 
-Graph buildGraph(const Element& system) { return Builder().build(system); }
+Graph buildGraph(const XmlElement& system) { return GraphBuilder().build(system); }
 
 }  // namespace braid::topology

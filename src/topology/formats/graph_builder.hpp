@@ -7,6 +7,6 @@
 namespace braid::topology {
 
 /// Missing facts get defaults. Throws, with the file and line, for a value that makes no sense.
-Graph buildGraph(const Element& system);
+Graph buildGraph(const XmlElement& system);
 
 }  // namespace braid::topology

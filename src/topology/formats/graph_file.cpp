@@ -14,7 +14,7 @@ namespace {
 constexpr int kRingId = 0;
 constexpr int kTreeId = 1;
 constexpr int kRingPattern = 4;
-constexpr int kOneDoorTreePattern = 3;
+constexpr int kTreePattern = 3;
 constexpr int kHostShift = 56;
 
 template <class Device>
@@ -23,14 +23,14 @@ int64_t idOf(const Graph& graph, const Device& device) {
 }
 
 template <class Device>
-int findByDev(const Graph& graph, const std::vector<Device>& devices, const Element& element) {
+int findByDev(const Graph& graph, const std::vector<Device>& devices, const XmlElement& element) {
   const auto id = element.integer("dev", 0, INT64_MAX, 16);
   if (!id) element.reject(text("<{}> needs a dev", element.name));
   const auto found = std::ranges::find(devices, *id, [&](const Device& device) { return idOf(graph, device); });
   return found == devices.end() ? -1 : static_cast<int>(found - devices.begin());
 }
 
-int findGpu(const Graph& graph, const Element& element) {
+int findGpu(const Graph& graph, const XmlElement& element) {
   const int64_t rank = element.integer("rank", -1, INT32_MAX).value_or(-1);
   for (int gpu = 0; gpu < std::ssize(graph.gpus); ++gpu) {
     if (std::ranges::count(graph.gpus[gpu].ranks, rank) > 0) return gpu;
@@ -40,20 +40,20 @@ int findGpu(const Graph& graph, const Element& element) {
   return gpu;
 }
 
-bool isForMoreGpus(const Element& graph, size_t gpus) {
-  return std::ranges::any_of(graph.children, [&](const Element& channel) {
+bool isForMoreGpus(const XmlElement& graph, size_t gpus) {
+  return std::ranges::any_of(graph.children, [&](const XmlElement& channel) {
     std::set<std::string_view> devs;
-    for (const Element& stop : channel.children) {
+    for (const XmlElement& stop : channel.children) {
       if (stop.name == "gpu") devs.insert(stop.get("dev"));
     }
     return devs.size() > gpus;
   });
 }
 
-Channel readChannel(const Element& element, const HostPlan& plan, Pattern pattern) {
+GraphChannel readChannel(const XmlElement& element, const HostPlan& plan, Pattern pattern) {
   const Graph& graph = plan.graph;
-  Channel channel;
-  for (const Element& stop : element.children) {
+  GraphChannel channel;
+  for (const XmlElement& stop : element.children) {
     if (stop.name == "gpu") {
       const int gpu = findGpu(graph, stop);
       const bool isRepeat = std::ranges::count(channel.gpus, gpu) > 0;
@@ -61,9 +61,9 @@ Channel readChannel(const Element& element, const HostPlan& plan, Pattern patter
         stop.reject(text("the channel lists {} twice", graph.gpuNode(gpu).name));
       if (!isRepeat) channel.gpus.push_back(gpu);
     } else if (stop.name == "net" && plan.hosts > 1) {
-      const int port = findByDev(graph, graph.ports, stop);
-      if (port < 0) stop.reject(text("the machine has no port with dev=\"{}\"", printable(stop.get("dev"))));
-      (channel.gpus.empty() ? channel.entry : channel.exit) = port;
+      const int net = findByDev(graph, graph.nets, stop);
+      if (net < 0) stop.reject(text("the machine has no port with dev=\"{}\"", printable(stop.get("dev"))));
+      (channel.gpus.empty() ? channel.entry : channel.exit) = net;
     }
   }
   for (int gpu = 0; gpu < std::ssize(graph.gpus); ++gpu) {
@@ -72,8 +72,8 @@ Channel readChannel(const Element& element, const HostPlan& plan, Pattern patter
   }
   if (plan.hosts == 1) return channel;
   const auto nearest = [&](int gpu) {
-    const std::vector<int> ports = plan.paths.nearestPorts(gpu);
-    return ports.empty() ? 0 : ports.front();
+    const std::vector<int> nets = plan.paths.nearestNets(gpu);
+    return nets.empty() ? 0 : nets.front();
   };
   if (channel.entry < 0) channel.entry = nearest(channel.gpus.front());
   if (channel.exit < 0) channel.exit = nearest(channel.gpus.back());
@@ -81,7 +81,7 @@ Channel readChannel(const Element& element, const HostPlan& plan, Pattern patter
   return channel;
 }
 
-std::optional<double> readSpeed(const Element& graph, std::string_view key) {
+std::optional<double> readSpeed(const XmlElement& graph, std::string_view key) {
   const std::string_view value = graph.get(key);
   if (value.empty()) return std::nullopt;
   double speed = 0;
@@ -93,9 +93,9 @@ std::optional<double> readSpeed(const Element& graph, std::string_view key) {
   return speed;
 }
 
-Channels readChannels(const Element& graph, const HostPlan& plan, Pattern pattern) {
-  Channels channels;
-  for (const Element& channel : graph.children) {
+ChannelSet readChannels(const XmlElement& graph, const HostPlan& plan, Pattern pattern) {
+  ChannelSet channels;
+  for (const XmlElement& channel : graph.children) {
     if (channel.name != "channel") continue;
     if (channels.list.size() == kMaxGraphChannels) channel.reject(text("more than {} channels", kMaxGraphChannels));
     channels.list.push_back(readChannel(channel, plan, pattern));
@@ -106,7 +106,7 @@ Channels readChannels(const Element& graph, const HostPlan& plan, Pattern patter
   }
   channels.list.resize(stated);
   if (stated == 0) return channels;
-  const double fitting = findLimit(plan.graph, plan.demand(pattern).loads(channels.list)).speed;
+  const double fitting = findBottleneck(plan.graph, plan.loadModel(pattern).loads(channels.list)).speed;
   channels.speed = readSpeed(graph, plan.hosts > 1 ? "speedinter" : "speedintra").value_or(fitting);
   return channels;
 }
@@ -119,52 +119,52 @@ std::string spell(PathType type) {
 
 std::string formatId(int64_t id) { return id < 10 ? std::to_string(id) : text("{:#x}", id); }
 
-void writeChannel(const Graph& graph, const Channel& channel, Element& element) {
-  const auto addPort = [&](int port) {
-    if (port >= 0) element.add("net").set("dev", formatId(idOf(graph, graph.ports[port])));
+void writeChannel(const Graph& graph, const GraphChannel& channel, XmlElement& element) {
+  const auto addNet = [&](int net) {
+    if (net >= 0) element.add("net").set("dev", formatId(idOf(graph, graph.nets[net])));
   };
-  addPort(channel.entry);
+  addNet(channel.entry);
   for (const int index : channel.gpus) {
-    const Gpu& gpu = graph.gpus[index];
+    const GpuDevice& gpu = graph.gpus[index];
     const auto namesakes =
-        std::ranges::count(graph.gpus, idOf(graph, gpu), [&](const Gpu& other) { return idOf(graph, other); });
+        std::ranges::count(graph.gpus, idOf(graph, gpu), [&](const GpuDevice& other) { return idOf(graph, other); });
     for (const int rank : gpu.ranks) {
-      Element& stop = element.add("gpu");
+      XmlElement& stop = element.add("gpu");
       stop.set("dev", formatId(idOf(graph, gpu)));
       // Only where the device is not enough, since a rank would tie the file to one launch.
       if (gpu.ranks.size() > 1 || namesakes > 1) stop.set("rank", std::to_string(rank));
     }
   }
-  addPort(channel.exit);
+  addNet(channel.exit);
 }
 
-void writeGraph(const HostPlan& plan, Pattern pattern, Element& element) {
-  const Channels& channels = plan.channels(pattern);
-  const Demand demand = plan.demand(pattern);
+void writeGraph(const HostPlan& plan, Pattern pattern, XmlElement& element) {
+  const ChannelSet& channels = plan.channels(pattern);
+  const LoadModel model = plan.loadModel(pattern);
   const bool isRing = pattern == Pattern::ring;
   const bool crossesRails =
-      std::ranges::any_of(channels.list, [](const Channel& each) { return each.entry != each.exit; });
+      std::ranges::any_of(channels.list, [](const GraphChannel& each) { return each.entry != each.exit; });
   const bool areAlike =
-      std::ranges::all_of(channels.list, [&](const Channel& each) { return each.gpus == channels.list[0].gpus; });
+      std::ranges::all_of(channels.list, [&](const GraphChannel& each) { return each.gpus == channels.list[0].gpus; });
   // Rounded down, so that the channels still fit.
   const std::string speed = text("{}", std::floor(channels.speed * 1e6 + 1e-4) / 1e6);
   element.attributes = {{"id", std::to_string(isRing ? kRingId : kTreeId)},
-                        {"pattern", std::to_string(isRing ? kRingPattern : kOneDoorTreePattern)},
+                        {"pattern", std::to_string(isRing ? kRingPattern : kTreePattern)},
                         {"crossnic", crossesRails ? "1" : "0"},
                         {"nchannels", std::to_string(channels.list.size())},
                         {"speedintra", speed},
                         {"speedinter", speed},
                         {"latencyinter", "0"},
-                        {"typeintra", spell(demand.worstInside(channels.list))},
-                        {"typeinter", spell(std::max(demand.worstToPorts(channels.list), PathType::pix))},
+                        {"typeintra", spell(model.worstInside(channels.list))},
+                        {"typeinter", spell(std::max(model.worstToNets(channels.list), PathType::pix))},
                         {"samechannels", areAlike ? "1" : "0"}};
-  for (const Channel& channel : channels.list) writeChannel(plan.graph, channel, element.add("channel"));
+  for (const GraphChannel& channel : channels.list) writeChannel(plan.graph, channel, element.add("channel"));
 }
 
 }  // namespace
 
-void adoptGraphs(const Element& graphs, HostPlan& plan) {
-  for (const Element& graph : graphs.children) {
+void adoptGraphs(const XmlElement& graphs, HostPlan& plan) {
+  for (const XmlElement& graph : graphs.children) {
     if (graph.name != "graph" || plan.graph.gpus.empty()) continue;
     const auto id = graph.integer("id", 0, INT32_MAX);
     if (!id) graph.reject("<graph> needs an id: 0 for rings or 1 for trees");
@@ -181,7 +181,7 @@ void adoptGraphs(const Element& graphs, HostPlan& plan) {
 }
 
 std::string formatGraphs(const HostPlan& plan) {
-  Element graphs{.name = "graphs", .attributes = {{"version", "1"}}};
+  XmlElement graphs{.name = "graphs", .attributes = {{"version", "1"}}};
   for (const Pattern pattern : {Pattern::ring, Pattern::tree}) writeGraph(plan, pattern, graphs.add("graph"));
   return formatXml(graphs);
 }

@@ -19,7 +19,7 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kPlaces{
                                                                                  {"nic", "cpu"},
                                                                                  {"net", "nic"}}};
 
-void respellBusId(Element& element, std::string_view key) {
+void respellBusId(XmlElement& element, std::string_view key) {
   const std::string_view given = element.get(key);
   if (given.empty()) return;
   const auto busId = parseBusId(given);
@@ -31,7 +31,7 @@ void respellBusId(Element& element, std::string_view key) {
   element.set(key, given.starts_with("fffffff:") ? std::string(given) : formatBusId(*busId));
 }
 
-void respell(Element& element) {
+void respell(XmlElement& element) {
   respellBusId(element, element.name == "pci" ? "busid" : "target");
   for (auto& [key, value] : element.attributes) {
     if (key == "class" || key == "tclass") {
@@ -43,9 +43,9 @@ void respell(Element& element) {
   }
 }
 
-void tidy(Element& parent, std::vector<std::string>& warnings) {
+void tidy(XmlElement& parent, std::vector<std::string>& warnings) {
   constexpr size_t kMostWarnings = 20;
-  parent.children.remove_if([&](const Element& child) {
+  parent.children.remove_if([&](const XmlElement& child) {
     std::string_view proper;
     for (const auto& [name, holder] : kPlaces) {
       if (name != child.name) continue;
@@ -58,7 +58,7 @@ void tidy(Element& parent, std::vector<std::string>& warnings) {
     }
     return true;
   });
-  for (Element& child : parent.children) {
+  for (XmlElement& child : parent.children) {
     respell(child);
     tidy(child, warnings);
   }
@@ -91,32 +91,32 @@ double parseLinkSpeed(std::string_view speed) {
 
 std::string formatLinkSpeed(double gigatransfers) { return text("{:.1f} GT/s PCIe", gigatransfers); }
 
-Element parseTopology(std::string content, const std::string& file, std::vector<std::string>& warnings) {
-  Element system = parseXml(std::move(content), file, "system");
+XmlElement parseTopology(std::string content, const std::string& file, std::vector<std::string>& warnings) {
+  XmlElement system = parseXml(std::move(content), file, "system");
   tidy(system, warnings);
   return system;
 }
 
-bool isWhole(const Element& system) {
+bool describesGpus(const XmlElement& system) {
   bool described = false;
-  forEachElement(system, [&](const Element& element) { described |= element.name == "gpu" && element.has("sm"); });
+  forEachElement(system, [&](const XmlElement& element) { described |= element.name == "gpu" && element.has("sm"); });
   return described;
 }
 
-void pruneUnused(Element& system) {
-  for (Element& child : system.children) pruneUnused(child);
-  system.children.remove_if([](const Element& child) {
+void pruneUnused(XmlElement& system) {
+  for (XmlElement& child : system.children) pruneUnused(child);
+  system.children.remove_if([](const XmlElement& child) {
     if (child.name == "gpu") return !child.has("rank");
     if (child.name != "cpu" && child.name != "pci" && child.name != "nic") return false;
-    return std::ranges::all_of(child.children, [](const Element& inner) { return inner.name == "pcilink"; });
+    return std::ranges::all_of(child.children, [](const XmlElement& inner) { return inner.name == "pcilink"; });
   });
 }
 
-std::string formatTopology(Element system) {
+std::string formatTopology(XmlElement system) {
   system.set("version", "1");
   int cpus = 0;
   int unnamed = 0;
-  forEachElement(system, [&](Element& element) {
+  forEachElement(system, [&](XmlElement& element) {
     if (element.name == "cpu") element.setIfMissing("numaid", std::to_string(cpus++));
     if (element.name != "pci") return;
     constexpr uint64_t kMadeUpDomain = 0xfffe00000;

@@ -15,15 +15,15 @@ std::string formatLinkSpeed(double gigatransfers);
 
 /// Reads a file's text, giving bus ids, classes and speeds one spelling each. Elements that are unknown, or out of
 /// place, are dropped as NCCL drops them; `warnings` tells of the latter.
-Element parseTopology(std::string content, const std::string& file, std::vector<std::string>& warnings);
+XmlElement parseTopology(std::string content, const std::string& file, std::vector<std::string>& warnings);
 
 /// Whether the file describes its GPUs, and does not just hint at where they are.
-bool isWhole(const Element& system);
+bool describesGpus(const XmlElement& system);
 
 /// Drops the GPUs that have no rank, and then every branch with neither a GPU nor a port.
-void pruneUnused(Element& system);
+void pruneUnused(XmlElement& system);
 
 /// The text of the file, with defaults for the attributes that NCCL insists on.
-std::string formatTopology(Element system);
+std::string formatTopology(XmlElement system);
 
 }  // namespace braid::topology

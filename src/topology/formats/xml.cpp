@@ -50,22 +50,22 @@ std::string toUtf8(std::string content) {
   return content;
 }
 
-class Reader {
+class XmlReader {
  public:
-  Reader(std::string content, const std::string& file)
+  XmlReader(std::string content, const std::string& file)
       : content_(toUtf8(std::move(content))), file_(std::make_shared<std::string>(file)) {}
 
-  Element read(std::string_view root) {
+  XmlElement read(std::string_view root) {
     if (const size_t zero = content_.find('\0'); zero != std::string::npos) reject(zero, "this is not a text file");
     scan();
     pugi::xml_document document;
     const auto result = document.load_buffer(content_.data(), content_.size(),
                                              pugi::parse_default | pugi::parse_fragment, pugi::encoding_utf8);
     if (!result) reject(result.offset, explain(result));
-    Element top{.file = file_, .line = 1};
+    XmlElement top{.file = file_, .line = 1};
     convertChildren(document, top, 1);
     if (top.children.empty()) top.reject(text("the file holds no <{}> element", root));
-    const auto isRoot = [&](const Element& element) { return element.name == root; };
+    const auto isRoot = [&](const XmlElement& element) { return element.name == root; };
     const auto found = std::ranges::find_if(top.children, isRoot);
     if (found == top.children.end()) {
       top.children.front().reject(text("expected <{}>, not <{}>", root, printable(top.children.front().name)));
@@ -92,7 +92,7 @@ class Reader {
   }
 
   [[noreturn]] void reject(size_t offset, std::string_view problem) {
-    Element{.file = file_, .line = lineAt(offset)}.reject(problem);
+    XmlElement{.file = file_, .line = lineAt(offset)}.reject(problem);
   }
 
   std::string explain(const pugi::xml_parse_result& result) {
@@ -159,7 +159,7 @@ class Reader {
     return at;
   }
 
-  void convertChildren(const pugi::xml_node& parent, Element& into, int depth) {
+  void convertChildren(const pugi::xml_node& parent, XmlElement& into, int depth) {
     for (const pugi::xml_node& node : parent.children()) {
       const auto offset = static_cast<size_t>(node.offset_debug());
       if (node.type() != pugi::node_element) {
@@ -167,7 +167,7 @@ class Reader {
                text("stray text \"{}\"; only tags and comments are allowed", printable(trim(node.value()))));
       }
       if (depth > kMaxXmlDepth) reject(offset, text("elements nest more than {} levels deep", kMaxXmlDepth));
-      Element& element = into.add(lowerCase(node.name()));
+      XmlElement& element = into.add(lowerCase(node.name()));
       element.file = file_;
       element.line = lineAt(offset);
       for (const pugi::xml_attribute& attribute : node.attributes()) {
@@ -184,7 +184,7 @@ class Reader {
   int line_ = 1;
 };
 
-void format(const Element& element, size_t indent, std::string& out) {
+void format(const XmlElement& element, size_t indent, std::string& out) {
   out.append(indent, ' ').append("<").append(element.name);
   size_t written = 0;
   for (const auto& [key, value] : element.attributes) {
@@ -194,24 +194,24 @@ void format(const Element& element, size_t indent, std::string& out) {
   }
   out += element.children.empty() ? "/>\n" : ">\n";
   if (element.children.empty()) return;
-  for (const Element& child : element.children) format(child, indent + 2, out);
+  for (const XmlElement& child : element.children) format(child, indent + 2, out);
   out.append(indent, ' ').append(text("</{}>\n", element.name));
 }
 
 }  // namespace
 
-bool Element::has(std::string_view key) const {
+bool XmlElement::has(std::string_view key) const {
   return std::ranges::any_of(attributes, [&](const auto& attribute) { return attribute.first == key; });
 }
 
-std::string_view Element::get(std::string_view key) const {
+std::string_view XmlElement::get(std::string_view key) const {
   for (const auto& [candidate, value] : attributes) {
     if (candidate == key) return trim(value);
   }
   return {};
 }
 
-std::optional<int64_t> Element::integer(std::string_view key, int64_t least, int64_t most, int base) const {
+std::optional<int64_t> XmlElement::integer(std::string_view key, int64_t least, int64_t most, int base) const {
   if (!has(key)) return std::nullopt;
   const std::string value(get(key));
   char* end = nullptr;
@@ -225,13 +225,15 @@ std::optional<int64_t> Element::integer(std::string_view key, int64_t least, int
   return number;
 }
 
-uint64_t Element::bits(std::string_view key) const { return std::strtoull(std::string(get(key)).c_str(), nullptr, 16); }
-
-bool Element::hasChild(std::string_view childName) const {
-  return std::ranges::any_of(children, [&](const Element& child) { return child.name == childName; });
+uint64_t XmlElement::bits(std::string_view key) const {
+  return std::strtoull(std::string(get(key)).c_str(), nullptr, 16);
 }
 
-void Element::set(std::string_view key, std::string value) {
+bool XmlElement::hasChild(std::string_view childName) const {
+  return std::ranges::any_of(children, [&](const XmlElement& child) { return child.name == childName; });
+}
+
+void XmlElement::set(std::string_view key, std::string value) {
   const auto found = std::ranges::find_if(attributes, [&](const auto& attribute) { return attribute.first == key; });
   if (found == attributes.end()) {
     attributes.emplace_back(key, std::move(value));
@@ -240,30 +242,32 @@ void Element::set(std::string_view key, std::string value) {
   }
 }
 
-void Element::setIfMissing(std::string_view key, std::string value) {
+void XmlElement::setIfMissing(std::string_view key, std::string value) {
   if (!has(key)) attributes.emplace_back(key, std::move(value));
 }
 
-Element& Element::add(std::string childName) { return children.emplace_back(Element{.name = std::move(childName)}); }
+XmlElement& XmlElement::add(std::string childName) {
+  return children.emplace_back(XmlElement{.name = std::move(childName)});
+}
 
-std::string Element::locate(std::string_view problem) const {
+std::string XmlElement::locate(std::string_view problem) const {
   return file ? text("{}:{}: {}", *file, line, problem) : text("the discovered topology: {}", problem);
 }
 
-void Element::reject(std::string_view problem) const { throw Error(ncclInvalidArgument, locate(problem)); }
+void XmlElement::reject(std::string_view problem) const { throw Error(ncclInvalidArgument, locate(problem)); }
 
-Element parseXml(std::string content, const std::string& file, std::string_view root) {
+XmlElement parseXml(std::string content, const std::string& file, std::string_view root) {
   if (content.size() > kMaxXmlBytes) {
     fail(ncclInvalidArgument, "{}: the file is larger than the limit of {}", file, formatBytes(kMaxXmlBytes));
   }
-  return Reader(std::move(content), file).read(root);
+  return XmlReader(std::move(content), file).read(root);
 }
 
-Element readXml(const std::string& path, std::string_view root) {
+XmlElement readXml(const std::string& path, std::string_view root) {
   return parseXml(readFile(path, kMaxXmlBytes + 1), path, root);
 }
 
-std::string formatXml(const Element& root) {
+std::string formatXml(const XmlElement& root) {
   std::string out;
   format(root, 0, out);
   return out;

@@ -15,10 +15,10 @@ constexpr size_t kMaxXmlBytes = size_t{16} << 20;
 constexpr int kMaxXmlDepth = 64;
 constexpr int kMaxXmlElements = 100000;
 
-struct Element {
+struct XmlElement {
   std::string name;
   std::vector<std::pair<std::string, std::string>> attributes;
-  std::list<Element> children;
+  std::list<XmlElement> children;
   std::shared_ptr<const std::string> file;  ///< Null if no file held it.
   int line = 0;
 
@@ -33,7 +33,7 @@ struct Element {
 
   void set(std::string_view key, std::string value);
   void setIfMissing(std::string_view key, std::string value);
-  Element& add(std::string childName);
+  XmlElement& add(std::string childName);
 
   /// As in "topo.xml:12: `problem`".
   [[nodiscard]] std::string locate(std::string_view problem) const;
@@ -48,9 +48,9 @@ void forEachElement(Tree& element, const Visit& visit) {
 }
 
 /// Returns the top element called `root`. An error names `file`, the line and the cause.
-Element parseXml(std::string content, const std::string& file, std::string_view root);
-Element readXml(const std::string& path, std::string_view root);
-std::string formatXml(const Element& root);
+XmlElement parseXml(std::string content, const std::string& file, std::string_view root);
+XmlElement readXml(const std::string& path, std::string_view root);
+std::string formatXml(const XmlElement& root);
 
 /// Whether a byte of UTF-8 is not the first of its letter.
 inline bool continuesLetter(char byte) { return (static_cast<uint8_t>(byte) & 0xc0) == 0x80; }

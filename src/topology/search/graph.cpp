@@ -6,20 +6,20 @@
 
 namespace braid::topology {
 
-int Graph::connect(int from, int to, LinkKind kind, double bandwidth) {
+int Graph::connect(int from, int to, EdgeKind kind, double bandwidth) {
   int index = find(from, to, kind);
   if (index < 0) {
-    index = static_cast<int>(links.size());
-    links.push_back({.from = from, .to = to, .kind = kind, .bandwidth = 0, .pool = index});
-    nodes[from].links.push_back(index);
+    index = static_cast<int>(edges.size());
+    edges.push_back({.from = from, .to = to, .kind = kind, .bandwidth = 0, .sharedWith = index});
+    nodes[from].edges.push_back(index);
   }
-  links[index].bandwidth += bandwidth;
+  edges[index].bandwidth += bandwidth;
   return index;
 }
 
-int Graph::find(int from, int to, LinkKind kind) const {
-  for (const int link : nodes[from].links) {
-    if (links[link].to == to && links[link].kind == kind) return link;
+int Graph::find(int from, int to, EdgeKind kind) const {
+  for (const int edge : nodes[from].edges) {
+    if (edges[edge].to == to && edges[edge].kind == kind) return edge;
   }
   return -1;
 }
@@ -29,12 +29,12 @@ int Graph::cpuAbove(int node) const {
   return node;
 }
 
-std::string Graph::describeLink(int link) const {
-  const Node& from = nodes[links[link].from];
-  const Node& to = nodes[links[link].to];
-  if (from.kind == NodeKind::port) return text("port {}, inwards", from.name);
-  if (to.kind == NodeKind::port) return text("port {}, outwards", to.name);
-  return text("{} from {} to {}", nameOf(links[link].kind), from.name, to.name);
+std::string Graph::describeEdge(int edge) const {
+  const Node& from = nodes[edges[edge].from];
+  const Node& to = nodes[edges[edge].to];
+  if (from.kind == NodeKind::net) return text("port {}, inwards", from.name);
+  if (to.kind == NodeKind::net) return text("port {}, outwards", to.name);
+  return text("{} from {} to {}", nameOf(edges[edge].kind), from.name, to.name);
 }
 
 Graph Graph::withGpus(const std::vector<int>& kept) const {
@@ -44,16 +44,16 @@ Graph Graph::withGpus(const std::vector<int>& kept) const {
   return part;
 }
 
-void Graph::assumePort() {
+void Graph::assumeNet() {
   const auto nic = static_cast<int>(nodes.size());
-  const Port port{.node = nic + 1, .dev = 0, .bandwidth = kUnknownPortBandwidth, .gpuDirect = false};
+  const NetDevice net{.node = nic + 1, .dev = 0, .bandwidth = kUnknownNetBandwidth, .gpuDirect = false};
   nodes.push_back({.kind = NodeKind::nic, .name = "virtual NIC", .parent = 0});
-  nodes.push_back({.kind = NodeKind::port, .name = "assumed", .parent = nic});
-  connect(0, nic, LinkKind::pci, kUnlimited);
-  connect(nic, 0, LinkKind::pci, kUnlimited);
-  connect(nic, port.node, LinkKind::network, port.bandwidth);
-  connect(port.node, nic, LinkKind::network, port.bandwidth);
-  ports.push_back(port);
+  nodes.push_back({.kind = NodeKind::net, .name = "assumed", .parent = nic});
+  connect(0, nic, EdgeKind::pci, kUnlimited);
+  connect(nic, 0, EdgeKind::pci, kUnlimited);
+  connect(nic, net.node, EdgeKind::network, net.bandwidth);
+  connect(net.node, nic, EdgeKind::network, net.bandwidth);
+  nets.push_back(net);
   warnings.emplace_back("the machine lists no network port, so one of 10 Gb/s is assumed");
 }
 
@@ -61,7 +61,7 @@ std::string_view nameOf(NodeKind kind) {
   return std::array{"CPU", "switch", "device", "GPU", "NIC", "port", "NVSwitch"}[static_cast<size_t>(kind)];
 }
 
-std::string_view nameOf(LinkKind kind) {
+std::string_view nameOf(EdgeKind kind) {
   return std::array{"PCIe", "NVLink", "C2C", "CPU link", "network"}[static_cast<size_t>(kind)];
 }
 

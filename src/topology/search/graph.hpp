@@ -6,23 +6,23 @@
 #include <string>
 #include <vector>
 
-#include "topology/discovery/affinity.hpp"
+#include "topology/affinity.hpp"
 
 namespace braid::topology {
 
-struct Element;
+struct XmlElement;
 
 constexpr int kMaxGpus = 128;
-constexpr int kMaxPorts = 256;
+constexpr int kMaxNets = 256;
 constexpr int kMaxCpus = 128;
 constexpr int kMaxNodes = 4096;
 
 /// Stands for a link that never limits anything.
 constexpr double kUnlimited = 5000;
-constexpr double kUnknownPortBandwidth = 1.25;
+constexpr double kUnknownNetBandwidth = 1.25;
 
-enum class NodeKind : uint8_t { cpu, pciSwitch, pciDevice, gpu, nic, port, nvSwitch };
-enum class LinkKind : uint8_t { pci, nvlink, c2c, betweenCpus, network };
+enum class NodeKind : uint8_t { cpu, pciSwitch, pciDevice, gpu, nic, net, nvSwitch };
+enum class EdgeKind : uint8_t { pci, nvlink, c2c, betweenCpus, network };
 enum class CpuKind : uint8_t { other, intel, amd, zhaoxin, power, arm };
 
 struct Node {
@@ -36,30 +36,30 @@ struct Node {
   int width = 0;
   CpuKind cpu = CpuKind::other;
   Cores cores;
-  std::vector<int> links;  ///< Those that leave it.
+  std::vector<int> edges;  ///< Those that leave it.
 };
 
-struct Link {
+struct Edge {
   int from;
   int to;
-  LinkKind kind;
+  EdgeKind kind;
   double bandwidth;
-  int count = 0;  ///< How many NVLinks it stands for.
-  int pool = 0;   ///< The link whose bandwidth it uses: itself, unless two ports are names for one.
+  int count = 0;       ///< How many NVLinks it stands for.
+  int sharedWith = 0;  ///< The link whose bandwidth it uses: itself, unless two ports are names for one.
 };
 
-struct Gpu {
+struct GpuDevice {
   int node;
   int dev;
   int sm;  ///< 0 if the file only hints at this GPU.
   bool gpuDirect = true;
   std::vector<int> ranks;
-  int nvlinks = 0;                   ///< All that the file lists, wherever they lead.
-  int selfLinks = 0;                 ///< Those of them that lead back to this GPU, and so carry nothing.
-  const Element* element = nullptr;  ///< Valid only while the file's elements live.
+  int nvlinks = 0;                      ///< All that the file lists, wherever they lead.
+  int selfLinks = 0;                    ///< Those of them that lead back to this GPU, and so carry nothing.
+  const XmlElement* element = nullptr;  ///< Valid only while the file's elements live.
 };
 
-struct Port {
+struct NetDevice {
   int node;
   int dev;
   double bandwidth;
@@ -69,28 +69,28 @@ struct Port {
 
 struct Graph {
   std::vector<Node> nodes;
-  std::vector<Link> links;
-  std::vector<Gpu> gpus;  ///< By host and device number, as are the ports.
-  std::vector<Port> ports;
+  std::vector<Edge> edges;
+  std::vector<GpuDevice> gpus;  ///< By host and device number, as are the ports.
+  std::vector<NetDevice> nets;
   std::vector<std::string> warnings;
 
   /// Adds to the link of that kind, if there is one already. Returns its index.
-  int connect(int from, int to, LinkKind kind, double bandwidth);
+  int connect(int from, int to, EdgeKind kind, double bandwidth);
   /// The index of the link, or -1.
-  [[nodiscard]] int find(int from, int to, LinkKind kind) const;
+  [[nodiscard]] int find(int from, int to, EdgeKind kind) const;
   [[nodiscard]] int cpuAbove(int node) const;
   [[nodiscard]] const Node& gpuNode(int gpu) const { return nodes[gpus[gpu].node]; }
-  [[nodiscard]] const Node& portNode(int port) const { return nodes[ports[port].node]; }
+  [[nodiscard]] const Node& netNode(int net) const { return nodes[nets[net].node]; }
   /// As in "PCIe from GPU 0 to CPU 1".
-  [[nodiscard]] std::string describeLink(int link) const;
+  [[nodiscard]] std::string describeEdge(int edge) const;
 
   /// The same machine, for a job on only these GPUs.
   [[nodiscard]] Graph withGpus(const std::vector<int>& kept) const;
   /// Gives a host that lists no port the one that NCCL assumes of an unknown interface.
-  void assumePort();
+  void assumeNet();
 };
 
 std::string_view nameOf(NodeKind kind);
-std::string_view nameOf(LinkKind kind);
+std::string_view nameOf(EdgeKind kind);
 
 }  // namespace braid::topology

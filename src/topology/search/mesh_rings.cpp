@@ -30,17 +30,17 @@ struct Permutation {
 
 class Annealing {
  public:
-  Annealing(Counts links, int degree) : gpus_(links.size()), permutations_(degree) {
-    for (Permutation& permutation : permutations_) draw(links, permutation);
+  Annealing(Counts edges, int degree) : gpus_(edges.size()), permutations_(degree) {
+    for (Permutation& permutation : permutations_) draw(edges, permutation);
   }
 
   bool run(int64_t trades) {
-    const auto deadline = static_cast<int64_t>(100 * permutations_.size());
+    const auto redrawPeriod = static_cast<int64_t>(100 * permutations_.size());
     for (int64_t trade = 1; trade <= trades; ++trade) {
       const size_t faulty = pickFaulty();
       if (faulty == permutations_.size()) return true;
       if (permutations_.size() == 1) break;
-      if (trade % deadline == 0) redraw(faulty);
+      if (trade % redrawPeriod == 0) redraw(faulty);
       tryTrade(permutations_[faulty], permutations_[other(faulty)]);
     }
     return false;
@@ -56,12 +56,12 @@ class Annealing {
   }
 
  private:
-  size_t other(size_t index) { return (index + 1 + random_.roll(permutations_.size() - 1)) % permutations_.size(); }
+  size_t other(size_t index) { return (index + 1 + random_.below(permutations_.size() - 1)) % permutations_.size(); }
 
   /// One with several loops, or else the number of permutations.
   size_t pickFaulty() {
     const size_t count = permutations_.size();
-    for (size_t index = random_.roll(count), left = count; left > 0;
+    for (size_t index = random_.below(count), left = count; left > 0;
          --left, index = index + 1 == count ? 0 : index + 1) {
       if (permutations_[index].loops > 1) return index;
     }
@@ -69,13 +69,13 @@ class Annealing {
   }
 
   /// Finds `from` a successor, moving others aside along an augmenting path.
-  bool match(const Counts& links, int from, Permutation& permutation, GpuSet& tried) {
-    const size_t first = random_.roll(gpus_);
+  bool match(const Counts& edges, int from, Permutation& permutation, GpuSet& tried) {
+    const size_t first = random_.below(gpus_);
     for (size_t offset = 0; offset < gpus_; ++offset) {
       const size_t to = (first + offset) % gpus_;
-      if (links[from][to] == 0 || tried[to]) continue;
+      if (edges[from][to] == 0 || tried[to]) continue;
       tried[to] = true;
-      if (permutation.previous[to] >= 0 && !match(links, permutation.previous[to], permutation, tried)) continue;
+      if (permutation.previous[to] >= 0 && !match(edges, permutation.previous[to], permutation, tried)) continue;
       permutation.previous[to] = from;
       permutation.next[from] = static_cast<int>(to);
       return true;
@@ -84,14 +84,14 @@ class Annealing {
   }
 
   /// Takes a random permutation out of `links`.
-  void draw(Counts& links, Permutation& permutation) {
+  void draw(Counts& edges, Permutation& permutation) {
     permutation.next.assign(gpus_, -1);
     permutation.previous.assign(gpus_, -1);
     for (size_t gpu = 0; gpu < gpus_; ++gpu) {
       GpuSet tried;
-      match(links, static_cast<int>(gpu), permutation, tried);
+      match(edges, static_cast<int>(gpu), permutation, tried);
     }
-    for (size_t gpu = 0; gpu < gpus_; ++gpu) --links[gpu][permutation.next[gpu]];
+    for (size_t gpu = 0; gpu < gpus_; ++gpu) --edges[gpu][permutation.next[gpu]];
     permutation.countLoops();
   }
 
@@ -100,11 +100,11 @@ class Annealing {
     std::vector<size_t> chosen{faulty, other(faulty), other(faulty), other(faulty)};
     std::ranges::sort(chosen);
     chosen.erase(std::unique(chosen.begin(), chosen.end()), chosen.end());
-    Counts links(gpus_, std::vector<int>(gpus_));
+    Counts edges(gpus_, std::vector<int>(gpus_));
     for (const size_t index : chosen) {
-      for (size_t gpu = 0; gpu < gpus_; ++gpu) ++links[gpu][permutations_[index].next[gpu]];
+      for (size_t gpu = 0; gpu < gpus_; ++gpu) ++edges[gpu][permutations_[index].next[gpu]];
     }
-    for (const size_t index : chosen) draw(links, permutations_[index]);
+    for (const size_t index : chosen) draw(edges, permutations_[index]);
   }
 
   /// Swaps the successors of `start`, and of as few other GPUs as keeps both permutations whole. It is its own undoing.
@@ -122,7 +122,7 @@ class Annealing {
 
   void tryTrade(Permutation& left, Permutation& right) {
     constexpr size_t kOddsAgainstWorse = 200;
-    const auto start = static_cast<int>(random_.roll(gpus_));
+    const auto start = static_cast<int>(random_.below(gpus_));
     if (left.next[start] == right.next[start]) return;
     const int leftLoops = left.loops;
     const int rightLoops = right.loops;
@@ -130,7 +130,7 @@ class Annealing {
     left.countLoops();
     right.countLoops();
     const int growth = left.loops + right.loops - leftLoops - rightLoops;
-    if (growth <= 0 || (growth == 2 && random_.roll(kOddsAgainstWorse) == 0)) return;
+    if (growth <= 0 || (growth == 2 && random_.below(kOddsAgainstWorse) == 0)) return;
     trade(left, right, start);
     left.loops = leftLoops;
     right.loops = rightLoops;
@@ -143,15 +143,15 @@ class Annealing {
 
 }  // namespace
 
-std::vector<std::vector<int>> splitIntoRings(const Counts& links, int64_t trades) {
-  const int degree = std::accumulate(links[0].begin(), links[0].end(), 0);
-  for (size_t gpu = 0; gpu < links.size(); ++gpu) {
+std::vector<std::vector<int>> splitIntoRings(const Counts& edges, int64_t trades) {
+  const int degree = std::accumulate(edges[0].begin(), edges[0].end(), 0);
+  for (size_t gpu = 0; gpu < edges.size(); ++gpu) {
     int incoming = 0;
-    for (const auto& row : links) incoming += row[gpu];
-    if (degree == 0 || incoming != degree || std::accumulate(links[gpu].begin(), links[gpu].end(), 0) != degree)
+    for (const auto& row : edges) incoming += row[gpu];
+    if (degree == 0 || incoming != degree || std::accumulate(edges[gpu].begin(), edges[gpu].end(), 0) != degree)
       return {};
   }
-  Annealing annealing(links, degree);
+  Annealing annealing(edges, degree);
   return annealing.run(trades) ? annealing.rings() : Counts();
 }
 

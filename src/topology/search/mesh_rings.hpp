@@ -11,6 +11,6 @@ namespace braid::topology {
 
 /// `links` counts them by sender and receiver. Each ring starts at GPU 0. Empty if the GPUs differ in their number of
 /// links, or if no split is found in `trades` tries.
-std::vector<std::vector<int>> splitIntoRings(const std::vector<std::vector<int>>& links, int64_t trades);
+std::vector<std::vector<int>> splitIntoRings(const std::vector<std::vector<int>>& edges, int64_t trades);
 
 }  // namespace braid::topology

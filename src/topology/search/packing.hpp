@@ -15,37 +15,37 @@ namespace braid::topology {
 /// Where a channel may enter or leave the host.
 struct NicEndpoint {
   int gpu;
-  int port;  ///< -1 if there is only one host.
-  Leg leg;
+  int net;  ///< -1 if there is only one host.
+  PathLoad load;
   bool isNearest = true;  ///< False if the GPU has a nearer port that is as fast.
 };
 
 /// The legs that channels may use.
-struct Layout {
+struct SearchSpace {
   int gpus = 0;
-  bool isClosed = false;                 ///< Whether the last GPU leads back to the first.
-  std::vector<std::optional<Leg>> hops;  ///< By sender, then receiver.
-  std::vector<NicEndpoint> entries;      ///< Never empty.
-  std::vector<NicEndpoint> exits;        ///< Empty if a channel may end at any GPU.
-  std::vector<double> capacities;        ///< By link.
+  bool isClosed = false;                      ///< Whether the last GPU leads back to the first.
+  std::vector<std::optional<PathLoad>> hops;  ///< By sender, then receiver.
+  std::vector<NicEndpoint> entries;           ///< Never empty.
+  std::vector<NicEndpoint> exits;             ///< Empty if a channel may end at any GPU.
+  std::vector<double> capacities;             ///< By link.
 
-  [[nodiscard]] const std::optional<Leg>& hop(int from, int to) const { return hops[from * gpus + to]; }
+  [[nodiscard]] const std::optional<PathLoad>& hop(int from, int to) const { return hops[from * gpus + to]; }
 };
 
 class Packing {
  public:
   /// A ring that leaves by the port that it came in by stays on one rail of the network. One that leaves at the far
   /// side of the host saves the way back, which counts where that is PCIe.
-  enum class Exit : uint8_t { sameRail, farSide };
+  enum class ExitPolicy : uint8_t { sameRail, farSide };
 
-  Packing(const Layout& layout, double speed, Exit exit = Exit::sameRail);
+  Packing(const SearchSpace& space, double speed, ExitPolicy exit = ExitPolicy::sameRail);
 
   /// Adds channels until there are `wanted` or none is found.
   void fill(size_t wanted);
   /// Tears out and refills until there are `wanted`, or until `work` more has been done.
   void improve(size_t wanted, int64_t work);
 
-  [[nodiscard]] std::vector<Channel> channels() const;
+  [[nodiscard]] std::vector<GraphChannel> channels() const;
   /// In units of about one look at one hop.
   [[nodiscard]] int64_t workDone() const { return work_; }
 
@@ -68,8 +68,8 @@ class Packing {
   };
 
   /// How many more channels the leg has room for, as a fraction.
-  [[nodiscard]] double room(const Leg& leg) const;
-  void book(const Leg& leg, double channels);
+  [[nodiscard]] double room(const PathLoad& load) const;
+  void book(const PathLoad& load, double channels);
   void book(const Placed& placed, double channels);
   /// Less is better, and always between 0 and 1.
   double crowding(double room);
@@ -82,8 +82,8 @@ class Packing {
   bool extend();
   [[nodiscard]] bool canFinish(int here) const;
 
-  const Layout& layout_;
-  Exit exit_;
+  const SearchSpace& space_;
+  ExitPolicy exit_;
   std::vector<double> left_;  ///< By link, in channels.
   std::vector<Placed> placed_;
   bool shuffles_ = false;

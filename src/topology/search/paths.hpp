@@ -19,45 +19,45 @@ struct Path {
   PathType distance = PathType::dis;  ///< The type that the wiring alone gives, with no relay and no setting.
   double bandwidth = 0;
   bool throughHost = false;  ///< Whether data is staged in host memory.
-  std::vector<int> links;
+  std::vector<int> edges;
 };
 
 /// NCCL's paths may relay data through a third GPU (NVB, PXN), and never use the network inside a host. The search and
 /// the graph files use those. Braid's transports do the opposite in both; its predictions use the paths that they take.
-enum class View : uint8_t { nccl, taken };
+enum class PathView : uint8_t { nccl, asRun };
 
 /// GPUs and ports go by their index in the graph.
 class Paths {
  public:
   Paths(const Graph& graph, const PathRules& rules);
 
-  [[nodiscard]] const Path& between(int from, int to, View view = View::nccl) const {
-    return (view == View::nccl ? between_ : takenBetween_)[from][to];
+  [[nodiscard]] const Path& between(int from, int to, PathView view = PathView::nccl) const {
+    return (view == PathView::nccl ? between_ : asRunBetween_)[from][to];
   }
-  [[nodiscard]] const Path& toPort(int gpu, int port, View view = View::nccl) const {
-    return (view == View::nccl ? toPort_ : takenToPort_)[gpu][port];
+  [[nodiscard]] const Path& toNet(int gpu, int net, PathView view = PathView::nccl) const {
+    return (view == PathView::nccl ? toNet_ : asRunToNet_)[gpu][net];
   }
-  [[nodiscard]] const Path& fromPort(int port, int gpu) const { return fromPort_[gpu][port]; }
+  [[nodiscard]] const Path& fromNet(int net, int gpu) const { return fromNet_[gpu][net]; }
 
   /// The same for both directions.
   [[nodiscard]] Medium medium(int left, int right) const;
   /// Whether a job would use the port: one with RDMA ports leaves the others alone.
-  [[nodiscard]] bool isUsable(int port) const { return usable_[port]; }
+  [[nodiscard]] bool isUsable(int net) const { return usable_[net]; }
   /// The usable ports with the most bandwidth from this GPU, and among those the nearest.
-  [[nodiscard]] std::vector<int> nearestPorts(int gpu) const;
+  [[nodiscard]] std::vector<int> nearestNets(int gpu) const;
 
  private:
   using Table = std::vector<std::vector<Path>>;
 
   void addRelaysBetweenGpus(PathType p2pLevel);
-  void addRelaysToPorts();
+  void addRelaysToNets();
   void preferFasterNetwork();
 
   Table between_;
-  Table takenBetween_;
-  Table toPort_;
-  Table takenToPort_;
-  Table fromPort_;
+  Table asRunBetween_;
+  Table toNet_;
+  Table asRunToNet_;
+  Table fromNet_;
   std::vector<bool> usable_;
 };
 

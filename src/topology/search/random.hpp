@@ -9,11 +9,11 @@ namespace braid::topology {
 class Random {
  public:
   /// From 0 to `sides` - 1.
-  size_t roll(size_t sides) {
+  size_t below(size_t bound) {
     state_ ^= state_ << 13;
     state_ ^= state_ >> 7;
     state_ ^= state_ << 17;
-    return ((state_ >> 32) * sides) >> 32;
+    return ((state_ >> 32) * bound) >> 32;
   }
 
  private:

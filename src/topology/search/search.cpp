@@ -19,13 +19,13 @@ constexpr double kTreeWork = 2.5e4;
 /// A communicator's default. More are only sought where NVLinks need one each.
 constexpr size_t kMostChannels = 32;
 /// A GPU passes over its nearest ports only for a gain this large, and so never for a host's one front-end NIC.
-constexpr double kWorthFartherPorts = 1.3;
+constexpr double kWorthFartherNets = 1.3;
 constexpr double kTokenSpeed = 0.1;
 constexpr double kSlack = 1e-9;
 
 /// Each further channel must earn a little, since it needs a block of the GPU. Trees carry smaller calls than rings.
-double merit(const Demand& demand, size_t channels, double speed) {
-  const double price = demand.pattern == Pattern::ring ? 0.0001 : 0.005;
+double merit(const LoadModel& model, size_t channels, double speed) {
+  const double price = model.pattern == Pattern::ring ? 0.0001 : 0.005;
   return static_cast<double>(channels) * speed * (1 - price * static_cast<double>(channels));
 }
 
@@ -33,148 +33,149 @@ double merit(const Demand& demand, size_t channels, double speed) {
 PathType coarse(PathType type) { return std::max(type, PathType::p2c); }
 
 template <class PathOf, class LegOf>
-std::vector<NicEndpoint> allDoors(const Demand& demand, const PathOf& pathOf, const LegOf& legOf) {
-  std::vector<NicEndpoint> doors;
-  const auto ports = static_cast<int>(demand.graph.ports.size());
-  for (int gpu = 0; gpu < std::ssize(demand.graph.gpus); ++gpu) {
+std::vector<NicEndpoint> allEndpoints(const LoadModel& model, const PathOf& pathOf, const LegOf& loadOf) {
+  std::vector<NicEndpoint> endpoints;
+  const auto nets = static_cast<int>(model.graph.nets.size());
+  for (int gpu = 0; gpu < std::ssize(model.graph.gpus); ++gpu) {
     std::array<double, static_cast<size_t>(PathType::dis) + 1> widestNearer{};
-    for (int port = 0; port < ports; ++port) {
-      const Path& path = pathOf(gpu, port);
+    for (int net = 0; net < nets; ++net) {
+      const Path& path = pathOf(gpu, net);
       for (auto type = static_cast<size_t>(coarse(path.type)) + 1; type < widestNearer.size(); ++type) {
-        if (demand.paths.isUsable(port)) widestNearer[type] = std::max(widestNearer[type], path.bandwidth);
+        if (model.paths.isUsable(net)) widestNearer[type] = std::max(widestNearer[type], path.bandwidth);
       }
     }
-    for (int port = 0; port < ports; ++port) {
-      const Path& path = pathOf(gpu, port);
-      if (!demand.paths.isUsable(port) || path.type == PathType::dis) continue;
-      doors.push_back({gpu, port, legOf(gpu, port), path.bandwidth > widestNearer[static_cast<size_t>(path.type)]});
+    for (int net = 0; net < nets; ++net) {
+      const Path& path = pathOf(gpu, net);
+      if (!model.paths.isUsable(net) || path.type == PathType::dis) continue;
+      endpoints.push_back({gpu, net, loadOf(gpu, net), path.bandwidth > widestNearer[static_cast<size_t>(path.type)]});
     }
   }
-  return doors;
+  return endpoints;
 }
 
-Layout wholeLayout(const Demand& demand) {
-  Layout layout{.gpus = static_cast<int>(demand.graph.gpus.size()),
-                .isClosed = demand.pattern == Pattern::ring && demand.hosts == 1};
-  for (const Link& link : demand.graph.links) layout.capacities.push_back(link.bandwidth);
-  for (int from = 0; from < layout.gpus; ++from) {
-    if (demand.hosts == 1) layout.entries.push_back({from, -1, {}});
-    for (int to = 0; to < layout.gpus; ++to) {
-      layout.hops.push_back(from == to ? std::nullopt : std::optional(demand.hop(from, to)));
+SearchSpace wholeSpace(const LoadModel& model) {
+  SearchSpace space{.gpus = static_cast<int>(model.graph.gpus.size()),
+                    .isClosed = model.pattern == Pattern::ring && model.hosts == 1};
+  for (const Edge& edge : model.graph.edges) space.capacities.push_back(edge.bandwidth);
+  for (int from = 0; from < space.gpus; ++from) {
+    if (model.hosts == 1) space.entries.push_back({from, -1, {}});
+    for (int to = 0; to < space.gpus; ++to) {
+      space.hops.push_back(from == to ? std::nullopt : std::optional(model.hop(from, to)));
     }
   }
-  if (demand.hosts == 1) return layout;
-  layout.entries = allDoors(
-      demand, [&](int gpu, int port) -> const Path& { return demand.paths.fromPort(port, gpu); },
-      [&](int gpu, int port) { return demand.entry(port, gpu); });
-  if (demand.pattern == Pattern::tree) return layout;
-  layout.exits = allDoors(
-      demand, [&](int gpu, int port) -> const Path& { return demand.paths.toPort(gpu, port); },
-      [&](int gpu, int port) { return demand.exit(gpu, port); });
-  return layout;
+  if (model.hosts == 1) return space;
+  space.entries = allEndpoints(
+      model, [&](int gpu, int net) -> const Path& { return model.paths.fromNet(net, gpu); },
+      [&](int gpu, int net) { return model.entry(net, gpu); });
+  if (model.pattern == Pattern::tree) return space;
+  space.exits = allEndpoints(
+      model, [&](int gpu, int net) -> const Path& { return model.paths.toNet(gpu, net); },
+      [&](int gpu, int net) { return model.exit(gpu, net); });
+  return space;
 }
 
 /// Nothing if the limits leave no way in or out. With no limit on doors, even those beyond a nearer one remain.
-std::optional<Layout> restricted(const Layout& whole, PathType farthestHop, std::optional<PathType> farthestDoor) {
-  Layout layout = whole;
-  for (auto& hop : layout.hops) {
+std::optional<SearchSpace> restricted(const SearchSpace& whole, PathType farthestHop,
+                                      std::optional<PathType> farthestEndpoint) {
+  SearchSpace space = whole;
+  for (auto& hop : space.hops) {
     if (hop && hop->type > farthestHop) hop.reset();
   }
-  for (auto* doors : {&layout.entries, &layout.exits}) {
-    std::erase_if(*doors, [&](const NicEndpoint& door) {
-      return farthestDoor && (door.leg.type > *farthestDoor || !door.isNearest);
+  for (auto* endpoints : {&space.entries, &space.exits}) {
+    std::erase_if(*endpoints, [&](const NicEndpoint& endpoint) {
+      return farthestEndpoint && (endpoint.load.type > *farthestEndpoint || !endpoint.isNearest);
     });
   }
-  if (layout.entries.empty() || layout.exits.empty() != whole.exits.empty()) return std::nullopt;
-  return layout;
+  if (space.entries.empty() || space.exits.empty() != whole.exits.empty()) return std::nullopt;
+  return space;
 }
 
 /// Upper bounds on the number of channels. A cut is a set of links of which every channel uses at least one.
 class Cuts {
  public:
-  Cuts(const Layout& layout, Pattern pattern) : layout_(layout), isTree_(pattern == Pattern::tree) {
-    std::vector<int> group(layout.gpus);
-    std::iota(group.begin(), group.end(), 0);
-    for (int gpu = 0; gpu < layout.gpus; ++gpu) addAround(group, gpu);
+  Cuts(const SearchSpace& space, Pattern pattern) : space_(space), isTree_(pattern == Pattern::tree) {
+    std::vector<int> cluster(space.gpus);
+    std::iota(cluster.begin(), cluster.end(), 0);
+    for (int gpu = 0; gpu < space.gpus; ++gpu) addAround(cluster, gpu);
     for (const PathType level : {PathType::nvb, PathType::pix, PathType::pxb, PathType::phb}) {
-      const std::vector<int> before = group;
-      for (int index = 0; index < std::ssize(layout.hops); ++index) {
-        const int left = group[index / layout.gpus];
-        const int right = group[index % layout.gpus];
-        const auto& hop = layout.hops[index];
+      const std::vector<int> before = cluster;
+      for (int index = 0; index < std::ssize(space.hops); ++index) {
+        const int left = cluster[index / space.gpus];
+        const int right = cluster[index % space.gpus];
+        const auto& hop = space.hops[index];
         if (hop && hop->type <= level && left != right)
-          std::ranges::replace(group, std::max(left, right), std::min(left, right));
+          std::ranges::replace(cluster, std::max(left, right), std::min(left, right));
       }
-      for (int gpu = 0; gpu < layout.gpus; ++gpu) {
-        if (std::ranges::count(group, gpu) > std::ranges::count(before, gpu)) addAround(group, gpu);
+      for (int gpu = 0; gpu < space.gpus; ++gpu) {
+        if (std::ranges::count(cluster, gpu) > std::ranges::count(before, gpu)) addAround(cluster, gpu);
       }
     }
-    for (const auto* doors : {&layout.entries, &layout.exits}) {
-      std::vector<const Leg*> legs;
-      for (const NicEndpoint& door : *doors) legs.push_back(&door.leg);
-      if (!legs.empty()) addCutsThrough(legs);
+    for (const auto* endpoints : {&space.entries, &space.exits}) {
+      std::vector<const PathLoad*> loads;
+      for (const NicEndpoint& endpoint : *endpoints) loads.push_back(&endpoint.load);
+      if (!loads.empty()) addCutsThrough(loads);
     }
   }
 
   [[nodiscard]] size_t mostChannels(double speed) const {
     double most = kMaxGraphChannels;
     for (const Cut& cut : cuts_) most = std::min(most, width(cut, speed));
-    if (isTree_ && layout_.gpus > 1) {
+    if (isTree_ && space_.gpus > 1) {
       // A chain has two links for each pair of neighbours.
       double total = 0;
       for (const Cut& cut : aroundGpus_) total += width(cut, speed);
-      most = std::min(most, std::floor(total / (2 * (layout_.gpus - 1))));
+      most = std::min(most, std::floor(total / (2 * (space_.gpus - 1))));
     }
     return static_cast<size_t>(most);
   }
 
  private:
   /// Each link, with the least that a channel asks of it.
-  using Cut = std::vector<Use>;
+  using Cut = std::vector<EdgeLoad>;
 
   [[nodiscard]] double width(const Cut& cut, double speed) const {
     double channels = 0;
-    for (const Use& use : cut) channels += std::floor(layout_.capacities[use.link] / (use.weight * speed) + kSlack);
+    for (const EdgeLoad& use : cut) channels += std::floor(space_.capacities[use.edge] / (use.weight * speed) + kSlack);
     return channels;
   }
 
   /// Every channel leaves and enters each group of GPUs, unless the group is the whole host.
-  void addAround(const std::vector<int>& group, int which) {
-    const auto members = std::ranges::count(group, which);
-    if (members == layout_.gpus) return;
+  void addAround(const std::vector<int>& cluster, int which) {
+    const auto members = std::ranges::count(cluster, which);
+    if (members == space_.gpus) return;
     for (const bool outwards : {true, false}) {
-      std::vector<const Leg*> legs;
-      for (int inside = 0; inside < layout_.gpus; ++inside) {
-        for (int outside = 0; outside < layout_.gpus && group[inside] == which; ++outside) {
-          const auto& hop = outwards ? layout_.hop(inside, outside) : layout_.hop(outside, inside);
-          if (hop && group[outside] != which) legs.push_back(&*hop);
+      std::vector<const PathLoad*> loads;
+      for (int inside = 0; inside < space_.gpus; ++inside) {
+        for (int outside = 0; outside < space_.gpus && cluster[inside] == which; ++outside) {
+          const auto& hop = outwards ? space_.hop(inside, outside) : space_.hop(outside, inside);
+          if (hop && cluster[outside] != which) loads.push_back(&*hop);
         }
       }
-      if (members == 1 && outwards) aroundGpus_.push_back(cutThrough(legs, 0));
-      for (const NicEndpoint& door : outwards ? layout_.exits : layout_.entries) {
-        if (!isTree_ && door.port >= 0 && group[door.gpu] == which) legs.push_back(&door.leg);
+      if (members == 1 && outwards) aroundGpus_.push_back(cutThrough(loads, 0));
+      for (const NicEndpoint& endpoint : outwards ? space_.exits : space_.entries) {
+        if (!isTree_ && endpoint.net >= 0 && cluster[endpoint.gpu] == which) loads.push_back(&endpoint.load);
       }
-      addCutsThrough(legs);
+      addCutsThrough(loads);
     }
   }
 
-  void addCutsThrough(const std::vector<const Leg*>& legs) {
-    if (std::ranges::any_of(legs, [](const Leg* leg) { return leg->uses.empty(); })) return;
-    for (const int place : {0, 1, 2, -1, -2, -3, kNarrowest}) cuts_.push_back(cutThrough(legs, place));
+  void addCutsThrough(const std::vector<const PathLoad*>& loads) {
+    if (std::ranges::any_of(loads, [](const PathLoad* load) { return load->edges.empty(); })) return;
+    for (const int place : {0, 1, 2, -1, -2, -3, kNarrowest}) cuts_.push_back(cutThrough(loads, place));
   }
 
   /// Takes one link from each leg: the one at `place`, counted from its end if negative.
-  [[nodiscard]] Cut cutThrough(const std::vector<const Leg*>& legs, int place) const {
+  [[nodiscard]] Cut cutThrough(const std::vector<const PathLoad*>& loads, int place) const {
     Cut cut;
-    for (const Leg* leg : legs) {
-      const auto size = static_cast<int>(leg->uses.size());
+    for (const PathLoad* load : loads) {
+      const auto size = static_cast<int>(load->edges.size());
       if (size == 0) continue;
-      Use use = leg->uses[std::clamp(place < 0 ? size + place : place, 0, size - 1)];
+      EdgeLoad use = load->edges[std::clamp(place < 0 ? size + place : place, 0, size - 1)];
       if (place == kNarrowest) {
-        use = std::ranges::min(leg->uses, {},
-                               [&](const Use& each) { return layout_.capacities[each.link] / each.weight; });
+        use = std::ranges::min(load->edges, {},
+                               [&](const EdgeLoad& each) { return space_.capacities[each.edge] / each.weight; });
       }
-      const auto known = std::ranges::find(cut, use.link, &Use::link);
+      const auto known = std::ranges::find(cut, use.edge, &EdgeLoad::edge);
       if (known == cut.end()) {
         cut.push_back(use);
       } else {
@@ -186,7 +187,7 @@ class Cuts {
 
   static constexpr int kNarrowest = 1000;
 
-  const Layout& layout_;
+  const SearchSpace& space_;
   bool isTree_;
   std::vector<Cut> cuts_;
   std::vector<Cut> aroundGpus_;
@@ -197,60 +198,60 @@ struct Candidate {
   size_t channels;  ///< At most.
 };
 
-std::vector<Candidate> candidatesFor(const Demand& demand, const Layout& layout) {
+std::vector<Candidate> candidatesFor(const LoadModel& model, const SearchSpace& space) {
   constexpr size_t kMostWidths = 24;
   std::vector<double> widths;
   std::vector<double> nvlinks;
   const auto note = [](std::vector<double>& known, double value) {
     if (known.size() < kMostWidths && std::ranges::find(known, value) == known.end()) known.push_back(value);
   };
-  const auto noteLeg = [&](const Leg& leg) {
-    for (const Use& use : leg.uses) {
-      const Link& link = demand.graph.links[use.link];
-      if (use.weight >= 1) note(widths, link.bandwidth / use.weight);
-      if (link.count > 0) note(nvlinks, link.bandwidth / link.count);
+  const auto noteLoad = [&](const PathLoad& load) {
+    for (const EdgeLoad& use : load.edges) {
+      const Edge& edge = model.graph.edges[use.edge];
+      if (use.weight >= 1) note(widths, edge.bandwidth / use.weight);
+      if (edge.count > 0) note(nvlinks, edge.bandwidth / edge.count);
     }
   };
-  for (const NicEndpoint& door : layout.entries) noteLeg(door.leg);
-  for (const NicEndpoint& door : layout.exits) noteLeg(door.leg);
-  for (const auto& hop : layout.hops) {
-    if (hop) noteLeg(*hop);
+  for (const NicEndpoint& endpoint : space.entries) noteLoad(endpoint.load);
+  for (const NicEndpoint& endpoint : space.exits) noteLoad(endpoint.load);
+  for (const auto& hop : space.hops) {
+    if (hop) noteLoad(*hop);
   }
 
-  const Cuts cuts(layout, demand.pattern);
+  const Cuts cuts(space, model.pattern);
   std::vector<Candidate> candidates;
   const auto add = [&](double speed, size_t most) {
     const auto isSame = [&](const Candidate& other) { return std::abs(other.speed - speed) < kSlack; };
     if (std::ranges::none_of(candidates, isSame))
       candidates.push_back({speed, std::min(most, cuts.mostChannels(speed))});
   };
-  for (const double speed : nvlinks) add(speed, demand.hosts == 1 ? kMaxGraphChannels : kMostChannels);
+  for (const double speed : nvlinks) add(speed, model.hosts == 1 ? kMaxGraphChannels : kMostChannels);
   for (const double width : widths) {
-    for (const int parts : {1, 2, 3, 4, 5, 6, 7, 8, 12, 16, std::max(layout.gpus - 1, 1)})
+    for (const int parts : {1, 2, 3, 4, 5, 6, 7, 8, 12, 16, std::max(space.gpus - 1, 1)})
       add(width / parts, kMostChannels);
   }
   std::ranges::stable_sort(candidates, std::greater(),
-                           [&](const Candidate& each) { return merit(demand, each.channels, each.speed); });
+                           [&](const Candidate& each) { return merit(model, each.channels, each.speed); });
   return candidates;
 }
 
 class Search {
  public:
-  Search(const Demand& demand, double effort)
-      : demand_(demand),
-        work_(static_cast<int64_t>(effort * std::clamp<double>(demand.graph.gpus.size(), 4, 16) *
-                                   (demand.pattern == Pattern::ring ? kRingWork : kTreeWork))) {}
+  Search(const LoadModel& model, double effort)
+      : model_(model),
+        work_(static_cast<int64_t>(effort * std::clamp<double>(model.graph.gpus.size(), 4, 16) *
+                                   (model.pattern == Pattern::ring ? kRingWork : kTreeWork))) {}
 
-  Channels run() {
-    const Layout whole = wholeLayout(demand_);
+  ChannelSet run() {
+    const SearchSpace whole = wholeSpace(model_);
     // NVLink comes first: relays and PCIe are taken only if it cannot join all GPUs.
     for (const PathType hop : {PathType::nvl, PathType::nvb, PathType::phb, PathType::sys}) {
-      for (const PathType door : {PathType::p2c, PathType::pxn, PathType::phb, PathType::sys}) {
-        exploreIfNew(restricted(whole, hop, door));
+      for (const PathType endpoint : {PathType::p2c, PathType::pxn, PathType::phb, PathType::sys}) {
+        exploreIfNew(restricted(whole, hop, endpoint));
       }
       const bool isLast = hop == PathType::sys || (hop <= PathType::nvb && !best_.list.empty());
       if (!isLast) continue;
-      toBeat_ *= kWorthFartherPorts;
+      toBeat_ *= kWorthFartherNets;
       exploreIfNew(restricted(whole, hop, std::nullopt));
       break;
     }
@@ -259,66 +260,66 @@ class Search {
 
  private:
   [[nodiscard]] bool beatsBest(size_t channels, double speed) const {
-    return merit(demand_, channels, speed) > toBeat_ * (1 + kSlack);
+    return merit(model_, channels, speed) > toBeat_ * (1 + kSlack);
   }
 
-  /// Channels found for one speed may fit at a higher one.
-  void consider(std::vector<Channel> channels) {
-    const double speed = findLimit(demand_.graph, demand_.loads(channels)).speed;
+  /// ChannelSet found for one speed may fit at a higher one.
+  void consider(std::vector<GraphChannel> channels) {
+    const double speed = findBottleneck(model_.graph, model_.loads(channels)).speed;
     if (!beatsBest(channels.size(), speed)) return;
-    toBeat_ = merit(demand_, channels.size(), speed);
+    toBeat_ = merit(model_, channels.size(), speed);
     best_ = {std::move(channels), speed};
   }
 
   /// Packing seldom finds the last ring of a mesh that has no link to spare.
-  void splitMesh(const Layout& layout, const Candidate& candidate) {
-    std::vector<std::vector<int>> links(layout.gpus, std::vector<int>(layout.gpus));
+  void splitMesh(const SearchSpace& space, const Candidate& candidate) {
+    std::vector<std::vector<int>> edges(space.gpus, std::vector<int>(space.gpus));
     size_t total = 0;
-    for (int index = 0; index < std::ssize(layout.hops); ++index) {
-      const auto& hop = layout.hops[index];
+    for (int index = 0; index < std::ssize(space.hops); ++index) {
+      const auto& hop = space.hops[index];
       if (!hop) continue;
-      if (hop->uses.size() != 1) return;
+      if (hop->edges.size() != 1) return;
       const double room =
-          std::min<double>(layout.capacities[hop->uses[0].link] / candidate.speed + kSlack, kMaxGraphChannels);
-      total += links[index / layout.gpus][index % layout.gpus] = static_cast<int>(room);
+          std::min<double>(space.capacities[hop->edges[0].edge] / candidate.speed + kSlack, kMaxGraphChannels);
+      total += edges[index / space.gpus][index % space.gpus] = static_cast<int>(room);
     }
-    if (total != candidate.channels * layout.gpus) return;
-    std::vector<Channel> channels;
-    for (auto& ring : splitIntoRings(links, 2 * work_ / layout.gpus)) channels.push_back({std::move(ring)});
+    if (total != candidate.channels * space.gpus) return;
+    std::vector<GraphChannel> channels;
+    for (auto& ring : splitIntoRings(edges, 2 * work_ / space.gpus)) channels.push_back({std::move(ring)});
     consider(std::move(channels));
   }
 
-  void exploreIfNew(const std::optional<Layout>& layout) {
-    if (!layout) return;
-    const std::pair size(std::ranges::count_if(layout->hops, [](const auto& hop) { return hop.has_value(); }),
-                         layout->entries.size() + layout->exits.size());
+  void exploreIfNew(const std::optional<SearchSpace>& space) {
+    if (!space) return;
+    const std::pair size(std::ranges::count_if(space->hops, [](const auto& hop) { return hop.has_value(); }),
+                         space->entries.size() + space->exits.size());
     if (std::ranges::count(explored_, size) > 0) return;
     explored_.emplace_back(size);
-    explore(*layout);
+    explore(*space);
   }
 
-  void explore(const Layout& layout) {
+  void explore(const SearchSpace& space) {
     constexpr double kCrawl = 1e-6;
-    if (Cuts(layout, demand_.pattern).mostChannels(kCrawl) == 0) return;
-    Packing any(layout, kCrawl);
+    if (Cuts(space, model_.pattern).mostChannels(kCrawl) == 0) return;
+    Packing any(space, kCrawl);
     any.fill(1);
     any.improve(1, work_ / 8);
     if (any.channels().empty()) return;
     consider(any.channels());
 
-    const std::vector<Candidate> candidates = candidatesFor(demand_, layout);
+    const std::vector<Candidate> candidates = candidatesFor(model_, space);
     int64_t left = work_ / 2;
-    if (layout.isClosed && !candidates.empty() && beatsBest(candidates[0].channels, candidates[0].speed)) {
-      splitMesh(layout, candidates[0]);
+    if (space.isClosed && !candidates.empty() && beatsBest(candidates[0].channels, candidates[0].speed)) {
+      splitMesh(space, candidates[0]);
     }
     for (const Candidate& candidate : candidates) {
-      for (const auto exit : {Packing::Exit::sameRail, Packing::Exit::farSide}) {
+      for (const auto exit : {Packing::ExitPolicy::sameRail, Packing::ExitPolicy::farSide}) {
         if (left <= 0 || !beatsBest(candidate.channels, candidate.speed)) break;
-        Packing packing(layout, candidate.speed, exit);
+        Packing packing(space, candidate.speed, exit);
         packing.fill(candidate.channels);
         consider(packing.channels());
         left -= packing.workDone();
-        if (layout.exits.empty()) break;
+        if (space.exits.empty()) break;
       }
     }
     // The most promising candidate gets half of the rest, and several others a little each.
@@ -326,7 +327,7 @@ class Search {
     left = work_;
     for (const Candidate& candidate : candidates) {
       if (left <= 0 || !beatsBest(candidate.channels, candidate.speed)) break;
-      Packing packing(layout, candidate.speed);
+      Packing packing(space, candidate.speed);
       packing.improve(candidate.channels, std::exchange(share, work_ / 32));
       consider(packing.channels());
       left -= packing.workDone();
@@ -335,17 +336,17 @@ class Search {
     work_ = work_ * 3 / 5;
   }
 
-  const Demand& demand_;
+  const LoadModel& model_;
   int64_t work_;
   std::vector<std::pair<int64_t, size_t>> explored_;  ///< Each layout's numbers of hops and doors.
-  Channels best_;
+  ChannelSet best_;
   double toBeat_ = 0;
 };
 
 /// Splits channels that are faster than one block of the GPU can drive.
-void splitFastChannels(const Graph& graph, Channels& channels) {
+void splitFastChannels(const Graph& graph, ChannelSet& channels) {
   constexpr size_t kMostAfterSplitting = 16;
-  const int sm = std::ranges::min(graph.gpus, {}, &Gpu::sm).sm;
+  const int sm = std::ranges::min(graph.gpus, {}, &GpuDevice::sm).sm;
   const double fastest = sm >= 100 ? 48 : (sm >= 90 ? 32 : 20);
   const size_t count = channels.list.size();
   const size_t copies =
@@ -354,21 +355,21 @@ void splitFastChannels(const Graph& graph, Channels& channels) {
   channels.speed /= static_cast<double>(std::max<size_t>(copies, 1));
 }
 
-Channels plainOrder(const Demand& demand) {
-  Channel channel{.gpus = std::vector<int>(demand.graph.gpus.size())};
+ChannelSet plainOrder(const LoadModel& model) {
+  GraphChannel channel{.gpus = std::vector<int>(model.graph.gpus.size())};
   std::iota(channel.gpus.begin(), channel.gpus.end(), 0);
-  if (demand.hosts > 1 && !demand.graph.ports.empty()) channel.entry = channel.exit = 0;
-  const double speed = findLimit(demand.graph, demand.loads({channel})).speed;
+  if (model.hosts > 1 && !model.graph.nets.empty()) channel.entry = channel.exit = 0;
+  const double speed = findBottleneck(model.graph, model.loads({channel})).speed;
   return {{channel}, std::min(speed, kTokenSpeed)};
 }
 
 }  // namespace
 
-Channels searchChannels(const Demand& demand, double effort) {
-  if (demand.graph.gpus.empty()) return {};
-  Channels channels = Search(demand, effort).run();
-  if (channels.list.empty()) return plainOrder(demand);
-  splitFastChannels(demand.graph, channels);
+ChannelSet searchChannels(const LoadModel& model, double effort) {
+  if (model.graph.gpus.empty()) return {};
+  ChannelSet channels = Search(model, effort).run();
+  if (channels.list.empty()) return plainOrder(model);
+  splitFastChannels(model.graph, channels);
   return channels;
 }
 

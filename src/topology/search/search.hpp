@@ -10,6 +10,6 @@ constexpr size_t kMaxGraphChannels = 64;
 
 /// Always gives the same answer for the same machine. `effort` scales the work that it may do. If no channel can join
 /// all GPUs, the answer is their plain order at a token speed; with no GPUs it is empty.
-Channels searchChannels(const Demand& demand, double effort = 1);
+ChannelSet searchChannels(const LoadModel& model, double effort = 1);
 
 }  // namespace braid::topology

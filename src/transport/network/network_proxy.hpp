@@ -1,7 +1,7 @@
 // Puts a proxy together.
 #pragma once
 
-#include "topology/discovery/affinity.hpp"
+#include "topology/affinity.hpp"
 #include "transport/network/dialer.hpp"
 #include "transport/network/network_links.hpp"
 #include "transport/network/ucx.hpp"

@@ -1,4 +1,4 @@
-#include "topology/formats/page.hpp"
+#include "topology/formats/html_report.hpp"
 
 #include <algorithm>
 #include <array>
@@ -36,7 +36,7 @@ constexpr std::array kRingColours{"#1f6feb", "#bf3989", "#1a7f72", "#b25e00", "#
 constexpr double kMargin = 96;
 constexpr double kColumn = 86;
 constexpr double kRow = 54;
-constexpr double kLane = 44;
+constexpr double kRingRow = 44;
 constexpr double kHalfHeight = 11;
 
 /// The PCI tree from the CPUs down, with GPUs and ports in its last row. Below that come NVLinks and a lane a ring.
@@ -45,7 +45,7 @@ class Drawing {
   explicit Drawing(const HostPlan& plan)
       : plan_(plan),
         graph_(plan.graph),
-        limit_(plan.limit(Pattern::ring).link),
+        bottleneck_(plan.bottleneck(Pattern::ring).edge),
         children_(graph_.nodes.size()),
         places_(graph_.nodes.size()) {
     std::vector<bool> shown(graph_.nodes.size());
@@ -55,24 +55,24 @@ class Drawing {
         (graph_.nodes[node].parent < 0 ? roots_ : children_[graph_.nodes[node].parent]).push_back(node);
       }
     };
-    for (const Gpu& gpu : graph_.gpus) show(gpu.node);
-    for (const Port& port : graph_.ports) show(port.node);
+    for (const GpuDevice& gpu : graph_.gpus) show(gpu.node);
+    for (const NetDevice& net : graph_.nets) show(net.node);
     for (const int root : roots_) place(root, 0);
     for (const int leaf : leaves_) places_[leaf].y = floor_;
   }
 
   std::string svg() {
-    drawCpuLinks();
+    drawCpuEdges();
     for (const int root : roots_) drawBranch(root);
-    double bottom = drawNvlinks() + kLane;
-    const size_t lanes = plan_.rings.period();
-    for (size_t ring = 0; ring < lanes; ++ring, bottom += kLane)
-      drawRing(ring, bottom, plan_.rings.list.size() / lanes);
+    double bottom = drawNvlinks() + kRingRow;
+    const size_t rows = plan_.rings.period();
+    for (size_t ring = 0; ring < rows; ++ring, bottom += kRingRow)
+      drawRing(ring, bottom, plan_.rings.list.size() / rows);
     const double width = kMargin + kColumn * static_cast<double>(leaves_.size());
     return text(
         R"(<svg role="img" aria-label="The machine and its rings" viewBox="0 0 {0} {1}" width="{0}" height="{1}">)"
         "\n{2}{3}</svg>\n",
-        width, bottom - kLane / 2, lines_, boxes_);
+        width, bottom - kRingRow / 2, lines_, boxes_);
   }
 
  private:
@@ -94,14 +94,15 @@ class Drawing {
   }
 
   /// Draws a link and its way back as one line.
-  void drawLink(int index, const std::string& shape, std::optional<Point> label) {
-    const Link& link = graph_.links[index];
-    const bool limits = limit_ >= 0 && (index == limit_ || graph_.find(link.to, link.from, link.kind) == limit_);
-    const std::string_view style = limits ? "limit" : (link.kind == LinkKind::nvlink ? "nvlink" : "wire");
+  void drawEdge(int index, const std::string& shape, std::optional<Point> label) {
+    const Edge& edge = graph_.edges[index];
+    const bool isBottleneck =
+        bottleneck_ >= 0 && (index == bottleneck_ || graph_.find(edge.to, edge.from, edge.kind) == bottleneck_);
+    const std::string_view style = isBottleneck ? "limit" : (edge.kind == EdgeKind::nvlink ? "nvlink" : "wire");
     lines_ += text("<path class=\"{}\" d=\"{}\"><title>{}: {:.4g} GB/s</title></path>\n", style, shape,
-                   escapeMarkup(graph_.describeLink(index)), link.bandwidth);
-    if (label && link.bandwidth < kUnlimited) {
-      boxes_ += text("<text class=\"figure\" x=\"{}\" y=\"{}\">{:.4g}</text>\n", label->x, label->y, link.bandwidth);
+                   escapeMarkup(graph_.describeEdge(index)), edge.bandwidth);
+    if (label && edge.bandwidth < kUnlimited) {
+      boxes_ += text("<text class=\"figure\" x=\"{}\" y=\"{}\">{:.4g}</text>\n", label->x, label->y, edge.bandwidth);
     }
   }
 
@@ -121,12 +122,12 @@ class Drawing {
                    2 * kHalfHeight, centre.x, centre.y, escapeMarkup(label));
   }
 
-  void drawCpuLinks() {
+  void drawCpuEdges() {
     for (size_t i = 1; i < roots_.size(); ++i) {
-      const int link = graph_.find(roots_[i - 1], roots_[i], LinkKind::betweenCpus);
+      const int edge = graph_.find(roots_[i - 1], roots_[i], EdgeKind::betweenCpus);
       const Point left = places_[roots_[i - 1]];
       const Point right = places_[roots_[i]];
-      if (link >= 0) drawLink(link, text("M{} {}H{}", left.x, left.y, right.x), Point{(left.x + right.x) / 2, left.y});
+      if (edge >= 0) drawEdge(edge, text("M{} {}H{}", left.x, left.y, right.x), Point{(left.x + right.x) / 2, left.y});
     }
   }
 
@@ -134,9 +135,9 @@ class Drawing {
     const Point top = places_[node];
     for (const int child : children_[node]) {
       const Point low = places_[child];
-      int link = graph_.find(child, node, LinkKind::c2c);
-      if (link < 0) link = graph_.nodes[child].links.front();
-      drawLink(link, text("M{} {}V{}H{}V{}", top.x, top.y, top.y + 20, low.x, low.y), Point{low.x, low.y - 21});
+      int edge = graph_.find(child, node, EdgeKind::c2c);
+      if (edge < 0) edge = graph_.nodes[child].edges.front();
+      drawEdge(edge, text("M{} {}V{}H{}V{}", top.x, top.y, top.y + 20, low.x, low.y), Point{low.x, low.y - 21});
       drawBranch(child);
     }
     drawBox(graph_.nodes[node], top, kColumn - 6);
@@ -147,19 +148,19 @@ class Drawing {
     const double top = floor_ + kHalfHeight;
     double bottom = top;
     const Node* nvSwitch = nullptr;
-    for (const Gpu& gpu : graph_.gpus) {
+    for (const GpuDevice& gpu : graph_.gpus) {
       const double x = places_[gpu.node].x;
-      for (const int index : graph_.nodes[gpu.node].links) {
-        const Link& link = graph_.links[index];
-        const double farX = places_[link.to].x;
-        if (link.kind != LinkKind::nvlink) continue;
-        if (graph_.nodes[link.to].kind == NodeKind::nvSwitch) {
-          nvSwitch = &graph_.nodes[link.to];
-          drawLink(index, text("M{} {}v34", x, top), Point{x, top + 14});
-        } else if (graph_.nodes[link.to].kind == NodeKind::gpu && farX > 0 &&
-                   (farX > x || graph_.find(link.to, link.from, link.kind) < 0)) {
+      for (const int index : graph_.nodes[gpu.node].edges) {
+        const Edge& edge = graph_.edges[index];
+        const double farX = places_[edge.to].x;
+        if (edge.kind != EdgeKind::nvlink) continue;
+        if (graph_.nodes[edge.to].kind == NodeKind::nvSwitch) {
+          nvSwitch = &graph_.nodes[edge.to];
+          drawEdge(index, text("M{} {}v34", x, top), Point{x, top + 14});
+        } else if (graph_.nodes[edge.to].kind == NodeKind::gpu && farX > 0 &&
+                   (farX > x || graph_.find(edge.to, edge.from, edge.kind) < 0)) {
           const double sag = std::min(4 + 13 * std::abs(farX - x) / kColumn, 170.0);
-          drawLink(index, text("M{} {}Q{} {} {} {}", x, top, (x + farX) / 2, top + 2 * sag, farX, top),
+          drawEdge(index, text("M{} {}Q{} {} {} {}", x, top, (x + farX) / 2, top + 2 * sag, farX, top),
                    Point{(x + farX) / 2, top + sag});
           bottom = std::max(bottom, top + sag);
         }
@@ -173,21 +174,21 @@ class Drawing {
 
   /// Hops to the right arch over the lane, and hops to the left under it. Stops are numbered in order.
   void drawRing(size_t index, double y, size_t copies) {
-    const Channel& ring = plan_.rings.list[index];
+    const GraphChannel& ring = plan_.rings.list[index];
     const char* colour = kRingColours[index % kRingColours.size()];
     std::vector<double> stops;
-    if (ring.entry >= 0) stops.push_back(places_[graph_.ports[ring.entry].node].x);
+    if (ring.entry >= 0) stops.push_back(places_[graph_.nets[ring.entry].node].x);
     for (const int gpu : ring.gpus) stops.push_back(places_[graph_.gpus[gpu].node].x);
-    stops.push_back(ring.exit >= 0 ? places_[graph_.ports[ring.exit].node].x : stops.front());
+    stops.push_back(ring.exit >= 0 ? places_[graph_.nets[ring.exit].node].x : stops.front());
 
     for (const int leaf : leaves_)
-      lines_ += text("<path class=\"guide\" d=\"M{} {}v{}\"/>", places_[leaf].x, y - kLane / 2, kLane);
+      lines_ += text("<path class=\"guide\" d=\"M{} {}v{}\"/>", places_[leaf].x, y - kRingRow / 2, kRingRow);
     boxes_ +=
         text("\n<g><title>{}</title><text class=\"side\" x=\"0\" y=\"{}\">Ring {}{}</text>\n",
              escapeMarkup(plan_.describe(ring, Pattern::ring)), y, index, copies > 1 ? text(" × {}", copies) : "");
     for (size_t i = 1; i < stops.size(); ++i) {
       const double span = stops[i] - stops[i - 1];
-      const double rise = std::copysign(std::min(8 + 6 * std::abs(span) / kColumn, kLane - 6), span);
+      const double rise = std::copysign(std::min(8 + 6 * std::abs(span) / kColumn, kRingRow - 6), span);
       boxes_ +=
           text("<path style=\"stroke:{}\" d=\"M{} {}q{} {} {} 0\"/>", colour, stops[i - 1], y, span / 2, -rise, span);
     }
@@ -204,7 +205,7 @@ class Drawing {
 
   const HostPlan& plan_;
   const Graph& graph_;
-  int limit_;
+  int bottleneck_;
   std::vector<std::vector<int>> children_;
   std::vector<Point> places_;
   std::vector<int> roots_;
@@ -219,7 +220,7 @@ std::string heatMap(const HostPlan& plan, std::string_view heading, const std::v
   double most = 0;
   for (const auto& row : values) most = std::max(most, std::ranges::max(row));
   std::string out = text("<section><h2>{}</h2><table>\n<tr><th>rank</th>", heading);
-  for (const Gpu& gpu : graph.gpus) out += text("<th>{}</th>", formatRanks(gpu.ranks));
+  for (const GpuDevice& gpu : graph.gpus) out += text("<th>{}</th>", formatRanks(gpu.ranks));
   for (int from = 0; from < std::ssize(values); ++from) {
     out += text("</tr>\n<tr><th>{}</th>", formatRanks(graph.gpus[from].ranks));
     for (int to = 0; to < std::ssize(values); ++to) {
@@ -235,17 +236,17 @@ std::string heatMap(const HostPlan& plan, std::string_view heading, const std::v
 }
 
 std::string summary(const HostPlan& plan, Pattern pattern) {
-  const Channels& channels = plan.channels(pattern);
-  const int link = plan.limit(pattern).link;
+  const ChannelSet& channels = plan.channels(pattern);
+  const int edge = plan.bottleneck(pattern).edge;
   const std::string_view name = pattern == Pattern::ring ? "Rings" : "Trees";
-  if (link < 0) return text("<p><b>{}:</b> no link is used.</p>\n", name);
+  if (edge < 0) return text("<p><b>{}:</b> no link is used.</p>\n", name);
   return text("<p><b>{}:</b> {} × {:.4g} = {:.4g} GB/s, limited by {}.</p>\n", name, channels.list.size(),
-              channels.speed, channels.bandwidth(), escapeMarkup(plan.graph.describeLink(link)));
+              channels.speed, channels.bandwidth(), escapeMarkup(plan.graph.describeEdge(edge)));
 }
 
 }  // namespace
 
-std::string formatPage(const HostPlan& plan, std::string_view title) {
+std::string formatHtmlReport(const HostPlan& plan, std::string_view title) {
   std::string out = text(
       "<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n"
       "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n"

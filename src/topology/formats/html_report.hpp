@@ -1,10 +1,10 @@
 // A host's plan as one HTML page that needs no script and no other file.
 #pragma once
 
-#include "topology/host_plan.hpp"
+#include "topology/search/host_plan.hpp"
 
 namespace braid::topology {
 
-std::string formatPage(const HostPlan& plan, std::string_view title);
+std::string formatHtmlReport(const HostPlan& plan, std::string_view title);
 
 }  // namespace braid::topology

@@ -19,8 +19,8 @@ struct HostPlan {
   Paths paths;
   int hosts;
   bool needsDirect;
-  Channels rings;
-  Channels trees;
+  ChannelSet rings;
+  ChannelSet trees;
 
   /// Searches for the rings and the trees, unless they are there already.
   void search();
@@ -28,20 +28,20 @@ struct HostPlan {
   /// between hosts stays on one rail of the network. Does nothing if that would slow them.
   void mirrorRings();
 
-  [[nodiscard]] const Channels& channels(Pattern pattern) const { return pattern == Pattern::ring ? rings : trees; }
-  [[nodiscard]] Demand demand(Pattern pattern, View view = View::nccl) const {
+  [[nodiscard]] const ChannelSet& channels(Pattern pattern) const { return pattern == Pattern::ring ? rings : trees; }
+  [[nodiscard]] LoadModel loadModel(Pattern pattern, PathView view = PathView::nccl) const {
     return {graph, paths, pattern, hosts, view};
   }
-  [[nodiscard]] Limit limit(Pattern pattern, View view = View::nccl) const;
+  [[nodiscard]] Bottleneck bottleneck(Pattern pattern, PathView view = PathView::nccl) const;
   /// Of all channels together, on the paths that Braid's transports take.
-  [[nodiscard]] double takenBandwidth(Pattern pattern) const;
+  [[nodiscard]] double bandwidthAsRun(Pattern pattern) const;
   /// In GB/s, by sender and then receiver, with the channels at full speed.
   [[nodiscard]] std::vector<std::vector<double>> traffic(Pattern pattern) const;
   [[nodiscard]] Interconnect interconnect() const;
   /// The port that a GPU uses on each ring.
-  [[nodiscard]] std::vector<int> portsOf(int gpu) const;
+  [[nodiscard]] std::vector<int> netsOf(int gpu) const;
   /// As in "mlx5_0 > 0 > 1 > mlx5_0", with the GPUs' device numbers.
-  [[nodiscard]] std::string describe(const Channel& channel, Pattern pattern) const;
+  [[nodiscard]] std::string describe(const GraphChannel& channel, Pattern pattern) const;
 };
 
 }  // namespace braid::topology
