@@ -1,0 +1,75 @@
+/* What Braid adds to NCCL's API. */
+#ifndef BRAID_H_
+#define BRAID_H_
+
+#include <stdint.h>
+
+#include "nccl.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef BRAID_ENUM{braidDeviceCpu = 0, braidDeviceGpu = 1} braidDevice_t;
+
+/* Braid's own version. Finding this symbol also proves that Braid, not NCCL, was loaded. */
+const char* braidGetVersionString(void);
+
+/* As ncclCommInitRank, but on the given kind of device whatever BRAID_DEVICE says. A CPU communicator made this way
+ * never touches CUDA. */
+ncclResult_t braidCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank, braidDevice_t device);
+
+/* Overrides BRAID_TIMEOUT for one communicator. 0 lets its calls wait for ever. */
+ncclResult_t braidCommSetTimeout(ncclComm_t comm, double seconds);
+
+/* Joining a job that braid run, torchrun, mpirun or srun started */
+
+typedef struct {
+  int rank;
+  int nranks;
+  int localRank;
+} braidLaunch_t;
+
+/* Reads the launcher's variables. A process that has none is rank 0 of 1. */
+ncclResult_t braidGetLaunch(braidLaunch_t* launch);
+/* Every rank of the launch calls it, and all get the same id: a new one each time. */
+ncclResult_t braidGetLaunchId(ncclUniqueId* id);
+
+/* Asynchronous calls on a CPU communicator. They run in order, on a thread of the communicator's, and a blocking call
+ * runs after them. Their buffers must be left alone until the request has ended. With a NULL `request` they wait.
+ *
+ * Small all-reduces that queue up are fused, so an all-reduce that one rank makes through these functions, all must. */
+
+typedef struct braidRequest* braidRequest_t;
+
+ncclResult_t braidAllReduceAsync(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype,
+                                 ncclRedOp_t op, ncclComm_t comm, braidRequest_t* request);
+/* In place of the outermost ncclGroupEnd, for any calls on one communicator. */
+ncclResult_t braidGroupEndAsync(braidRequest_t* request);
+
+/* Tagged messages on a CPU communicator, which then takes no other calls. They all progress at once. A receive gets the
+ * oldest message with its tag from its peer, and fails if that has another size. `request` is as above. */
+
+#define BRAID_ANY_PEER (-1)
+
+ncclResult_t braidSendTagged(const void* buffer, size_t bytes, int peer, int64_t tag, ncclComm_t comm,
+                             braidRequest_t* request);
+ncclResult_t braidRecvTagged(void* buffer, size_t bytes, int peer, int64_t tag, ncclComm_t comm,
+                             braidRequest_t* request);
+
+/* Requests. Any thread may use one, also after its communicator has ended. */
+
+/* The call's result, or ncclInProgress. */
+ncclResult_t braidRequestTest(braidRequest_t request);
+/* The same after waiting up to `seconds`, which may be INFINITY. No call is delayed for fusion meanwhile. */
+ncclResult_t braidRequestWait(braidRequest_t request, double seconds);
+/* The other rank of a tagged message that has ended. */
+ncclResult_t braidRequestPeer(braidRequest_t request, int* peer);
+/* Frees the handle. A call in progress goes on. */
+void braidRequestFree(braidRequest_t request);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* BRAID_H_ */

@@ -1,0 +1,224 @@
+/* NCCL 2.28's C ABI, as Braid implements it. Names, values and layouts are NCCL's; docs/api.md has the details. */
+#ifndef NCCL_H_
+#define NCCL_H_
+
+#include <limits.h>
+#include <stddef.h>
+
+/* Programs written for NCCL expect CUDA's headers to come with this one. */
+#if !defined(BRAID_NO_CUDA_HEADERS) && __has_include(<cuda_runtime.h>)
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#ifdef __cplusplus
+#include <cuda_fp8.h>
+#endif
+#else
+typedef struct CUstream_st* cudaStream_t;
+#endif
+
+#define NCCL_MAJOR 2
+#define NCCL_MINOR 28
+#define NCCL_PATCH 9
+#define NCCL_SUFFIX ""
+#define NCCL_VERSION_CODE 22809
+#define NCCL_VERSION(X, Y, Z) (((X) <= 2 && (Y) <= 8) ? (X) * 1000 + (Y) * 100 + (Z) : (X) * 10000 + (Y) * 100 + (Z))
+
+/* In C++ an enum can hold a value outside its list only if it has a fixed type, and callers may pass any. */
+#ifdef __cplusplus
+#define BRAID_ENUM enum : int
+extern "C" {
+#else
+#define BRAID_ENUM enum
+#endif
+
+typedef struct ncclComm* ncclComm_t;
+typedef struct ncclWindow_vidmem* ncclWindow_t;
+#define NCCL_COMM_NULL NULL
+
+#define NCCL_UNIQUE_ID_BYTES 128
+typedef struct {
+  char internal[NCCL_UNIQUE_ID_BYTES];
+} ncclUniqueId;
+
+typedef BRAID_ENUM{ncclSuccess = 0,       ncclUnhandledCudaError = 1, ncclSystemError = 2,
+                   ncclInternalError = 3, ncclInvalidArgument = 4,    ncclInvalidUsage = 5,
+                   ncclRemoteError = 6,   ncclInProgress = 7,         ncclNumResults = 8} ncclResult_t;
+
+typedef BRAID_ENUM{ncclSum = 0,
+                   ncclProd = 1,
+                   ncclMax = 2,
+                   ncclMin = 3,
+                   ncclAvg = 4,
+                   ncclNumOps = 5,
+                   ncclMaxRedOp = 0x7fffffff} ncclRedOp_t;
+
+typedef BRAID_ENUM{ncclInt8 = 0,        ncclChar = 0,        ncclUint8 = 1,    ncclInt32 = 2,   ncclInt = 2,
+                   ncclUint32 = 3,      ncclInt64 = 4,       ncclUint64 = 5,   ncclFloat16 = 6, ncclHalf = 6,
+                   ncclFloat32 = 7,     ncclFloat = 7,       ncclFloat64 = 8,  ncclDouble = 8,  ncclBfloat16 = 9,
+                   ncclFloat8e4m3 = 10, ncclFloat8e5m2 = 11, ncclNumTypes = 12} ncclDataType_t;
+
+typedef BRAID_ENUM{ncclScalarDevice = 0, ncclScalarHostImmediate = 1} ncclScalarResidence_t;
+
+#define NCCL_CONFIG_UNDEF_INT INT_MIN
+#define NCCL_CONFIG_UNDEF_PTR NULL
+#define NCCL_SPLIT_NOCOLOR -1
+#define NCCL_SHRINK_DEFAULT 0x00
+#define NCCL_SHRINK_ABORT 0x01
+#define NCCL_REVOKE_DEFAULT 0x00
+#define NCCL_UNDEF_FLOAT -1.0f
+#define NCCL_WIN_DEFAULT 0x00
+#define NCCL_WIN_COLL_SYMMETRIC 0x01
+#define NCCL_WIN_REQUIRED_ALIGNMENT 4096
+#define NCCL_CTA_POLICY_DEFAULT 0x00
+#define NCCL_CTA_POLICY_EFFICIENCY 0x01
+#define NCCL_CTA_POLICY_ZERO 0x02
+
+/* Start from NCCL_CONFIG_INITIALIZER. Braid uses blocking, minCTAs and maxCTAs, and accepts the rest as hints. */
+typedef struct ncclConfig_v22800 {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  int blocking;
+  int cgaClusterSize;
+  int minCTAs;
+  int maxCTAs;
+  const char* netName;
+  int splitShare;
+  int trafficClass;
+  const char* commName;
+  int collnetEnable;
+  int CTAPolicy;
+  int shrinkShare;
+  int nvlsCTAs;
+  int nChannelsPerNetPeer;
+  int nvlinkCentricSched;
+} ncclConfig_t;
+
+#define NCCL_CONFIG_INITIALIZER                  \
+  {sizeof(ncclConfig_t),  0xcafebeef,            \
+   NCCL_VERSION_CODE,     NCCL_CONFIG_UNDEF_INT, \
+   NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, \
+   NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_PTR, \
+   NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, \
+   NCCL_CONFIG_UNDEF_PTR, NCCL_CONFIG_UNDEF_INT, \
+   NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, \
+   NCCL_CONFIG_UNDEF_INT, NCCL_CONFIG_UNDEF_INT, \
+   NCCL_CONFIG_UNDEF_INT}
+
+typedef struct ncclSimInfo_v22200 {
+  size_t size;
+  unsigned int magic;
+  unsigned int version;
+  float estimatedTime; /* In microseconds. */
+} ncclSimInfo_t;
+
+#define NCCL_SIM_INFO_INITIALIZER {sizeof(ncclSimInfo_t), 0x74685283, NCCL_VERSION_CODE, NCCL_UNDEF_FLOAT}
+
+/* The library */
+
+ncclResult_t ncclGetVersion(int* version);
+const char* ncclGetErrorString(ncclResult_t result);
+/* The cause of the process's latest error. `comm` is ignored and may be NULL. */
+const char* ncclGetLastError(ncclComm_t comm);
+
+/* Reads NCCL_DEBUG and its companions again. */
+void ncclResetDebugInit(void);
+
+/* Communicators */
+
+/* One process makes an id and hands it to all ranks. It must stay alive until they have called ncclCommInitRank. */
+ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId);
+/* Joins on the current CUDA device, or on the CPU if there is none. A thread that holds several ranks needs a group. */
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank);
+/* With config->blocking = 0, init, split and finalize return ncclInProgress, and ncclCommGetAsyncError tells the end.
+ */
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank, ncclConfig_t* config);
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* newcomm, int nranks, int myrank, int nId, ncclUniqueId* commIds,
+                                      ncclConfig_t* config);
+/* Ranks of one colour form a communicator, ordered by key and then by rank. A NULL config means the parent's. */
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm, ncclConfig_t* config);
+/* Makes `ndev` ranks in this process, on the listed devices or, for NULL, on the first `ndev`. */
+ncclResult_t ncclCommInitAll(ncclComm_t* comm, int ndev, const int* devlist);
+/* Waits for this rank's enqueued work, and refuses any more. */
+ncclResult_t ncclCommFinalize(ncclComm_t comm);
+/* Waits for this rank's enqueued work, then frees the communicator. */
+ncclResult_t ncclCommDestroy(ncclComm_t comm);
+/* Ends this rank's work at once, from any thread, and frees the communicator. */
+ncclResult_t ncclCommAbort(ncclComm_t comm);
+
+/* Losing and gaining ranks; see docs/errors.md. The parent must still be destroyed. */
+
+/* Ends this rank's work at once, from any thread. The communicator can then be split, shrunk, grown or destroyed. */
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags);
+/* The ranks that remain call it, and keep their order. NCCL_SHRINK_ABORT also revokes the parent. */
+ncclResult_t ncclCommShrink(ncclComm_t comm, int* excludeRanksList, int excludeRanksCount, ncclComm_t* newcomm,
+                            ncclConfig_t* config, int shrinkFlags);
+/* One rank makes an id for one grow, and hands it to the new ranks. */
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* uniqueId);
+/* The parent's ranks pass -1 as `rank` and may pass NULL as `uniqueId`. New ranks pass NULL as `comm`. */
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId* uniqueId, int rank, ncclComm_t* newcomm,
+                          ncclConfig_t* config);
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError);
+ncclResult_t ncclCommCount(ncclComm_t comm, int* count);
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank);
+/* Gives -1 for a CPU communicator. */
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device);
+
+/* Memory. It lies where a new communicator would. Registration is accepted, gives a NULL handle and has no effect. */
+
+ncclResult_t ncclMemAlloc(void** ptr, size_t size);
+ncclResult_t ncclMemFree(void* ptr);
+ncclResult_t ncclCommRegister(ncclComm_t comm, void* buff, size_t size, void** handle);
+ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle);
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t size, ncclWindow_t* win, int winFlags);
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win);
+
+/* A sum in which each rank first multiplies its input by its own scalar: a host value, copied now, or one in the
+ * communicator's memory, read when the call runs. The operator may be destroyed as soon as its calls have returned. */
+
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t datatype,
+                                      ncclScalarResidence_t residence, ncclComm_t comm);
+ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
+
+/* Operations. On a GPU they are enqueued on `stream`; on a CPU they ignore it and return when done.
+ * A call is in place when the smaller buffer is the rank's own part of the larger. */
+
+ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
+                           ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, int root,
+                           ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclBcast(void* buff, size_t count, ncclDataType_t datatype, int root, ncclComm_t comm,
+                       cudaStream_t stream);
+ncclResult_t ncclReduce(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
+                        int root, ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount, ncclDataType_t datatype,
+                           ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recvcount, ncclDataType_t datatype,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream);
+/* In these three, `count` is what goes from one rank to one other. */
+ncclResult_t ncclAlltoAll(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, ncclComm_t comm,
+                          cudaStream_t stream);
+ncclResult_t ncclGather(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, int root,
+                        ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclScatter(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, int root,
+                         ncclComm_t comm, cudaStream_t stream);
+/* Sends and receives that must progress together belong in one group. */
+ncclResult_t ncclSend(const void* sendbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream);
+ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int peer, ncclComm_t comm,
+                      cudaStream_t stream);
+
+/* Groups belong to a thread and nest. Their calls run at the outermost end, or not at all if one was refused. */
+
+ncclResult_t ncclGroupStart(void);
+ncclResult_t ncclGroupEnd(void);
+/* Ends the group without running its calls, and gives the cost model's time for them. */
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* simInfo);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* NCCL_H_ */
