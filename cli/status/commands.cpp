@@ -24,14 +24,14 @@ uint64_t furthestCall(const Job& job) {
   return furthest;
 }
 
-/// Those behind another in calls or meetings, those that cannot say, and those that a send or receive waits for while
+/// Those behind another in calls or barriers, those that cannot say, and those that a send or receive waits for while
 /// they themselves wait for nobody.
 std::vector<int> laggards(const Job& job) {
   const uint64_t furthest = furthestCall(job);
-  uint64_t meetings = 0;
+  uint64_t barriers = 0;
   std::vector<bool> awaited(job.ranks.size());
   for (const RankReport& rank : job.ranks) {
-    meetings = std::max(meetings, rank.head.meetings);
+    barriers = std::max(barriers, rank.head.barriers);
     for (const Wait& wait : rank.waits) {
       if (wait.call == 0 && wait.peer >= 0 && wait.peer < std::ssize(awaited)) awaited[wait.peer] = true;
     }
@@ -40,7 +40,7 @@ std::vector<int> laggards(const Job& job) {
   for (int number = 0; number < std::ssize(job.ranks); ++number) {
     const RankReport& rank = job.ranks[number];
     const bool isBehind =
-        rank.head.lastCall < furthest || rank.head.meetings < meetings || (awaited[number] && rank.waits.empty());
+        rank.head.lastCall < furthest || rank.head.barriers < barriers || (awaited[number] && rank.waits.empty());
     if (rank.head.state == State::unheard || (rank.hasAnswered() && isBehind)) found.push_back(number);
   }
   return found;

@@ -14,13 +14,13 @@ constexpr double kLongestWait = 1e9;
 
 /// What a braidRequest_t points to. It may outlive its communicator.
 struct Ticket {
-  std::shared_ptr<ProgressThread> progress;  ///< Null if there was nothing to do.
+  std::shared_ptr<AsyncQueue> progress;  ///< Null if there was nothing to do.
   std::shared_ptr<Request> request;
 
   static const Ticket& from(braidRequest_t handle) { return required(reinterpret_cast<Ticket*>(handle), "request"); }
 
   /// Returns whether it is still in progress, as guarded() expects.
-  [[nodiscard]] bool wait(ProgressThread::Until deadline) const {
+  [[nodiscard]] bool wait(AsyncQueue::Until deadline) const {
     if (progress && !progress->wait(*request, deadline)) return true;
     request->throwIfFailed();
     return false;
@@ -36,13 +36,13 @@ void handOver(Ticket ticket, braidRequest_t* handle) {
 }
 
 template <class Kind>
-std::shared_ptr<Kind> progressThreadOf(Communicator& communicator) {
+std::shared_ptr<Kind> asyncQueueOf(Communicator& communicator) {
   if (communicator.deviceOrdinal() != Device::kCpu) {
     fail(ncclInvalidUsage, "this needs a CPU communicator; a GPU's calls are asynchronous already, on their stream");
   }
   if (!communicator.asyncQueue()) {
     const auto lock = communicator.use();
-    communicator.setAsyncQueue(std::make_shared<Kind>(communicator));
+    communicator.asyncQueue() = std::make_shared<Kind>(communicator);
   }
   auto progress = std::dynamic_pointer_cast<Kind>(communicator.asyncQueue());
   if (!progress) fail(ncclInvalidUsage, "tagged messages need a communicator that takes no other calls");
@@ -54,7 +54,7 @@ void endGroup(braidRequest_t* handle) {
   group::Taken taken = group::endAndTake();
   Ticket ticket;
   if (taken.communicator) {
-    const auto queue = progressThreadOf<CallQueue>(*taken.communicator);
+    const auto queue = asyncQueueOf<CallQueue>(*taken.communicator);
     ticket = {queue, queue->submit(std::move(taken.calls), handle == nullptr)};
   } else {
     ticket.request = std::make_shared<Request>();
@@ -77,7 +77,7 @@ void submitMessage(TaggedMessages::Order order, ncclComm_t comm, braidRequest_t*
   if (order.bytes > kMaxBufferBytes)
     fail(ncclInvalidArgument, "{} bytes are more than any buffer can hold", order.bytes);
   if (order.bytes > 0 && order.input == nullptr && order.output == nullptr) fail(ncclInvalidArgument, "buffer is NULL");
-  const auto mailbox = progressThreadOf<TaggedMessages>(communicator);
+  const auto mailbox = asyncQueueOf<TaggedMessages>(communicator);
   handOver({mailbox, mailbox->submit(std::move(order), handle == nullptr)}, handle);
 }
 

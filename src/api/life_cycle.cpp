@@ -7,7 +7,7 @@
 #include "base/system.hpp"
 #include "bootstrap/rendezvous.hpp"
 #include "comm/group.hpp"
-#include "comm/init/resize.hpp"
+#include "comm/init/children.hpp"
 
 namespace braid::api {
 namespace {
@@ -61,7 +61,7 @@ bool shrink(Communicator& parent, const int* excluded, int count, ncclComm_t* ch
             int flags) {
   required(child, "newcomm") = nullptr;
   required(excluded, "excludeRanksList");
-  parent.requireReady();
+  parent.lifeCycle().requireInitialized(parent.health().failure());
   if (count < 1 || count >= parent.ranks()) {
     fail(ncclInvalidArgument, "excludeRanksCount is {}; it must be at least 1, and less than the {} ranks", count,
          parent.ranks());
@@ -69,10 +69,9 @@ bool shrink(Communicator& parent, const int* excluded, int count, ncclComm_t* ch
   if ((flags & ~NCCL_SHRINK_ABORT) != 0) fail(ncclInvalidArgument, "shrinkFlags is {}, which is not defined", flags);
   Setup setup = shrinkSetup(parent, std::span(excluded, count), childConfig(parent, given), child);
   if (flags == NCCL_SHRINK_ABORT) {
-    parent.revoke();
-    setup.run = [&parent, run = std::move(setup.run)] {
+    setup.run = [quiesce = parent.revoke(), run = std::move(setup.run)] {
       run();
-      parent.quiesce();
+      quiesce();
     };
   }
   return group::submit(std::move(setup));
@@ -83,7 +82,7 @@ bool grow(ncclComm_t comm, int ranks, const ncclUniqueId* packed, int rank, nccl
   if (comm == nullptr) return initRank(child, ranks, UniqueId::unpack(required(packed, "uniqueId")), rank, {}, given);
   Communicator& parent = Communicator::from(comm);
   required(child, "newcomm") = nullptr;
-  parent.requireReady();
+  parent.lifeCycle().requireInitialized(parent.health().failure());
   if (rank != -1) fail(ncclInvalidArgument, "rank is {}; the parent's ranks keep their numbers, and pass -1", rank);
   if (ranks <= parent.ranks() || ranks > kMaxRanks) {
     fail(ncclInvalidArgument, "nRanks is {}; it must be more than the parent's {} and at most {}", ranks,
@@ -163,7 +162,7 @@ BRAID_PNCCL_ALIAS(ncclCommShrink);
 ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* uniqueId) {
   return guarded(__func__, [&] {
     ncclUniqueId& result = required(uniqueId, "uniqueId");
-    std::optional<UniqueId>& kept = Communicator::from(comm).idForGrowth();
+    std::optional<UniqueId>& kept = Communicator::from(comm).asParent().idForGrowth;
     result = kept.emplace(braid::startRoot()).pack();
   });
 }
@@ -181,8 +180,7 @@ ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags) {
     const auto communicator = Communicator::from(comm).shared_from_this();
     if (revokeFlags != NCCL_REVOKE_DEFAULT)
       braid::fail(ncclInvalidArgument, "revokeFlags is {}; it must be 0", revokeFlags);
-    communicator->revoke();
-    return braid::group::submit(braid::quiesceSetup(*communicator));
+    return braid::group::submit({communicator, communicator->revoke()});
   });
 }
 BRAID_PNCCL_ALIAS(ncclCommRevoke);
@@ -191,8 +189,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   return guarded(__func__, [&] {
     if (comm == nullptr) return false;
     Communicator& communicator = Communicator::from(comm);
-    communicator.claimFinalize();
-    return braid::group::submit(braid::finalizeSetup(communicator));
+    return braid::group::submit({communicator.shared_from_this(), communicator.finalize()});
   });
 }
 BRAID_PNCCL_ALIAS(ncclCommFinalize);

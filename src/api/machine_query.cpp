@@ -11,6 +11,6 @@ ncclResult_t braidCommGetMachineInternal(ncclComm_t comm, const char* version, s
     }
     braid::Communicator& communicator = braid::Communicator::from(comm);
     const auto lock = communicator.use();
-    braid::api::required(machine, "machine") = communicator.machine();
+    braid::api::required(machine, "machine") = communicator.dispatcher().planner.machine();
   });
 }

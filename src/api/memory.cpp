@@ -51,10 +51,15 @@ class Allocations {
   std::map<std::byte*, Held, std::greater<>> blocks_;
 };
 
+/// Null before the end of init, and where peers cannot map this rank's buffers. It does not hold the communicator.
+std::shared_ptr<Registry> registryOf(Communicator& communicator) {
+  return communicator.lifeCycle().isInitialized() ? communicator.dispatcher().parts.registry.lock() : nullptr;
+}
+
 /// NCCL's contract allows a null handle where registering gains nothing.
 void* addTo(Communicator& communicator, void* start, size_t bytes, bool isWindow) {
   if (start == nullptr && bytes > 0) fail(ncclInvalidArgument, "buff is NULL");
-  const auto registry = communicator.registry();
+  const auto registry = registryOf(communicator);
   if (!registry) return nullptr;
   const std::span buffer(static_cast<std::byte*>(start), bytes);
   const Registry::Block block = Allocations::ofThisProcess().holding(buffer);
@@ -62,19 +67,19 @@ void* addTo(Communicator& communicator, void* start, size_t bytes, bool isWindow
 }
 
 void removeFrom(ncclComm_t comm, void* handle) {
-  const auto registry = Communicator::from(comm).registry();
+  const auto registry = registryOf(Communicator::from(comm));
   if (handle == nullptr || (registry && registry->remove(handle))) return;
   fail(ncclInvalidArgument, "{} is not a registration of this communicator", handle);
 }
 
 /// One thread may register the parts of several ranks in a group, so the wait belongs to the group's end.
 void awaitWindows(Communicator& communicator) {
-  const auto registry = communicator.registry();
+  const auto registry = registryOf(communicator);
   if (!registry) return;
-  group::submit(Setup{.owner = communicator.shared_from_this(),
-                      .run = [registry, &communicator] { registry->awaitWindows(communicator.deadline()); },
-                      .undo = [](const Error&, bool) {},
-                      .alwaysBlocks = true});
+  const auto await = [registry, &communicator] {
+    registry->awaitWindows(initDeadline(communicator.settings(), communicator.health().failureOrDeparture()));
+  };
+  group::submit({.owner = communicator.shared_from_this(), .run = await, .alwaysBlocks = true});
 }
 
 }  // namespace

@@ -41,7 +41,8 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   return guarded(__func__, [&] {
     Communicator& communicator = Communicator::from(comm);
     ncclResult_t& state = required(asyncError, "asyncError");
-    state = communicator.isReady() && !communicator.isBusy() ? ncclSuccess : ncclInProgress;
+    state = communicator.lifeCycle().isInitialized() && !communicator.backgroundJobs().isBusy() ? ncclSuccess
+                                                                                                : ncclInProgress;
     if (const auto error = communicator.error()) {
       braid::api::setLastError(error->what());
       state = error->code();

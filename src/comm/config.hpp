@@ -20,4 +20,9 @@ struct Placement {
 
 std::unique_ptr<Device> openDevice(const Placement& placement, const Settings& settings);
 
+/// The deadline of a wait in init, split, shrink or grow: BRAID_INIT_TIMEOUT, or as soon as `cancel` holds an error.
+inline Deadline initDeadline(const Settings& settings, const FirstError& cancel) {
+  return Deadline(Seconds(settings.diagnostics.initTimeout), &cancel);
+}
+
 }  // namespace braid

@@ -21,24 +21,25 @@ struct Group {
 thread_local Group* current = nullptr;
 
 /// Locks in one order, whatever the order of the calls.
-std::vector<std::unique_lock<std::mutex>> useAll(const std::vector<Queue>& queues) {
+std::vector<Communicator::Lock> useAll(const std::vector<Queue>& queues) {
   std::vector<Communicator*> communicators(queues.size());
   std::ranges::transform(queues, communicators.begin(), [](const Queue& queue) { return queue.communicator.get(); });
   std::ranges::sort(communicators);
-  std::vector<std::unique_lock<std::mutex>> locks(queues.size());
+  std::vector<Communicator::Lock> locks(queues.size());
   std::ranges::transform(communicators, locks.begin(), &Communicator::use);
   return locks;
 }
 
-/// All of this thread's ranks must have come before any of them waits.
-void meet(const std::vector<Queue>& queues, const std::vector<Batch>& batches) {
-  std::vector<size_t> started;
+/// The NCCL_DEBUG=SYNC barrier. All of this thread's ranks must have arrived before any of them waits.
+void passSyncBarriers(const std::vector<Queue>& queues, const std::vector<Batch>& batches) {
+  std::vector<std::pair<const SyncBarrier*, Signature>> arrived;
   for (size_t i = 0; i < queues.size(); ++i) {
-    const bool hasCollectives = !batches[i].schedule.collectives.empty();
-    if (hasCollectives && queues[i].communicator->startBarrier(batches[i].streams.front())) started.push_back(i);
+    const SyncBarrier* barrier = queues[i].communicator->dispatcher().barrier.get();
+    const std::vector<Task>& collectives = batches[i].schedule.collectives;
+    if (barrier != nullptr && !collectives.empty() && barrier->arrive(batches[i].streams.front()))
+      arrived.emplace_back(barrier, collectives.front().signature);
   }
-  for (const size_t i : started)
-    queues[i].communicator->finishBarrier(batches[i].schedule.collectives.front().signature);
+  for (const auto& [barrier, call] : arrived) barrier->wait(call);
 }
 
 void runQueues(std::vector<Queue>& queues) {
@@ -47,15 +48,14 @@ void runQueues(std::vector<Queue>& queues) {
   std::ranges::stable_sort(queues, {}, [](const Queue& queue) { return -queue.communicator->deviceOrdinal(); });
   std::vector<Batch> batches;
   for (Queue& queue : queues) {
-    batches.push_back(queue.communicator->batchOf(queue.calls));
+    batches.push_back(queue.communicator->dispatcher().batchOf(queue.calls));
     batches.back().streams = std::move(queue.streams);
   }
-  meet(queues, batches);
+  passSyncBarriers(queues, batches);
   std::list<Tracer::Span> spans;
   for (size_t i = 0; i < queues.size(); ++i) {
     const Schedule& schedule = batches[i].schedule;
-    const Tracer* tracer = queues[i].communicator->tracer();
-    if (tracer != nullptr)
+    if (const auto& tracer = queues[i].communicator->dispatcher().tracer)
       spans.emplace_front(*tracer, schedule.collectives, schedule.transfers, batches[i].streams.front());
   }
   for (size_t first = 0, last = 0; first < queues.size(); first = last) {
@@ -72,7 +72,8 @@ double predict(const std::vector<Queue>& queues) {
   double longest = 0;
   for (const Queue& queue : queues) {
     const auto lock = queue.communicator->use();
-    longest = std::max(longest, queue.communicator->microseconds(queue.calls));
+    const Planner& planner = queue.communicator->dispatcher().planner;
+    longest = std::max(longest, planner.microseconds(planner.schedule(queue.calls)));
   }
   return longest;
 }
@@ -149,9 +150,7 @@ void poison(const Error& error) {
 void submit(Communicator& communicator, const Call& call, cudaStream_t stream) {
   if (current != nullptr) {
     enqueue(*current, communicator, call, stream);
-  } else if (communicator.isOneTask(call)) {
-    communicator.run(call, stream);
-  } else {
+  } else if (!communicator.runAlone(call, stream)) {
     Group alone;
     enqueue(alone, communicator, call, stream);
     finish(alone);

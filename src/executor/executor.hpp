@@ -32,32 +32,45 @@ struct PeerTraffic {
   uint64_t creditWaitNanoseconds = 0;
 };
 
+/// What both kinds of executor can do. Only the thread that holds the communicator may run tasks.
 class Executor {
  public:
   virtual ~Executor() = default;
 
-  /// Runs the task, or enqueues it on a GPU. Returns false if it gave up; status() then says why.
+  /// Runs the task on a CPU, or enqueues it on a GPU. Returns false if it gave up; status() then says why.
   [[nodiscard]] virtual bool run(const Task& task, cudaStream_t stream) = 0;
-  /// Likewise for batches that are all on this executor's device.
+  /// Runs or enqueues the batches of one group together. Their executors must all be on this executor's device.
   virtual void runGroup(std::span<Batch> batches) = 0;
 
-  [[nodiscard]] virtual bool isCapturing(cudaStream_t /*stream*/) const { return false; }
-  /// Calls `mark`, which makes no CUDA call, when the stream gets to this point. A CPU calls it at once.
-  virtual void whenReached(cudaStream_t /*stream*/, const std::function<void()>& mark) { mark(); }
-
+  /// The status page, through which the host stops waits and the executor reports its calls and faults.
   virtual Status& status() = 0;
   /// Makes sleeping waits look at status() again. Any thread may call it; it never blocks.
   virtual void wake() = 0;
-  /// The watchdog calls it a few times a second. It never blocks.
-  virtual void tend() {}
-  /// Waits for all that was enqueued.
-  virtual void drain() = 0;
   /// Indexed by rank. Any thread may call it, while calls run.
-  [[nodiscard]] virtual std::vector<PeerTraffic> traffic() const { return {}; }
-  /// Null on a GPU, whose calls are asynchronous already.
-  virtual P2pEngine* p2pEngine() { return nullptr; }
-  /// Null where ranks cannot map each other's buffers. It may outlive the executor.
-  [[nodiscard]] virtual std::shared_ptr<Registry> registry() const { return nullptr; }
+  [[nodiscard]] virtual std::vector<PeerTraffic> traffic() const = 0;
+};
+
+/// What only a GPU's executor can do, because its calls run later, on CUDA streams.
+class StreamControl {
+ public:
+  virtual ~StreamControl() = default;
+
+  [[nodiscard]] virtual bool isCapturing(cudaStream_t stream) const = 0;
+  /// Calls `callback`, which must make no CUDA call, when the stream gets to this point.
+  virtual void whenReached(cudaStream_t stream, const std::function<void()>& callback) = 0;
+  /// Waits for all that this executor has enqueued.
+  virtual void drain() = 0;
+  /// Releases a stream that has waited too long at the stream-wait barrier of time-sliced ranks. The watchdog calls it
+  /// a few times a second. It never blocks.
+  virtual void limitStreamWaits() = 0;
+};
+
+/// An executor, with the abilities that only its kind has. The two plain pointers are valid as long as the executor.
+struct ExecutorParts {
+  std::unique_ptr<Executor> executor;
+  StreamControl* streams = nullptr;  ///< Null on a CPU, where every call has ended by its return.
+  P2pEngine* p2pEngine = nullptr;    ///< Null on a GPU, whose calls are asynchronous already.
+  std::weak_ptr<Registry> registry;  ///< Empty where ranks cannot map each other's buffers.
 };
 
 /// What ranks tell each other about their devices.
@@ -98,17 +111,14 @@ class Device {
   /// Memory for a user's buffers. It does not need this object to live on.
   [[nodiscard]] virtual std::shared_ptr<std::byte> allocate(size_t bytes) const = 0;
   /// Zeroed, page-aligned memory for relayed slots, likewise; null if the device has none of that kind.
-  [[nodiscard]] virtual std::shared_ptr<std::byte> slotMemory(size_t /*bytes*/, SlotMemory /*kind*/) const {
-    return nullptr;
-  }
+  [[nodiscard]] virtual std::shared_ptr<std::byte> slotMemory(size_t bytes, SlotMemory kind) const = 0;
   /// Tells the process's later communicators which GPUs this one uses. `peers` is indexed by rank.
   virtual void noteJob(std::span<const GpuUse> peers) const = 0;
   [[nodiscard]] virtual Fabric fabricTo(const DeviceFacts& peer) const = 0;
   /// Best first. `peers` is indexed by rank.
   [[nodiscard]] virtual std::vector<std::unique_ptr<Transport>> transports(const Settings& settings,
                                                                            std::vector<DeviceFacts> peers) const = 0;
-  [[nodiscard]] virtual std::unique_ptr<Executor> makeExecutor(Connections connections,
-                                                               const Settings& settings) const = 0;
+  [[nodiscard]] virtual ExecutorParts makeExecutor(Connections connections, const Settings& settings) const = 0;
 };
 
 std::unique_ptr<Device> openCpu();

@@ -13,7 +13,7 @@ struct Wait {
     data,
     credit,
     stream,  ///< A GPU's stream waits with no kernel running, for no peer in particular.
-    meeting  ///< In a split or grow, or before a call under NCCL_DEBUG=SYNC.
+    barrier  ///< In a split or grow, or before a call under NCCL_DEBUG=SYNC.
   };
 
   uint64_t call = 0;  ///< 0 unless it is a collective's.
@@ -25,7 +25,7 @@ struct Wait {
 
   /// Completes "waits ...".
   [[nodiscard]] std::string toString() const {
-    if (kind == Kind::meeting) return "for the others to meet it";
+    if (kind == Kind::barrier) return "for the others to meet it";
     if (kind == Kind::stream) return text("in call {}", call);
     if (call == 0) return text("to {} rank {}", kind == Kind::data ? "receive from" : "send to", peer);
     return text("in call {} for {} from rank {}", call, kind == Kind::data ? "data" : "credits", peer);
@@ -49,7 +49,7 @@ struct RankReport {
 
   struct Head {
     uint64_t lastCall = 0;
-    uint64_t meetings = 0;  ///< How many it has come to.
+    uint64_t barriers = 0;  ///< How many it has come to.
     int32_t rank = 0;
     int32_t process = 0;
     int32_t device = -1;  ///< The CUDA device, or -1.
@@ -116,7 +116,7 @@ struct RankReport {
       for (const LoggedCall& logged : *list) require(isSound(logged.signature));
     }
     for (const Wait& wait : report.waits) {
-      require(wait.kind <= Wait::Kind::meeting && wait.peer < ranks);
+      require(wait.kind <= Wait::Kind::barrier && wait.peer < ranks);
       require(wait.peer >= (wait.kind <= Wait::Kind::credit ? 0 : -1));
     }
     for (const LinkTraffic& link : report.traffic) require(link.peer < static_cast<uint64_t>(ranks));

@@ -36,7 +36,7 @@ uint64_t batchBytesOf(const Communicator& communicator) {
 }  // namespace
 
 CallQueue::CallQueue(Communicator& communicator)
-    : ProgressThread(communicator),
+    : AsyncQueue(communicator),
       batchBytes_(batchBytesOf(communicator)),
       delay_(communicator.settings().fusionMicroseconds) {}
 
@@ -54,7 +54,7 @@ std::shared_ptr<Request> CallQueue::submit(std::vector<Call> calls, bool awaited
   return entries_.back().request;
 }
 
-void CallQueue::yield() {
+void CallQueue::flush() {
   Lock lock(mutex_);
   if (entries_.empty()) return;
   const std::shared_ptr<Request> last = entries_.back().request;
@@ -63,7 +63,7 @@ void CallQueue::yield() {
 }
 
 void CallQueue::close() {
-  yield();
+  flush();
   stop();
   const Lock lock(mutex_);  // Another thread's call may have raced with an abort.
   end(entries_.size(), Error(ncclInvalidUsage, "the communicator ended before the call had run"));
@@ -83,7 +83,7 @@ bool CallQueue::isWorthDelaying() const {
 bool CallQueue::peerIsWaiting() {
   try {
     const auto held = communicator_.hold();
-    return executor_.p2pEngine()->isAwaited();
+    return p2pEngine_.isAwaited();
   } catch (const Error&) {
     return true;  // The call will report it.
   }
@@ -143,7 +143,7 @@ std::optional<Error> CallQueue::run(std::span<const Call> calls, Lock& lock) {
   lock.unlock();
   try {
     const auto held = communicator_.hold();
-    Batch batch = communicator_.batchOf(calls);
+    Batch batch = communicator_.dispatcher().batchOf(calls);
     executor_.runGroup({&batch, 1});
     if (batch.gaveUp) communicator_.health().throwIfFailed();
   } catch (const std::exception&) {

@@ -7,18 +7,18 @@
 
 #include <deque>
 
-#include "comm/async/progress_thread.hpp"
+#include "comm/async/async_queue.hpp"
 
 namespace braid {
 
-class CallQueue final : public ProgressThread {
+class CallQueue final : public AsyncQueue {
  public:
   explicit CallQueue(Communicator& communicator);
 
   /// The calls run as one group. With `awaited`, the caller goes on to wait() without a deadline.
   std::shared_ptr<Request> submit(std::vector<Call> calls, bool awaited);
 
-  void yield() override;
+  void flush() override;
   void close() override;
 
  private:

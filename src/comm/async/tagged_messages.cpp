@@ -19,9 +19,6 @@ bool wants(const TaggedMessages::Order& receive, int peer, int64_t tag) {
 
 }  // namespace
 
-TaggedMessages::TaggedMessages(Communicator& communicator)
-    : ProgressThread(communicator), p2pEngine_(*executor_.p2pEngine()) {}
-
 std::shared_ptr<Request> TaggedMessages::submit(Order order, bool awaited) {
   const Lock lock(mutex_);
   requireOpen();
@@ -31,7 +28,7 @@ std::shared_ptr<Request> TaggedMessages::submit(Order order, bool awaited) {
   return submitted_.back().request;
 }
 
-void TaggedMessages::yield() {
+void TaggedMessages::flush() {
   fail(ncclInvalidUsage, "a communicator that carries tagged messages takes no other calls");
 }
 
@@ -156,7 +153,7 @@ void TaggedMessages::startEnvelope(int peer, Message& passage, bool sends) {
 }
 
 void TaggedMessages::start(Message& passage, const Call& call) {
-  passage.task = communicator_.batchOf({&call, 1}).schedule.transfers.front();
+  passage.task = communicator_.dispatcher().batchOf({&call, 1}).schedule.transfers.front();
   p2pEngine_.start(passage.task);
 }
 

@@ -8,11 +8,11 @@
 #include <list>
 #include <map>
 
-#include "comm/async/progress_thread.hpp"
+#include "comm/async/async_queue.hpp"
 
 namespace braid {
 
-class TaggedMessages final : public ProgressThread {
+class TaggedMessages final : public AsyncQueue {
  public:
   static constexpr int kAnyPeer = -1;
 
@@ -26,12 +26,12 @@ class TaggedMessages final : public ProgressThread {
     std::shared_ptr<Request> request = std::make_shared<Request>();
   };
 
-  explicit TaggedMessages(Communicator& communicator);
+  explicit TaggedMessages(Communicator& communicator) : AsyncQueue(communicator) {}
 
   /// With `awaited`, the caller goes on to wait().
   std::shared_ptr<Request> submit(Order order, bool awaited);
 
-  void yield() override;
+  void flush() override;
   void close() override;
 
  private:
@@ -71,7 +71,6 @@ class TaggedMessages final : public ProgressThread {
   void end(const Order& order, int peer, std::optional<Error> error = {});
   void failAll(const Error& error);
 
-  P2pEngine& p2pEngine_;
   std::deque<Order> submitted_;
   bool isOccupied_ = false;
 

@@ -133,7 +133,7 @@ class WaitWatch {
     const auto see = [&](Wait::Kind kind, int peer, uint64_t word) {
       Sighting& sighting = sightings_.try_emplace({kind, peer, word}, Sighting{now, now}).first->second;
       sighting.last = now;
-      const bool isCall = kind != Wait::Kind::meeting && (word & Status::kTransferWait) == 0;
+      const bool isCall = kind != Wait::Kind::barrier && (word & Status::kTransferWait) == 0;
       const auto age = std::chrono::duration_cast<std::chrono::milliseconds>(now - sighting.first);
       current_.push_back({isCall ? word : 0, static_cast<uint64_t>(age.count()), peer, kind});
     };
@@ -151,7 +151,7 @@ class WaitWatch {
       const auto peer = static_cast<int>(word % (uint64_t{1} << Status::kParkedPeerBits)) - 1;
       see(Wait::Kind::data, peer, Status::kTransferWait | (word >> Status::kParkedPeerBits));
     }
-    if (meeting != 0) see(Wait::Kind::meeting, -1, meeting);
+    if (meeting != 0) see(Wait::Kind::barrier, -1, meeting);
     std::ranges::stable_sort(current_, std::greater(), &Wait::milliseconds);
   }
 

@@ -159,10 +159,10 @@ std::string describeUnexpectedData(Reports reports, int rank, const Fault& fault
 std::string describeStall(Reports reports, int rank, const Wait& wait) {
   const RankReport& own = reports[rank];
   std::vector<std::string> parts;
-  if (wait.kind == Wait::Kind::meeting) {
+  if (wait.kind == Wait::Kind::barrier) {
     parts.push_back(text("rank {} has waited {:.0f} s for all ranks to meet, in a split, a grow or NCCL_DEBUG=SYNC",
                          rank, wait.seconds()));
-    describeLaggards(reports, [&](const RankReport& other) { return other.head.meetings < own.head.meetings; }, parts);
+    describeLaggards(reports, [&](const RankReport& other) { return other.head.barriers < own.head.barriers; }, parts);
   } else if (wait.call != 0) {
     const Signature* made = own.call(wait.call);
     parts.push_back(text("call {}{} has waited {:.0f} s", wait.call,

@@ -13,7 +13,7 @@
 namespace braid {
 
 /// Equal for processes of one machine whose ids mean the same. 0 if it is unknown.
-inline uint64_t processNamespace() {
+inline uint64_t pidNamespace() {
   struct stat link{};
   return stat("/proc/self/ns/pid", &link) == 0 ? link.st_ino : 0;
 }

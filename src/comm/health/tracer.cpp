@@ -140,7 +140,6 @@ uint64_t idOf(std::string_view name) { return std::hash<std::string_view>()(name
 struct Tracer::Span::Event {
   Timeline* timeline;
   std::string fields;
-  bool isCaptured;
   std::atomic<int64_t> start{0};
 
   void begin() { start.store(nanosecondsNow(), std::memory_order_release); }
@@ -170,16 +169,12 @@ Tracer::Span::Span(const Tracer& tracer, std::span<const Task> collectives, std:
   const bool isLone = calls.size() == 1 && first != nullptr;
   const std::string name(isLone ? nameOf(first->signature.collective) : "Group");
   if (tracer.timeline_ != nullptr) {
-    const bool isCaptured = tracer.executor_.isCapturing(stream);
+    const bool isCaptured = tracer.streams_ != nullptr && tracer.streams_->isCapturing(stream);
+    isOnStream_ = tracer.streams_ != nullptr && !isCaptured;
     event_ = std::make_shared<Event>(tracer.timeline_,
                                      text(R"("name":"{}","cat":"{}",{},"args":{{"bytes":{},"calls":"{}"}})", name,
-                                          isCaptured ? "capture" : "call", tracer.track_, bytes, join(calls, "; ")),
-                                     isCaptured);
-    if (isCaptured) {
-      event_->begin();
-    } else {
-      tracer.executor_.whenReached(stream, [event = event_] { event->begin(); });
-    }
+                                          isCaptured ? "capture" : "call", tracer.track_, bytes, join(calls, "; ")));
+    mark([event = event_] { event->begin(); });
   }
   pushRange("nccl" + (isLone ? first->signature.toString() : name));
 }
@@ -188,22 +183,23 @@ Tracer::Span::~Span() {
   popRange();
   if (!event_) return;
   try {
-    if (event_->isCaptured) {
-      event_->end();
-    } else {
-      tracer_.executor_.whenReached(stream_, [event = event_] { event->end(); });
-    }
+    mark([event = event_] { event->end(); });
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the call's own outcome matters more.
   }
 }
 
-std::unique_ptr<Tracer> Tracer::makeIfWanted(const std::string& file, Executor& executor, uint64_t job, int rank) {
-  if (file.empty() && !hasProfiler()) return nullptr;
-  return std::make_unique<Tracer>(file.empty() ? nullptr : &Timeline::at(log::expandPath(file)), executor, job, rank);
+/// A GPU call is timed by its stream. A CPU call, and the capture of a GPU call into a graph, are timed by the caller.
+void Tracer::Span::mark(const std::function<void()>& stamp) const {
+  isOnStream_ ? tracer_.streams_->whenReached(stream_, stamp) : stamp();
 }
 
-Tracer::Tracer(Timeline* timeline, Executor& executor, uint64_t job, int rank)
-    : timeline_(timeline), executor_(executor) {
+std::unique_ptr<Tracer> Tracer::makeIfWanted(const std::string& file, StreamControl* streams, uint64_t job, int rank) {
+  if (file.empty() && !hasProfiler()) return nullptr;
+  return std::make_unique<Tracer>(file.empty() ? nullptr : &Timeline::at(log::expandPath(file)), streams, job, rank);
+}
+
+Tracer::Tracer(Timeline* timeline, StreamControl* streams, uint64_t job, int rank)
+    : timeline_(timeline), streams_(streams) {
   if (timeline == nullptr) return;
   const std::string process = escapeForJson(text("{}:{}", hostName(), getpid()));
   const std::string thread = text("rank {} of job {:016x}", rank, job);

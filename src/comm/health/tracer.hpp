@@ -20,15 +20,18 @@ class Tracer {
    private:
     struct Event;
 
+    void mark(const std::function<void()>& stamp) const;
+
     const Tracer& tracer_;
     cudaStream_t stream_;
+    bool isOnStream_ = false;
     std::shared_ptr<Event> event_;
   };
 
   /// Null unless a profiler is attached or `file` is given. Throws if the file cannot take a timeline.
-  static std::unique_ptr<Tracer> makeIfWanted(const std::string& file, Executor& executor, uint64_t job, int rank);
+  static std::unique_ptr<Tracer> makeIfWanted(const std::string& file, StreamControl* streams, uint64_t job, int rank);
 
-  Tracer(Timeline* timeline, Executor& executor, uint64_t job, int rank);
+  Tracer(Timeline* timeline, StreamControl* streams, uint64_t job, int rank);
   Tracer(const Tracer&) = delete;
   Tracer& operator=(const Tracer&) = delete;
   ~Tracer();
@@ -38,7 +41,7 @@ class Tracer {
 
  private:
   Timeline* timeline_;
-  Executor& executor_;
+  StreamControl* streams_;  ///< Null on a CPU.
   std::string track_;
 };
 

@@ -47,8 +47,9 @@ RankReport reportIn(const ControlMessage& message, int ranks) {
 
 }  // namespace
 
-Watchdog::Watchdog(Health& health, int rank, int ranks, const DiagnosticSettings& settings)
+Watchdog::Watchdog(Health& health, Invitations& invitations, int rank, int ranks, const DiagnosticSettings& settings)
     : health_(health),
+      invitations_(invitations),
       rank_(rank),
       ranks_(ranks),
       stallWarning_(settings.stallWarning),
@@ -71,7 +72,7 @@ void Watchdog::attach(Subject subject) {
   ring_->wake();
 }
 
-void Watchdog::takeLeave() {
+void Watchdog::publishLastCalls() {
   if (!isAttached()) return;
   publishClaim();
   logCredits(true);
@@ -138,7 +139,7 @@ std::optional<RankReport> Watchdog::report(const Question& question, bool now) {
 
   RankReport own = health_.knownOf(rank_);
   own.head.lastCall = last;
-  own.head.meetings = ring_->gathers().first;
+  own.head.barriers = ring_->gathers().first;
   own.head.device = subject_.device;
   own.head.state = RankReport::State::running;
   if (const Error* error = health_.failure().get()) {
@@ -171,7 +172,7 @@ void Watchdog::sample() {
   nextSample_ = Clock::now() + kSampleInterval;
   const auto [started, finished] = ring_->gathers();
   waits_.sample(status(), ranks_, started > finished && !hasFailed() ? started : 0);
-  subject_.executor->tend();
+  if (subject_.streams != nullptr) subject_.streams->limitStreamWaits();
   logCredits(false);
   if (subject_.tracer != nullptr) subject_.tracer->flush();
   if (!health_.isWell()) return;

@@ -9,7 +9,7 @@
 #include "comm/health/status_server.hpp"
 #include "comm/health/surveys.hpp"
 #include "comm/health/tracer.hpp"
-#include "comm/init/invitations.hpp"
+#include "comm/init/parent_state.hpp"
 
 namespace braid {
 
@@ -18,6 +18,7 @@ class Watchdog : public ControlRing::Observer {
   /// What exists once the ranks have connected. It must outlive the ring.
   struct Subject {
     Executor* executor = nullptr;
+    StreamControl* streams = nullptr;  ///< Null on a CPU.
     const Proxy* proxy = nullptr;
     const Tracer* tracer = nullptr;
     uint64_t job = 0;
@@ -25,7 +26,7 @@ class Watchdog : public ControlRing::Observer {
     std::map<int, pid_t> processes;  ///< Of the ranks whose ids are certain to mean the same here.
   };
 
-  Watchdog(Health& health, int rank, int ranks, const DiagnosticSettings& settings);
+  Watchdog(Health& health, Invitations& invitations, int rank, int ranks, const DiagnosticSettings& settings);
 
   /// Both come once, in this order, and the first before the ring is joined.
   void listenTo(ControlRing& ring);
@@ -36,10 +37,9 @@ class Watchdog : public ControlRing::Observer {
   // Any thread may call these.
   void setTimeout(Seconds limit) { timeout_.store(limit.count(), std::memory_order_relaxed); }
   /// Leaves this rank's last calls with the others, who cannot ask for them later.
-  void takeLeave();
+  void publishLastCalls();
   TransferLog& transfers() { return transfers_; }
   GroupLog& groups() { return groups_; }
-  Invitations& invitations() { return invitations_; }
 
   void peerFailed(const Error& error) override { health_.stop(error); }
   void peerDeparted(int rank, DepartureKind how) override;
@@ -73,6 +73,7 @@ class Watchdog : public ControlRing::Observer {
   void inquire(uint64_t call);
 
   Health& health_;
+  Invitations& invitations_;
   const int rank_;
   const int ranks_;
   const double stallWarning_;
@@ -81,7 +82,6 @@ class Watchdog : public ControlRing::Observer {
   std::unique_ptr<Surveys> surveys_;
   TransferLog transfers_;
   GroupLog groups_;
-  Invitations invitations_;
 
   Subject subject_;
   std::optional<StatusServer> server_;

@@ -2,8 +2,6 @@
 // non-blocking communicator, and side by side with the rest of its group otherwise.
 #pragma once
 
-#include <functional>
-
 #include "comm/communicator.hpp"
 
 namespace braid {
@@ -13,7 +11,7 @@ struct Setup {
   std::shared_ptr<Communicator> owner;
   std::function<void()> run;
   /// Called if a blocking setup's group fails, or any setup's group is refused before `run`.
-  std::function<void(const Error& cause, bool hasRun)> undo;
+  std::function<void(const Error& cause, bool hasRun)> undo = [](const Error&, bool) {};
   bool alwaysBlocks = false;
 
   [[nodiscard]] bool blocks() const { return alwaysBlocks || owner->config().blocking; }
@@ -25,15 +23,6 @@ std::shared_ptr<Communicator> createOrCallOff(const UniqueId& id, int rank, int 
 
 /// Stores the handle now, and clears it if a blocking init fails.
 Setup initSetup(const std::shared_ptr<Communicator>& communicator, const UniqueId& id, ncclComm_t* handle);
-/// Stores the handle when the child is ready, or null for NCCL_SPLIT_NOCOLOR.
-Setup splitSetup(Communicator& parent, int color, int key, const Config& config, ncclComm_t* handle);
-Setup finalizeSetup(Communicator& communicator);
-/// For a communicator that has been revoked.
-Setup quiesceSetup(Communicator& communicator);
-
-/// Inits a child with the id that `agree` gives. It fails as soon as one of the parent's `members` is gone.
-void initChild(Communicator& parent, Communicator& child, const RankMask& members,
-               const std::function<UniqueId()>& agree);
 
 /// Returns whether some of the work goes on in the background.
 bool runSetups(const std::vector<Setup>& setups);

@@ -13,7 +13,7 @@
 namespace braid::cpu {
 namespace {
 
-class CpuExecutor : public Executor, private P2pEngine {
+class CpuExecutor : public Executor, public P2pEngine {
  public:
   CpuExecutor(Connections connections, const Settings& settings)
       : connections_(std::move(connections)),
@@ -73,9 +73,7 @@ class CpuExecutor : public Executor, private P2pEngine {
 
   Status& status() override { return status_; }
   void wake() override { doorbell_.ring(); }
-  void drain() override {}  // Every call has ended by its return.
   [[nodiscard]] std::vector<PeerTraffic> traffic() const override { return ends_.traffic(); }
-  P2pEngine* p2pEngine() override { return this; }
 
  private:
   using Owners = std::span<CpuExecutor* const>;
@@ -320,9 +318,10 @@ class Cpu : public Device {
     return all;
   }
 
-  [[nodiscard]] std::unique_ptr<Executor> makeExecutor(Connections connections,
-                                                       const Settings& settings) const override {
-    return std::make_unique<CpuExecutor>(std::move(connections), settings);
+  [[nodiscard]] ExecutorParts makeExecutor(Connections connections, const Settings& settings) const override {
+    auto executor = std::make_unique<CpuExecutor>(std::move(connections), settings);
+    P2pEngine* engine = executor.get();
+    return {.executor = std::move(executor), .p2pEngine = engine};
   }
 };
 

@@ -10,7 +10,7 @@
 namespace braid::gpu {
 namespace {
 
-class CudaExecutor : public Executor {
+class CudaExecutor : public Executor, public StreamControl {
  public:
   explicit CudaExecutor(std::shared_ptr<Resources> resources) : resources_(std::move(resources)) {
     const SetupScope scope(resources_->context());
@@ -62,7 +62,6 @@ class CudaExecutor : public Executor {
   }
 
   Status& status() override { return *resources_->state().status; }
-  [[nodiscard]] std::shared_ptr<Registry> registry() const override { return resources_->registry(); }
 
   /// Kernels never sleep, but a stream at the turnstile must reach its next one to learn the news.
   void wake() override {
@@ -72,7 +71,7 @@ class CudaExecutor : public Executor {
     if (isSet(status().abort) || std::ranges::any_of(status().departed, isSet)) streamBarrier->holdOpen();
   }
 
-  void tend() override {
+  void limitStreamWaits() override {
     if (StreamBarrier* streamBarrier = resources_->streamBarrier()) streamBarrier->limitGroupWaits();
   }
 
@@ -164,9 +163,14 @@ class CudaExecutor : public Executor {
 
 }  // namespace
 
-std::unique_ptr<Executor> makeCudaExecutor(const Context& context, Connections connections,
-                                           std::shared_ptr<PeerService> service, const Settings& settings) {
-  return std::make_unique<CudaExecutor>(Resources::make(context, std::move(connections), std::move(service), settings));
+ExecutorParts makeCudaExecutor(const Context& context, Connections connections, std::shared_ptr<PeerService> service,
+                               const Settings& settings) {
+  auto resources = Resources::make(context, std::move(connections), std::move(service), settings);
+  ExecutorParts parts{.registry = resources->registry()};
+  auto executor = std::make_unique<CudaExecutor>(std::move(resources));
+  parts.streams = executor.get();
+  parts.executor = std::move(executor);
+  return parts;
 }
 
 }  // namespace braid::gpu

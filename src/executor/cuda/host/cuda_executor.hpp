@@ -6,7 +6,7 @@
 
 namespace braid::gpu {
 
-std::unique_ptr<Executor> makeCudaExecutor(const Context& context, Connections connections,
-                                           std::shared_ptr<PeerService> service, const Settings& settings);
+ExecutorParts makeCudaExecutor(const Context& context, Connections connections, std::shared_ptr<PeerService> service,
+                               const Settings& settings);
 
 }  // namespace braid::gpu

@@ -109,8 +109,7 @@ class Gpu : public Device {
     return all;
   }
 
-  [[nodiscard]] std::unique_ptr<Executor> makeExecutor(Connections connections,
-                                                       const Settings& settings) const override {
+  [[nodiscard]] ExecutorParts makeExecutor(Connections connections, const Settings& settings) const override {
     return makeCudaExecutor(context_, std::move(connections), std::move(service_), settings);
   }
 

@@ -1,13 +1,15 @@
-#include "comm/async/progress_thread.hpp"
+#include "comm/async/async_queue.hpp"
 
 #include "base/system.hpp"
 
 namespace braid {
 
-ProgressThread::ProgressThread(Communicator& communicator)
-    : communicator_(communicator), executor_(*communicator.batchOf({}).executor) {}
+AsyncQueue::AsyncQueue(Communicator& communicator)
+    : communicator_(communicator),
+      executor_(*communicator.dispatcher().parts.executor),
+      p2pEngine_(*communicator.dispatcher().parts.p2pEngine) {}
 
-bool ProgressThread::wait(const Request& request, Until deadline) {
+bool AsyncQueue::wait(const Request& request, Until deadline) {
   if (request.hasEnded()) return true;
   Lock lock(mutex_);
   const bool mayTakeTurns = !deadline || hasBriefTurns();
@@ -30,16 +32,16 @@ bool ProgressThread::wait(const Request& request, Until deadline) {
   return request.hasEnded();
 }
 
-void ProgressThread::requireOpen() const {
+void AsyncQueue::requireOpen() const {
   if (stopped_) fail(ncclInvalidUsage, "the communicator was finalized");
 }
 
-void ProgressThread::rouse() {
+void AsyncQueue::rouse() {
   if (!thread_.joinable() && !stopped_) thread_ = startThread("braid-async", [this] { serve(); });
   roused_.notify_one();
 }
 
-void ProgressThread::stop() {
+void AsyncQueue::stop() {
   Lock lock(mutex_);
   if (!std::exchange(stopped_, true)) executor_.wake();
   roused_.notify_one();
@@ -49,7 +51,7 @@ void ProgressThread::stop() {
   if (thread.joinable()) thread.join();
 }
 
-void ProgressThread::serve() {
+void AsyncQueue::serve() {
   Lock lock(mutex_);
   while (!stopped_) {
     if (inTurn_ || !hasWork()) {
@@ -60,7 +62,7 @@ void ProgressThread::serve() {
   }
 }
 
-Clock::duration ProgressThread::turn(Lock& lock) {
+Clock::duration AsyncQueue::turn(Lock& lock) {
   inTurn_ = true;
   const Clock::duration pause = takeTurn(lock);
   inTurn_ = false;

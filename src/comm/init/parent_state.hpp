@@ -51,4 +51,10 @@ class Invitations {
   std::deque<Invitation> open_;
 };
 
+struct ParentState {
+  ControlRing* ring = nullptr;  ///< Valid from init on, while the communicator is held.
+  Invitations invitations;
+  std::optional<UniqueId> idForGrowth;  ///< The id from ncclCommGetUniqueId that no grow has used yet.
+};
+
 }  // namespace braid

@@ -6,6 +6,9 @@
 
 namespace braid {
 
+/// Stores the handle when the child is ready, or null for NCCL_SPLIT_NOCOLOR.
+Setup splitSetup(Communicator& parent, int color, int key, const Config& config, ncclComm_t* handle);
+
 /// Needs nothing from the excluded ranks, and works on a parent that has failed.
 Setup shrinkSetup(Communicator& parent, std::span<const int> excluded, const Config& config, ncclComm_t* handle);
 

@@ -1,0 +1,61 @@
+#include "comm/dispatcher.hpp"
+
+#include "algorithm/algorithms.hpp"
+#include "algorithm/buffers.hpp"
+
+namespace braid {
+
+Dispatcher::Dispatcher(const Device& device, Connections connections, std::span<const GpuUse> gpus,
+                       const Settings& settings, Watchdog& watchdog)
+    : planner(connections.machine, settings, connections.rank), rank_(connections.rank), watchdog_(watchdog) {
+  if (rank_ == 0) logPlan(gpus);
+  parts = device.makeExecutor(std::move(connections), settings);
+}
+
+bool Dispatcher::runObserved(const Task& task, cudaStream_t stream) {
+  if (isTransfer(task.signature.collective)) {
+    watchdog_.transfers().add({&task, 1});
+  } else if (barrier && barrier->arrive(stream)) {
+    barrier->wait(task.signature);
+  }
+  if (!tracer) return parts.executor->run(task, stream);
+  const Tracer::Span span(*tracer, {&task, 1}, {}, stream);
+  return parts.executor->run(task, stream);
+}
+
+Batch Dispatcher::batchOf(std::span<const Call> calls) {
+  Batch batch{.executor = parts.executor.get(), .schedule = planner.schedule(calls)};
+  if (!batch.schedule.transfers.empty()) watchdog_.transfers().add(batch.schedule.transfers);
+  if (batch.schedule.collectives.size() > 1) watchdog_.groups().add(enqueuedCollectives_, batch.schedule.collectives);
+  enqueuedCollectives_ += batch.schedule.collectives.size();
+  if (log::enabled(log::kColl | log::kTuning)) {
+    for (const Task& task : batch.schedule.collectives) logTask(task);
+    for (const Task& task : batch.schedule.transfers) logTask(task);
+  }
+  return batch;
+}
+
+void Dispatcher::logPlan(std::span<const GpuUse> gpus) const {
+  if (log::enabled(log::Level::version)) {
+    log::write(log::Level::version,
+               text("Braid {}, for NCCL {}.{}.{}", BRAID_VERSION, NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH));
+  }
+  if (const int sharers = mostSharers(gpus); sharers > 1) {
+    log::info(log::kInit, "up to {} ranks share a GPU", sharers);
+  }
+  const Machine& machine = planner.machine();
+  log::info(log::kInit | log::kGraph, "{} ranks on {}, with {} to {} channels", machine.ranks, nameOf(machine.fabric),
+            machine.minChannels, machine.maxChannels);
+  for (size_t kind = 0; kind <= kCollectiveCount && log::enabled(log::kInit | log::kTuning); ++kind) {
+    const auto collective = static_cast<Collective>(kind);
+    log::info(log::kInit | log::kTuning, "{}: {}", nameOf(collective), planner.describe(collective));
+  }
+}
+
+void Dispatcher::logTask(const Task& task) const {
+  log::info(log::kColl | log::kTuning, "rank {} {}: {}/{} on {} channels, {} rounds of {}", rank_,
+            task.signature.toString(), nameOf(task.shape.algorithm), nameOf(task.protocol), task.shape.channels,
+            task.shape.rounds, formatBytes(task.shape.chunk));
+}
+
+}  // namespace braid
