@@ -23,7 +23,7 @@ Context Context::of(int ordinal) {
   if (driver().cuCtxGetDevice(&current) == CUDA_SUCCESS && current == ordinal) {
     check(driver().cuCtxGetCurrent(&context.handle), "find the CUDA context");
   } else {
-    // Never released, as with the runtime's own reference: the program goes on using the GPU.
+    // The reference is never released, like the runtime's own: the program goes on using the GPU after Braid is done.
     check(driver().cuDevicePrimaryCtxRetain(&context.handle, ordinal), text("open GPU {}", ordinal));
   }
   return context;

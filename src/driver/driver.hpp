@@ -24,12 +24,13 @@ struct Context {
   int ordinal = 0;
   CUcontext handle = nullptr;
 
-  /// The calling thread's context if it is on that GPU, else the GPU's primary one.
+  /// Takes the calling thread's current context if that is on GPU `ordinal`, and else the GPU's primary context. Throws
+  /// if the driver is missing or too old.
   static Context of(int ordinal);
   [[nodiscard]] int attribute(CUdevice_attribute which) const;
 };
 
-/// Makes a context current, and restores the caller's.
+/// Makes a context current on this thread until the scope ends, and then restores the caller's.
 class ContextScope {
  public:
   explicit ContextScope(const Context& context);
@@ -41,7 +42,8 @@ class ContextScope {
   bool hasPushed_ = false;  ///< False if the context was current already.
 };
 
-/// A ContextScope for work of our own, such as allocation, which must not disturb a graph capture on any thread.
+/// A ContextScope for Braid's own set-up work, such as allocation. It also puts the thread in relaxed capture mode,
+/// since in the default mode CUDA refuses such calls, and ruins the capture, while any thread captures a graph.
 class SetupScope {
  public:
   explicit SetupScope(const Context& context);
@@ -61,11 +63,11 @@ struct Destroy {
 using Stream = std::unique_ptr<CUstream_st, Destroy>;
 using Event = std::unique_ptr<CUevent_st, Destroy>;
 
-/// It does not synchronise with the default stream.
+/// Makes a non-blocking stream, which does not synchronise with the legacy default stream.
 Stream makeStream();
 Event makeEvent();
 
-/// Both return when done, and wait for no other stream.
+/// These two write GPU memory on a stream of their own, so they wait for no other work. They return when it is written.
 void uploadNow(void* to, std::span<const std::byte> bytes);
 void clearNow(void* start, size_t bytes);
 

@@ -43,15 +43,6 @@ bool Allocation::isSupported(const Context& context) {
          context.attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED) != 0;
 }
 
-std::pair<std::unique_ptr<Allocation>, size_t> Allocation::behind(std::byte* start) {
-  std::unique_ptr<Allocation> found(new Allocation);
-  check(driver().cuMemRetainAllocationHandle(&found->handle_, start), "share the memory");
-  CUdeviceptr base = 0;
-  size_t bytes = 0;
-  check(driver().cuMemGetAddressRange(&base, &bytes, reinterpret_cast<CUdeviceptr>(start)), "measure the memory");
-  return {std::move(found), bytes};
-}
-
 Allocation::Allocation(int ordinal, size_t bytes, bool forNic) {
   CUmemAllocationProp properties = shareableOn(ordinal);
   properties.allocFlags.gpuDirectRDMACapable = forNic ? 1 : 0;
@@ -64,9 +55,11 @@ Allocation::Allocation(const Descriptor& shared) {
   check(driver().cuMemImportFromShareableHandle(&handle_, number, kHandleType), "import a peer's GPU memory");
 }
 
-Allocation::~Allocation() {
-  if (handle_ != 0) driver().cuMemRelease(handle_);
+Allocation::Allocation(std::byte* mapped) {
+  check(driver().cuMemRetainAllocationHandle(&handle_, mapped), "share the memory");
 }
+
+Allocation::~Allocation() { driver().cuMemRelease(handle_); }
 
 Descriptor Allocation::share() const {
   int number = -1;
@@ -80,13 +73,13 @@ AddressRange::AddressRange(size_t bytes) : bytes_(bytes) {
 }
 
 AddressRange::~AddressRange() {
-  for (const Mapped& part : mapped_) driver().cuMemUnmap(start_ + part.offset, part.bytes);
+  for (const auto part : mapped_) driver().cuMemUnmap(reinterpret_cast<CUdeviceptr>(part.data()), part.size());
   driver().cuMemAddressFree(start_, bytes_);
 }
 
 std::byte* AddressRange::map(size_t offset, const Allocation& allocation, size_t bytes, int ordinal) {
   check(driver().cuMemMap(start_ + offset, bytes, 0, allocation.handle(), 0), "map GPU memory");
-  mapped_.push_back({offset, bytes});
+  mapped_.emplace_back(data() + offset, bytes);
   const CUmemAccessDesc access{locationOf(ordinal), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   check(driver().cuMemSetAccess(start_ + offset, bytes, &access, 1), text("give GPU {} access to memory", ordinal));
   return data() + offset;

@@ -1,5 +1,6 @@
-// GPU memory as virtual-memory handles. Unlike CUDA IPC memory, it stays valid for its importers after its exporter
-// has freed it or died.
+// GPU memory from CUDA's virtual memory management (VMM) API, in which physical memory and addresses are separate
+// objects. Ranks pass such memory to each other as a file descriptor. Unlike CUDA IPC memory, it stays valid for its
+// importers after its exporter has freed it or died.
 #pragma once
 
 #include "base/descriptor.hpp"
@@ -7,19 +8,20 @@
 
 namespace braid::gpu {
 
-/// Owns a reference to physical memory.
+/// Owns one reference to a piece of physical GPU memory.
 class Allocation {
  public:
-  /// What sizes must be multiples of.
+  /// The size of every allocation must be a multiple of this.
   static size_t granularity(int ordinal);
+  /// Whether the GPU has VMM, and can export its memory as a file descriptor.
   static bool isSupported(const Context& context);
 
-  /// The memory that is mapped at `start`, and its size.
-  static std::pair<std::unique_ptr<Allocation>, size_t> behind(std::byte* start);
-
+  /// Allocates new memory. `forNic` makes it fit for GPUDirect RDMA.
   Allocation(int ordinal, size_t bytes, bool forNic = false);
-  /// Imports what another rank shared.
+  /// Imports the memory that another rank exported with share().
   explicit Allocation(const Descriptor& shared);
+  /// Takes another reference to the memory that is mapped at this address.
+  explicit Allocation(std::byte* mapped);
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation();
@@ -28,8 +30,6 @@ class Allocation {
   [[nodiscard]] CUmemGenericAllocationHandle handle() const { return handle_; }
 
  private:
-  Allocation() = default;
-
   CUmemGenericAllocationHandle handle_ = 0;
 };
 
@@ -41,28 +41,24 @@ class AddressRange {
   AddressRange& operator=(const AddressRange&) = delete;
   ~AddressRange();
 
-  /// Maps the first `bytes` of the allocation for GPU `ordinal`, and returns their address.
+  /// Maps the first `bytes` of the allocation at `offset` in this range, lets GPU `ordinal` read and write them, and
+  /// returns their address.
   std::byte* map(size_t offset, const Allocation& allocation, size_t bytes, int ordinal);
   [[nodiscard]] std::byte* data() const { return reinterpret_cast<std::byte*>(start_); }  // NOLINT(*-int-to-ptr)
 
  private:
-  struct Mapped {
-    size_t offset;
-    size_t bytes;
-  };
-
   CUdeviceptr start_ = 0;
   size_t bytes_;
-  std::vector<Mapped> mapped_;
+  std::vector<std::span<std::byte>> mapped_;
 };
 
-// Any thread may drop what these return.
+// The memory that these functions return may be freed on any thread, with or without a current context.
 
-/// GPU memory that other processes can map, if the GPU has such memory.
+/// GPU memory that other processes can map. A GPU without VMM gets plain cudaMalloc memory instead.
 std::shared_ptr<std::byte> allocateShareable(const Context& context, size_t bytes);
-/// Zeroed GPU memory that a NIC can reach, or null.
+/// Zeroed GPU memory that a NIC can reach by GPUDirect RDMA, or null if the GPU has no such memory.
 std::shared_ptr<std::byte> allocateForNic(const Context& context, size_t bytes);
-/// Zeroed host memory that the GPU reaches at the same address.
+/// Zeroed, pinned host memory, which the GPU reaches at the same address as the host.
 std::shared_ptr<std::byte> allocatePinned(const Context& context, size_t bytes);
 
 }  // namespace braid::gpu

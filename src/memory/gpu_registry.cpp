@@ -3,46 +3,39 @@
 #include "base/log.hpp"
 
 namespace braid::gpu {
-namespace {
 
-using Request = PeerService::Request;
-
-}  // namespace
-
-GpuRegistry::GpuRegistry(Home home)
-    : home_(std::move(home)), mappings_(home_.context.ordinal, static_cast<int>(home_.peers.size())) {
-  // Entry 0 stands for a buffer that a call does not use.
-  for (uint16_t entry = kRegisteredBufferRows - 1; entry > 0; --entry) {
-    freeEntries_.push_back(entry);
-  }
+GpuRegistry::GpuRegistry(Owner owner)
+    : owner_(std::move(owner)), mappings_(owner_.context.ordinal, static_cast<int>(owner_.peers.size())) {
+  for (uint16_t entry = kRegisteredBufferRows - 1; entry > 0; --entry) freeEntries_.push_back(entry);
 }
 
 void* GpuRegistry::add(const Block& block, std::span<std::byte> buffer, bool isWindow) {
-  const std::scoped_lock adding(adding_);
+  const std::scoped_lock adding(addMutex_);
   if (isClosed_) return nullptr;
-  const SetupScope scope(home_.context);
-  const Request request{.rank = home_.rank,
-                        .serial = ++serials_,
-                        .window = isWindow ? windows_.fetch_add(1, std::memory_order_relaxed) + 1 : 0};
+  const SetupScope scope(owner_.context);
+  const PeerService::Request request{.rank = owner_.rank,
+                                     .serial = ++serials_,
+                                     .window = isWindow ? windows_.fetch_add(1, std::memory_order_relaxed) + 1 : 0};
   void* handle = nullptr;
   bool hasAsked = false;
   try {
-    const std::shared_ptr<Registration> registration = open(block, buffer);
+    const std::shared_ptr<Registration> registration = create(block, buffer);
     handle = publish(*registration, request, hasAsked);
     const std::scoped_lock lock(mutex_);
     byHandle_[handle] = registration;
     if (registration->isMappedByAll) byStart_.emplace(buffer.data(), registration);
   } catch (const Error& error) {
-    log::info(log::kReg, "rank {} will copy calls on {}: {}", home_.rank, static_cast<void*>(buffer.data()),
+    log::info(log::kReg, "rank {} cannot use zero copy on {}: {}", owner_.rank, static_cast<void*>(buffer.data()),
               error.what());
   }
-  if (RegisteredBuffer unused; isWindow && !hasAsked) askPeers(request, {}, nullptr, unused);
+  // The peers wait for this rank's part of a window, so they must hear of it even if there is nothing to map.
+  if (isWindow && !hasAsked) askPeers(request);
   mappings_.countPart(request.window);
   return handle;
 }
 
-std::shared_ptr<Registration> GpuRegistry::open(const Block& block, std::span<std::byte> buffer) {
-  if (!block) fail(ncclInvalidArgument, "it is not within memory from ncclMemAlloc");
+std::shared_ptr<Registration> GpuRegistry::create(const Block& block, std::span<std::byte> buffer) {
+  if (!block) fail(ncclInvalidArgument, "the buffer is not within memory from ncclMemAlloc");
   auto registration = std::make_unique<Registration>(
       Registration{.block = block, .buffer = buffer, .serial = serials_, .lastCall = makeEvent()});
   {
@@ -51,50 +44,55 @@ std::shared_ptr<Registration> GpuRegistry::open(const Block& block, std::span<st
     registration->entry = freeEntries_.back();
     freeEntries_.pop_back();
   }
-  // Every holder also holds the registry. One may be a graph, which lets go where no CUDA call is allowed.
-  return {registration.release(), [this](Registration* last) { countCompletion(last); }};
+  // The deleter may use `this`, since whatever holds a registration also holds the registry. It only queues the
+  // registration, because the last holder may be a graph's user object, whose destructor must make no CUDA call.
+  return {registration.release(), [this](Registration* last) { release(last); }};
 }
 
-void* GpuRegistry::publish(Registration& registration, Request request, bool& hasAsked) {
+void* GpuRegistry::publish(Registration& registration, PeerService::Request request, bool& hasAsked) {
   std::byte* start = registration.block.get();
-  const auto [memory, bytes] = Allocation::behind(start);
-  request.bytes = bytes;
+  const Allocation memory(start);
+  CUdeviceptr base = 0;
+  check(driver().cuMemGetAddressRange(&base, &request.bytes, reinterpret_cast<CUdeviceptr>(start)),
+        "measure the memory");
   RegisteredBuffer row;
   if (request.window != 0) {
-    const auto [own, stride] = mappings_.map(request, *memory);
-    row.window = {.flatBase = stride == 0 ? nullptr : own - stride * home_.rank + (registration.buffer.data() - start),
-                  .localRank = home_.rank,
-                  .rank = home_.rank,
+    const auto [own, stride] = mappings_.map(request, memory);
+    row.window = {.flatBase = stride == 0 ? nullptr : own - stride * owner_.rank + (registration.buffer.data() - start),
+                  .localRank = owner_.rank,
+                  .rank = owner_.rank,
                   .strideIn4GiB = static_cast<uint32_t>(stride / PeerMappings::kStrideUnit)};
   }
-  const Descriptor shared = memory->share();
+  const Descriptor shared = memory.share();
   hasAsked = true;
-  registration.isMappedByAll = askPeers(request, shared, start, row);
-  RegisteredBuffer* onGpu = &home_.table[registration.entry];
+  const auto addresses = askPeers(request, shared);
+  for (const auto& [peer, address] : addresses) row.shifts[peer] = address - reinterpret_cast<uintptr_t>(start);
+  registration.isMappedByAll = addresses.size() + 1 == owner_.peers.size();
+  RegisteredBuffer* onGpu = &owner_.table[registration.entry];
   uploadNow(onGpu, bytesOf(row));
   if (registration.isMappedByAll) {
-    log::info(log::kReg, "rank {} registered {} at {}, and every peer has mapped it", home_.rank,
+    log::info(log::kReg, "rank {} registered {} at {}, and every peer has mapped it", owner_.rank,
               formatBytes(registration.buffer.size()), static_cast<void*>(registration.buffer.data()));
   }
   return &onGpu->window;
 }
 
-bool GpuRegistry::askPeers(const Request& request, const Descriptor& memory, const std::byte* start,
-                           RegisteredBuffer& row) const {
+std::map<int, uintptr_t> GpuRegistry::askPeers(const PeerService::Request& request, const Descriptor& memory) {
   const Deadline deadline(PeerService::kTimeout);
   std::map<int, Socket> asked;
-  size_t mapped = 0;
+  std::map<int, uintptr_t> addresses;
   const auto attempt = [&](int peer, const auto& part) {
     try {
       part();
     } catch (const Error& error) {
-      log::info(log::kReg, "rank {} has not mapped a buffer of rank {}: {}", peer, home_.rank, error.what());
+      log::info(log::kReg, "rank {} has not mapped a buffer of rank {}: {}", peer, owner_.rank, error.what());
     }
   };
-  for (int peer = 0; peer < std::ssize(home_.peers); ++peer) {
-    if (peer == home_.rank) continue;
+  // All requests go out before any reply is awaited, so that the peers map the memory in parallel.
+  for (int peer = 0; peer < std::ssize(owner_.peers); ++peer) {
+    if (peer == owner_.rank) continue;
     attempt(peer, [&] {
-      Socket socket = PeerService::ask(home_.peers[peer], request, deadline);
+      Socket socket = PeerService::ask(owner_.peers[peer], request, deadline);
       if (!memory) return;
       socket.sendDescriptor(memory, deadline, "its service");
       asked[peer] = std::move(socket);
@@ -104,17 +102,16 @@ bool GpuRegistry::askPeers(const Request& request, const Descriptor& memory, con
     attempt(each.first, [&] {
       uintptr_t there = 0;
       each.second.receive(writableBytesOf(there), deadline, "its service");
-      row.shifts[each.first] = there - reinterpret_cast<uintptr_t>(start);
-      ++mapped;
+      addresses[each.first] = there;
     });
   }
-  return mapped + 1 == home_.peers.size();
+  return addresses;
 }
 
-void GpuRegistry::answer(const Request& request, const Socket& peer) {
-  if (request.rank < 0 || request.rank >= std::ssize(home_.peers)) fail(ncclInternalError, "no rank {}", request.rank);
-  const SetupScope scope(home_.context);
-  if (request.kind == Request::Kind::unmap) return mappings_.unmap(request.rank, request.serial);
+void GpuRegistry::answer(const PeerService::Request& request, const Socket& peer) {
+  if (request.rank < 0 || request.rank >= std::ssize(owner_.peers)) fail(ncclInternalError, "no rank {}", request.rank);
+  const SetupScope scope(owner_.context);
+  if (request.kind == PeerService::Request::Kind::unmap) return mappings_.unmap(request.rank, request.serial);
   try {
     if (request.bytes > 0) {
       const Deadline deadline(PeerService::kTimeout);
@@ -122,7 +119,7 @@ void GpuRegistry::answer(const Request& request, const Socket& peer) {
       peer.send(bytesOf(mappings_.map(request, memory).start), deadline, "a peer");
     }
   } catch (const Error& error) {
-    log::info(log::kReg, "rank {} cannot map a buffer of rank {}: {}", home_.rank, request.rank, error.what());
+    log::info(log::kReg, "rank {} cannot map a buffer of rank {}: {}", owner_.rank, request.rank, error.what());
   }
   mappings_.countPart(request.window);
 }
@@ -134,7 +131,8 @@ void GpuRegistry::awaitWindows(const Deadline& deadline) {
 std::shared_ptr<Registration> GpuRegistry::find(const std::byte* start, uint64_t bytes) const {
   const std::scoped_lock lock(mutex_);
   for (auto entry = byStart_.lower_bound(start); entry != byStart_.end(); ++entry) {
-    // Its handle holds it too, so this share is never the last, whose end would need the lock.
+    // byHandle_ holds the registration too, so this reference is never the last. Dropping the last would call
+    // release(), which needs the lock that is held here.
     auto registration = entry->second.lock();
     const std::span<std::byte> buffer = registration->buffer;
     if (start + bytes <= buffer.data() + buffer.size()) return registration;
@@ -143,7 +141,7 @@ std::shared_ptr<Registration> GpuRegistry::find(const std::byte* start, uint64_t
 }
 
 bool GpuRegistry::remove(void* handle) {
-  std::shared_ptr<Registration> removed;
+  std::shared_ptr<Registration> removed;  // Declared first, so that it is dropped after the lock.
   const std::scoped_lock lock(mutex_);
   auto found = byHandle_.extract(handle);
   if (found.empty()) return false;
@@ -152,45 +150,45 @@ bool GpuRegistry::remove(void* handle) {
   return true;
 }
 
-void GpuRegistry::countCompletion(Registration* registration) {
+void GpuRegistry::release(Registration* registration) {
   const std::scoped_lock lock(mutex_);
-  completions_.emplace_back(registration);
-  home_.service->wake();
+  released_.emplace_back(registration);
+  owner_.service->wake();
 }
 
-bool GpuRegistry::tidy() {
+bool GpuRegistry::unmapReleased() {
   std::unique_lock lock(mutex_);
-  auto waiting = std::exchange(completions_, {});
+  auto waiting = std::exchange(released_, {});
   lock.unlock();
   if (waiting.empty()) return false;
-  const SetupScope scope(home_.context);
+  const SetupScope scope(owner_.context);
   bool isUnfinished = false;
   for (auto& registration : waiting) {
     const bool isRunning = driver().cudaEventQuery(registration->lastCall.get()) == cudaErrorNotReady;
-    // A kernel that gave up may have left peers at work on the buffer. They unmap it with their communicators.
-    const bool gaveUp = loadAcquire(home_.status->abort) != 0 || loadAcquire(home_.status->hasFault) != 0;
+    // After an abort or a fault this rank's kernel may have ended while peers still use the buffer. They then keep
+    // their mappings until their communicators are freed.
+    const bool gaveUp = loadAcquire(owner_.status->abort) != 0 || loadAcquire(owner_.status->hasFault) != 0;
     if (!isRunning && !gaveUp) {
-      RegisteredBuffer unused;
-      askPeers({.kind = Request::Kind::unmap, .rank = home_.rank, .serial = registration->serial}, {}, nullptr, unused);
-      mappings_.unmap(home_.rank, registration->serial);
+      askPeers({.kind = PeerService::Request::Kind::unmap, .rank = owner_.rank, .serial = registration->serial});
+      mappings_.unmap(owner_.rank, registration->serial);
     }
     const std::scoped_lock again(mutex_);
     isUnfinished |= isRunning;
-    isRunning ? completions_.push_back(std::move(registration)) : freeEntries_.push_back(registration->entry);
+    isRunning ? released_.push_back(std::move(registration)) : freeEntries_.push_back(registration->entry);
   }
   return isUnfinished;
 }
 
 void GpuRegistry::close() {
-  const std::scoped_lock adding(adding_);
+  const std::scoped_lock adding(addMutex_);
   isClosed_ = true;
   std::unique_lock lock(mutex_);
   byStart_.clear();
   auto held = std::exchange(byHandle_, {});
   lock.unlock();
-  held.clear();
+  held.clear();  // Calls release(), which takes the lock.
   lock.lock();
-  const auto retired = std::exchange(completions_, {});
+  const auto released = std::exchange(released_, {});
   lock.unlock();
   mappings_.clear();
 }

@@ -1,5 +1,12 @@
-// A GPU rank's registered buffers. Each peer's service maps a buffer and says where; kernels then offer those
-// addresses. Peers unmap it once its handle, the graphs that use it and the last call on it are all gone.
+// A GPU rank's registered buffers.
+//
+// To register a buffer, the rank passes the memory's descriptor to each peer's PeerService, which maps it and replies
+// with the address. The rank stores those addresses in a row of its table in GPU memory (registered_buffer.hpp), from
+// which the zero-copy kernel tells each peer where to read and write.
+//
+// A Registration is shared by the user's handle and by every CUDA graph that has captured a call on the buffer. When
+// the last of them lets go, the service's thread waits for the last call on the buffer to end, and then has the peers
+// unmap it.
 #pragma once
 
 #include "memory/peer_mappings.hpp"
@@ -12,63 +19,69 @@ namespace braid::gpu {
 struct Registration {
   Registry::Block block;
   std::span<std::byte> buffer;
-  uint64_t serial = 0;
-  uint16_t entry = 0;  ///< In DeviceTables::registered.
+  uint64_t serial = 0;  ///< Identifies it to the peers; never reused.
+  uint16_t entry = 0;   ///< Its row in the rank's table.
   bool isMappedByAll = false;
-  /// Every peer is done with the buffer when a call's kernel ends.
+  /// Recorded after each uncaptured call on the buffer. Once a call's kernel has ended, every peer is done with it.
   Event lastCall;
 };
 
 class GpuRegistry : public Registry, public std::enable_shared_from_this<GpuRegistry> {
  public:
-  /// What it uses of its communicator, until close().
-  struct Home {
+  /// The rank that owns the registry. The pointers are valid until close().
+  struct Owner {
     Context context;
     int rank;
     std::vector<ServiceAddress> peers;  ///< By rank.
     std::shared_ptr<PeerService> service;
-    RegisteredBuffer* table;
+    RegisteredBuffer* table;  ///< In GPU memory.
     const Status* status;
   };
 
-  explicit GpuRegistry(Home home);
+  explicit GpuRegistry(Owner owner);
 
   void* add(const Block& block, std::span<std::byte> buffer) override { return add(block, buffer, false); }
   void* addWindow(const Block& block, std::span<std::byte> buffer) override { return add(block, buffer, true); }
   void awaitWindows(const Deadline& deadline) override;
   bool remove(void* handle) override;
 
-  /// A registration that holds these bytes and that all peers have mapped, or null.
+  /// Returns a registration that contains these bytes and that all peers have mapped, or null.
   [[nodiscard]] std::shared_ptr<Registration> find(const std::byte* start, uint64_t bytes) const;
 
-  // The service's handlers.
+  /// Serves a peer's request to map or unmap a buffer, on the service's thread.
   void answer(const PeerService::Request& request, const Socket& peer);
-  bool tidy();
+  /// Has the peers unmap the released buffers that no kernel uses any more, on the service's thread. Returns whether
+  /// any is still in use.
+  bool unmapReleased();
 
-  /// Frees all, once the service has stopped and no kernel runs.
+  /// Drops all registrations and mappings. The service must have stopped, and no kernel may be running.
   void close();
 
  private:
   void* add(const Block& block, std::span<std::byte> buffer, bool isWindow);
-  std::shared_ptr<Registration> open(const Block& block, std::span<std::byte> buffer);
-  /// Fills in the shifts, and returns whether all peers mapped the memory.
-  bool askPeers(const PeerService::Request& request, const Descriptor& memory, const std::byte* start,
-                RegisteredBuffer& row) const;
+  std::shared_ptr<Registration> create(const Block& block, std::span<std::byte> buffer);
+  /// Sends the request to every peer. With `memory`, returns by rank the address at which each has mapped it, leaving
+  /// out those that failed.
+  std::map<int, uintptr_t> askPeers(const PeerService::Request& request, const Descriptor& memory = {});
+  /// Has the peers map the buffer, writes its row, and returns its handle. `hasAsked` tells a caller that catches an
+  /// error whether the peers got the request.
   void* publish(Registration& registration, PeerService::Request request, bool& hasAsked);
-  void countCompletion(Registration* registration);
+  /// Queues a registration that nothing holds any more for unmapReleased(). Makes no CUDA call.
+  void release(Registration* registration);
 
-  const Home home_;
+  const Owner owner_;
   PeerMappings mappings_;
 
-  std::mutex adding_;  ///< Held across CUDA calls, unlike `mutex_`.
+  std::mutex addMutex_;  ///< Serialises add() and close(). It is held across CUDA calls, unlike `mutex_`.
   bool isClosed_ = false;
   uint64_t serials_ = 0;
   std::atomic<uint64_t> windows_{0};
 
-  mutable std::mutex mutex_;
+  mutable std::mutex mutex_;  ///< Guards the rest.
   std::map<void*, std::shared_ptr<Registration>> byHandle_;
+  /// The registrations that all peers have mapped, highest address first.
   std::multimap<const std::byte*, std::weak_ptr<Registration>, std::greater<>> byStart_;
-  std::vector<std::unique_ptr<Registration>> completions_;
+  std::vector<std::unique_ptr<Registration>> released_;
   std::vector<uint16_t> freeEntries_;
 };
 

@@ -37,7 +37,8 @@ void PeerMappings::awaitParts(uint64_t window, const Deadline& deadline) {
     while (!completed_.wait_for(lock, Deadline::kCheckInterval, isComplete))
       deadline.check("the other ranks to register the window");
   } catch (const Error& error) {
-    // A rank may have all the parts, and leave, while some are still on their way here.
+    // A peer that has all the parts may leave, which ends this wait with ncclRemoteError, while some parts are still on
+    // their way here. Those get one more second.
     if (error.code() != ncclRemoteError || !completed_.wait_for(lock, Seconds(1), isComplete)) throw;
   }
 }

@@ -1,6 +1,7 @@
-// The registered buffers that this rank has mapped: its peers', and its own as parts of windows.
+// The registered buffers that this rank has mapped: its peers' buffers, and its own where they are parts of windows.
 //
-// All parts of a window lie in one range of addresses, a whole number of 4 GiB apart, as NCCL's device headers expect.
+// A window has one part on each rank. All parts lie in one range of addresses, in rank order and a fixed stride apart.
+// The stride is a multiple of 4 GiB, as NCCL's device headers expect.
 #pragma once
 
 #include <condition_variable>
@@ -11,22 +12,24 @@
 
 namespace braid::gpu {
 
-/// Any thread may use it, with the context current.
+/// All functions are thread-safe, and need the rank's context to be current.
 class PeerMappings {
  public:
   static constexpr size_t kStrideUnit = size_t{1} << 32;
 
   struct Mapped {
     std::byte* start = nullptr;
-    size_t stride = 0;  ///< 0 unless it is in its window's range.
+    size_t stride = 0;  ///< The window's stride; 0 if the memory was mapped outside any window's range.
   };
 
   PeerMappings(int ordinal, int ranks) : ordinal_(ordinal), ranks_(ranks) {}
 
+  /// The first part of a window to arrive sets the stride. A part too large for it is mapped on its own.
   Mapped map(const PeerService::Request& part, const Allocation& memory);
-  /// Each rank's part of a window must be counted once, mapped or not.
+  /// Counts one rank's part of a window as arrived. Call it once for each part, also if that could not be mapped. Does
+  /// nothing for window 0, which stands for a plain buffer.
   void countPart(uint64_t window);
-  /// For the windows up to this one.
+  /// Waits until all parts have been counted of every window up to and including this one.
   void awaitParts(uint64_t window, const Deadline& deadline);
   void unmap(int rank, uint64_t serial);
   void clear();
@@ -42,8 +45,8 @@ class PeerMappings {
   const int ranks_;
   std::mutex mutex_;
   std::condition_variable completed_;
-  std::map<uint64_t, Window> incomplete_;
-  std::map<std::pair<int, uint64_t>, std::shared_ptr<AddressRange>> held_;
+  std::map<uint64_t, Window> incomplete_;  ///< By number, the windows that still lack a part.
+  std::map<std::pair<int, uint64_t>, std::shared_ptr<AddressRange>> held_;  ///< By rank and serial.
 };
 
 }  // namespace braid::gpu

@@ -13,8 +13,9 @@ Socket PeerService::ask(const ServiceAddress& peer, const Request& request, cons
   return connectToListener(peer.address, peer.secret, bytesOf(request), deadline, "a peer's service");
 }
 
-void PeerService::start(Handlers handlers) {
-  thread_ = startThread("braid-peers", [this, handlers = std::move(handlers)] { serve(handlers); });
+void PeerService::start(Handler handler, Cleanup cleanup) {
+  thread_ =
+      startThread("braid-peers", std::bind_front(&PeerService::serve, this, std::move(handler), std::move(cleanup)));
 }
 
 void PeerService::stop() {
@@ -24,17 +25,17 @@ void PeerService::stop() {
   listener_.reset();
 }
 
-void PeerService::serve(const Handlers& handlers) {
+void PeerService::serve(const Handler& handler, const Cleanup& cleanup) {
   for (bool isUnfinished = false; !stopping_.load(std::memory_order_acquire);) {
     std::vector<pollfd> watched{waker_.readable()};
     listener_->watch(watched);
     poll(watched.data(), watched.size(), isUnfinished ? 2 : -1);
     waker_.clear();
     try {
-      while (const auto guest = listener_->accept()) handlers.answer(guest->helloAs<Request>(), guest->socket);
-      isUnfinished = handlers.tidy();
+      while (const auto peer = listener_->accept()) handler(peer->helloAs<Request>(), peer->socket);
+      isUnfinished = cleanup();
     } catch (const std::exception& error) {
-      // The peer sees its connection close, and does without.
+      // The peer sees its connection close, and carries on without this rank's mapping.
       log::info(log::kReg, "cannot serve a peer: {}", error.what());
       isUnfinished = true;
       std::this_thread::sleep_for(Deadline::kCheckInterval);

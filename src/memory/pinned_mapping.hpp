@@ -1,3 +1,4 @@
+// Shared host memory, mapped into this process and pinned so that a GPU can read and write it.
 #pragma once
 
 #include "base/shared_memory.hpp"
@@ -5,8 +6,8 @@
 
 namespace braid::gpu {
 
-/// Shared host memory that the current context's GPU reaches. Each rank has a mapping of its own even within one
-/// process, since CUDA registers an address only once.
+/// Pins the memory for the current context. Each rank maps the file for itself, even within one process, since CUDA
+/// registers an address only once.
 class PinnedMapping {
  public:
   PinnedMapping(const Descriptor& file, size_t bytes) : mapping_(file, bytes) {

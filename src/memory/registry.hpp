@@ -1,4 +1,5 @@
-// Users' buffers that a rank's peers have mapped, so that calls on them need no copy through the links.
+// Buffer registration as the C API sees it: ncclCommRegister, ncclCommWindowRegister and their opposites. A registered
+// buffer is mapped by the rank's peers, so that a call on it can run with zero copy, bypassing the links' slots.
 #pragma once
 
 #include <memory>
@@ -8,21 +9,22 @@
 
 namespace braid {
 
-/// Any thread may use it.
+/// A rank's registered buffers. All functions are thread-safe.
 class Registry {
  public:
-  /// What ncclMemAlloc returned; empty for any other memory.
+  /// The ncclMemAlloc allocation that holds a buffer. It is null for any other memory, which cannot be registered.
   using Block = std::shared_ptr<std::byte>;
 
   virtual ~Registry() = default;
 
-  /// Returns the registration's handle, or null if calls on the buffer will be copied as usual.
+  /// Returns the registration's handle. Null is no error: calls on the buffer then go through the links as usual.
   virtual void* add(const Block& block, std::span<std::byte> buffer) = 0;
-  /// Likewise for a window, which all ranks must add in the same order.
+  /// Registers the buffer as this rank's part of a window, and returns as add() does. All ranks must add their windows
+  /// in the same order.
   virtual void* addWindow(const Block& block, std::span<std::byte> buffer) = 0;
-  /// Waits until every peer's part of every window so far is in place.
+  /// Waits until every peer has added its part of every window that this rank has added.
   virtual void awaitWindows(const Deadline& deadline) = 0;
-  /// Returns false for an unknown handle. It waits for neither a peer nor the GPU.
+  /// Returns false for an unknown handle. Waits for neither a peer nor the GPU.
   virtual bool remove(void* handle) = 0;
 };
 

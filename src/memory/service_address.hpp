@@ -1,3 +1,4 @@
+// The part of peer_service.hpp that ranks exchange at init, which a build without CUDA needs too.
 #pragma once
 
 #include "bootstrap/listener.hpp"

@@ -1,7 +1,6 @@
 #include "transport/cuda/gpu_transports.hpp"
 
 #include <list>
-#include <optional>
 
 #include "memory/gpu_memory.hpp"
 #include "memory/pinned_mapping.hpp"
@@ -11,8 +10,8 @@ namespace {
 
 class PeerMemoryTransport : public Transport {
  public:
-  PeerMemoryTransport(const Context& context, std::vector<bool> barred)
-      : context_(context), barred_(std::move(barred)) {}
+  PeerMemoryTransport(const Context& context, std::vector<bool> unreachable)
+      : context_(context), unreachable_(std::move(unreachable)) {}
 
   [[nodiscard]] std::string_view name() const override { return "peer GPU memory"; }
   [[nodiscard]] Fabric fabric() const override { return Fabric::sharedGpu; }
@@ -21,7 +20,8 @@ class PeerMemoryTransport : public Transport {
     const SetupScope scope(context_);
     bytes_ = roundUp(bytes, Allocation::granularity(context_.ordinal));
     const Allocation allocation(context_.ordinal, bytes_);
-    addresses_ = std::make_unique<AddressRange>(bytes_ * (1 + barred_.size()));
+    // One range holds this rank's arena, and then a place for each rank's.
+    addresses_ = std::make_unique<AddressRange>(bytes_ * (1 + unreachable_.size()));
     addresses_->map(0, allocation, bytes_, context_.ordinal);
     clearNow(arena(), bytes_);
     return allocation.share();
@@ -30,14 +30,14 @@ class PeerMemoryTransport : public Transport {
   [[nodiscard]] std::byte* arena() const override { return addresses_->data(); }
 
   std::byte* attach(int peer, const Descriptor& arena) override {
-    if (barred_[peer]) fail(ncclUnhandledCudaError, "CUDA allows no peer access between their GPUs");
+    if (unreachable_[peer]) fail(ncclUnhandledCudaError, "CUDA allows no peer access between their GPUs");
     const SetupScope scope(context_);
     return addresses_->map(bytes_ * (1 + peer), Allocation(arena), bytes_, context_.ordinal);
   }
 
  private:
   Context context_;
-  std::vector<bool> barred_;
+  std::vector<bool> unreachable_;
   size_t bytes_ = 0;
   std::unique_ptr<AddressRange> addresses_;
 };
@@ -73,8 +73,8 @@ class PinnedHostTransport : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> makePeerMemoryTransport(const Context& context, std::vector<bool> barred) {
-  return std::make_unique<PeerMemoryTransport>(context, std::move(barred));
+std::unique_ptr<Transport> makePeerMemoryTransport(const Context& context, std::vector<bool> unreachable) {
+  return std::make_unique<PeerMemoryTransport>(context, std::move(unreachable));
 }
 
 std::unique_ptr<Transport> makePinnedHostTransport(const Context& context) {

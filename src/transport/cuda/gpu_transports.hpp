@@ -1,4 +1,5 @@
-// The two ways in which GPU ranks of one host reach each other. Destroy them with their context current.
+// The two transports between GPU ranks of one host, which NCCL calls P2P and SHM. Each gives a rank an arena, the
+// memory that holds its links' slots, and maps the peers' arenas. Destroy a transport with its context current.
 #pragma once
 
 #include <vector>
@@ -8,10 +9,10 @@
 
 namespace braid::gpu {
 
-/// Arenas in GPU memory. `barred` marks, by rank, the peers whose GPU this one is known not to reach.
-std::unique_ptr<Transport> makePeerMemoryTransport(const Context& context, std::vector<bool> barred);
+/// Keeps arenas in GPU memory. `unreachable` marks, by rank, the peers to whose GPU CUDA allows no peer access.
+std::unique_ptr<Transport> makePeerMemoryTransport(const Context& context, std::vector<bool> unreachable);
 
-/// Arenas in shared host memory, which every GPU reaches.
+/// Keeps arenas in pinned, shared host memory, which every GPU reaches.
 std::unique_ptr<Transport> makePinnedHostTransport(const Context& context);
 
 }  // namespace braid::gpu

@@ -1,4 +1,5 @@
-// A GPU as a rank's device.
+// The Device of a GPU rank: the facts that it tells its peers at init, the transports that it can use, and the making
+// of its executor.
 #include <algorithm>
 #include <map>
 #include <mutex>
@@ -19,6 +20,7 @@ int gpuCount() {
   return count;
 }
 
+/// A hash of the GPU's UUID, which unlike its ordinal is the same in every process. It is never 0.
 uint64_t identityOf(int ordinal) {
   CUuuid uuid{};
   check(driver().cuDeviceGetUuid(&uuid, ordinal), "identify a GPU");
@@ -26,20 +28,21 @@ uint64_t identityOf(int ordinal) {
   return scramble(scramble(halves[0]) ^ halves[1]) | 1;
 }
 
-/// Process ids repeat between containers.
+/// Tells processes apart. The process id alone would not, since ids repeat between containers.
 uint64_t processIdentity() {
   static const auto kSalt = randomValue<uint64_t>();
   return kSalt + getpid();
 }
 
-/// The most ranks that any communicator of this process has had on each GPU.
-struct Census {
+/// By GPU identity, the most ranks that any communicator of this process has had on that GPU. A later communicator
+/// leaves room for those ranks' kernels, and does not count their GPU as unused.
+struct GpuOccupancy {
   std::mutex mutex;
-  std::map<uint64_t, int> sharers;
+  std::map<uint64_t, int> mostRanks;
 };
 
-Census& census() {
-  static auto& instance = *new Census;  // Never destroyed: threads may still init while the process exits.
+GpuOccupancy& occupancy() {
+  static auto& instance = *new GpuOccupancy;  // Never destroyed: threads may still init while the process exits.
   return instance;
 }
 
@@ -64,19 +67,19 @@ class Gpu : public Device {
                               .isTimeSliced = context_.attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) == 0,
                               .process = processIdentity()},
                       .service = service_->address()};
-    const std::scoped_lock lock(census().mutex);
-    facts.gpu.sharersBefore = census().sharers[facts.gpu.own];
+    const std::scoped_lock lock(occupancy().mutex);
+    facts.gpu.sharersBefore = occupancy().mostRanks[facts.gpu.own];
     size_t listed = 0;
     for (const uint64_t gpu : visible_) {
-      if (census().sharers[gpu] == 0 && listed < facts.gpu.unclaimed.size()) facts.gpu.unclaimed[listed++] = gpu;
+      if (occupancy().mostRanks[gpu] == 0 && listed < facts.gpu.unclaimed.size()) facts.gpu.unclaimed[listed++] = gpu;
     }
     return facts;
   }
 
   void noteJob(std::span<const GpuUse> peers) const override {
-    const std::scoped_lock lock(census().mutex);
+    const std::scoped_lock lock(occupancy().mutex);
     for (const GpuUse& peer : peers) {
-      int& known = census().sharers[peer.own];
+      int& known = occupancy().mostRanks[peer.own];
       known = std::max(known, static_cast<int>(std::ranges::count(peers, peer.own, &GpuUse::own)));
     }
   }
@@ -89,7 +92,8 @@ class Gpu : public Device {
     return kind == SlotMemory::host ? allocatePinned(context_, bytes) : allocateForNic(context_, bytes);
   }
 
-  /// Only NVLink carries atomics between GPUs. A GPU that this process cannot see is taken for the worse case.
+  /// Only NVLink carries atomics between GPUs, so native atomics tell it from PCIe. A GPU that this process cannot see
+  /// is assumed to be behind PCIe.
   [[nodiscard]] Fabric fabricTo(const DeviceFacts& peer) const override {
     if (peer.gpu.own == visible_[ordinal()]) return Fabric::sharedGpu;
     return pairAttribute(cudaDevP2PAttrNativeAtomicSupported, peer).value_or(false) ? Fabric::nvlink : Fabric::pcie;
@@ -99,11 +103,11 @@ class Gpu : public Device {
                                                                    std::vector<DeviceFacts> peers) const override {
     std::vector<std::unique_ptr<Transport>> all;
     if (!settings.p2pDisabled && std::ranges::all_of(peers, &DeviceFacts::sharesMemory)) {
-      std::vector<bool> barred;
-      barred.reserve(peers.size());
+      std::vector<bool> unreachable;
+      unreachable.reserve(peers.size());
       for (const DeviceFacts& peer : peers)
-        barred.push_back(!pairAttribute(cudaDevP2PAttrAccessSupported, peer).value_or(true));
-      all.push_back(makePeerMemoryTransport(context_, std::move(barred)));
+        unreachable.push_back(!pairAttribute(cudaDevP2PAttrAccessSupported, peer).value_or(true));
+      all.push_back(makePeerMemoryTransport(context_, std::move(unreachable)));
     }
     all.push_back(makePinnedHostTransport(context_));
     return all;
@@ -122,7 +126,7 @@ class Gpu : public Device {
            (part(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID) << 4);
   }
 
-  /// Empty unless the peer is on another GPU that this process can see.
+  /// Asks CUDA about this GPU and the peer's. Empty if they are the same, or if this process cannot see the peer's.
   [[nodiscard]] std::optional<bool> pairAttribute(cudaDeviceP2PAttr which, const DeviceFacts& peer) const {
     const auto other = static_cast<int>(std::ranges::find(visible_, peer.gpu.own) - visible_.begin());
     if (other == ordinal() || other == std::ssize(visible_)) return std::nullopt;
@@ -132,8 +136,9 @@ class Gpu : public Device {
   }
 
   Context context_;
-  std::vector<uint64_t> visible_;
-  mutable std::shared_ptr<PeerService> service_;  ///< Opened once peers are told of it; the executor takes it over.
+  std::vector<uint64_t> visible_;  ///< The identity of each GPU that this process sees, by ordinal.
+  /// facts() opens the service, to tell the peers its address, and makeExecutor() hands it on.
+  mutable std::shared_ptr<PeerService> service_;
 };
 
 }  // namespace

@@ -16,7 +16,7 @@ std::shared_ptr<GraphShare> GraphShare::lendTo(CUgraph graph, std::shared_ptr<Re
   check(result, "tie the communicator to the graph");
 
   if (share->resources_->connections().proxy) {
-    // A side branch, so that no kernel waits for the host.
+    // The host node has no edge to any other node, so that no kernel waits for the host.
     const auto wake = [](void* given) {
       const auto* self = static_cast<GraphShare*>(given);
       self->resources_->tellProxy(self->blocks_.load(std::memory_order_relaxed));

@@ -1,5 +1,6 @@
-// What a CUDA graph owns of a communicator whose calls it has captured. It lives until the graph, and every instance
-// of it, is gone and has stopped running.
+// A CUDA graph's share in the ownership of a communicator whose calls it has captured. The graph holds the share as a
+// CUDA user object, so the communicator's memory and registered buffers live until the graph and all its executable
+// instances have been destroyed and have stopped running.
 #pragma once
 
 #include <set>
@@ -10,11 +11,12 @@ namespace braid::gpu {
 
 class GraphShare {
  public:
+  /// Makes a share that the graph owns. If the rank has a proxy, also adds a host node that wakes it at each replay.
   static std::shared_ptr<GraphShare> lendTo(CUgraph graph, std::shared_ptr<Resources> resources);
   explicit GraphShare(std::shared_ptr<Resources> resources) : resources_(std::move(resources)) {}
 
   void keep(std::shared_ptr<Registration> registration) { registrations_.insert(std::move(registration)); }
-  /// Each replay will tell the proxy of so many more blocks.
+  /// Adds a captured launch's blocks to the number that each replay passes to Resources::tellProxy().
   void expect(int blocks) { blocks_.fetch_add(blocks, std::memory_order_relaxed); }
 
  private:

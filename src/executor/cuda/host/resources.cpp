@@ -9,7 +9,8 @@
 namespace braid::gpu {
 namespace {
 
-/// Long enough for an idle GPU, and short enough that an abort returns within a second.
+/// How long release() waits: long enough to free memory on an idle GPU, and short enough for an abort to return within
+/// a second.
 constexpr std::chrono::milliseconds kTimeToFree{400};
 
 }  // namespace
@@ -18,7 +19,7 @@ std::shared_ptr<Resources> Resources::make(const Context& context, Connections c
                                            std::shared_ptr<PeerService> service, const Settings& settings) {
   const SetupScope scope(context);
   std::shared_ptr<Resources> made(new Resources(context, std::move(connections), settings), freeInBackground);
-  made->meetNeighbours(std::move(service), settings);
+  made->startPeerService(std::move(service), settings);
   made->startProxy();
   return made;
 }
@@ -40,7 +41,7 @@ Resources::~Resources() {
   if (registry_) registry_->close();
 }
 
-void Resources::meetNeighbours(std::shared_ptr<PeerService> service, const Settings& settings) {
+void Resources::startPeerService(std::shared_ptr<PeerService> service, const Settings& settings) {
   const auto& devices = connections_.devices;
   const int rank = connections_.rank;
   std::vector<GpuUse> uses(devices.size());
@@ -48,41 +49,41 @@ void Resources::meetNeighbours(std::shared_ptr<PeerService> service, const Setti
   std::ranges::transform(devices, uses.begin(), &DeviceFacts::gpu);
   std::ranges::transform(devices, services.begin(), &DeviceFacts::service);
   sharing_ = sharingOf(uses, rank);
-  // Only then is it known, to all alike, that all reach each other's Unix sockets.
+  // Every rank must be able to reach every other's Unix socket, and all must decide alike whether that is so. It is
+  // certain only on a uniform machine with no network link. The tables also limit the number of ranks.
   if (!connections_.machine.uniform || connections_.machine.network != Network::none ||
       devices.size() > kMaxDirectGpuRanks) {
     service->stop();
     return;
   }
-  if (const auto& turns = sharing_.takingTurns; !turns.empty()) {
-    streamBarrier_ = std::make_unique<StreamBarrier>(rank, turns, services[turns.front()]);
-    if (rank == turns.front())
-      log::info(log::kInit, "ranks {} take turns on their GPU; MPS would be faster", formatRanks(turns));
+  if (const auto& timeSliced = sharing_.takingTurns; !timeSliced.empty()) {
+    streamBarrier_ = std::make_unique<StreamBarrier>(rank, timeSliced, services[timeSliced.front()]);
+    if (rank == timeSliced.front())
+      log::info(log::kInit, "ranks {} are time-sliced on their GPU; MPS would be faster", formatRanks(timeSliced));
   }
   if (!settings.p2pDisabled && std::ranges::all_of(devices, &DeviceFacts::sharesMemory)) {
     registry_ = std::make_shared<GpuRegistry>(
-        GpuRegistry::Home{context_, rank, std::move(services), service, tables()->registered.data(), state().status});
+        GpuRegistry::Owner{context_, rank, std::move(services), service, tables()->registered.data(), state().status});
   }
   service_ = std::move(service);
-  service_->start({.answer =
-                       [this](const PeerService::Request& request, const Socket& peer) {
-                         const bool wantsPage = request.kind == PeerService::Request::Kind::streamBarrier;
-                         if (wantsPage && streamBarrier_) streamBarrier_->share(peer);
-                         if (!wantsPage && registry_) registry_->answer(request, peer);
-                       },
-                   .tidy = [this] { return registry_ && registry_->tidy(); }});
+  const auto answer = [this](const PeerService::Request& request, const Socket& peer) {
+    const bool wantsPage = request.kind == PeerService::Request::Kind::doorbellPage;
+    if (wantsPage && streamBarrier_) streamBarrier_->share(peer);
+    if (!wantsPage && registry_) registry_->answer(request, peer);
+  };
+  service_->start(answer, [this] { return registry_ && registry_->unmapReleased(); });
 }
 
 void Resources::startProxy() {
   if (!connections_.proxy) return;
   const auto kernelsRun = [this] {
-    // A graph's kernels may end before its host node has run, so the difference has a sign.
+    // A graph's kernels may end before its host node has called tellProxy(), so the difference can be negative.
     return static_cast<int32_t>(expectedBlocks_.load(std::memory_order_acquire) -
                                 loadAcquire(state().status->endedBlocks)) > 0;
   };
   const auto flush = [context = context_] {
     const ContextScope scope(context);
-    // It fails only on GPUs that order such writes by themselves.
+    // The result is ignored: the flush fails only on GPUs that order GPUDirect RDMA writes by themselves.
     driver().cuFlushGPUDirectRDMAWrites(CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
                                         CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
   };
@@ -104,6 +105,7 @@ void Resources::upload(uint64_t firstSequence) {
   LinkTable links(machine, connections_.wiring, connections_.rank, connections_.arenas, firstSequence,
                   connections_.proxy.get());
   const auto image = std::make_unique<DeviceState>();
+  // The slots for the zero-copy pointer exchange lie in the reserved bytes at the front of each arena.
   static_assert(sizeof(ExchangeSlot) * kMaxChannels * kMaxDirectGpuRanks <= ArenaLayout::kReservedGpuBytes);
   for (int peer = 0; peer < machine.ranks && machine.ranks <= kMaxDirectGpuRanks; ++peer) {
     const ArenaPair& arenas = connections_.arenas[peer];
@@ -115,19 +117,20 @@ void Resources::upload(uint64_t firstSequence) {
   const size_t scratchEach = roundUp<size_t>(std::ranges::max(cube.slotPayload), 128);
   if (cube.channels > 0) scratch_ = allocateShareable(context_, scratchEach * machine.maxChannels);
 
+  // Channels that have the same ring share one copy of its table.
   std::map<const int32_t*, size_t> ringOffsets;
   const size_t ringSize = connections_.wiring.tableSize();
   for (int channel = 0; channel < machine.maxChannels; ++channel) {
-    ChannelState& described = image->channels[channel];
-    described.topo = connections_.wiring.topo(connections_.rank, channel);
-    const size_t offset = ringOffsets.try_emplace(described.topo.ring, ringOffsets.size() * ringSize).first->second;
+    ChannelState& channelState = image->channels[channel];
+    channelState.topo = connections_.wiring.topo(connections_.rank, channel);
+    const size_t offset = ringOffsets.try_emplace(channelState.topo.ring, ringOffsets.size() * ringSize).first->second;
     if (offset + ringSize > image->rings.size()) {
       fail(ncclInvalidUsage, "{} ranks leave room for {} different rings; lower NCCL_MAX_CTAS", machine.ranks,
            image->rings.size() / ringSize);
     }
-    std::copy_n(described.topo.ring, ringSize, &image->rings[offset]);
-    described.topo.ring = state().device->rings.data() + offset;
-    if (scratch_) described.scratch = scratch_.get() + scratchEach * channel;
+    std::copy_n(channelState.topo.ring, ringSize, &image->rings[offset]);
+    channelState.topo.ring = state().device->rings.data() + offset;
+    if (scratch_) channelState.scratch = scratch_.get() + scratchEach * channel;
     copyLinks(channel, links, *image);
   }
   uploadNow(state().device, bytesOf(*image));

@@ -1,5 +1,8 @@
-// All that a GPU rank's kernels touch. It lives until the communicator and every graph that captured it are gone and
-// the last kernel has ended, and is then freed on a thread of its own, since a CUDA call can block for any time.
+// Owns all that a GPU rank's kernels touch: its links, its state in GPU memory, its buffers and its registrations.
+//
+// The communicator and every CUDA graph that has captured one of its calls share the ownership. When the last of them
+// lets go, a background thread waits for the last kernel to end and then frees everything. That takes a thread because
+// a CUDA call can block for any time, and because a graph lets go in a callback that must make no CUDA call.
 #pragma once
 
 #include <future>
@@ -15,7 +18,7 @@ class Resources {
  public:
   static std::shared_ptr<Resources> make(const Context& context, Connections connections,
                                          std::shared_ptr<PeerService> service, const Settings& settings);
-  /// Drops the caller's share. If it was the last, waits a moment for the memory to come back.
+  /// Drops the caller's reference. If that was the last, waits up to 0.4 s for the memory to be freed.
   static void release(std::shared_ptr<Resources> resources);
   Resources(const Resources&) = delete;
   Resources& operator=(const Resources&) = delete;
@@ -26,35 +29,36 @@ class Resources {
   [[nodiscard]] const Connections& connections() const { return connections_; }
   [[nodiscard]] const RankState& state() const { return memory_->state; }
   [[nodiscard]] DeviceTables* tables() const { return memory_->tables; }
-  /// How far a channel's ports are in use.
+  /// How many of ChannelState::links are in use, and so must be copied to shared memory by a kernel.
   [[nodiscard]] int ports() const { return ports_; }
   [[nodiscard]] const Sharing& sharing() const { return sharing_; }
-  /// Null unless this rank takes turns on its GPU with others.
+  /// Null unless this rank is time-sliced with others on its GPU.
   [[nodiscard]] StreamBarrier* streamBarrier() const { return streamBarrier_.get(); }
   [[nodiscard]] const std::shared_ptr<GpuRegistry>& registry() const { return registry_; }
-  /// Null, on all ranks or none, if no call is to go without copies.
+  /// The registry if calls may run with zero copy, and else null. All ranks agree on which.
   [[nodiscard]] const GpuRegistry* registryForCalls() const {
     return connections_.machine.ranks > 1 && !sharing_.anyTakeTurns ? registry_.get() : nullptr;
   }
   TrafficReader& traffic() { return traffic_; }
   StreamOrder& order() { return order_; }
-  /// The first of the links with a peer in one direction, in GPU memory.
+  /// The links for sends to a peer, or for receives from it: an array in GPU memory, indexed by channel.
   [[nodiscard]] Link* pairLinks(int peer, Direction direction) const {
     return state().device->pairLinks.data() + pairIndex(peer, direction);
   }
-  /// Where a group's fused calls are gathered. It is allocated when first needed, and never moves.
+  /// The staging buffer of fused all-reduces. It is allocated when first needed and never moves, as graphs hold its
+  /// address.
   std::byte* staging();
-  /// Keeps the proxy awake until so many more blocks have ended. It makes no CUDA call.
+  /// Wakes the proxy, which then polls until this many more blocks have ended. Makes no CUDA call.
   void tellProxy(uint32_t blocks);
 
  private:
-  /// Owns a share of the runtime's pool.
-  class Lease {
+  /// Takes a RankMemory from the runtime's pool, and gives it back when destroyed.
+  class PooledMemory {
    public:
-    explicit Lease(Runtime& runtime) : runtime_(runtime), memory_(runtime.takeMemory()) {}
-    Lease(const Lease&) = delete;
-    Lease& operator=(const Lease&) = delete;
-    ~Lease() { runtime_.giveBack(memory_); }
+    explicit PooledMemory(Runtime& runtime) : runtime_(runtime), memory_(runtime.takeMemory()) {}
+    PooledMemory(const PooledMemory&) = delete;
+    PooledMemory& operator=(const PooledMemory&) = delete;
+    ~PooledMemory() { runtime_.giveBack(memory_); }
     const RankMemory* operator->() const { return &memory_; }
 
    private:
@@ -64,8 +68,10 @@ class Resources {
 
   Resources(const Context& context, Connections connections, const Settings& settings);
   static void freeInBackground(Resources* resources);
-  void meetNeighbours(std::shared_ptr<PeerService> service, const Settings& settings);
+  /// Sets up what needs the PeerService, which is the stream barrier and the registry, and starts to serve the peers.
+  void startPeerService(std::shared_ptr<PeerService> service, const Settings& settings);
   void startProxy();
+  /// Builds the rank's DeviceState on the host, and copies it to the GPU.
   void upload(uint64_t firstSequence);
   void copyLinks(int channel, LinkTable& links, DeviceState& image);
   [[nodiscard]] size_t pairIndex(int peer, Direction direction) const {
@@ -75,14 +81,14 @@ class Resources {
   Context context_;
   Runtime& runtime_;
   Connections connections_;
-  Lease memory_;
+  PooledMemory memory_;
   StreamOrder order_;
   TrafficReader traffic_;
   int ports_ = 0;
   std::shared_ptr<std::byte> scratch_;
   size_t stagingBytes_;
   std::shared_ptr<std::byte> staging_;
-  std::atomic<uint32_t> expectedBlocks_{0};
+  std::atomic<uint32_t> expectedBlocks_{0};  ///< The sum of all that tellProxy() was given.
   Sharing sharing_;
   std::unique_ptr<StreamBarrier> streamBarrier_;
   std::shared_ptr<GpuRegistry> registry_;

@@ -41,7 +41,7 @@ bool StreamOrder::enter(cudaStream_t stream, const Capture& capture) {
   if (!capture) {
     unsigned long long id = 0;
     check(driver().cuStreamGetId(stream, &id), "identify the stream");
-    if (hasLaunched_ && id != lastStream_) awaitCount(stream);
+    if (hasLaunched_ && id != lastStream_) awaitCounter(stream);
     lastStream_ = id;
     hasLaunched_ = true;
     return true;
@@ -71,7 +71,8 @@ void StreamOrder::leave(cudaStream_t stream, const Capture& capture) {
   Graph& graph = *find(capture);
   CUgraphNode before = std::exchange(graph.last, Capture::of(stream).last);
   if (!graphMixing_ || graph.last == before) return;
-  // One record follows the graph's last call. It is a side branch, so the user's next kernel does not wait for it.
+  // The graph has one node that records the event, which moves behind each new call. That node is on a side branch, so
+  // the user's next kernel does not wait for it.
   if (graph.record == nullptr) {
     check(driver().cudaGraphAddEventRecordNode(&graph.record, capture.graph, &graph.last, 1, idle_.get()),
           "order the graph");
@@ -81,8 +82,8 @@ void StreamOrder::leave(cudaStream_t stream, const Capture& capture) {
   }
 }
 
-void StreamOrder::awaitCount(cudaStream_t stream) const {
-  // The comparison is cyclic, so the count may wrap.
+void StreamOrder::awaitCounter(cudaStream_t stream) const {
+  // CU_STREAM_WAIT_VALUE_GEQ compares cyclically, so the counter may wrap around.
   check(driver().cuStreamWaitValue32(stream, reinterpret_cast<CUdeviceptr>(completedBlocks_), expectedBlocks_,
                                      CU_STREAM_WAIT_VALUE_GEQ),
         "order the stream");
@@ -92,7 +93,7 @@ void StreamOrder::switchToEvent() {
   if (usesEvent_) return;
   const SetupScope scope(context_);
   const Stream stream = makeStream();
-  if (hasLaunched_) awaitCount(stream.get());
+  if (hasLaunched_) awaitCounter(stream.get());
   check(driver().cudaEventRecord(idle_.get(), stream.get()), "record an event");
   usesEvent_ = true;
 }

@@ -1,8 +1,14 @@
-// Keeps a communicator's kernels from overlapping when they are issued on different streams; they share links.
+// Orders a communicator's kernels when the user issues its calls on different streams. The kernels share the
+// communicator's links, so they must run one after another, in the order of the calls. There are two modes:
 //
-// While the stream stays the same this costs no CUDA call. Blocks count themselves out in GPU memory, and a new stream
-// waits for that count; the old stream is never touched again, for it may be gone. The host cannot see graph replays,
-// so once a communicator has been captured, graphs and eager calls all wait for one event and record it.
+// - At first, each block adds one to a completion counter in GPU memory as it ends. While the stream stays the same,
+//   nothing is added to it. A new stream first waits, with cuStreamWaitValue32, until the counter has reached the
+//   number of blocks launched so far. The old stream is never touched again, since the user may have destroyed it.
+// - The host cannot count the blocks of graph replays. So once a call has been captured, every graph and every
+//   uncaptured call waits for one event before its kernels, and records it after them. NCCL_GRAPH_MIXING_SUPPORT=0
+//   turns this off, and leaves the order of replays to the user.
+//
+// Within one capture, graph edges order the calls.
 #pragma once
 
 #include <deque>
@@ -12,27 +18,27 @@
 
 namespace braid::gpu {
 
-/// What a stream is being captured into.
+/// The state of a stream's graph capture. It is false if the stream is not being captured.
 struct Capture {
   cuuint64_t id = 0;
-  CUgraph graph = nullptr;  ///< Null if it is not.
-  CUgraphNode last = nullptr;
+  CUgraph graph = nullptr;
+  CUgraphNode last = nullptr;  ///< The node on which the stream's next node will depend.
 
   static Capture of(cudaStream_t stream);
   explicit operator bool() const { return graph != nullptr; }
 };
 
-/// All calls need the context to be current.
+/// All functions need the rank's context to be current.
 class StreamOrder {
  public:
   StreamOrder(const Context& context, uint32_t* completedBlocks, bool graphMixing);
 
-  /// Makes the stream wait for the communicator's earlier kernels. Returns whether the next ones must count their
-  /// blocks.
+  /// Makes the stream wait for the communicator's earlier kernels. Returns whether the kernels that follow must add to
+  /// the completion counter.
   bool enter(cudaStream_t stream, const Capture& capture);
-  /// After each launch that counts.
+  /// Call it after each launch whose blocks add to the completion counter.
   void expect(int blocks) { expectedBlocks_ += blocks; }
-  /// After the last launch that enter() admitted.
+  /// Call it after the last launch that follows an enter().
   void leave(cudaStream_t stream, const Capture& capture);
 
   /// Sleeps until all kernels so far have ended, or CUDA has failed.
@@ -42,23 +48,23 @@ class StreamOrder {
   struct Graph {
     cuuint64_t id;
     cudaStream_t stream;
-    CUgraphNode last = nullptr;
-    CUgraphNode record = nullptr;
+    CUgraphNode last = nullptr;    ///< The last node of the communicator's latest call in this graph.
+    CUgraphNode record = nullptr;  ///< The node that records `idle_`.
   };
 
-  void awaitCount(cudaStream_t stream) const;
+  void awaitCounter(cudaStream_t stream) const;
   void switchToEvent();
   Graph* find(const Capture& capture);
 
   Context context_;
-  uint32_t* completedBlocks_;
+  uint32_t* completedBlocks_;  ///< The completion counter, in GPU memory.
   bool graphMixing_;
   uint32_t expectedBlocks_ = 0;
   unsigned long long lastStream_ = 0;
   bool hasLaunched_ = false;
   bool usesEvent_ = false;
-  Event idle_;
-  std::deque<Graph> graphs_;  ///< The latest captures; CUDA does not say when one ends.
+  Event idle_;                ///< In the second mode, it completes when all of the communicator's kernels have ended.
+  std::deque<Graph> graphs_;  ///< The latest captures, newest first, since CUDA does not say when one ends.
 };
 
 }  // namespace braid::gpu

@@ -1,4 +1,5 @@
-// Fetches the kernels' counts of what they sent, while they run.
+// Copies the kernels' counters of bytes sent and of time spent waiting for credits from GPU memory to the host, for
+// status reports. The copy has a stream of its own, so it works while kernels run or hang.
 #pragma once
 
 #include <mutex>
@@ -11,7 +12,8 @@ namespace braid::gpu {
 
 class TrafficReader {
  public:
-  /// Any thread may call it, under a SetupScope. If the copy is held up, it returns the last counts that it got.
+  /// Thread-safe; needs a SetupScope. If the copy takes over 0.2 s, the counters of the last finished copy are
+  /// returned.
   std::vector<PeerTraffic> read(const RankState& rank, int ranks) {
     const std::scoped_lock lock(mutex_);
     if (!stream_) stream_ = makeStream();

@@ -5,15 +5,15 @@
 namespace braid::gpu {
 namespace {
 
-/// Well within the five seconds in which a mismatch is reported.
+/// This is well within the five seconds in which Braid promises to report a mismatch.
 constexpr Seconds kLongestGroupWait{1};
 
 size_t pageBytes() { return roundUp(sizeof(DoorbellPage), static_cast<size_t>(getpagesize())); }
 
 Descriptor fetchPage(const ServiceAddress& first) {
-  // Without MPS, loading kernels in many processes at once is slow.
+  // The first member may still be loading its kernels, which is slow when many time-sliced processes do it at once.
   const Deadline deadline(Seconds(120));
-  return PeerService::ask(first, {.kind = PeerService::Request::Kind::streamBarrier}, deadline)
+  return PeerService::ask(first, {.kind = PeerService::Request::Kind::doorbellPage}, deadline)
       .receiveDescriptor(deadline, "the first rank on this GPU");
 }
 
@@ -24,10 +24,10 @@ void awaitDoorbell(const uint8_t& doorbell, cudaStream_t stream) {
 
 }  // namespace
 
-StreamBarrier::StreamBarrier(int rank, std::vector<int> sharers, const ServiceAddress& first)
-    : own_(rank),
-      sharers_(std::move(sharers)),
-      file_(rank == sharers_.front() ? createMemoryFile(pageBytes()) : fetchPage(first)),
+StreamBarrier::StreamBarrier(int rank, std::vector<int> members, const ServiceAddress& first)
+    : rank_(rank),
+      members_(std::move(members)),
+      file_(rank == members_.front() ? createMemoryFile(pageBytes()) : fetchPage(first)),
       page_(file_, pageBytes()),
       onGpu_(reinterpret_cast<DoorbellPage*>(page_.onGpu())) {}
 
@@ -36,42 +36,44 @@ void StreamBarrier::share(const Socket& peer) const {
 }
 
 void StreamBarrier::pass(const Runtime& runtime, const RankState& rank, cudaStream_t stream) const {
-  ArrivalArguments arguments{rank, onGpu_, own_};
-  for (const int sharer : sharers_) arguments.sharers |= 1U << sharer;
+  ArrivalArguments arguments{rank, onGpu_, rank_};
+  for (const int member : members_) arguments.sharers |= 1U << member;
   runtime.launch(runtime.arrivalKernel(), {.threads = 1}, &arguments, stream);
-  awaitDoorbell(onGpu_->doorbells[own_][own_].rung, stream);
+  awaitDoorbell(onGpu_->doorbells[rank_][rank_].rung, stream);
 }
 
-void StreamBarrier::awaitSends(const Runtime& runtime, InquiryArguments inquiry, std::vector<Sender> senders,
+void StreamBarrier::awaitSends(const Runtime& runtime, InquiryArguments arguments, std::vector<Sender> senders,
                                cudaStream_t stream) const {
-  uint32_t* edges = senders.size() > 1 ? &onGpu_->groupEdges[own_] : nullptr;
-  std::erase_if(senders, [&](const Sender& sender) { return !isSharer(sender.rank); });
+  uint32_t* edges = senders.size() > 1 ? &onGpu_->groupEdges[rank_] : nullptr;
+  std::erase_if(senders, [&](const Sender& sender) { return !isMember(sender.rank); });
+  // Each wait lies between two launches. The first arms the doorbell and records, for stall reports, which link the
+  // stream waits for. The second, with no link, clears that record.
   for (const Sender& sender : senders) {
-    inquiry.doorbell = &onGpu_->doorbells[own_][sender.rank].rung;
-    inquiry.link = sender.link;
-    inquiry.groupEdges = &sender == &senders.front() ? edges : nullptr;
-    runtime.launch(runtime.inquiryKernel(), {.threads = 1}, &inquiry, stream);
-    awaitDoorbell(*inquiry.doorbell, stream);
-    inquiry.link = nullptr;
-    inquiry.groupEdges = &sender == &senders.back() ? edges : nullptr;
-    runtime.launch(runtime.inquiryKernel(), {.threads = 1, .usesPdl = false}, &inquiry, stream);
+    arguments.doorbell = &onGpu_->doorbells[rank_][sender.rank].rung;
+    arguments.link = sender.link;
+    arguments.groupEdges = &sender == &senders.front() ? edges : nullptr;
+    runtime.launch(runtime.inquiryKernel(), {.threads = 1}, &arguments, stream);
+    awaitDoorbell(*arguments.doorbell, stream);
+    arguments.link = nullptr;
+    arguments.groupEdges = &sender == &senders.back() ? edges : nullptr;
+    runtime.launch(runtime.inquiryKernel(), {.threads = 1, .usesPdl = false}, &arguments, stream);
   }
 }
 
 uint8_t* StreamBarrier::doorbellOf(int peer) const {
-  return isSharer(peer) ? &onGpu_->doorbells[peer][own_].rung : nullptr;
+  return isMember(peer) ? &onGpu_->doorbells[peer][rank_].rung : nullptr;
 }
 
 void StreamBarrier::holdOpen() const {
-  for (auto& doorbell : onHost().doorbells[own_]) storeRelease(doorbell.heldOpen, uint8_t{1});
+  for (auto& doorbell : onHost().doorbells[rank_]) storeRelease(doorbell.heldOpen, uint8_t{1});
 }
 
 void StreamBarrier::limitGroupWaits() {
-  const uint32_t edges = loadRelaxed(onHost().groupEdges[own_]);
+  const uint32_t edges = loadRelaxed(onHost().groupEdges[rank_]);
   if (std::exchange(edgesSeen_, edges) != edges) edgesSeenAt_ = Clock::now();
   const bool hasLasted = edges % 2 == 1 && Clock::now() - edgesSeenAt_ >= kLongestGroupWait;
-  for (const int sender : sharers_) {
-    if (sender != own_) storeRelaxed(onHost().doorbells[own_][sender].timedOut, static_cast<uint8_t>(hasLasted));
+  for (const int sender : members_) {
+    if (sender != rank_) storeRelaxed(onHost().doorbells[rank_][sender].timedOut, static_cast<uint8_t>(hasLasted));
   }
 }
 
