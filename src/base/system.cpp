@@ -1,12 +1,10 @@
 #include "base/system.hpp"
 
 #include <pthread.h>
-#include <sys/random.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <array>
-#include <cerrno>
 #include <climits>
 #include <csignal>
 
@@ -39,11 +37,7 @@ std::string hostName() {
 }
 
 void fillRandom(std::span<std::byte> bytes) {
-  while (!bytes.empty()) {
-    const ssize_t got = getrandom(bytes.data(), bytes.size(), 0);
-    if (got < 0 && errno != EINTR) failErrno("read random bytes");
-    if (got > 0) bytes = bytes.subspan(got);
-  }
+  if (getentropy(bytes.data(), bytes.size()) != 0) failErrno("read random bytes");
 }
 
 void raiseOpenFileLimit() {

@@ -10,7 +10,7 @@
 namespace braid {
 
 std::string hostName();
-/// Fills `bytes` from the kernel's cryptographic random generator.
+/// Fills `bytes`, at most 256 of them, from the kernel's cryptographic random generator.
 void fillRandom(std::span<std::byte> bytes);
 
 template <class T>

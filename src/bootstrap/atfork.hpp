@@ -1,11 +1,12 @@
-// Keeps descriptors out of forked children. A data loader's copy of a socket would hide its parent's death from peers.
+// An atfork handler that keeps Braid's sockets out of forked children. If a child such as a data loader held a copy of
+// a socket, the connection would stay open when the parent died, and peers would not notice the death.
 #pragma once
 
 namespace braid {
 
-/// In a child forked from now on, the number refers to /dev/null. Any thread may call both.
+/// In every child forked from now on, `descriptor` refers to /dev/null. Any thread may call this function and the next.
 void closeInChildren(int descriptor);
-/// Call it before the descriptor is closed.
+/// Undoes closeInChildren(). Call it before closing the descriptor, whose number may then be reused.
 void forgetInChildren(int descriptor);
 
 }  // namespace braid

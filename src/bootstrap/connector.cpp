@@ -7,36 +7,38 @@
 namespace braid {
 namespace {
 
-std::vector<std::byte> openingOf(const Secret& secret, std::span<const std::byte> greeting) {
-  std::vector<std::byte> opening(sizeof secret + greeting.size());
-  std::ranges::copy(greeting, std::ranges::copy(bytesOf(secret), opening.begin()).out);
-  return opening;
+std::vector<std::byte> handshakeOf(const Secret& secret, std::span<const std::byte> hello) {
+  std::vector<std::byte> handshake(sizeof secret + hello.size());
+  std::ranges::copy(hello, std::ranges::copy(bytesOf(secret), handshake.begin()).out);
+  return handshake;
 }
 
-std::vector<Address> waysTo(const AddressList& listener) {
+/// Loopback if the listener is in this network namespace and accepts on it. Otherwise all advertised addresses, each
+/// link-local one once for every interface that it might be behind.
+std::vector<Address> addressesToTry(const AddressList& listener) {
   const std::vector<Interface> own = listInterfaces();
   if (listener.loopbackFamily != 0 && listener.network == networkIdentity(own)) {
     return {IpAddress::loopback(listener.loopbackFamily).at(listener.portOf(listener.loopbackFamily))};
   }
-  std::vector<Address> ways;
+  std::vector<Address> addresses;
   for (const IpAddress& host : listener.hosts()) {
-    const size_t before = ways.size();
-    for (const Interface& through : own) {
-      if (host.isLinkLocal() && through.scope != 0)
-        ways.push_back(host.at(listener.portOf(host.family), through.scope));
+    const size_t before = addresses.size();
+    for (const Interface& interface : own) {
+      if (host.isLinkLocal() && interface.scope != 0)
+        addresses.push_back(host.at(listener.portOf(host.family), interface.scope));
     }
-    if (ways.size() == before) ways.push_back(host.at(listener.portOf(host.family)));
+    if (addresses.size() == before) addresses.push_back(host.at(listener.portOf(host.family)));
   }
-  return ways;
+  return addresses;
 }
 
 }  // namespace
 
-Connector::Connector(const AddressList& listener, const Secret& secret, std::span<const std::byte> greeting,
+Connector::Connector(const AddressList& listener, const Secret& secret, std::span<const std::byte> hello,
                      std::string peer)
-    : token_(listener.token), opening_(openingOf(secret, greeting)), peer_(std::move(peer)) {
+    : token_(listener.token), handshake_(handshakeOf(secret, hello)), peer_(std::move(peer)) {
   if (!listener.isValid()) fail(ncclInternalError, "the addresses of {} are malformed", peer_);
-  for (const Address& way : waysTo(listener)) attempts_.push_back({way});
+  for (const Address& address : addressesToTry(listener)) attempts_.push_back({address});
 }
 
 void Connector::watch(std::vector<pollfd>& watched) const {
@@ -45,14 +47,14 @@ void Connector::watch(std::vector<pollfd>& watched) const {
   }
 }
 
-bool Connector::hear(Attempt& attempt) const {
+bool Connector::advanceHandshake(Attempt& attempt) const {
   const auto got = attempt.socket.receiveSome(writableBytesOf(attempt.token).subspan(attempt.received));
   if (got) attempt.received += *got;
   if (got && attempt.received < sizeof attempt.token) return false;
-  const bool isStranger = got && attempt.token != token_;
-  // A new connection always has room for so few bytes.
-  if (got && !isStranger && attempt.socket.sendSome(opening_) == opening_.size()) return true;
-  attempt.failure = isStranger ? "Something else answered" : whyEnded();
+  const bool isWrongListener = got && attempt.token != token_;
+  // The send buffer of a new connection always has room for so few bytes.
+  if (got && !isWrongListener && attempt.socket.sendSome(handshake_) == handshake_.size()) return true;
+  attempt.failure = isWrongListener ? "Something else answered" : whyEnded();
   attempt.socket = {};
   return false;
 }
@@ -61,7 +63,7 @@ std::optional<Socket> Connector::advance() {
   for (;;) {
     bool isPending = false;
     for (Attempt& attempt : attempts_) {
-      if (attempt.socket && hear(attempt)) return std::move(attempt.socket);
+      if (attempt.socket && advanceHandshake(attempt)) return std::move(attempt.socket);
       isPending |= static_cast<bool>(attempt.socket);
     }
     if (isPending && (started_ == attempts_.size() || Clock::now() < lastStart_ + kStagger)) return std::nullopt;
@@ -83,22 +85,22 @@ std::string Connector::describe() const {
   return join(lines, ", ");
 }
 
-Socket connectToListener(const AddressList& listener, const Secret& secret, std::span<const std::byte> greeting,
+Socket connectToListener(const AddressList& listener, const Secret& secret, std::span<const std::byte> hello,
                          const Deadline& deadline, std::string_view peer) {
-  Connector knocking(listener, secret, greeting, std::string(peer));
+  Connector connector(listener, secret, hello, std::string(peer));
   for (;;) {
-    if (auto socket = knocking.advance()) return std::move(*socket);
-    deadline.check(deadline.expired() ? text("{}; tried {}", peer, knocking.describe()) : std::string(peer));
+    if (auto socket = connector.advance()) return std::move(*socket);
+    deadline.check(deadline.expired() ? text("{}; tried {}", peer, connector.describe()) : std::string(peer));
     std::vector<pollfd> watched;
-    knocking.watch(watched);
+    connector.watch(watched);
     poll(watched.data(), watched.size(), Connector::kStagger.count());
   }
 }
 
-Socket connectToListener(const Address& listener, const Secret& secret, std::span<const std::byte> greeting,
+Socket connectToListener(const Address& listener, const Secret& secret, std::span<const std::byte> hello,
                          const Deadline& deadline, std::string_view peer) {
   Socket socket = Socket::connectTo(listener, deadline, peer);
-  socket.send(openingOf(secret, greeting), deadline, peer);
+  socket.send(handshakeOf(secret, hello), deadline, peer);
   return socket;
 }
 

@@ -1,26 +1,29 @@
-// Connecting to a Listener.
+// The client's side of connecting to a Listener. listener.hpp describes the handshake.
 #pragma once
 
 #include "bootstrap/address_list.hpp"
 
 namespace braid {
 
+/// A job's 128-bit secret. It travels in the unique id, and every connection between the job's processes starts with
+/// it.
 using Secret = std::array<uint64_t, 2>;
 
-/// Tries a contact's addresses side by side, each a little after the last, and never waits. The first that answers
-/// with the contact's token is given the secret and the greeting.
+/// Connects to a TCP listener without ever blocking. It tries the listener's addresses in parallel, starting each a
+/// little after the one before. The first connection that presents the listener's token is sent the secret and the
+/// hello.
 class Connector {
  public:
-  /// The head start of a better address.
+  /// The delay before the next address is tried, which lets a better address win.
   static constexpr std::chrono::milliseconds kStagger{20};
 
-  Connector(const AddressList& listener, const Secret& secret, std::span<const std::byte> greeting, std::string peer);
+  Connector(const AddressList& listener, const Secret& secret, std::span<const std::byte> hello, std::string peer);
 
-  /// Adds what to poll, for no longer than kStagger, before the next advance().
+  /// Adds the descriptors to poll before the next advance(). The poll should last no longer than kStagger.
   void watch(std::vector<pollfd>& watched) const;
-  /// The connection, once the gate has answered. Throws ncclRemoteError if no address is left.
+  /// Returns the connection once the listener has answered. Throws ncclRemoteError if every address has failed.
   std::optional<Socket> advance();
-  /// Each address, and how it has fared.
+  /// Lists each address with its outcome so far, for error messages.
   [[nodiscard]] std::string describe() const;
 
  private:
@@ -32,21 +35,22 @@ class Connector {
     std::string failure;
   };
 
-  bool hear(Attempt& attempt) const;
+  /// Reads what has come of the token. Returns true once the token was right and the secret and hello are sent.
+  bool advanceHandshake(Attempt& attempt) const;
 
   uint64_t token_;
-  std::vector<std::byte> opening_;
+  std::vector<std::byte> handshake_;  ///< The secret, then the hello.
   std::string peer_;
   std::vector<Attempt> attempts_;
   size_t started_ = 0;
   Clock::time_point lastStart_;
 };
 
-/// Knocks, and waits until the gate's owner has answered.
-Socket connectToListener(const AddressList& listener, const Secret& secret, std::span<const std::byte> greeting,
+/// Runs a Connector until the listener has answered.
+Socket connectToListener(const AddressList& listener, const Secret& secret, std::span<const std::byte> hello,
                          const Deadline& deadline, std::string_view peer);
-/// For a gate on a Unix socket, which need not answer first.
-Socket connectToListener(const Address& listener, const Secret& secret, std::span<const std::byte> greeting,
+/// Connects to a listener on a Unix socket. Such a listener sends no token, so this does not wait for its owner.
+Socket connectToListener(const Address& listener, const Secret& secret, std::span<const std::byte> hello,
                          const Deadline& deadline, std::string_view peer);
 
 }  // namespace braid

@@ -55,7 +55,7 @@ std::optional<ControlMessage> decodeControl(std::span<const std::byte>& rest, in
     require(body.size() % sizeof(Departure) == 0, "ends within a departure");
     for (const Departure& departure : message.departures()) {
       require(departure.rank >= 0 && departure.rank < ranks, "names no rank of this job");
-      require(departure.absence <= static_cast<uint32_t>(DepartureKind::left), "gives no known way to depart");
+      require(departure.kind <= static_cast<uint32_t>(DepartureKind::left), "gives no known way to depart");
     }
   }
   rest = rest.subspan(sizeof header + header.bytes);

@@ -1,4 +1,5 @@
-// What ranks send each other on their control connections. Encoding and decoding are pure.
+// The messages that ranks send each other on their control connections; control_ring.hpp says when. Encoding and
+// decoding do no I/O.
 #pragma once
 
 #include <cstddef>
@@ -11,46 +12,48 @@ namespace braid {
 
 using Bytes = std::vector<std::byte>;
 
-/// How a rank has stopped taking part. Word of a later kind replaces word of an earlier one.
+/// How a rank has stopped taking part. A report of a kind further down this list replaces one of a kind further up.
 enum class DepartureKind : uint8_t {
   none,
-  revoked,  ///< It makes no more calls, but still takes part in set-up.
-  silent,   ///< Its host has stopped answering.
-  died,
-  left,
+  revoked,  ///< The rank makes no more calls, but still takes part in set-up such as a shrink.
+  silent,   ///< The rank's host has stopped answering.
+  died,     ///< The rank's process has ended without announcing it.
+  left,     ///< The rank has destroyed or aborted its communicator, and announced that.
 };
 
-constexpr bool isGone(DepartureKind absence) { return absence > DepartureKind::revoked; }
+constexpr bool isGone(DepartureKind kind) { return kind > DepartureKind::revoked; }
 
 struct Departure {
-  uint64_t finishedGathers = 0;  ///< Known only of a rank that left.
+  uint64_t finishedGathers = 0;  ///< How many all-gathers the rank completed; known only if it left.
   int32_t rank = 0;
-  uint32_t absence = 0;
+  uint32_t kind = 0;  ///< A DepartureKind, widened so that the struct has no padding.
 
-  [[nodiscard]] DepartureKind how() const { return static_cast<DepartureKind>(absence); }
+  [[nodiscard]] DepartureKind how() const { return static_cast<DepartureKind>(kind); }
 };
 
 struct ControlMessage {
   enum class Kind : uint8_t {
-    block,       ///< `origin`'s share of all-gather `number`.
+    block,       ///< The body is `origin`'s contribution to all-gather `number`.
     failure,     ///< `number` is the result code, and the body the cause.
     departures,  ///< The body is an array of Departure.
-    notice,      ///< For all ranks. `number` tells it from other notices.
-    answer,      ///< To notice `number`.
+    notice,      ///< A broadcast to all ranks. `number` is its id.
+    answer,      ///< A reply to notice `number`.
   };
   static constexpr size_t kMaxBodyBytes = size_t{64} * 1024;
 
   Kind kind = Kind::block;
-  uint8_t topic = 0;  ///< Of a notice; the ring's user gives it a meaning.
+  uint8_t topic = 0;  ///< What a notice is about. The ring's user defines the values.
   int origin = 0;
   uint64_t number = 0;
   Bytes body;
 
+  /// Appends the encoded message: a header, then the body.
   void appendTo(Bytes& frames) const;
   [[nodiscard]] std::vector<Departure> departures() const;
 };
 
-/// Takes the first message off `rest`, if all of it is there. Throws if it is not one that a job of this size can send.
+/// Decodes the first message of `rest` and removes it, if all of it has arrived. Throws if no rank in a job of `ranks`
+/// ranks could have sent it.
 std::optional<ControlMessage> decodeControl(std::span<const std::byte>& rest, int ranks);
 
 }  // namespace braid

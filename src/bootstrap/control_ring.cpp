@@ -12,21 +12,30 @@ using std::chrono::milliseconds;
 constexpr size_t kMaxCauseBytes = 4096;
 constexpr size_t kNoticesRemembered = 4096;
 constexpr size_t kNoticesRepeated = 32;
-/// When a whole job ends, departures travel in batches and not one by one.
-constexpr milliseconds kNewsInterval{30};
+/// The least time between two broadcasts of departures, so that they travel in batches when a whole job ends.
+constexpr milliseconds kBroadcastInterval{30};
+/// How long a rank that leaves tries to send what it has queued.
 constexpr milliseconds kTimeToFlush{200};
-/// How long an all-gather outlasts a rank that vanished: one that it waits for, whose failure may be on its way and say
-/// more, and any other, which may have passed on all that is needed.
-constexpr milliseconds kTimeToHearWhy{300};
-constexpr milliseconds kTimeInFlight{3000};
+/// How long an all-gather goes on after a rank has died or fallen silent. If it is waiting for that very rank, a report
+/// of the rank's failure may still be on its way, and would make a better error. Any other rank may have forwarded all
+/// its blocks before it went, so the all-gather may yet complete.
+constexpr milliseconds kGraceForAwaitedRank{300};
+constexpr milliseconds kGraceForOtherRank{3000};
 
-/// A block of the first all-gather. Its last one tells a rank whom to dial for the next round.
-struct AddressLists {
+/// A rank's block in the first all-gather. The successor in a round's last block is the rank to dial for the next
+/// round.
+struct RingAddresses {
   AddressList own;
   AddressList successor;
 };
 
 Bytes copyOf(std::span<const std::byte> bytes) { return {bytes.begin(), bytes.end()}; }
+
+Bytes encode(const ControlMessage& message) {
+  Bytes frame;
+  message.appendTo(frame);
+  return frame;
+}
 
 }  // namespace
 
@@ -35,12 +44,14 @@ ControlRing::ControlRing(const UniqueId& id, int rank, int ranks, const Settings
       rank_(rank),
       ranks_(ranks),
       observer_(observer),
-      // The rendezvous refuses a count that is out of range, on all ranks.
-      links_(id.secret, rank, std::clamp(ranks, 1, kMaxRanks), Seconds(settings.diagnostics.peerTimeout), *this) {}
+      // The size is only clamped here. The bootstrap root refuses one that is out of range, and tells all ranks.
+      connections_(id.secret, rank, std::clamp(ranks, 1, kMaxRanks), Seconds(settings.diagnostics.peerTimeout), *this) {
+}
 
 void ControlRing::join(const Deadline& deadline) {
-  const AddressLists own{links_.addressList(), checkIn(id_, rank_, ranks_, links_.addressList(), deadline)};
-  fates_.resize(ranks_);
+  const RingAddresses own{connections_.addressList(),
+                          checkIn(id_, rank_, ranks_, connections_.addressList(), deadline)};
+  peers_.resize(ranks_);
   startGather(bytesOf(own));
   thread_ = startThread("braid-control", [this] { serve(); });
   finishGather(deadline);
@@ -52,21 +63,21 @@ ControlRing::~ControlRing() {
   wake();
   thread_.join();
   try {
-    sayGoodbye();
+    announceLeaving();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the closing sockets tell the neighbours too.
   }
 }
 
-void ControlRing::sayGoodbye() {
+void ControlRing::announceLeaving() {
   std::unique_lock lock(mutex_);
-  note({finishedGathers_, rank_, static_cast<uint32_t>(DepartureKind::left)});
-  spreadNews();
-  for (const Deadline deadline(kTimeToFlush); links_.isBusy() && !deadline.expired();) {
+  recordDeparture({finishedGathers_, rank_, static_cast<uint32_t>(DepartureKind::left)});
+  broadcastDepartures();
+  for (const Deadline deadline(kTimeToFlush); connections_.isBusy() && !deadline.expired();) {
     std::vector<pollfd> watched;
     milliseconds limit = Deadline::kCheckInterval;
-    links_.watch(watched, limit);
+    connections_.watch(watched, limit);
     poll(watched.data(), watched.size(), static_cast<int>(limit.count()));
-    links_.serve(watched);
+    connections_.serve(watched);
   }
 }
 
@@ -84,10 +95,10 @@ void ControlRing::startGather(std::span<const std::byte> own) {
 
 std::vector<Bytes> ControlRing::finishGather(const Deadline& deadline) {
   std::unique_lock lock(mutex_);
-  const Gather& gather = gatherOf(finishedGathers_);
+  const BruckAllGather& gather = gatherOf(finishedGathers_);
   while (!gather.isComplete()) {
     deadline.check(text("rank {}, or a rank that it waits for", ahead(gather.awaitedDistance())));
-    throwIfAbandoned(gather);
+    throwIfPeerGone(gather);
     gathered_.wait_for(lock, Deadline::kCheckInterval);
   }
   std::vector<Bytes> blocks(ranks_);
@@ -109,44 +120,44 @@ std::pair<uint64_t, uint64_t> ControlRing::gathers() {
   return {startedGathers_, finishedGathers_};
 }
 
-Gather& ControlRing::gatherOf(uint64_t number) {
+BruckAllGather& ControlRing::gatherOf(uint64_t number) {
   return gathers_.try_emplace(number, number, rank_, ranks_).first->second;
 }
 
 void ControlRing::addBlock(uint64_t number, int origin, Bytes block) {
-  // A rank can be one all-gather ahead of another, never two.
+  // A peer can be at most one all-gather ahead of this rank, since none completes without this rank's block.
   if (number < finishedGathers_ || number > finishedGathers_ + 1) return;
   if (number == 0) learnAddresses(origin, block);
-  Gather& gather = gatherOf(number);
+  BruckAllGather& gather = gatherOf(number);
   gather.add(origin, std::move(block));
   while (const int distance = gather.takeReadyRound()) {
     Bytes frames;
     gather.appendRound(distance, frames);
-    links_.send(ahead(-distance), frames);
+    connections_.send(ahead(-distance), frames);
   }
   if (gather.isComplete()) {
     gathered_.notify_all();
   } else if (number == 0) {
-    links_.reach(ahead(gather.awaitedDistance()));
+    connections_.dial(ahead(gather.awaitedDistance()));
   }
 }
 
 void ControlRing::learnAddresses(int origin, const Bytes& block) {
-  AddressLists addressLists;
-  if (block.size() != sizeof addressLists) fail(ncclInternalError, "rank {} sent a malformed address", origin);
-  std::ranges::copy(block, writableBytesOf(addressLists).begin());
+  RingAddresses addresses;
+  if (block.size() != sizeof addresses) fail(ncclInternalError, "rank {} sent a malformed address", origin);
+  std::ranges::copy(block, writableBytesOf(addresses).begin());
   const int next = (origin + 1) % ranks_;
-  if (!isGone(fates_[origin].departure.how())) links_.learn(origin, addressLists.own);
-  if (!isGone(fates_[next].departure.how())) links_.learn(next, addressLists.successor);
+  if (!isGone(peers_[origin].departure.how())) connections_.setAddresses(origin, addresses.own);
+  if (!isGone(peers_[next].departure.how())) connections_.setAddresses(next, addresses.successor);
 }
 
-void ControlRing::throwIfAbandoned(const Gather& gather) const {
-  for (const Departure& reported : news_) {
-    const auto& [departure, since, tried] = fates_[reported.rank];
+void ControlRing::throwIfPeerGone(const BruckAllGather& gather) const {
+  for (const Departure& reported : departures_) {
+    const auto& [departure, since, tried] = peers_[reported.rank];
     if (!isGone(departure.how()) || departure.finishedGathers > finishedGathers_) continue;
     const bool isAwaited = departure.rank == ahead(gather.awaitedDistance());
     const bool left = departure.how() == DepartureKind::left;
-    if (left || Clock::now() - since > (isAwaited ? kTimeToHearWhy : kTimeInFlight)) {
+    if (left || Clock::now() - since > (isAwaited ? kGraceForAwaitedRank : kGraceForOtherRank)) {
       fail(ncclRemoteError, "{} while the others needed it for set-up{}",
            observer_.describeDeparture(departure.rank, departure.how()), tried.empty() ? "" : "; tried " + tried);
     }
@@ -164,7 +175,7 @@ void ControlRing::serve() {
       const Error error = currentError();
       announceFailure({ncclRemoteError, text("rank {} failed: {}", rank_, error.what())});
       observer_.peerFailed(error);
-      std::this_thread::sleep_for(Deadline::kCheckInterval);  // The cause, such as a lack of descriptors, may last.
+      std::this_thread::sleep_for(Deadline::kCheckInterval);  // The cause, such as EMFILE, may persist.
     }
   }
 }
@@ -172,29 +183,30 @@ void ControlRing::serve() {
 void ControlRing::serveOnce(milliseconds limit) {
   std::vector<pollfd> watched;
   observer_.watch(watched);
-  const size_t foreign = watched.size();
+  const size_t observerEntries = watched.size();
   std::unique_lock lock(mutex_);
-  links_.watch(watched, limit);
-  if (newsSpread_ < news_.size()) limit = std::min(limit, kNewsInterval);
+  connections_.watch(watched, limit);
+  if (departuresSent_ < departures_.size()) limit = std::min(limit, kBroadcastInterval);
   lock.unlock();
   poll(watched.data(), watched.size(), static_cast<int>(limit.count()));
 
   lock.lock();
-  links_.serve(std::span(watched).subspan(foreign));
+  connections_.serve(std::span(watched).subspan(observerEntries));
   const auto messages = std::exchange(undelivered_, {});
-  const std::vector<Departure> news(news_.begin() + static_cast<ptrdiff_t>(newsDelivered_), news_.end());
-  newsDelivered_ = news_.size();
+  const std::vector<Departure> fresh(departures_.begin() + static_cast<ptrdiff_t>(departuresDelivered_),
+                                     departures_.end());
+  departuresDelivered_ = departures_.size();
   lock.unlock();
   for (const auto& [peer, message] : messages) deliver(peer, message);
-  for (const Departure& departure : news) {
+  for (const Departure& departure : fresh) {
     if (departure.rank != rank_) observer_.peerDeparted(departure.rank, departure.how());
   }
 
-  // Only now, so that a rank's last notice is not overtaken by its goodbye.
+  // Departures are forwarded after notices, so that a rank's departure cannot overtake its last notice.
   lock.lock();
-  if (newsSpread_ < news_.size() && Clock::now() >= nextSpread_) {
-    spreadNews();
-    reachSuccessor();
+  if (departuresSent_ < departures_.size() && Clock::now() >= nextBroadcast_) {
+    broadcastDepartures();
+    dialSuccessors();
   }
 }
 
@@ -206,7 +218,7 @@ void ControlRing::deliver(int peer, const ControlMessage& message) {
     observer_.answered(message);
   } else if (observer_.noticed(message)) {
     const std::scoped_lock lock(mutex_);
-    relay(message, peer);
+    forwardNotice(message, peer);
   }
 }
 
@@ -215,8 +227,8 @@ void ControlRing::opened(int peer) {
   if (failure_) failure_->appendTo(frames);
   for (const auto& [number, gather] : gathers_) gather.appendRound((rank_ - peer + ranks_) % ranks_, frames);
   for (const ControlMessage& notice : recentNotices_) notice.appendTo(frames);
-  if (!news_.empty()) newsFrom(0).appendTo(frames);
-  links_.send(peer, frames);
+  if (!departures_.empty()) departuresFrom(0).appendTo(frames);
+  connections_.send(peer, frames);
 }
 
 void ControlRing::received(int peer, ControlMessage message) {
@@ -226,39 +238,25 @@ void ControlRing::received(int peer, ControlMessage message) {
       return;
     case Kind::departures:
       for (const Departure& departure : message.departures()) {
-        if (departure.rank != rank_) note(departure);
+        if (departure.rank != rank_) recordDeparture(departure);
       }
       return;
     case Kind::failure:
       if (failure_) return;
       failure_ = message;
-      sendToAll(message, peer);
+      connections_.sendToAll(encode(message), peer);
       break;
     case Kind::notice:
-      if (!noteSource(message.number, peer)) return;
+      if (!recordSource(message.number, peer)) return;
       break;
     case Kind::answer:
       const auto source = sources_.find(message.number);
       if (source == sources_.end()) return;
       if (source->second == rank_) break;
-      send(source->second, message);
+      connections_.send(source->second, encode(message));
       return;
   }
   undelivered_.emplace_back(peer, std::move(message));
-}
-
-void ControlRing::send(int peer, const ControlMessage& message) {
-  Bytes frame;
-  message.appendTo(frame);
-  links_.send(peer, frame);
-}
-
-void ControlRing::sendToAll(const ControlMessage& message, int except) {
-  Bytes frame;
-  message.appendTo(frame);
-  for (const int peer : links_.connectedPeers()) {
-    if (peer != except) links_.send(peer, frame);
-  }
 }
 
 // Failures and notices
@@ -268,32 +266,33 @@ void ControlRing::announceFailure(const Error& error) {
   const std::scoped_lock lock(mutex_);
   if (failure_) return;
   failure_ = {Kind::failure, 0, rank_, static_cast<uint64_t>(error.code()), copyOf(std::as_bytes(std::span(cause)))};
-  sendToAll(*failure_);
+  connections_.sendToAll(encode(*failure_));
 }
 
 void ControlRing::publish(uint8_t topic, uint64_t id, std::span<const std::byte> body) {
   const std::scoped_lock lock(mutex_);
-  if (noteSource(id, rank_)) relay({Kind::notice, topic, rank_, id, copyOf(body)}, rank_);
+  if (recordSource(id, rank_)) forwardNotice({Kind::notice, topic, rank_, id, copyOf(body)}, rank_);
 }
 
 void ControlRing::answer(uint64_t notice, std::span<const std::byte> body) {
   const std::scoped_lock lock(mutex_);
   const auto source = sources_.find(notice);
-  if (source != sources_.end()) send(source->second, {Kind::answer, 0, rank_, notice, copyOf(body)});
+  if (source == sources_.end()) return;
+  connections_.send(source->second, encode({Kind::answer, 0, rank_, notice, copyOf(body)}));
 }
 
-bool ControlRing::noteSource(uint64_t notice, int peer) {
+bool ControlRing::recordSource(uint64_t notice, int peer) {
   if (!sources_.try_emplace(notice, peer).second) return false;
-  heard_.push_back(notice);
-  if (heard_.size() > kNoticesRemembered) {
-    sources_.erase(heard_.front());
-    heard_.pop_front();
+  noticeOrder_.push_back(notice);
+  if (noticeOrder_.size() > kNoticesRemembered) {
+    sources_.erase(noticeOrder_.front());
+    noticeOrder_.pop_front();
   }
   return true;
 }
 
-void ControlRing::relay(const ControlMessage& notice, int source) {
-  sendToAll(notice, source);
+void ControlRing::forwardNotice(const ControlMessage& notice, int source) {
+  connections_.sendToAll(encode(notice), source);
   recentNotices_.push_back(notice);
   if (recentNotices_.size() > kNoticesRepeated) recentNotices_.pop_front();
 }
@@ -302,56 +301,57 @@ void ControlRing::relay(const ControlMessage& notice, int source) {
 
 void ControlRing::announceRevoked() {
   const std::scoped_lock lock(mutex_);
-  note({0, rank_, static_cast<uint32_t>(DepartureKind::revoked)});
-  spreadNews();
+  recordDeparture({0, rank_, static_cast<uint32_t>(DepartureKind::revoked)});
+  broadcastDepartures();
 }
 
 void ControlRing::announceDeath(int peer) {
   const std::scoped_lock lock(mutex_);
-  if (isGone(fates_[peer].departure.how())) return;
+  if (isGone(peers_[peer].departure.how())) return;
   lost(peer, DepartureKind::died, "");
   wake();
 }
 
 void ControlRing::lost(int peer, DepartureKind how, std::string_view tried) {
-  if (isGone(fates_[peer].departure.how())) return;
-  note({0, peer, static_cast<uint32_t>(how)});
-  if (finishedGathers_ == 0) fates_[peer].tried = tried;
+  if (isGone(peers_[peer].departure.how())) return;
+  recordDeparture({0, peer, static_cast<uint32_t>(how)});
+  if (finishedGathers_ == 0) peers_[peer].tried = tried;
 }
 
-void ControlRing::note(const Departure& departure) {
-  Fate& fate = fates_[departure.rank];
-  if (departure.absence <= fate.departure.absence) return;
-  fate.departure = departure;
-  fate.since = Clock::now();
-  news_.push_back(departure);
-  if (isGone(departure.how())) links_.forget(departure.rank);
+void ControlRing::recordDeparture(const Departure& departure) {
+  PeerRecord& peer = peers_[departure.rank];
+  if (departure.kind <= peer.departure.kind) return;
+  peer.departure = departure;
+  peer.since = Clock::now();
+  departures_.push_back(departure);
+  if (isGone(departure.how())) connections_.forget(departure.rank);
 }
 
-ControlMessage ControlRing::newsFrom(size_t first) const {
+ControlMessage ControlRing::departuresFrom(size_t first) const {
   static_assert(kMaxRanks * static_cast<size_t>(DepartureKind::left) * sizeof(Departure) <=
                 ControlMessage::kMaxBodyBytes);
-  return {.kind = Kind::departures, .origin = rank_, .body = copyOf(std::as_bytes(std::span(news_).subspan(first)))};
+  return {
+      .kind = Kind::departures, .origin = rank_, .body = copyOf(std::as_bytes(std::span(departures_).subspan(first)))};
 }
 
-void ControlRing::spreadNews() {
-  sendToAll(newsFrom(std::exchange(newsSpread_, news_.size())));
-  nextSpread_ = Clock::now() + kNewsInterval;
+void ControlRing::broadcastDepartures() {
+  connections_.sendToAll(encode(departuresFrom(std::exchange(departuresSent_, departures_.size()))));
+  nextBroadcast_ = Clock::now() + kBroadcastInterval;
 }
 
-void ControlRing::reachSuccessor() {
-  // Several at once, since each may turn out to be gone as well.
+void ControlRing::dialSuccessors() {
+  // More than one successor is dialled, since each may turn out to have gone too.
   constexpr int kAtOnce = 2;
   for (int distance = 1, reached = 0; distance < ranks_ && reached < kAtOnce; ++distance) {
-    if (isGone(fates_[ahead(distance)].departure.how())) continue;
-    links_.reach(ahead(distance));
+    if (isGone(peers_[ahead(distance)].departure.how())) continue;
+    connections_.dial(ahead(distance));
     ++reached;
   }
 }
 
 void ControlRing::reach(int peer) {
   const std::scoped_lock lock(mutex_);
-  links_.reach(peer);
+  connections_.dial(peer);
 }
 
 }  // namespace braid

@@ -1,9 +1,26 @@
-// What a communicator's ranks tell each other outside their calls: all-gathers, the first failure, departures, and
-// notices with their answers. A thread serves it for the communicator's whole life.
+// The control ring, Braid's counterpart of NCCL's bootstrap ring. It carries what a communicator's ranks tell each
+// other outside their calls, and a thread (braid-control) serves it for the communicator's whole life.
 //
-// Each rank dials those 1, 2, 4... places ahead, so a message reaches all in logarithmically many hops and finds a way
-// around a stopped rank. When ranks depart, each dials the next that remains, and a new connection is told all the
-// news.
+// A rank leaves the rendezvous (rendezvous.hpp) knowing only the addresses of the next rank. It then runs a first
+// all-gather, in which each rank contributes its own addresses and its successor's. Blocks arrive over the connections
+// that a rank has dialled, and each round reveals whom to dial for the next. For rank 0 of 8:
+//
+//    order   0   1   2   3   4   5   6   7     receives the blocks of   and so learns the addresses of
+//      1.    o-->o                             1                        2
+//      2.    o------>o                         2, 3                     3, 4
+//      3.    o-------------->o                 4, 5, 6, 7               all the rest
+//
+// Every rank does the same, modulo the number of ranks, and keeps the connections. Step 1 forms the ring and the later
+// steps add shortcuts, so a message reaches all ranks in logarithmically many hops and finds a way around a stopped
+// rank.
+//
+// Besides all-gathers, the ring carries:
+// - the first failure, which every rank forwards on all its connections;
+// - departures (a rank has revoked, left, died or fallen silent), forwarded in batches;
+// - notices, which are broadcasts on behalf of the ring's user, and answers, which retrace a notice's path.
+//
+// When ranks depart, each rank dials the next ones that remain. Every new connection is sent again whatever the peer
+// may have missed, so receivers ignore duplicates.
 #pragma once
 
 #include <condition_variable>
@@ -12,54 +29,56 @@
 #include <unordered_map>
 
 #include "base/settings.hpp"
-#include "bootstrap/control_links.hpp"
-#include "bootstrap/gather.hpp"
+#include "bootstrap/bruck_all_gather.hpp"
+#include "bootstrap/control_connections.hpp"
 
 namespace braid {
 
-/// Any thread may use it, but only one at a time may gather.
-class ControlRing : ControlLinks::Handler {
+/// Any thread may use the ring, but only one thread at a time may run an all-gather.
+class ControlRing : ControlConnections::Handler {
  public:
-  /// Called on the ring's thread, with no lock held.
+  /// The ring's user. Its functions are called on the ring's thread, with no lock held.
   class Observer {
    public:
     virtual ~Observer() = default;
     virtual void peerFailed(const Error& error) = 0;
     virtual void peerDeparted(int rank, DepartureKind how) = 0;
-    /// Returns whether to pass the notice on.
+    /// Returns whether the ring should forward the notice to other ranks.
     virtual bool noticed(const ControlMessage& notice) = 0;
     virtual void answered(const ControlMessage& answer) = 0;
     /// Adds descriptors that should end the thread's sleep.
     virtual void watch(std::vector<pollfd>& watched) = 0;
-    /// Comes after each sleep, and returns how long the next may last.
+    /// Called after each of the thread's sleeps. Returns how long the next may last.
     virtual std::chrono::milliseconds tick() = 0;
-    /// As in "rank 2 died". Unlike the others it comes on any thread, and must not call the ring.
+    /// Returns text such as "rank 2 died". Unlike the other functions, this one is called on any thread and with the
+    /// ring's lock held, so it must not call the ring.
     [[nodiscard]] virtual std::string describeDeparture(int rank, DepartureKind how) const = 0;
   };
 
-  /// Opens this rank's gate. Nothing is sent before join().
+  /// Opens this rank's listener. Nothing is sent before join().
   ControlRing(const UniqueId& id, int rank, int ranks, const Settings& settings, Observer& observer);
   ControlRing(const ControlRing&) = delete;
   ControlRing& operator=(const ControlRing&) = delete;
-  /// Says goodbye, and waits for no rank to answer.
+  /// Tells the other ranks that this one has left, without waiting for an answer.
   ~ControlRing() override;
 
-  /// Checks in at the rendezvous and connects to the neighbours.
+  /// Checks in with the bootstrap root, starts the thread, and runs the first all-gather, which connects the ring.
   void join(const Deadline& deadline);
 
-  /// Every rank's value, by rank. All ranks must call it, with one type.
+  /// Returns every rank's value, indexed by rank. All ranks must call this with the same type.
   template <class T>
   std::vector<T> allGather(const T& own, const Deadline& deadline) {
     startGather(bytesOf(own));
     return finishGatherOf<T>(deadline);
   }
-  /// The same for values whose sizes differ, of at most 64 KiB each.
+  /// An all-gather of values whose sizes may differ, up to 64 KiB each.
   std::vector<Bytes> allGatherBlobs(std::span<const std::byte> own, const Deadline& deadline) {
     startGather(own);
     return finishGather(deadline);
   }
 
-  /// An all-gather's two halves, for a thread that holds several ranks.
+  /// The two halves of allGather(). A thread that owns several ranks must start on all of them before it finishes on
+  /// any.
   void startGather(std::span<const std::byte> own);
   template <class T>
   std::vector<T> finishGatherOf(const Deadline& deadline) {
@@ -70,81 +89,82 @@ class ControlRing : ControlLinks::Handler {
   /// How many all-gathers this rank has started, and finished.
   [[nodiscard]] std::pair<uint64_t, uint64_t> gathers();
 
-  /// Tells every rank, unless another failure is on its way.
+  /// Tells every rank of the error, unless this rank has already sent or forwarded a failure.
   void announceFailure(const Error& error);
   void announceRevoked();
-  /// For a death that no connection shows.
+  /// Reports a death that the caller has found by other means than the control connections.
   void announceDeath(int peer);
-  /// Tells every rank. Of notices with one id, each rank hears only the first.
+  /// Broadcasts a notice. Of several notices with the same id, each rank receives only the first.
   void publish(uint8_t topic, uint64_t id, std::span<const std::byte> body);
-  /// Sends `body` back along the way that the notice came.
+  /// Sends `body` to the origin of a notice, back along the path by which the notice came.
   void answer(uint64_t notice, std::span<const std::byte> body);
   /// Connects to a rank that need not be a neighbour.
   void reach(int peer);
 
-  /// Makes the observer's tick() come now.
-  void wake() const { links_.wake(); }
+  /// Ends the thread's sleep, so that Observer::tick() is called at once.
+  void wake() const { connections_.wake(); }
   [[nodiscard]] std::thread::native_handle_type threadHandle() { return thread_.native_handle(); }
 
  private:
-  struct Fate {
+  struct PeerRecord {
     Departure departure;
-    Clock::time_point since;
-    std::string tried;  ///< The addresses of a rank that was never reached.
+    Clock::time_point since;  ///< When this rank learned of the departure.
+    std::string tried;        ///< The addresses that were tried, if the rank could not be reached during join().
   };
 
   std::vector<Bytes> finishGather(const Deadline& deadline);
   static void unpack(const std::vector<Bytes>& blocks, std::span<std::byte> all);
-  Gather& gatherOf(uint64_t number);
+  BruckAllGather& gatherOf(uint64_t number);
   void addBlock(uint64_t number, int origin, Bytes block);
   void learnAddresses(int origin, const Bytes& block);
-  void throwIfAbandoned(const Gather& gather) const;
+  /// Throws if a rank has gone whose absence may keep the all-gather from ever completing.
+  void throwIfPeerGone(const BruckAllGather& gather) const;
 
   void serve();
   void serveOnce(std::chrono::milliseconds limit);
+  /// Passes a failure, notice or answer to the observer. Unlike the functions below, it is called without the lock.
   void deliver(int peer, const ControlMessage& message);
-  void sayGoodbye();
+  void announceLeaving();
 
   void opened(int peer) override;
   void received(int peer, ControlMessage message) override;
   void lost(int peer, DepartureKind how, std::string_view tried) override;
 
-  void send(int peer, const ControlMessage& message);
-  void sendToAll(const ControlMessage& message, int except = -1);
-  /// Returns false if the notice was heard before.
-  bool noteSource(uint64_t notice, int peer);
-  void relay(const ControlMessage& notice, int source);
-  void note(const Departure& departure);
-  [[nodiscard]] ControlMessage newsFrom(size_t first) const;
-  void spreadNews();
-  void reachSuccessor();
+  /// Remembers from which peer a notice came. Returns false if the notice has been seen before.
+  bool recordSource(uint64_t notice, int peer);
+  void forwardNotice(const ControlMessage& notice, int source);
+  void recordDeparture(const Departure& departure);
+  [[nodiscard]] ControlMessage departuresFrom(size_t first) const;
+  void broadcastDepartures();
+  void dialSuccessors();
   [[nodiscard]] int ahead(int distance) const { return (rank_ + ranks_ + distance) % ranks_; }
 
   const UniqueId id_;
   const int rank_;
   const int ranks_;
   Observer& observer_;
-  std::atomic<bool> stopping_{false};
+  std::atomic<bool> stopping_{false};  ///< Relaxed: it publishes no data, and wake() ends the thread's sleep.
 
-  std::mutex mutex_;
+  std::mutex mutex_;  ///< Guards all members below but the thread.
   std::condition_variable gathered_;
-  ControlLinks links_;
+  ControlConnections connections_;
 
-  std::map<uint64_t, Gather> gathers_;  ///< The last finished one stays, in case a cut connection lost a part.
+  /// By number. The last finished all-gather is kept, so that its blocks can be sent again after a reconnection.
+  std::map<uint64_t, BruckAllGather> gathers_;
   uint64_t startedGathers_ = 0;
   uint64_t finishedGathers_ = 0;
 
   std::optional<ControlMessage> failure_;
-  std::vector<Fate> fates_;
-  std::vector<Departure> news_;
-  size_t newsSpread_ = 0;
-  size_t newsDelivered_ = 0;
-  Clock::time_point nextSpread_;
+  std::vector<PeerRecord> peers_;      ///< By rank.
+  std::vector<Departure> departures_;  ///< In the order in which this rank learned of them.
+  size_t departuresSent_ = 0;          ///< How many of them have been broadcast.
+  size_t departuresDelivered_ = 0;     ///< How many of them the observer has been told.
+  Clock::time_point nextBroadcast_;
 
-  std::unordered_map<uint64_t, int> sources_;  ///< Of the notices in `heard_`.
-  std::deque<uint64_t> heard_;
-  std::deque<ControlMessage> recentNotices_;
-  std::vector<std::pair<int, ControlMessage>> undelivered_;
+  std::unordered_map<uint64_t, int> sources_;  ///< The peer from which each notice came, by the notice's id.
+  std::deque<uint64_t> noticeOrder_;           ///< The keys of `sources_`, oldest first.
+  std::deque<ControlMessage> recentNotices_;   ///< Sent again on each new connection.
+  std::vector<std::pair<int, ControlMessage>> undelivered_;  ///< Messages for deliver(), each with its peer.
 
   std::thread thread_;
 };

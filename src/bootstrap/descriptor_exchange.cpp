@@ -18,18 +18,18 @@ bool DescriptorExchange::reaches(const Address& address, const Deadline& deadlin
 void DescriptorExchange::run(std::span<const int32_t> host, const std::vector<Address>& addresses,
                              const Descriptor& own, const std::function<void(int peer, const Descriptor&)>& take,
                              const Deadline& deadline) {
-  const size_t place = std::ranges::find(host, rank_) - host.begin();
-  // Taking one for each one given bounds the descriptors in flight, which count against the open-file limit.
+  const size_t index = std::ranges::find(host, rank_) - host.begin();
+  // Receiving one descriptor for each one sent bounds those in flight, which count against the open-file limit.
   for (size_t distance = 1; distance < host.size(); ++distance) {
-    const int target = host[(place + distance) % host.size()];
+    const int target = host[(index + distance) % host.size()];
     const std::string name = text("rank {}", target);
     connectToListener(addresses[target], secret_, bytesOf(rank_), deadline, name).sendDescriptor(own, deadline, name);
 
-    const Listener::Connection guest = listener_.await(deadline, "the other ranks' memory");
-    const auto peer = guest.helloAs<int32_t>();
+    const Listener::Connection connection = listener_.await(deadline, "the other ranks' memory");
+    const auto peer = connection.helloAs<int32_t>();
     if (std::ranges::count(host, peer) == 0 || peer == rank_)
       fail(ncclInternalError, "memory came from a rank {}", peer);
-    take(peer, guest.socket.receiveDescriptor(deadline, text("rank {}", peer)));
+    take(peer, connection.socket.receiveDescriptor(deadline, text("rank {}", peer)));
   }
 }
 

@@ -1,4 +1,5 @@
-// Passes one descriptor from every rank of a host to every other, over Unix sockets.
+// Passes one file descriptor from every rank of a host to every other, over Unix sockets. Ranks share their arenas this
+// way.
 #pragma once
 
 #include "bootstrap/listener.hpp"
@@ -13,11 +14,12 @@ class DescriptorExchange {
 
   [[nodiscard]] const Secret& secret() const { return secret_; }
 
-  /// Whether this rank can reach the exchange at that address.
+  /// Whether this rank can connect to the exchange at `address`. It cannot across hosts or network namespaces.
   [[nodiscard]] static bool reaches(const Address& address, const Deadline& deadline);
 
-  /// Gives `own` to each other rank of `host`, and calls `take` with each of theirs. `addresses` is indexed by rank.
-  /// All of them must call it, and meet in some other way between two calls.
+  /// Sends `own` to each other rank in `host`, and calls `take` with each of their descriptors. `addresses` is indexed
+  /// by rank. All ranks in `host` must call this, and must pass a barrier between two calls, or descriptors of
+  /// different calls could be mixed up.
   void run(std::span<const int32_t> host, const std::vector<Address>& addresses, const Descriptor& own,
            const std::function<void(int peer, const Descriptor&)>& take, const Deadline& deadline);
 

@@ -16,8 +16,8 @@
 namespace braid {
 namespace {
 
-/// Bridges and tunnels of container and VM managers, which rarely lead to another host.
-bool looksLikeDeadEnd(std::string_view name) {
+/// Whether the name is that of a container or VM manager's bridge or tunnel. Those rarely lead to another host.
+bool isVirtualInterface(std::string_view name) {
   constexpr std::array kPrefixes{"docker", "br-", "virbr", "lxcbr", "lxdbr", "cni", "flannel", "cali", "kube-", "veth"};
   return std::ranges::any_of(kPrefixes, [&](const char* prefix) { return name.starts_with(prefix); });
 }
@@ -58,21 +58,17 @@ std::vector<IpAddress> chooseInterfaces(const std::vector<Interface>& all, const
     return !settings.interfaces.allows(each.name) || (settings.family != 0 && settings.family != each.address.family);
   });
   if (usable.empty()) failWithCandidates(all, settings);
-  // Loopback would lead each peer to itself.
+  // A loopback address would lead a peer to its own host, so it is advertised only if there is no other.
   if (!std::ranges::all_of(usable, [](const Interface& each) { return each.address.isLoopback(); })) {
     std::erase_if(usable, [](const Interface& each) { return each.address.isLoopback(); });
   }
   std::ranges::stable_sort(usable, {}, [&](const Interface& each) {
-    return std::tuple(each.address.isLinkLocal(), each.name != preferred, looksLikeDeadEnd(each.name),
+    return std::tuple(each.address.isLinkLocal(), each.name != preferred, isVirtualInterface(each.name),
                       !each.name.starts_with("ib"), each.address.family != AF_INET);
   });
   std::vector<IpAddress> addresses(usable.size());
   std::ranges::transform(usable, addresses.begin(), &Interface::address);
   return addresses;
-}
-
-bool hasLoopback(const std::vector<Interface>& all, int family) {
-  return std::ranges::count(all, IpAddress::loopback(family), &Interface::address) > 0;
 }
 
 uint64_t hashOf(std::span<const std::byte> bytes, uint64_t seed) {
@@ -92,9 +88,10 @@ uint64_t kernelIdentity() {
 uint64_t networkIdentity(const std::vector<Interface>& all) {
   uint64_t hash = kernelIdentity();
   if (struct stat space{}; stat("/proc/thread-self/ns/net", &space) == 0) hash = hashOf(bytesOf(space.st_ino), hash);
-  // Virtual machines restored from one snapshot differ in nothing but their addresses. Those of containers come and go.
+  // Virtual machines restored from one snapshot differ only in their addresses, so those are part of the identity. The
+  // addresses of containers' interfaces are left out, since they come and go while a job runs.
   for (const Interface& each : all) {
-    if (!looksLikeDeadEnd(each.name) && !each.address.isLinkLocal()) hash = hashOf(each.address.bytes, hash);
+    if (!isVirtualInterface(each.name) && !each.address.isLinkLocal()) hash = hashOf(each.address.bytes, hash);
   }
   return hash | 1;
 }

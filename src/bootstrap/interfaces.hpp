@@ -8,21 +8,21 @@ namespace braid {
 /// One address of an interface that is up.
 struct Interface {
   std::string name;
-  uint32_t scope = 0;  ///< Of a link-local address.
+  uint32_t scope = 0;  ///< The interface's index if the address is link-local, and otherwise 0.
   IpAddress address;
 };
 
 std::vector<Interface> listInterfaces();
 
-/// The addresses to advertise, best first. Throws, listing the candidates, if the settings leave none.
+/// The addresses that a listener should advertise, best first, starting with the `preferred` interface if it is usable.
+/// Throws, listing the candidates, if the settings leave none.
 std::vector<IpAddress> chooseInterfaces(const std::vector<Interface>& all, const NetworkSettings& settings,
                                         std::string_view preferred);
 
-bool hasLoopback(const std::vector<Interface>& all, int family);
-
-/// Equal for processes that share a kernel.
+/// A hash that is equal for processes that share a kernel.
 uint64_t kernelIdentity();
-/// Equal for processes that share a kernel and a network namespace, and so a loopback. It is never 0.
+/// A hash, never 0, that is equal for processes that share a kernel and a network namespace, and so can reach each
+/// other over loopback.
 uint64_t networkIdentity(const std::vector<Interface>& all);
 
 /// Mixes bytes into a hash.

@@ -9,15 +9,16 @@
 namespace braid {
 namespace {
 
+/// The names of one launcher's environment variables.
 struct Launcher {
   const char* rank;
   const char* ranks;
   const char* localRank;
   const char* localRanks;
-  std::array<const char*, 3> identity;  ///< Together, they differ between jobs.
+  std::array<const char*, 3> identity;  ///< Variables whose values together tell jobs apart.
 };
 
-/// An inner launcher comes before those that may have started it.
+/// The first match wins, so a launcher comes before any that may have started it, as srun may start torchrun.
 constexpr std::array kLaunchers{
     Launcher{"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", {"MASTER_PORT", "TORCHELASTIC_RESTART_COUNT", ""}},
     Launcher{"OMPI_COMM_WORLD_RANK",
@@ -29,7 +30,7 @@ constexpr std::array kLaunchers{
         "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", {"PMI_KVSNAME", "SLURM_JOB_ID", "SLURM_STEP_ID"}},
     Launcher{"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "", {"SLURM_JOB_ID", "SLURM_STEP_ID", ""}}};
 
-/// A job's port is one of these, below those that the system hands out.
+/// The bootstrap root's port is a hash of the job's identity into this range, which lies below the ephemeral ports.
 constexpr uint16_t kFirstLaunchPort = 20000;
 constexpr uint16_t kLaunchPorts = 6000;
 
@@ -43,7 +44,7 @@ int numberIn(const char* name, int least, int most) {
 
 const Launcher* findLauncher() {
   for (const Launcher& launcher : kLaunchers) {
-    // A batch script has Slurm's variables for all its tasks, but is one process.
+    // A Slurm batch script sees the variables for all its tasks, but is a single process.
     const bool isScript = &launcher == &kLaunchers.back() && environmentValue("ENVIRONMENT") == "BATCH" &&
                           environmentValue("SLURM_STEP_ID").empty();
     if (!environmentValue(launcher.rank).empty() && !environmentValue(launcher.ranks).empty() && !isScript)
@@ -52,7 +53,7 @@ const Launcher* findLauncher() {
   return nullptr;
 }
 
-/// The first of a list such as "gpu[07-09,12]-ib,login1".
+/// The first host of a Slurm node list such as "gpu[07-09,12]-ib,login1".
 std::string firstSlurmHost(std::string_view list) {
   std::string host;
   for (size_t at = 0; at < list.size() && list[at] != ','; ++at) {
@@ -99,9 +100,9 @@ UniqueId nextLaunchRoot() {
   std::string job;
   for (const char* name : launcher->identity) job += text("{}\n", environmentValue(name));
   const auto port = static_cast<uint16_t>(kFirstLaunchPort + hashOf(std::as_bytes(std::span(job)), 0) % kLaunchPorts);
-  static std::atomic<int> meetings{0};
+  static std::atomic<int> idsMade{0};  // Relaxed: it is only a counter.
   return fixedRoot(settings.rootAddress ? *settings.rootAddress : HostAndPort{hostOfRankZero(*launcher, ranks), port},
-                   settings, text("{}{}", job, meetings.fetch_add(1, std::memory_order_relaxed)));
+                   settings, text("{}{}", job, idsMade.fetch_add(1, std::memory_order_relaxed)));
 }
 
 }  // namespace braid

@@ -1,4 +1,5 @@
-// What braid run, torchrun, mpirun and srun tell a process about its job.
+// Reads what a launcher (braid run, torchrun, mpirun or srun) tells a process about its job through environment
+// variables.
 #pragma once
 
 #include <braid.h>
@@ -7,10 +8,12 @@
 
 namespace braid {
 
-/// Throws if the launcher's variables are malformed. A process that has none is rank 0 of 1.
+/// This process's rank in its job. Without a launcher it is rank 0 of 1. Throws if a launcher's variables are
+/// malformed.
 braidLaunch_t findLaunch();
 
-/// The id of the launch's next meeting, which every rank works out for itself.
+/// The unique id for the job's next communicator. Every rank derives it from the launcher's variables and from the
+/// number of earlier calls, so no rank has to send it to another.
 UniqueId nextLaunchRoot();
 
 }  // namespace braid

@@ -1,3 +1,4 @@
+// Limits that the library and the braid command share.
 #pragma once
 
 namespace braid {

@@ -7,33 +7,30 @@
 namespace braid {
 namespace {
 
-/// Bounds the descriptors that silent clients can hold; past it, the oldest is dropped.
-constexpr size_t kMaxStrangers = 256;
-
-std::function<bool(const Secret&)> only(const Secret& secret) {
-  return [secret](const Secret& given) { return given == secret; };
-}
+/// Bounds the descriptors that silent clients can tie up. Beyond it, the oldest pending connection is dropped.
+constexpr size_t kMaxPending = 256;
 
 }  // namespace
 
-Listener::Listener(const OnNetwork& place, size_t greetingBytes, std::function<bool(const Secret&)> knows)
-    : greetingBytes_(greetingBytes), knows_(std::move(knows)) {
+Listener::Listener(const OnNetwork& binding, size_t helloBytes, std::function<bool(const Secret&)> isKnownSecret)
+    : helloBytes_(helloBytes), isKnownSecret_(std::move(isKnownSecret)) {
   const std::vector<Interface> all = listInterfaces();
-  if (place.fixed) {
-    // A name may stand for loopback on its own host, and an address may be translated on the way.
-    addressList_ = *place.fixed;
+  if (binding.fixed) {
+    // A fixed listener binds the wildcard address unless it was given loopback literally. A host's name may resolve to
+    // loopback on that host alone, and an address may be translated by NAT on the way.
+    addressList_ = *binding.fixed;
     for (const IpAddress& host : {IpAddress::any(AF_INET), IpAddress::any(AF_INET6)}) {
       const std::vector<IpAddress> named = addressList_.hosts(host.family);
       const bool hasFamily =
           std::ranges::any_of(all, [&](const auto& own) { return own.address.family == host.family; });
-      if (named.empty() || (!hasFamily && !listeners_.empty())) continue;
-      const bool staysHere = addressList_.isLiteral != 0 && named.front().isLoopback();
-      listeners_.push_back(Socket::listenOn((staysHere ? named.front() : host).at(addressList_.portOf(host.family))));
+      if (named.empty() || (!hasFamily && !sockets_.empty())) continue;
+      const bool bindsLoopback = addressList_.isLiteral != 0 && named.front().isLoopback();
+      sockets_.push_back(Socket::listenOn((bindsLoopback ? named.front() : host).at(addressList_.portOf(host.family))));
     }
     return;
   }
   const NetworkSettings settings = loadSettings().network;
-  addressList_ = AddressList::advertising(chooseInterfaces(all, settings, place.preferred));
+  addressList_ = AddressList::advertising(chooseInterfaces(all, settings, binding.preferred));
   addressList_.token = randomValue<uint64_t>() | 1;
   addressList_.network = networkIdentity(all);
   for (const int family : {AF_INET, AF_INET6}) {
@@ -41,30 +38,31 @@ Listener::Listener(const OnNetwork& place, size_t greetingBytes, std::function<b
     if (hosts.empty()) continue;
     const IpAddress& first = hosts.front();
     const bool isNamed = !settings.interfaces.empty() && !first.isLinkLocal();
-    const bool staysOnIt = hosts.size() == 1 && (isNamed || first.isLoopback());
-    listeners_.push_back(Socket::listenOn((staysOnIt ? first : IpAddress::any(family)).at(0)));
-    addressList_.portOf(family) = listeners_.back().address().port();
-    if (!staysOnIt && addressList_.loopbackFamily == 0 && hasLoopback(all, family))
-      addressList_.loopbackFamily = family;
+    // The socket binds one address only if there is just one, and it is loopback or NCCL_SOCKET_IFNAME chose it.
+    const bool bindsOne = hosts.size() == 1 && (isNamed || first.isLoopback());
+    sockets_.push_back(Socket::listenOn((bindsOne ? first : IpAddress::any(family)).at(0)));
+    addressList_.portOf(family) = sockets_.back().address().port();
+    const bool hasLoopback = std::ranges::count(all, IpAddress::loopback(family), &Interface::address) > 0;
+    if (!bindsOne && addressList_.loopbackFamily == 0 && hasLoopback) addressList_.loopbackFamily = family;
   }
 }
 
-Listener::Listener(const OnNetwork& place, size_t greetingBytes, const Secret& secret)
-    : Listener(place, greetingBytes, only(secret)) {}
+Listener::Listener(const OnNetwork& binding, size_t helloBytes, const Secret& secret)
+    : Listener(binding, helloBytes, [secret](const Secret& given) { return given == secret; }) {}
 
-Listener::Listener(const Address& local, size_t greetingBytes, const Secret& secret)
-    : greetingBytes_(greetingBytes), knows_(only(secret)) {
-  listeners_.push_back(Socket::listenOn(local));
+Listener::Listener(const Address& local, size_t helloBytes, const Secret& secret)
+    : helloBytes_(helloBytes), isKnownSecret_([secret](const Secret& given) { return given == secret; }) {
+  sockets_.push_back(Socket::listenOn(local));
 }
 
 void Listener::watch(std::vector<pollfd>& watched) const {
-  for (const Socket& listener : listeners_) watched.push_back(listener.readable());
-  for (const PendingConnection& stranger : strangers_) watched.push_back(stranger.guest.socket.readable());
+  for (const Socket& listening : sockets_) watched.push_back(listening.readable());
+  for (const PendingConnection& pending : pending_) watched.push_back(pending.connection.socket.readable());
 }
 
-Socket Listener::acceptOne() {
-  for (const Socket& listener : listeners_) {
-    while (Socket socket = listener.accept()) {
+Socket Listener::acceptSocket() {
+  for (const Socket& listening : sockets_) {
+    while (Socket socket = listening.accept()) {
       if (addressList_.token == 0 || socket.sendSome(bytesOf(addressList_.token)) == sizeof addressList_.token)
         return socket;
     }
@@ -72,44 +70,43 @@ Socket Listener::acceptOne() {
   return {};
 }
 
-Listener::Progress Listener::hear(PendingConnection& stranger) const {
-  Connection& guest = stranger.guest;
-  while (stranger.received < sizeof(Secret) + greetingBytes_) {
-    const auto got = guest.socket.receiveSome(
-        stranger.received < sizeof(Secret) ? writableBytesOf(guest.secret).subspan(stranger.received)
-                                           : std::span(guest.greeting).subspan(stranger.received - sizeof(Secret)));
-    if (!got) return Progress::refused;
-    if (*got == 0) return Progress::waiting;
-    stranger.received += *got;
-    if (stranger.received == sizeof(Secret) && !knows_(guest.secret)) return Progress::refused;
+Listener::Handshake Listener::advanceHandshake(PendingConnection& pending) const {
+  Connection& connection = pending.connection;
+  while (pending.received < sizeof(Secret) + helloBytes_) {
+    const auto got = connection.socket.receiveSome(
+        pending.received < sizeof(Secret) ? writableBytesOf(connection.secret).subspan(pending.received)
+                                          : std::span(connection.hello).subspan(pending.received - sizeof(Secret)));
+    if (!got) return Handshake::refused;
+    if (*got == 0) return Handshake::incomplete;
+    pending.received += *got;
+    if (pending.received == sizeof(Secret) && !isKnownSecret_(connection.secret)) return Handshake::refused;
   }
-  return Progress::admitted;
+  return Handshake::complete;
 }
 
 std::optional<Listener::Connection> Listener::accept() {
   for (size_t next = 0;;) {
-    if (next == strangers_.size()) {
-      Socket socket = acceptOne();
+    if (next == pending_.size()) {
+      Socket socket = acceptSocket();
       if (!socket) return std::nullopt;
-      if (strangers_.size() == kMaxStrangers) strangers_.pop_front();
-      next = strangers_.size();
-      strangers_.push_back(
-          {.guest = {.socket = std::move(socket), .greeting = std::vector<std::byte>(greetingBytes_)}});
+      if (pending_.size() == kMaxPending) pending_.pop_front();
+      next = pending_.size();
+      pending_.push_back({.connection = {.socket = std::move(socket), .hello = std::vector<std::byte>(helloBytes_)}});
     }
-    const Progress progress = hear(strangers_[next]);
-    if (progress == Progress::waiting) {
+    const Handshake handshake = advanceHandshake(pending_[next]);
+    if (handshake == Handshake::incomplete) {
       ++next;
       continue;
     }
-    Connection guest = std::move(strangers_[next].guest);
-    strangers_.erase(strangers_.begin() + static_cast<ptrdiff_t>(next));
-    if (progress == Progress::admitted) return guest;
+    Connection connection = std::move(pending_[next].connection);
+    pending_.erase(pending_.begin() + static_cast<ptrdiff_t>(next));
+    if (handshake == Handshake::complete) return connection;
   }
 }
 
 Listener::Connection Listener::await(const Deadline& deadline, std::string_view awaited) {
   for (;;) {
-    if (auto guest = accept()) return std::move(*guest);
+    if (auto connection = accept()) return std::move(*connection);
     deadline.check(awaited);
     std::vector<pollfd> watched;
     watch(watched);

@@ -1,4 +1,10 @@
-// Only the job gets in: every connection opens with the job's secret, and nothing else it sends is read before that.
+// A listening socket that admits only the job's own processes. Every connection begins with this handshake:
+//
+//   client (Connector)                          Listener
+//          | -------------- connect ------------->  |
+//          | <--------- token (TCP only) ---------  |   the client checks that it has reached the right listener
+//          | -------------- secret -------------->  |   nothing further is read unless the secret is known
+//          | -------------- hello --------------->  |   a message of fixed size, such as the client's rank
 #pragma once
 
 #include <algorithm>
@@ -11,7 +17,7 @@
 
 namespace braid {
 
-/// Text of bounded size, for messages of fixed size.
+/// Text in an array of fixed size, for use in trivially copyable messages. Longer text is cut off.
 template <size_t kSize>
 struct FixedText {
   std::array<char, kSize> characters{};
@@ -21,62 +27,64 @@ struct FixedText {
   [[nodiscard]] std::string_view view() const { return {characters.data(), strnlen(characters.data(), kSize)}; }
 };
 
-/// A listener that never waits for any one client, so a stray or silent one delays nobody.
+/// A Listener never blocks on any one client, so a stray or silent client delays no other.
 class Listener {
  public:
+  /// A client that has completed the handshake.
   struct Connection {
     Socket socket;
     Secret secret{};
-    std::vector<std::byte> greeting;
+    std::vector<std::byte> hello;
 
     template <class T>
     [[nodiscard]] T helloAs() const {
       T value{};
-      std::ranges::copy(greeting, writableBytesOf(value).begin());
+      std::ranges::copy(hello, writableBytesOf(value).begin());
       return value;
     }
   };
 
+  /// Where a TCP listener binds.
   struct OnNetwork {
     /// An interface to advertise first, if it is usable.
     std::string preferred;
-    /// The one address and port to listen on, in place of all usable addresses and any port.
+    /// A fixed address and port to listen on, in place of all usable addresses and a port that the system picks.
     std::optional<AddressList> fixed;
   };
 
-  /// A gate that other hosts can reach, through contact(). It reads NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY.
-  Listener(const OnNetwork& place, size_t greetingBytes, std::function<bool(const Secret&)> knows);
-  Listener(const OnNetwork& place, size_t greetingBytes, const Secret& secret);
-  /// A gate on a Unix socket, reached through address().
-  Listener(const Address& local, size_t greetingBytes, const Secret& secret);
+  /// Listens on TCP, at addressList(), on the interfaces that NCCL_SOCKET_IFNAME and NCCL_SOCKET_FAMILY allow.
+  Listener(const OnNetwork& binding, size_t helloBytes, std::function<bool(const Secret&)> isKnownSecret);
+  Listener(const OnNetwork& binding, size_t helloBytes, const Secret& secret);
+  /// Listens on a Unix socket, at address().
+  Listener(const Address& local, size_t helloBytes, const Secret& secret);
 
   [[nodiscard]] const AddressList& addressList() const { return addressList_; }
-  [[nodiscard]] Address address() const { return listeners_.front().address(); }
-  /// Whether a client has yet to finish its greeting.
-  [[nodiscard]] bool hasStrangers() const { return !strangers_.empty(); }
-  /// Adds what to poll before the next admit().
+  [[nodiscard]] Address address() const { return sockets_.front().address(); }
+  /// Whether some client has connected but not yet completed the handshake.
+  [[nodiscard]] bool hasPending() const { return !pending_.empty(); }
+  /// Adds the descriptors to poll before the next accept().
   void watch(std::vector<pollfd>& watched) const;
-  /// A client that has presented a known secret and a whole greeting, if there is one by now.
+  /// Advances the pending handshakes without blocking, and returns a client that has completed one, if any has.
   std::optional<Connection> accept();
-  /// Waits for such a client.
+  /// Blocks until accept() has a client.
   Connection await(const Deadline& deadline, std::string_view awaited);
 
  private:
   struct PendingConnection {
-    Connection guest;
+    Connection connection;
     size_t received = 0;
   };
-  enum class Progress : uint8_t { waiting, admitted, refused };
+  enum class Handshake : uint8_t { incomplete, complete, refused };
 
-  Progress hear(PendingConnection& stranger) const;
+  Handshake advanceHandshake(PendingConnection& pending) const;
+  /// Accepts a new client, if there is one, and sends it the token.
+  Socket acceptSocket();
 
-  Socket acceptOne();
-
-  std::vector<Socket> listeners_;
+  std::vector<Socket> sockets_;
   AddressList addressList_;  ///< Its token is 0 on a Unix socket.
-  size_t greetingBytes_;
-  std::function<bool(const Secret&)> knows_;
-  std::deque<PendingConnection> strangers_;
+  size_t helloBytes_;
+  std::function<bool(const Secret&)> isKnownSecret_;
+  std::deque<PendingConnection> pending_;
 };
 
 }  // namespace braid

@@ -12,21 +12,26 @@
 namespace braid {
 namespace {
 
-constexpr std::string_view kHost = "the process that made the unique id";
-constexpr std::string_view kFixedHost = "rank 0's meeting place";
-/// How long a farewell to or from the meeting may take.
-constexpr Seconds kBrief{1};
-/// The time that a meeting is given for each check-in, in jobs so large that they would swamp it.
+// What error messages call the root.
+constexpr std::string_view kRootName = "the process that made the unique id";
+constexpr std::string_view kFixedRootName = "rank 0's bootstrap root";
+/// The limit on the short waits around a root's end, such as reporting a failure or timeout and hearing the reply.
+constexpr Seconds kBriefWait{1};
+/// In a job of more than kMaxRanksAtOnce ranks, check-ins are this far apart, so that they do not flood the root.
 constexpr Seconds kCheckInTime{250e-6};
-constexpr int kFewRanks = 64;
-/// How long a gate may keep turning a rank away. It does so for a moment when flooded, or between two meetings.
-constexpr Seconds kMostRejection{5};
+constexpr int kMaxRanksAtOnce = 64;
+/// How long a rank retries while a fixed root's listener drops its connections. The listener does so briefly when it is
+/// flooded, or between two roots at one address. If it goes on, the rank's secret is wrong.
+constexpr Seconds kMaxRejectionTime{5};
 
-/// Holds the meetings of one process.
+/// Runs all the bootstrap roots of one process, on one thread that exists while there are any. Roots share listeners,
+/// and a client's secret says which root it wants.
 class RootServer {
  public:
-  /// A forked child has the parent's venue but not its thread, so it makes its own. None is ever destroyed.
+  /// A forked child inherits its parent's server but not the thread, so it makes a server of its own. Servers are never
+  /// destroyed.
   static RootServer& ofThisProcess() {
+    // Release and acquire publish the constructed server to other threads.
     static std::atomic<RootServer*> current{nullptr};
     RootServer* known = current.load(std::memory_order_acquire);
     if (known != nullptr && known->process_ == getpid()) return *known;
@@ -39,90 +44,94 @@ class RootServer {
   UniqueId open() {
     const std::scoped_lock lock(mutex_);
     const auto secret = randomValue<Secret>();
-    return {.secret = secret, .rendezvous = open(secret, {})};
+    return {.secret = secret, .root = open(secret, {})};
   }
 
   void openFixed(const UniqueId& id) {
     std::unique_lock lock(mutex_);
-    // The last meeting under this id may still have ranks to tell. If it failed, some may never come.
-    changed_.wait_for(lock, kBrief, [&] { return !meetings_.contains(id.secret); });
-    meetings_.erase(id.secret);
-    open(id.secret, {.fixed = id.rendezvous});
+    // The previous root with this id may still have ranks to reply to. If it failed, some of them may never come, so
+    // the wait is bounded.
+    changed_.wait_for(lock, kBriefWait, [&] { return !roots_.contains(id.secret); });
+    roots_.erase(id.secret);
+    open(id.secret, {.fixed = id.root});
   }
 
-  /// If the failed meeting is held here, gives late ranks a moment to hear the cause before this process may exit.
+  /// If the failed root runs in this process, gives late ranks a moment to learn the cause before the process may exit.
   void linger(const Secret& secret) {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, kBrief, [&] { return !meetings_.contains(secret); });
+    changed_.wait_for(lock, kBriefWait, [&] { return !roots_.contains(secret); });
   }
 
  private:
-  struct Held {
-    uint16_t port;
-    BootstrapRoot meeting;
+  struct Hosted {
+    uint16_t port;  ///< The root's key in `listeners_`.
+    BootstrapRoot root;
   };
 
-  AddressList open(const Secret& secret, const Listener::OnNetwork& place) {
-    const uint16_t port = place.fixed ? place.fixed->ports[0] : 0;
-    if (!gates_.contains(port)) {
-      auto listener = std::make_unique<Listener>(place, sizeof(CheckIn),
-                                                 [this](const Secret& given) { return meetings_.contains(given); });
+  /// Adds a root, and starts its listener and the thread if need be. The caller holds the lock.
+  AddressList open(const Secret& secret, const Listener::OnNetwork& binding) {
+    const uint16_t port = binding.fixed ? binding.fixed->ports[0] : 0;
+    if (!listeners_.contains(port)) {
+      auto listener = std::make_unique<Listener>(binding, sizeof(CheckIn),
+                                                 [this](const Secret& given) { return roots_.contains(given); });
       if (!waker_) {
         auto waker = std::make_unique<Waker>();
-        startThread("braid-meeting", [this] { serve(); }).detach();
+        startThread("braid-bootstrap", [this] { serve(); }).detach();
         waker_ = std::move(waker);
       }
-      gates_[port] = std::move(listener);
+      listeners_[port] = std::move(listener);
       waker_->wake();
     }
-    meetings_.emplace(secret, Held{port});
-    return gates_[port]->addressList();
+    roots_.emplace(secret, Hosted{port});
+    return listeners_[port]->addressList();
   }
 
   void serve() {
     std::unique_lock lock(mutex_);
-    while (!meetings_.empty()) {
+    while (!roots_.empty()) {
       std::vector<pollfd> watched;
-      for (const auto& [secret, held] : meetings_) held.meeting.watch(watched);
-      const size_t members = watched.size();
-      for (const auto& [port, listener] : gates_) listener->watch(watched);
+      for (const auto& [secret, hosted] : roots_) hosted.root.watch(watched);
+      const size_t waiting = watched.size();
+      for (const auto& [port, listener] : listeners_) listener->watch(watched);
       watched.push_back(waker_->readable());
-      const bool isEnding =
-          std::ranges::any_of(meetings_, [](const auto& entry) { return entry.second.meeting.isEnding(); });
+      const bool hasOutcome =
+          std::ranges::any_of(roots_, [](const auto& entry) { return entry.second.root.hasOutcome(); });
       lock.unlock();
-      poll(watched.data(), watched.size(), isEnding ? 1000 : -1);
+      // Only a root with an outcome can end by the clock, so otherwise the thread sleeps until something happens.
+      poll(watched.data(), watched.size(), hasOutcome ? 1000 : -1);
       lock.lock();
       waker_->clear();
-      attend(std::span(watched).first(members));
-      std::erase_if(meetings_, [](const auto& entry) { return entry.second.meeting.isOver(); });
-      std::erase_if(gates_, [&](const auto& listener) {
-        return std::ranges::none_of(meetings_, [&](const auto& entry) { return entry.second.port == listener.first; });
+      handleEvents(std::span(watched).first(waiting));
+      std::erase_if(roots_, [](const auto& entry) { return entry.second.root.isOver(); });
+      std::erase_if(listeners_, [&](const auto& listener) {
+        return std::ranges::none_of(roots_, [&](const auto& entry) { return entry.second.port == listener.first; });
       });
       changed_.notify_all();
     }
-    gates_.clear();
+    listeners_.clear();
     waker_.reset();
   }
 
-  void attend(std::span<const pollfd> members) {
+  void handleEvents(std::span<const pollfd> waiting) {
     try {
-      for (const pollfd& member : members) {
-        if (member.revents == 0) continue;
-        for (auto& [secret, held] : meetings_) held.meeting.hear(member.fd);
+      for (const pollfd& rank : waiting) {
+        if (rank.revents == 0) continue;
+        for (auto& [secret, hosted] : roots_) hosted.root.readFrom(rank.fd);
       }
-      for (const auto& [port, listener] : gates_) {
-        while (auto guest = listener->accept()) {
-          const auto found = meetings_.find(guest->secret);
-          if (found == meetings_.end()) continue;
-          found->second.meeting.admit(std::move(guest->socket), guest->helloAs<CheckIn>());
-          if (found->second.meeting.isOver()) meetings_.erase(found);
+      for (const auto& [port, listener] : listeners_) {
+        while (auto connection = listener->accept()) {
+          const auto found = roots_.find(connection->secret);
+          if (found == roots_.end()) continue;
+          found->second.root.handleCheckIn(std::move(connection->socket), connection->helloAs<CheckIn>());
+          if (found->second.root.isOver()) roots_.erase(found);
         }
       }
     } catch (const std::exception&) {
-      // Most likely out of descriptors. Calling off the meetings under way frees theirs.
+      // The process has most likely run out of descriptors. Cancelling the roots that hold connections frees some.
       const Error error = currentError();
-      for (auto& [secret, held] : meetings_) {
-        if (held.meeting.hasWaiting()) held.meeting.callOff({error.code(), text("{} failed: {}", kHost, error.what())});
+      for (auto& [secret, hosted] : roots_) {
+        if (hosted.root.hasWaiting())
+          hosted.root.cancel({error.code(), text("{} failed: {}", kRootName, error.what())});
       }
       std::this_thread::sleep_for(Deadline::kCheckInterval);
     }
@@ -131,28 +140,31 @@ class RootServer {
   const pid_t process_ = getpid();
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::unique_ptr<Waker> waker_;                         ///< Exists while the thread runs.
-  std::map<uint16_t, std::unique_ptr<Listener>> gates_;  ///< By fixed port, or 0.
-  /// An id that is never used stays for good. Scattered over the heap, each would keep a page from being reused.
+  std::unique_ptr<Waker> waker_;                             ///< Exists while the thread runs.
+  std::map<uint16_t, std::unique_ptr<Listener>> listeners_;  ///< By fixed port, or 0 for the shared one.
+  /// The root of an id that is never used stays for good. A pool keeps such roots together: scattered over the heap,
+  /// each would keep a page from being reused.
   std::pmr::unsynchronized_pool_resource pool_;
-  std::pmr::map<Secret, Held> meetings_{&pool_};
+  std::pmr::map<Secret, Hosted> roots_{&pool_};
 };
 
-/// One rank's dealings with a meeting.
-class Visit {
+/// A rank's side of the rendezvous.
+class RootClient {
  public:
-  Visit(const UniqueId& id, const CheckIn& request, const Deadline& deadline)
-      : id_(id), request_(request), deadline_(deadline), host_(id.rendezvous.isFixed() ? kFixedHost : kHost) {}
+  RootClient(const UniqueId& id, const CheckIn& request, const Deadline& deadline)
+      : id_(id), request_(request), deadline_(deadline), rootName_(id.root.isFixed() ? kFixedRootName : kRootName) {}
 
-  Reply awaitOutcome() {
-    if (id_.rendezvous.isFixed() && request_.rank == 0) RootServer::ofThisProcess().openFixed(id_);
-    const int crowd = std::clamp(request_.ranks, kFewRanks, kMaxRanks);
-    if (crowd > kFewRanks) pause(kCheckInTime * std::clamp(request_.rank, 0, crowd));
-    for (Seconds delay = kCheckInTime * crowd;; delay = std::min(2 * delay, Seconds(kBrief / 2))) {
-      request_.isOutOfTime = deadline_.expired() ? 1 : 0;
-      const std::optional<Reply> reply = ask();
+  /// Checks in, with exponential backoff, until the root replies with success or an error. After the deadline there is
+  /// one last attempt, so that the root can say which ranks are missing.
+  CheckInReply awaitOutcome() {
+    if (id_.root.isFixed() && request_.rank == 0) RootServer::ofThisProcess().openFixed(id_);
+    const int spread = std::clamp(request_.ranks, kMaxRanksAtOnce, kMaxRanks);
+    if (spread > kMaxRanksAtOnce) pause(kCheckInTime * std::clamp(request_.rank, 0, spread));
+    for (Seconds delay = kCheckInTime * spread;; delay = std::min(2 * delay, Seconds(kBriefWait / 2))) {
+      request_.timedOut = deadline_.expired() ? 1 : 0;
+      const std::optional<CheckInReply> reply = tryCheckIn();
       if (reply && reply->code != ncclInProgress) return *reply;
-      if (request_.isOutOfTime != 0) deadline_.check(host_);
+      if (request_.timedOut != 0) deadline_.check(rootName_);
       pause(delay);
     }
   }
@@ -160,75 +172,70 @@ class Visit {
  private:
   void pause(Seconds delay) const {
     for (const auto end = Clock::now() + delay; Clock::now() < end && !deadline_.expired();) {
-      deadline_.check(host_);
+      deadline_.check(rootName_);
       std::this_thread::sleep_for(std::min<Seconds>(end - Clock::now(), Deadline::kCheckInterval));
     }
   }
 
-  /// Empty if it is worth asking again.
-  std::optional<Reply> ask() {
+  /// Connects, checks in and waits for the reply. Returns nothing if the root was not ready and the rank should retry.
+  std::optional<CheckInReply> tryCheckIn() {
     Socket socket;
     try {
-      socket = connectToListener(id_.rendezvous, id_.secret, bytesOf(request_),
-                                 request_.isOutOfTime != 0 ? Deadline(kBrief) : deadline_, host_);
+      socket = connectToListener(id_.root, id_.secret, bytesOf(request_),
+                                 request_.timedOut != 0 ? Deadline(kBriefWait) : deadline_, rootName_);
     } catch (const Error& error) {
-      const bool mayOpenYet = id_.rendezvous.isFixed() && request_.isOutOfTime == 0;
+      const bool mayOpenYet = id_.root.isFixed() && request_.timedOut == 0;
       if (error.code() == ncclRemoteError && mayOpenYet) return std::nullopt;
-      // The meeting may have run out of time too, and closed.
-      if (rejection_ && request_.isOutOfTime != 0) failRejected();
+      // The root that was rejecting this rank may have timed out too, and closed its listener.
+      if (rejectionDeadline_ && request_.timedOut != 0) failRejected();
       throw;
     }
     for (pollfd answer = socket.readable(); poll(&answer, 1, Deadline::kCheckInterval.count()) <= 0;) {
       if (deadline_.expired()) {
-        socket.send(bytesOf(kTimeIsUp), Deadline(kBrief), host_);
+        socket.send(bytesOf(kRankTimedOut), Deadline(kBriefWait), rootName_);
         break;
       }
       try {
-        deadline_.check(host_);
+        deadline_.check(rootName_);
       } catch (const Error&) {
-        std::ignore = socket.sendSome(bytesOf(deadline_.expired() ? kTimeIsUp : kWithdraws));
+        std::ignore = socket.sendSome(bytesOf(deadline_.expired() ? kRankTimedOut : kRankAborted));
         throw;
       }
     }
     try {
-      Reply reply;
-      socket.receive(writableBytesOf(reply), Deadline(kBrief * 5), host_);
-      rejection_.reset();
+      CheckInReply reply;
+      socket.receive(writableBytesOf(reply), Deadline(kBriefWait * 5), rootName_);
+      rejectionDeadline_.reset();
       return reply;
     } catch (const Error& error) {
-      if (!rejection_) rejection_.emplace(id_.rendezvous.isFixed() ? kMostRejection : kBrief / 4);
+      // A listener closes the connection without a reply if it does not know the secret.
+      if (!rejectionDeadline_) rejectionDeadline_.emplace(id_.root.isFixed() ? kMaxRejectionTime : kBriefWait / 4);
       if (error.code() != ncclRemoteError) throw;
-      if (!rejection_->expired() && request_.isOutOfTime == 0) return std::nullopt;
+      if (!rejectionDeadline_->expired() && request_.timedOut == 0) return std::nullopt;
       failRejected();
     }
   }
 
   [[noreturn]] void failRejected() const {
-    fail(ncclRemoteError, "{} at {} does not know this job{}", host_, id_.rendezvous.toString(),
-         id_.rendezvous.isFixed() ? "; is BRAID_SECRET the same on all ranks?" : "");
+    fail(ncclRemoteError, "{} at {} does not know this job{}", rootName_, id_.root.toString(),
+         id_.root.isFixed() ? "; is BRAID_SECRET the same on all ranks?" : "");
   }
 
   const UniqueId& id_;
   CheckIn request_;
   const Deadline& deadline_;
-  std::string_view host_;
-  std::optional<Deadline> rejection_;
+  std::string_view rootName_;
+  std::optional<Deadline> rejectionDeadline_;  ///< Runs while the listener keeps dropping this rank.
 };
-
-/// Between the meeting and the control ring, a rank could not tell the others that it has run out of descriptors.
-void requireSpareDescriptors() {
-  constexpr size_t kForTheRing = 8;
-  [[maybe_unused]] const std::array<Waker, kForTheRing> spare;
-}
 
 }  // namespace
 
 UniqueId startRoot() { return RootServer::ofThisProcess().open(); }
 
-UniqueId fixedRoot(const HostAndPort& place, const NetworkSettings& settings, std::string_view purpose) {
-  const std::string words = text("{}\n{}\n{}", place.port, purpose, settings.secret);
-  const auto bytes = std::as_bytes(std::span(words));
-  return {.secret = {hashOf(bytes, 1), hashOf(bytes, 2)}, .rendezvous = AddressList::fixedAt(place, settings.family)};
+UniqueId fixedRoot(const HostAndPort& address, const NetworkSettings& settings, std::string_view purpose) {
+  const std::string seed = text("{}\n{}\n{}", address.port, purpose, settings.secret);
+  const auto bytes = std::as_bytes(std::span(seed));
+  return {.secret = {hashOf(bytes, 1), hashOf(bytes, 2)}, .root = AddressList::fixedAt(address, settings.family)};
 }
 
 UniqueId makeUniqueId() {
@@ -238,18 +245,21 @@ UniqueId makeUniqueId() {
   return fixedRoot(*settings.rootAddress, settings, "");
 }
 
-AddressList checkIn(const UniqueId& id, int rank, int ranks, const AddressList& listening, const Deadline& deadline) {
+AddressList checkIn(const UniqueId& id, int rank, int ranks, const AddressList& addresses, const Deadline& deadline) {
   try {
-    requireSpareDescriptors();
+    // After its check-in and before it has joined the ring, a rank has no way to tell the others that it has run out
+    // of descriptors. So it first proves that it can open enough.
+    constexpr size_t kDescriptorsForRing = 8;
+    [[maybe_unused]] const std::array<Waker, kDescriptorsForRing> spare;
   } catch (const Error& error) {
     cancelRoot(id, rank, ranks, error);
     throw;
   }
-  Reply reply;
+  CheckInReply reply;
   try {
-    reply = Visit(id, {.rank = rank, .ranks = ranks, .listening = listening}, deadline).awaitOutcome();
+    reply = RootClient(id, {.rank = rank, .ranks = ranks, .addresses = addresses}, deadline).awaitOutcome();
   } catch (const Error& error) {
-    if (error.code() != ncclRemoteError || id.rendezvous.isFixed()) throw;
+    if (error.code() != ncclRemoteError || id.root.isFixed()) throw;
     fail(ncclRemoteError, "{}. An id serves one communicator, while its maker lives", error.what());
   }
   if (reply.code == ncclSuccess) return reply.successor;
@@ -259,9 +269,9 @@ AddressList checkIn(const UniqueId& id, int rank, int ranks, const AddressList& 
 
 void cancelRoot(const UniqueId& id, int rank, int ranks, const Error& cause) {
   try {
-    const Cause told(text("rank {} failed: {}", rank, cause.what()));
-    const Deadline deadline(kBrief);
-    Visit(id, {.rank = rank, .ranks = ranks, .code = cause.code(), .cause = told}, deadline).awaitOutcome();
+    const ErrorText message(text("rank {} failed: {}", rank, cause.what()));
+    const Deadline deadline(kBriefWait);
+    RootClient(id, {.rank = rank, .ranks = ranks, .code = cause.code(), .cause = message}, deadline).awaitOutcome();
     RootServer::ofThisProcess().linger(id.secret);
   } catch (const Error& error) {
     log::warn("cannot tell the other ranks that this one failed: {}", error.what());

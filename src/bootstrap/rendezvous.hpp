@@ -1,25 +1,48 @@
-// The first meeting of a job's ranks. The process that made the unique id listens; each rank checks in with its own
-// contact, and when all have, is told its successor's.
+// The rendezvous: the first step of a communicator's init, in which ranks that know only the unique id find each other.
+//
+// As in NCCL, the id holds the addresses of the bootstrap root, a server in the process that called ncclGetUniqueId.
+// Each rank checks in there with the addresses of a listener of its own. When all have done so, the root tells each
+// rank the addresses of the next, which is enough to form the bootstrap ring (control_ring.hpp). The root then ends.
+//
+//     rank r                          bootstrap root                     rank r + 1
+//        |                          1. listens; makes the id                 |
+//        |      (the application passes the id to every rank)                |
+//   2. opens its listener                   |                       2. opens its listener
+//        | --- 3. CheckIn: rank, count, --> | <-------- 3. CheckIn --------- |
+//        |        own addresses             |                                |
+//        |                          4. waits for all ranks                   |
+//        | <-- 5. addresses of r + 1 ------ | --- 5. addresses of r + 2 ---> |
+//        |                                                                   |
+//        | ------------------ 6. connects: the bootstrap ring -------------> |
+//
+// If the check-ins contradict each other, or a rank fails or times out, step 5 carries the same error to every rank. In
+// a large job the root holds only some ranks' connections during step 4, and the other ranks repeat step 3.
+//
+// A fixed root listens at an address that all ranks know beforehand, from NCCL_COMM_ID or a launcher. Each rank then
+// computes the id for itself, rank 0 starts the root just before it checks in, and the others retry until it listens.
 #pragma once
 
 #include "bootstrap/unique_id.hpp"
 
 namespace braid {
 
-/// Opens a meeting. All open meetings of a process share one gate and one thread, which end with the last of them.
+/// Starts a bootstrap root in this process and returns its id. All such roots of a process share one listener and one
+/// thread, which end with the last root.
 UniqueId startRoot();
 
-/// The id of a meeting that rank 0 opens when it checks in, and that the others wait for. Ranks that give the same
-/// arguments get ids for the same meeting. `purpose` tells apart meetings at one place.
-UniqueId fixedRoot(const HostAndPort& place, const NetworkSettings& settings, std::string_view purpose);
+/// Computes the id of a fixed root, without starting it. Equal arguments give ids for the same root, and `purpose`
+/// tells apart roots that share an address.
+UniqueId fixedRoot(const HostAndPort& address, const NetworkSettings& settings, std::string_view purpose);
 
-/// The meeting at NCCL_COMM_ID if that is set, and else a new one.
+/// Implements ncclGetUniqueId: the fixed root at NCCL_COMM_ID if that is set, and otherwise a new root.
 UniqueId makeUniqueId();
 
-/// Returns the contact of rank + 1. If the ranks contradict each other, or one fails or never comes, throws on all.
-AddressList checkIn(const UniqueId& id, int rank, int ranks, const AddressList& listening, const Deadline& deadline);
+/// Steps 3 to 5 for one rank, whose listener is at `addresses`. Returns the addresses of the next rank in the ring.
+/// Throws on every rank if the ranks contradict each other, or if one fails or never comes.
+AddressList checkIn(const UniqueId& id, int rank, int ranks, const AddressList& addresses, const Deadline& deadline);
 
-/// Fails the meeting for every rank, as far as it can still be reached, because this one cannot take part.
+/// Called by a rank that has failed before it could check in. Fails the rendezvous on every rank with `cause`, if the
+/// root can still be reached.
 void cancelRoot(const UniqueId& id, int rank, int ranks, const Error& cause);
 
 }  // namespace braid

@@ -6,57 +6,61 @@
 namespace braid {
 namespace {
 
-/// Further ranks are sent away to ask again, so that no process holds a connection to every rank of a large job.
-constexpr int kMostHeld = 64;
+/// The root keeps this many connections open and tells further ranks to check in again later, so that no process needs
+/// a descriptor for every rank of a large job.
+constexpr int kMaxWaiting = 64;
+/// How long a root that has an outcome waits for the next rank that has yet to hear it.
 constexpr std::chrono::seconds kTimeForLatecomers{60};
 
-void tell(const Socket& socket, const Reply& reply) {
-  // A new connection always has room for so few bytes. If the rank is gone, its neighbours in the ring will miss it.
-  if (!socket.sendSome(bytesOf(reply))) log::warn("a rank left the meeting without its answer: {}", whyEnded());
+void sendReply(const Socket& socket, const CheckInReply& reply) {
+  // The send buffer of a new connection always has room for so few bytes. If the rank has gone, its neighbours in the
+  // bootstrap ring will notice.
+  if (!socket.sendSome(bytesOf(reply))) log::warn("a rank left the bootstrap root before its reply: {}", whyEnded());
 }
 
 }  // namespace
 
-void BootstrapRoot::admit(Socket socket, const CheckIn& rank) {
-  const auto known = members_.find(rank.rank);
-  const bool asksAgain = known != members_.end() && known->second.listening.token == rank.listening.token;
-  if (!asksAgain && expected_ > 0 && isComplete() && !failure_) {
-    // At a fixed place, this rank is early for the next meeting.
-    tell(socket, {.code = ncclInProgress});
+void BootstrapRoot::handleCheckIn(Socket socket, const CheckIn& request) {
+  const auto known = members_.find(request.rank);
+  // A listener's token is random, so it tells a rank's retry from a second process that claims the same rank.
+  const bool isRetry = known != members_.end() && known->second.addresses.token == request.addresses.token;
+  if (!isRetry && expected_ > 0 && isComplete() && !failure_) {
+    // Successive communicators can share a fixed address and id, and this rank is early for the next one.
+    sendReply(socket, {.code = ncclInProgress});
     return;
   }
-  if (!asksAgain && !failure_) {
-    if (const auto objection = objectionTo(rank)) callOff(*objection);
+  if (!isRetry && !failure_) {
+    if (const auto error = findError(request)) cancel(*error);
   }
-  if (rank.ranks <= kMaxRanks) expected_ = std::max(expected_, rank.ranks);
-  if (!failure_) members_[rank.rank].listening = rank.listening;
-  if (!failure_ && !isComplete() && rank.isOutOfTime != 0) callOff(timeIsUp(rank.rank));
+  if (request.ranks <= kMaxRanks) expected_ = std::max(expected_, request.ranks);
+  if (!failure_) members_[request.rank].addresses = request.addresses;
+  if (!failure_ && !isComplete() && request.timedOut != 0) cancel(timeoutError(request.rank));
 
   if (failure_ || isComplete()) {
-    tellOutcome(socket, rank.rank);
-    releaseAll();
-  } else if (Socket& held = members_[rank.rank].socket; held_ < kMostHeld && !held) {
-    held = std::move(socket);
-    ++held_;
+    sendOutcome(socket, request.rank);
+    replyToWaiting();
+  } else if (Socket& kept = members_[request.rank].socket; waiting_ < kMaxWaiting && !kept) {
+    kept = std::move(socket);
+    ++waiting_;
   } else {
-    tell(socket, {.code = ncclInProgress});
+    sendReply(socket, {.code = ncclInProgress});
   }
 }
 
-void BootstrapRoot::tellOutcome(const Socket& socket, int rank) {
-  ++told_;
+void BootstrapRoot::sendOutcome(const Socket& socket, int rank) {
+  ++replied_;
   endsAt_ = Clock::now() + kTimeForLatecomers;
   if (failure_) {
-    tell(socket, {.code = failure_->code(), .cause = Cause(failure_->what())});
+    sendReply(socket, {.code = failure_->code(), .cause = ErrorText(failure_->what())});
   } else {
-    tell(socket, {.successor = members_.at((rank + 1) % expected_).listening});
+    sendReply(socket, {.successor = members_.at((rank + 1) % expected_).addresses});
   }
 }
 
-void BootstrapRoot::releaseAll() {
-  if (std::exchange(held_, 0) == 0) return;
+void BootstrapRoot::replyToWaiting() {
+  if (std::exchange(waiting_, 0) == 0) return;
   for (auto& [number, member] : members_) {
-    if (member.socket) tellOutcome(std::exchange(member.socket, {}), number);
+    if (member.socket) sendOutcome(std::exchange(member.socket, {}), number);
   }
 }
 
@@ -66,46 +70,48 @@ void BootstrapRoot::watch(std::vector<pollfd>& watched) const {
   }
 }
 
-void BootstrapRoot::hear(int descriptor) {
+void BootstrapRoot::readFrom(int descriptor) {
   for (const auto& [number, member] : members_) {
     if (member.socket.number() != descriptor) continue;
-    std::byte word{};
-    const auto got = member.socket.receiveSome({&word, 1});
-    if (!got || word == kWithdraws) {
-      callOff({ncclRemoteError, text("rank {} left before all ranks had arrived", number)});
-      if (got && members_.size() == 1) endsAt_ = Clock::now();  // Nobody else is known to care.
+    std::byte byte{};
+    const auto got = member.socket.receiveSome({&byte, 1});
+    if (!got || byte == kRankAborted) {
+      cancel({ncclRemoteError, text("rank {} left before all ranks had arrived", number)});
+      // If the only known rank has aborted, the root does not wait for others to tell.
+      if (got && members_.size() == 1) endsAt_ = Clock::now();
     } else if (*got > 0) {
-      callOff(timeIsUp(number));
+      cancel(timeoutError(number));
     }
     return;
   }
 }
 
-void BootstrapRoot::callOff(const Error& cause) {
+void BootstrapRoot::cancel(const Error& cause) {
   failure_ = cause;
   endsAt_ = Clock::now() + kTimeForLatecomers;
-  releaseAll();
+  replyToWaiting();
 }
 
-std::optional<Error> BootstrapRoot::objectionTo(const CheckIn& rank) const {
-  if (rank.code != ncclSuccess) return Error(errorCode(rank.code), std::string(rank.cause.view()));
-  if (rank.ranks < 1 || rank.ranks > kMaxRanks) {
-    return Error(ncclInvalidArgument,
-                 text("rank {} gave a rank count of {}; it must be from 1 to {}", rank.rank, rank.ranks, kMaxRanks));
+std::optional<Error> BootstrapRoot::findError(const CheckIn& request) const {
+  if (request.code != ncclSuccess) return Error(errorCode(request.code), std::string(request.cause.view()));
+  if (request.ranks < 1 || request.ranks > kMaxRanks) {
+    return Error(ncclInvalidArgument, text("rank {} gave a rank count of {}; it must be from 1 to {}", request.rank,
+                                           request.ranks, kMaxRanks));
   }
-  if (rank.rank < 0 || rank.rank >= rank.ranks) {
-    return Error(ncclInvalidArgument, text("rank {} is out of range for {} ranks", rank.rank, rank.ranks));
+  if (request.rank < 0 || request.rank >= request.ranks) {
+    return Error(ncclInvalidArgument, text("rank {} is out of range for {} ranks", request.rank, request.ranks));
   }
-  if (!members_.empty() && rank.ranks != expected_) {
+  if (!members_.empty() && request.ranks != expected_) {
     return Error(ncclInvalidUsage, text("rank counts differ: rank {} gave {} and rank {} gave {}",
-                                        members_.begin()->first, expected_, rank.rank, rank.ranks));
+                                        members_.begin()->first, expected_, request.rank, request.ranks));
   }
-  if (members_.contains(rank.rank)) return Error(ncclInvalidUsage, text("rank {} was given twice", rank.rank));
-  if (!rank.listening.isValid()) return Error(ncclInternalError, text("rank {} gave malformed addresses", rank.rank));
+  if (members_.contains(request.rank)) return Error(ncclInvalidUsage, text("rank {} was given twice", request.rank));
+  if (!request.addresses.isValid())
+    return Error(ncclInternalError, text("rank {} gave malformed addresses", request.rank));
   return std::nullopt;
 }
 
-Error BootstrapRoot::timeIsUp(int rank) const {
+Error BootstrapRoot::timeoutError(int rank) const {
   std::vector<int> absent;
   for (int other = 0; other < expected_; ++other) {
     if (!members_.contains(other)) absent.push_back(other);

@@ -1,4 +1,6 @@
-// One job's meeting, as the process that holds it sees it.
+// The bootstrap root of one communicator: it collects the ranks' check-ins, checks them against each other, and replies
+// to each rank. This file has the messages and the root's state machine. rendezvous.hpp describes the whole exchange,
+// and rendezvous.cpp has the thread that runs the root.
 #pragma once
 
 #include <map>
@@ -7,61 +9,66 @@
 
 namespace braid {
 
-using Cause = FixedText<460>;
+using ErrorText = FixedText<460>;
 
+/// The hello with which a rank connects to the root.
 struct CheckIn {
   int32_t rank = 0;
   int32_t ranks = 0;
-  int32_t code = ncclSuccess;  ///< Anything else calls the meeting off.
-  uint32_t isOutOfTime = 0;    ///< Of a rank that asks again.
-  AddressList listening;
-  Cause cause;
+  int32_t code = ncclSuccess;  ///< Any other code says that the rank has failed, which fails the rendezvous.
+  uint32_t timedOut = 0;       ///< Set once the rank's deadline has passed.
+  AddressList addresses;       ///< Of the rank's listener for control connections.
+  ErrorText cause;             ///< Explains `code`.
 };
 
-struct Reply {
-  int32_t code = ncclSuccess;  ///< ncclInProgress tells the rank to ask again later.
-  AddressList successor;
-  Cause cause;
+struct CheckInReply {
+  int32_t code = ncclSuccess;  ///< ncclInProgress tells the rank to check in again later.
+  AddressList successor;       ///< On success, the addresses of the next rank in the ring.
+  ErrorText cause;
 };
 
-/// What a waiting rank sends when its time is up, to learn who is missing.
-constexpr std::byte kTimeIsUp{1};
-/// What it sends when it is aborted.
-constexpr std::byte kWithdraws{2};
+/// A rank that is waiting for its reply may send one further byte. This one says that its deadline has passed, and
+/// makes the root fail the rendezvous with an error that names the missing ranks.
+constexpr std::byte kRankTimedOut{1};
+/// This byte says that the waiting rank's init was aborted.
+constexpr std::byte kRankAborted{2};
 
 class BootstrapRoot {
  public:
-  void admit(Socket socket, const CheckIn& rank);
+  /// Replies at once, or keeps the connection until the outcome is known.
+  void handleCheckIn(Socket socket, const CheckIn& request);
+  /// Adds the connections of the waiting ranks.
   void watch(std::vector<pollfd>& watched) const;
-  /// Notices a waiting rank that has left or run out of time.
-  void hear(int descriptor);
-  void callOff(const Error& cause);
+  /// Handles a readable connection, if it is one of this root's: its rank has gone, aborted or timed out.
+  void readFrom(int descriptor);
+  /// Fails the rendezvous. Ranks that are waiting, and those that check in later, are sent `cause`.
+  void cancel(const Error& cause);
 
-  [[nodiscard]] bool hasWaiting() const { return held_ > 0; }
-  /// A meeting stays until every rank has come and heard the outcome, but not for ever once it has one.
+  [[nodiscard]] bool hasWaiting() const { return waiting_ > 0; }
+  /// A root is over once every rank has been sent the outcome, or after a timeout if some ranks never check in.
   [[nodiscard]] bool isOver() const {
-    return held_ == 0 && endsAt_ && (told_ >= expected_ || Clock::now() >= *endsAt_);
+    return waiting_ == 0 && endsAt_ && (replied_ >= expected_ || Clock::now() >= *endsAt_);
   }
-  [[nodiscard]] bool isEnding() const { return endsAt_.has_value(); }
+  [[nodiscard]] bool hasOutcome() const { return endsAt_.has_value(); }
 
  private:
   struct Member {
-    Socket socket;  ///< Empty while the rank is away, or once it has been told.
-    AddressList listening;
+    Socket socket;  ///< Open only while the rank is waiting for its reply.
+    AddressList addresses;
   };
 
   [[nodiscard]] bool isComplete() const { return std::ssize(members_) == expected_; }
-  [[nodiscard]] std::optional<Error> objectionTo(const CheckIn& rank) const;
-  [[nodiscard]] Error timeIsUp(int rank) const;
-  void tellOutcome(const Socket& socket, int rank);
-  void releaseAll();
+  [[nodiscard]] std::optional<Error> findError(const CheckIn& request) const;
+  [[nodiscard]] Error timeoutError(int rank) const;
+  void sendOutcome(const Socket& socket, int rank);
+  void replyToWaiting();
 
-  int expected_ = 0;
-  int held_ = 0;
-  int told_ = 0;
-  std::map<int, Member> members_;
+  int expected_ = 0;               ///< The communicator's size, as the ranks give it.
+  int waiting_ = 0;                ///< Members whose socket is open.
+  int replied_ = 0;                ///< Ranks that have been sent the outcome.
+  std::map<int, Member> members_;  ///< The ranks that have checked in.
   std::optional<Error> failure_;
-  std::optional<Clock::time_point> endsAt_;
+  std::optional<Clock::time_point> endsAt_;  ///< When to stop waiting for late ranks; set with the outcome.
 };
 
 }  // namespace braid

@@ -21,12 +21,12 @@ const sockaddr* asSockaddr(const Address& address) { return reinterpret_cast<con
 
 bool mayRetry() { return errno == EAGAIN || errno == EINTR; }
 
-/// Unix sockets refuse the options of TCP, and need none.
+/// Errors are ignored, since Unix sockets refuse TCP's options and need none of them.
 void setOption(const Descriptor& socket, int level, int name, int value) {
   setsockopt(socket.get(), level, name, &value, sizeof value);
 }
 
-void sendAtOnce(const Descriptor& socket) { setOption(socket, IPPROTO_TCP, TCP_NODELAY, 1); }
+void disableNagle(const Descriptor& socket) { setOption(socket, IPPROTO_TCP, TCP_NODELAY, 1); }
 
 Descriptor openSocket(const Address& address) {
   if (address.length < sizeof(sa_family_t) || address.length > address.raw.size()) {
@@ -37,47 +37,27 @@ Descriptor openSocket(const Address& address) {
 
 [[noreturn]] void failClosed(std::string_view peer) { fail(ncclRemoteError, "{} closed the connection", peer); }
 
-/// One byte of data with room for one descriptor beside it.
-struct Parcel {
-  Parcel() {
-    message.msg_iov = &part;
-    message.msg_iovlen = 1;
-    message.msg_control = control.data();
-    message.msg_controllen = control.size();
-  }
-
+/// A message for SCM_RIGHTS: room for one descriptor, and the one byte of data that must go with it.
+struct DescriptorMessage {
   char byte = 0;
   iovec part{&byte, 1};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
-  msghdr message{};
+  msghdr message{.msg_iov = &part, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
 };
 
 }  // namespace
 
-Address Address::internet(std::span<const std::byte> host, uint16_t port, uint32_t scope) {
-  const auto from = [](const auto& system) {
-    Address address{.length = sizeof system};
-    std::memcpy(address.raw.data(), &system, sizeof system);
-    return address;
-  };
-  if (host.size() == sizeof(in_addr)) {
-    sockaddr_in four{.sin_family = AF_INET, .sin_port = htons(port)};
-    std::memcpy(&four.sin_addr, host.data(), sizeof four.sin_addr);
-    return from(four);
-  }
-  sockaddr_in6 six{.sin6_family = AF_INET6, .sin6_port = htons(port), .sin6_scope_id = scope};
-  std::memcpy(&six.sin6_addr, host.data(), sizeof six.sin6_addr);
-  return from(six);
+Address Address::of(const void* system, size_t length) {
+  Address address{.length = static_cast<uint32_t>(length)};
+  std::memcpy(address.raw.data(), system, length);
+  return address;
 }
 
 Address Address::freshLocal() {
-  sockaddr_un local{};
-  local.sun_family = AF_UNIX;
+  sockaddr_un local{.sun_family = AF_UNIX};
   const std::string name = text("braid-{:016x}", randomValue<uint64_t>());
   name.copy(&local.sun_path[1], name.size());
-  Address address{.length = static_cast<uint32_t>(offsetof(sockaddr_un, sun_path) + 1 + name.size())};
-  std::memcpy(address.raw.data(), &local, address.length);
-  return address;
+  return of(&local, offsetof(sockaddr_un, sun_path) + 1 + name.size());
 }
 
 int Address::family() const { return asSockaddr(*this)->sa_family; }
@@ -102,14 +82,15 @@ Socket::Socket(Descriptor descriptor) : descriptor_(std::move(descriptor)) { clo
 
 Socket::~Socket() {
   if (!descriptor_) return;
-  // Closing alone would leave the connection open in a child that was made without fork().
+  // close() alone would leave the connection open in a child that was created without fork(), and so without the atfork
+  // handler.
   shutdown(descriptor_.get(), SHUT_RDWR);
   forgetInChildren(descriptor_.get());
 }
 
 Socket Socket::listenOn(const Address& address) {
   Descriptor listener = openSocket(address);
-  // A fixed port must be free again at once for the next job, and IPv4 has a listener of its own.
+  // A fixed port must be free again at once for the next job. An IPv6 socket leaves IPv4 to a socket of its own.
   if (address.family() != AF_UNIX && address.port() != 0) setOption(listener, SOL_SOCKET, SO_REUSEADDR, 1);
   if (address.family() == AF_INET6) setOption(listener, IPPROTO_IPV6, IPV6_V6ONLY, 1);
   if (bind(listener.get(), asSockaddr(address), address.length) != 0 || listen(listener.get(), SOMAXCONN) != 0) {
@@ -121,26 +102,25 @@ Socket Socket::listenOn(const Address& address) {
 
 Socket Socket::dial(const Address& address) {
   constexpr int kRetriesInHalfAMinute = 4;
-  int cause = 0;
-  {
-    Descriptor descriptor(socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-    if (!descriptor && errno != EAFNOSUPPORT) failErrno("open a socket");
-    if (!descriptor) return {};
-    sendAtOnce(descriptor);
-    setOption(descriptor, IPPROTO_TCP, TCP_SYNCNT, kRetriesInHalfAMinute);
-    if (connect(descriptor.get(), asSockaddr(address), address.length) == 0 || errno == EINPROGRESS) {
-      return Socket(std::move(descriptor));
-    }
-    cause = errno;
+  Descriptor descriptor(socket(address.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!descriptor && errno != EAFNOSUPPORT) failErrno("open a socket");
+  if (!descriptor) return {};
+  disableNagle(descriptor);
+  setOption(descriptor, IPPROTO_TCP, TCP_SYNCNT, kRetriesInHalfAMinute);
+  if (connect(descriptor.get(), asSockaddr(address), address.length) == 0 || errno == EINPROGRESS) {
+    return Socket(std::move(descriptor));
   }
+  // The descriptor is closed before the caller reads errno, so closing must not change it.
+  const int cause = errno;
+  descriptor = {};
   errno = cause;
   return {};
 }
 
 Socket Socket::connectTo(const Address& address, const Deadline& deadline, std::string_view peer) {
   Socket connection(openSocket(address));
-  sendAtOnce(connection.descriptor_);
-  // Asking again reports how an attempt in progress has ended.
+  disableNagle(connection.descriptor_);
+  // Calling connect() again reports how an attempt in progress has ended.
   while (connect(connection.descriptor_.get(), asSockaddr(address), address.length) != 0 && errno != EISCONN) {
     if (errno == EAGAIN) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));  // A Unix listener's queue is full.
@@ -148,7 +128,7 @@ Socket Socket::connectTo(const Address& address, const Deadline& deadline, std::
       const std::string cause = explainErrno(errno);
       fail(ncclRemoteError, "cannot connect to {} at {}: {}", peer, address.toString(), cause);
     }
-    connection.nap(POLLOUT, deadline, peer);
+    connection.waitFor(POLLOUT, deadline, peer);
   }
   return connection;
 }
@@ -156,7 +136,7 @@ Socket Socket::connectTo(const Address& address, const Deadline& deadline, std::
 Socket Socket::accept() const {
   Descriptor accepted(accept4(descriptor_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
   if (accepted) {
-    sendAtOnce(accepted);
+    disableNagle(accepted);
   } else if (!mayRetry() && errno != ECONNABORTED) {
     failErrno("accept a connection");
   }
@@ -171,7 +151,7 @@ Address Socket::address() const {
   return address;
 }
 
-void Socket::nap(short event, const Deadline& deadline, std::string_view peer) const {
+void Socket::waitFor(short event, const Deadline& deadline, std::string_view peer) const {
   deadline.check(peer);
   pollfd watched{descriptor_.get(), event, 0};
   poll(&watched, 1, Deadline::kCheckInterval.count());
@@ -179,14 +159,10 @@ void Socket::nap(short event, const Deadline& deadline, std::string_view peer) c
 
 void Socket::send(std::span<const std::byte> bytes, const Deadline& deadline, std::string_view peer) const {
   while (!bytes.empty()) {
-    const ssize_t sent = ::send(descriptor_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-    if (sent >= 0) {
-      bytes = bytes.subspan(sent);
-    } else if (mayRetry()) {
-      nap(POLLOUT, deadline, peer);
-    } else {
-      failClosed(peer);
-    }
+    const auto sent = sendSome(bytes);
+    if (!sent) failClosed(peer);
+    if (*sent == 0) waitFor(POLLOUT, deadline, peer);
+    bytes = bytes.subspan(*sent);
   }
 }
 
@@ -211,36 +187,36 @@ void Socket::receive(std::span<std::byte> bytes, const Deadline& deadline, std::
   while (!bytes.empty()) {
     const auto got = receiveSome(bytes);
     if (!got) failClosed(peer);
-    if (*got == 0) nap(POLLIN, deadline, peer);
+    if (*got == 0) waitFor(POLLIN, deadline, peer);
     bytes = bytes.subspan(*got);
   }
 }
 
 void Socket::sendDescriptor(const Descriptor& descriptor, const Deadline& deadline, std::string_view peer) const {
-  Parcel parcel;
-  cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);
+  DescriptorMessage passed;
+  cmsghdr* header = CMSG_FIRSTHDR(&passed.message);
   header->cmsg_level = SOL_SOCKET;
   header->cmsg_type = SCM_RIGHTS;
   header->cmsg_len = CMSG_LEN(sizeof(int));
   const int number = descriptor.get();
   std::memcpy(CMSG_DATA(header), &number, sizeof number);
-  while (sendmsg(descriptor_.get(), &parcel.message, MSG_NOSIGNAL) < 0) {
+  while (sendmsg(descriptor_.get(), &passed.message, MSG_NOSIGNAL) < 0) {
     if (errno == EPIPE || errno == ECONNRESET) failClosed(peer);
     if (!mayRetry()) failErrno("pass a descriptor");
-    nap(POLLOUT, deadline, peer);
+    waitFor(POLLOUT, deadline, peer);
   }
 }
 
 Descriptor Socket::receiveDescriptor(const Deadline& deadline, std::string_view peer) const {
-  Parcel parcel;
+  DescriptorMessage passed;
   ssize_t got = 0;
-  while ((got = recvmsg(descriptor_.get(), &parcel.message, MSG_CMSG_CLOEXEC)) < 0 && mayRetry()) {
-    nap(POLLIN, deadline, peer);
+  while ((got = recvmsg(descriptor_.get(), &passed.message, MSG_CMSG_CLOEXEC)) < 0 && mayRetry()) {
+    waitFor(POLLIN, deadline, peer);
   }
   if (got <= 0) failClosed(peer);
-  const cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);
+  const cmsghdr* header = CMSG_FIRSTHDR(&passed.message);
   if (header == nullptr || header->cmsg_type != SCM_RIGHTS) {
-    // The kernel drops a descriptor for which the receiver has no room.
+    // The kernel silently drops a passed descriptor if the receiver is at its open-file limit.
     fail(ncclSystemError, "cannot take a descriptor from {}: {}", peer, explainErrno(EMFILE));
   }
   int number = -1;

@@ -1,4 +1,5 @@
-// Stream sockets whose every wait can end.
+// Non-blocking stream sockets, TCP and Unix. Every function that waits takes a Deadline, so an abort or a timeout can
+// end it.
 #pragma once
 
 #include <poll.h>
@@ -14,14 +15,14 @@
 
 namespace braid {
 
-/// A socket address small enough to travel in a unique id.
+/// A socket address of any family, trivially copyable so that ranks can send it to each other.
 struct Address {
   alignas(sockaddr) std::array<std::byte, 28> raw{};
   uint32_t length = 0;
 
-  /// `host` holds 4 bytes for IPv4 or 16 for IPv6. `scope` is the interface of a link-local address.
-  static Address internet(std::span<const std::byte> host, uint16_t port, uint32_t scope = 0);
-  /// A fresh name among the abstract Unix sockets, which leave nothing in the file system.
+  /// Copies a sockaddr_in, sockaddr_in6 or the used part of a sockaddr_un.
+  static Address of(const void* system, size_t length);
+  /// A new random name among the abstract Unix sockets, which leave nothing in the file system.
   static Address freshLocal();
 
   [[nodiscard]] int family() const;
@@ -41,7 +42,8 @@ std::span<std::byte> writableBytesOf(T& value) {
   return std::as_writable_bytes(std::span(&value, 1));
 }
 
-/// In each function, `peer` names the other side in errors. A closed connection is ncclRemoteError.
+/// Owns a socket, which forked children do not inherit. In each function `peer` names the other side in error messages,
+/// and a closed connection is an ncclRemoteError.
 class Socket {
  public:
   Socket() = default;
@@ -51,20 +53,21 @@ class Socket {
 
   static Socket listenOn(const Address& address);
   static Socket connectTo(const Address& address, const Deadline& deadline, std::string_view peer);
-  /// Only starts to connect. The socket is empty, with errno set, if that fails at once.
+  /// Starts a TCP connection without waiting for it. Returns an empty socket, with errno set, if it fails at once.
   static Socket dial(const Address& address);
 
-  /// An empty socket if nobody is waiting.
+  /// Returns an empty socket if no client is waiting.
   [[nodiscard]] Socket accept() const;
   [[nodiscard]] Address address() const;
 
   void send(std::span<const std::byte> bytes, const Deadline& deadline, std::string_view peer) const;
   void receive(std::span<std::byte> bytes, const Deadline& deadline, std::string_view peer) const;
-  /// Reads what has arrived, without waiting. Empty if the connection has ended.
+  /// Reads what has arrived, without waiting. Returns the byte count, or nothing if the connection has ended.
   [[nodiscard]] std::optional<size_t> receiveSome(std::span<std::byte> bytes) const;
-  /// Writes what fits, likewise. After either, errno tells why a connection has ended, and is 0 if the peer closed it.
+  /// Writes what fits, without waiting. Returns the byte count, or nothing if the connection has ended.
   [[nodiscard]] std::optional<size_t> sendSome(std::span<const std::byte> bytes) const;
 
+  /// Passes a file descriptor over a Unix socket.
   void sendDescriptor(const Descriptor& descriptor, const Deadline& deadline, std::string_view peer) const;
   [[nodiscard]] Descriptor receiveDescriptor(const Deadline& deadline, std::string_view peer) const;
 
@@ -74,15 +77,17 @@ class Socket {
 
  private:
   explicit Socket(Descriptor descriptor);
-  void nap(short event, const Deadline& deadline, std::string_view peer) const;
+  /// Checks the deadline, then sleeps until `event` or until the next check is due.
+  void waitFor(short event, const Deadline& deadline, std::string_view peer) const;
 
   Descriptor descriptor_;
 };
 
-/// Why receiveSome() or sendSome() has just found a connection ended.
+/// Why receiveSome() or sendSome() has just found its connection ended. This reads errno, which those functions leave
+/// at 0 if the peer closed the connection.
 std::string whyEnded();
 
-/// Ends a poll() from another thread.
+/// An eventfd with which one thread ends another's poll().
 class Waker {
  public:
   Waker();

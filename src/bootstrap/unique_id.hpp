@@ -1,4 +1,4 @@
-// What an ncclUniqueId holds.
+// The contents of an ncclUniqueId: where the job's bootstrap root listens, and the secret that lets a rank in.
 #pragma once
 
 #include <nccl.h>
@@ -9,12 +9,12 @@
 namespace braid {
 
 struct UniqueId {
-  /// "Braid", and a number that changes whenever ranks of two builds could misread each other.
+  /// "Braid" in ASCII, then a version that changes whenever ranks of two builds could misread each other.
   static constexpr uint64_t kMagic = 0x4272616964'000002;
 
   uint64_t magic = kMagic;
   Secret secret{};
-  AddressList rendezvous;
+  AddressList root;
 
   [[nodiscard]] ncclUniqueId pack() const {
     static_assert(sizeof(UniqueId) <= sizeof(ncclUniqueId));
@@ -26,13 +26,13 @@ struct UniqueId {
   static UniqueId unpack(const ncclUniqueId& packed) {
     UniqueId id;
     std::memcpy(writableBytesOf(id).data(), packed.internal, sizeof id);
-    if (id.magic != kMagic || !id.rendezvous.isValid()) {
+    if (id.magic != kMagic || !id.root.isValid()) {
       fail(ncclInvalidArgument, "the unique id was not made by ncclGetUniqueId of this version of Braid");
     }
     return id;
   }
 
-  /// Names the job in logs and orders communicators, without giving the secret away.
+  /// A number that identifies the job in logs and orders communicators, without giving the secret away.
   [[nodiscard]] uint64_t label() const { return secret[0] ^ secret[1]; }
 };
 

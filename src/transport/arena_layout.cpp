@@ -14,7 +14,7 @@ ArenaLayout::ArenaLayout(const Machine& machine)
   for (size_t index = 0; index < kRouteCount; ++index) {
     const auto route = static_cast<Route>(index);
     const RouteCapacity& capacity = machine.routes[index];
-    const auto wireBytes = [&](Protocol protocol) {
+    const auto areaBytes = [&](Protocol protocol) {
       const LineFormat format = onCpu ? cpuFormat(protocol) : gpuFormat(protocol);
       return ceilDiv(capacity.slotPayload[indexOf(protocol)], format.payload) * format.wire;
     };
@@ -22,9 +22,9 @@ ArenaLayout::ArenaLayout(const Machine& machine)
     Link& pattern = layout.pattern;
     // On a CPU the first LL words share the header's cache line, so the smallest messages cost one miss.
     pattern.llOffset = onCpu ? sizeof(uint64_t) : kLine;
-    pattern.ll128Offset = roundUp(pattern.llOffset + wireBytes(Protocol::ll), kLine);
-    pattern.lineStride = roundUp(pattern.ll128Offset + wireBytes(Protocol::ll128), kLine);
-    pattern.bulkStride = roundUp(wireBytes(Protocol::simple), kLine);
+    pattern.ll128Offset = roundUp(pattern.llOffset + areaBytes(Protocol::ll), kLine);
+    pattern.lineStride = roundUp(pattern.ll128Offset + areaBytes(Protocol::ll128), kLine);
+    pattern.bulkStride = roundUp(areaBytes(Protocol::simple), kLine);
     pattern.slots = static_cast<uint8_t>(capacity.slots);
 
     const int ports = capacity.ports > 0 ? capacity.ports : Wiring::portCount(route, machine.ranks);
@@ -47,6 +47,7 @@ ArenaLayout::Region ArenaLayout::reserve(size_t bytesPerLink, int channels, int 
 Link ArenaLayout::link(const Terminal& sender, std::byte* senderArena, const Terminal& receiver,
                        std::byte* receiverArena) const {
   const RouteLayout& layout = routes_[indexOf(sender.route)];
+  // Where ports are ranks, a rank has no link to itself, so later ports move down by one.
   const auto linkIndex = [](const Terminal& end) {
     return end.port - (portsAreRanks(end.route) && end.port > end.rank ? 1 : 0);
   };
@@ -61,6 +62,7 @@ Link ArenaLayout::link(const Terminal& sender, std::byte* senderArena, const Ter
   link.credit = reinterpret_cast<uint64_t*>(at(layout.credits, senderArena, sender));
   link.lines = slots(layout.lines);
   link.bulk = slots(layout.bulk);
+  // Of the links that share one copy of a fan's slots, only the first writes it.
   link.writesLines = !layout.lines.storedOnce || linkIndex(sender) == 0;
   link.writesBulk = !layout.bulk.storedOnce || linkIndex(sender) == 0;
   return link;

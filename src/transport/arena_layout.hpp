@@ -1,6 +1,13 @@
-// Where each link's slots and credit lie. Every rank of a communicator has one arena, and all have the same layout.
-// A rank's arena holds the slots that it receives, the credits that come back to it, and its fan if that is stored
-// once.
+// Where each link's slots and credit lie in the arenas. Every rank of a communicator has one arena, and all arenas have
+// the same layout. A link's slots are in the receiver's arena and its credit is in the sender's, so that each end polls
+// its own memory. The exception is a fan that is stored once: its slots are in the sender's arena, where all receivers
+// read them.
+//
+// After a reserved start, each route has three regions, each with an entry for every channel and link:
+//
+//   credits   one cache line a link
+//   lines     for each slot: the header, the LL area and the LL128 area
+//   bulk      for each slot: the Simple area
 #pragma once
 
 #include "algorithm/wiring.hpp"
@@ -11,7 +18,7 @@ namespace braid {
 
 class ArenaLayout {
  public:
-  /// The first bytes of an arena are left to its owner's executor.
+  /// The first bytes of an arena are reserved for the executor: this many for a CPU rank, and for a GPU rank.
   static constexpr size_t kReservedBytes = 128;
   static constexpr size_t kReservedGpuBytes = 64 * kKiB;
 
@@ -19,7 +26,8 @@ class ArenaLayout {
 
   [[nodiscard]] size_t bytes() const { return bytes_; }
 
-  /// A link as either end sees it, given where that end has mapped the two arenas.
+  /// Builds the link from `sender` to `receiver`. Either end calls this with the addresses at which it has mapped the
+  /// two arenas.
   [[nodiscard]] Link link(const Terminal& sender, std::byte* senderArena, const Terminal& receiver,
                           std::byte* receiverArena) const;
 
@@ -31,7 +39,7 @@ class ArenaLayout {
   };
 
   struct RouteLayout {
-    Link pattern;
+    Link pattern;  ///< The strides and offsets that all the route's links share.
     int linksPerChannel = 0;
     Region credits;
     Region lines;

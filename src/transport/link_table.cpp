@@ -30,7 +30,8 @@ LinkTable::LinkTable(const Machine& machine, const Wiring& wiring, int rank, std
         }
       }
       if (route != Route::fan || proxy == nullptr) continue;
-      // The link that the layout has chosen to write a shared slot may lead to another host.
+      // The layout lets a fan's first link write the shared slots, but that link may be a network link with slots of
+      // its own. The first link within the host must then do the writing.
       const std::span<Link> fan = ports(route, channel, Direction::out);
       const auto writer = std::ranges::find_if(fan, [](const Link& link) { return link.peer >= 0 && !link.isNetwork; });
       if (writer != fan.end()) writer->writesLines = writer->writesBulk = true;

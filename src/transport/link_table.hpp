@@ -1,4 +1,4 @@
-// One rank's ends of all its links.
+// One rank's ends of all its links, by route, channel, direction and port. Executors take their links from here.
 #pragma once
 
 #include <span>
@@ -18,11 +18,12 @@ struct ArenaPair {
 
 class LinkTable {
  public:
-  /// `arenas` is indexed by rank. Every counter starts at `firstSequence`. `proxy` has the links to other hosts.
+  /// `arenas` is indexed by rank. Every link's sequence number starts at `firstSequence`. `proxy` supplies the network
+  /// links, if there are any.
   LinkTable(const Machine& machine, const Wiring& wiring, int rank, std::span<const ArenaPair> arenas,
             uint64_t firstSequence, const Proxy* proxy = nullptr);
 
-  /// Indexed by port. A port with no link has the peer -1.
+  /// The links of one route, channel and direction, indexed by port. A port that has no link has the peer -1.
   [[nodiscard]] std::span<Link> ports(Route route, int channel, Direction direction) {
     const auto count = static_cast<size_t>(Wiring::portCount(route, ranks_));
     return std::span(links_[indexOf(route)]).subspan((2 * size_t(channel) + indexOf(direction)) * count, count);

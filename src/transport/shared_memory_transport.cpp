@@ -1,3 +1,4 @@
+// The transport between the CPU ranks of a host. Each arena is a memfd.
 #include <vector>
 
 #include "base/shared_memory.hpp"

@@ -13,21 +13,23 @@ namespace {
 
 constexpr int kFewestCpuSlots = 4;
 
+/// The memory that one GPU route may use. A tile is what a warp moves with one 16-byte access a thread.
 struct Budget {
   int channels;
   int linksPerChannel;
   int slots;
   PerProtocol<size_t> bytes;  ///< For all of the route's slots in one rank's arena.
   PerProtocol<bool> storedOnce{};
-  PerProtocol<int> mostTiles{INT_MAX, INT_MAX, INT_MAX};
+  PerProtocol<int> mostTiles{INT_MAX, INT_MAX, INT_MAX};  ///< The most in a slot that kernels can handle.
 };
 
 PerProtocol<size_t> kibibytes(size_t ll, size_t ll128, size_t simple) {
   return {ll * kKiB, ll128 * kKiB, simple * kKiB};
 }
 
-RouteCapacity spend(const Budget& budget) {
-  // Beyond these the next protocol is faster, or a slot only delays the start of the pipeline.
+/// Makes the route's slots as large as its budget allows, in whole tiles.
+RouteCapacity divideBudget(const Budget& budget) {
+  // Above these sizes the next protocol is faster, or a larger slot only delays the start of the pipeline.
   constexpr PerProtocol<size_t> kLargestSlot{8 * kKiB, 32 * kKiB, 128 * kKiB};
   RouteCapacity route{.channels = budget.channels, .slots = budget.slots, .storedOnce = budget.storedOnce};
   for (size_t protocol = 0; protocol < kProtocolCount; ++protocol) {
@@ -35,14 +37,14 @@ RouteCapacity spend(const Budget& budget) {
     const size_t areas =
         size_t(budget.channels) * budget.slots * (budget.storedOnce[protocol] ? 1 : budget.linksPerChannel);
     size_t tiles = std::min(budget.bytes[protocol] / areas, kLargestSlot[protocol]) / format.wire;
-    // A warp moves up to 8 tiles at once.
+    // A warp moves up to 8 tiles at once, so larger slots hold a multiple of 8.
     if (tiles >= 16) tiles -= tiles % 8;
     route.slotPayload[protocol] = std::clamp<size_t>(tiles, 1, budget.mostTiles[protocol]) * format.payload;
   }
   return route;
 }
 
-/// With the mailboxes, they fit an arena of 30 MiB.
+/// With the arena's reserved start (ArenaLayout::kReservedGpuBytes), the slots make 30 MiB.
 constexpr size_t kGpuSlotBytes = 30 * kMiB - 64 * kKiB;
 
 int linksOf(Route route, int peers) {
@@ -50,7 +52,7 @@ int linksOf(Route route, int peers) {
   return route == Route::tree ? 3 : 1;
 }
 
-/// Of a route's slots, headers and credits.
+/// The bytes of a GPU route's slots, headers and credits in one arena, with `links` links in each channel.
 size_t bytesOf(const RouteCapacity& route, int links) {
   constexpr size_t kLine = 128;
   size_t slot = links * kLine;
@@ -62,7 +64,8 @@ size_t bytesOf(const RouteCapacity& route, int links) {
   return route.channels * (route.slots * slot + links * kLine);
 }
 
-/// NCCL's own limit unless told otherwise; more would take multiprocessors from the user's kernels. Fewer fill a NIC.
+/// Within a host the default is NCCL's limit of 32, since more channels would take multiprocessors from the user's
+/// kernels. Between hosts, fewer are enough to fill a NIC. The array is indexed by Network.
 int defaultGpuChannels(Network network) { return std::array{32, 4, 4, 16}[indexOf(network)]; }
 
 /// Adds the routes that only many ranks or several hosts need.
@@ -70,19 +73,21 @@ void addWiderRoutes(Machine& machine, const Settings& settings) {
   const bool onCpu = machine.fabric == Fabric::cpu;
   const auto routeOf = [&](Route route) -> RouteCapacity& { return machine.routes[indexOf(route)]; };
   const auto add = [&](Route route, int ports, const PerProtocol<size_t>& gpuBytes) {
-    routeOf(route) = onCpu ? routeOf(Route::ring) : spend({machine.maxChannels, ports, 2, gpuBytes});
+    routeOf(route) = onCpu ? routeOf(Route::ring) : divideBudget({machine.maxChannels, ports, 2, gpuBytes});
     routeOf(route).ports = ports;
   };
   const bool hasNetwork = machine.network != Network::none;
   if (hasNetwork && machine.ranks > kMaxDirectNetworkRanks) {
     routeOf(Route::mesh).channels = routeOf(Route::fan).channels = 0;
   }
-  // Whether GPUs all reach each other the same way shows only once the arenas exist.
+  // Deterministic sums need the cube route where no direct algorithm can run. For GPUs that is known only once the
+  // arenas exist and every pair has tried its transport, so they always get the route.
   const bool needsCube = hasNetwork || !machine.allowsDirect() || (settings.deterministic && !onCpu);
   if (needsCube && machine.ranks > 1) {
     add(Route::cube, Wiring::portCount(Route::cube, machine.ranks), kibibytes(256, 512, 4096));
   }
 
+  // The hierarchical algorithm's routes need several hosts, of which at least one has several ranks.
   std::vector<int> sizes(machine.ranks);
   for (const int host : machine.hostOfRank) ++sizes[host];
   const int largest = std::ranges::max(sizes);
@@ -93,7 +98,7 @@ void addWiderRoutes(Machine& machine, const Settings& settings) {
   }
 }
 
-/// A system call for each slot wants larger slots than a core's cache does.
+/// Over a network each slot costs a system call, so slots are larger than would suit a core's cache.
 void enlargeForSockets(Machine& machine) {
   constexpr uint32_t kLargest = 256 * kKiB;
   constexpr uint32_t kForAllPeers = 2 * kMiB;
@@ -122,8 +127,8 @@ Routes cpuRoutes(int ranks, int channels) {
   routes[indexOf(Route::fan)].storedOnce.fill(true);
   routes[indexOf(Route::pair)].channels = 1;
   routes[indexOf(Route::pair)].slotPayload[indexOf(Protocol::simple)] = std::min(4 * perPeer, kBulkPayload);
-  // Refilling a slot that its reader's own cache still holds takes over twice as long on EPYC, so the slots that a rank
-  // reads should outgrow that cache.
+  // On EPYC, refilling a slot that is still in its reader's private cache takes over twice as long. So a rank gets
+  // enough slots to read that together they exceed that cache.
   const int slots = static_cast<int>(std::bit_floor(2 * kMiB / kBulkPayload / std::max(ranks - 1, 1)));
   for (const Route route : {Route::mesh, Route::fan, Route::pair})
     routes[indexOf(route)].slots = std::max(slots, kFewestCpuSlots);
@@ -137,23 +142,25 @@ Routes gpuRoutes(int ranks, int channels) {
   const PerProtocol<int> directTiles{mostDirectTiles(ranks), mostDirectTiles(ranks), INT_MAX};
   constexpr PerProtocol<int> kRingTiles{kMostRingTiles, kMostRingTiles, kMostRingTiles};
   Routes routes;
-  // Flagged lines are pushed, since polling a peer's memory would fill the wires.
-  routes[indexOf(Route::fan)] =
-      spend({channels, peers, 2, kibibytes(1792, 3072, ranks == 2 ? 5120 : 3072), {false, false, true}, directTiles});
-  routes[indexOf(Route::ring)] = spend({channels, 1, 4, kibibytes(256, 4096, 4096), {}, kRingTiles});
-  // Trees are for many ranks or for a network, which takes few channels.
+  // Only the fan's Simple areas are stored once. LL and LL128 lines are pushed to each receiver, since polling flags in
+  // a peer's memory would load the interconnect.
+  routes[indexOf(Route::fan)] = divideBudget(
+      {channels, peers, 2, kibibytes(1792, 3072, ranks == 2 ? 5120 : 3072), {false, false, true}, directTiles});
+  routes[indexOf(Route::ring)] = divideBudget({channels, 1, 4, kibibytes(256, 4096, 4096), {}, kRingTiles});
+  // The tree gets more memory where it is likely to be chosen: with many ranks, or over a network, which uses few
+  // channels.
   const bool needsTree = ranks > kMaxDirectGpuRanks || channels <= 16;
   routes[indexOf(Route::tree)] =
-      spend({channels, 3, 2, needsTree ? kibibytes(256, 512, 1536) : kibibytes(256, 384, 768)});
-  routes[indexOf(Route::pair)] = spend({pairChannels, peers, 2, kibibytes(256, 512, 4096)});
+      divideBudget({channels, 3, 2, needsTree ? kibibytes(256, 512, 1536) : kibibytes(256, 384, 768)});
+  routes[indexOf(Route::pair)] = divideBudget({pairChannels, peers, 2, kibibytes(256, 512, 4096)});
   // The mesh's Simple areas carry the large calls, and take what is left.
   Budget mesh{channels, peers, 2, kibibytes(768, 3072, 0), {}, directTiles};
-  routes[indexOf(Route::mesh)] = spend(mesh);
+  routes[indexOf(Route::mesh)] = divideBudget(mesh);
   size_t used = 0;
   for (size_t route = 0; route < kRouteCount; ++route)
     used += bytesOf(routes[route], linksOf(static_cast<Route>(route), peers));
   mesh.bytes[indexOf(Protocol::simple)] = std::min<size_t>(kGpuSlotBytes - std::min(used, kGpuSlotBytes), 12 * kMiB);
-  routes[indexOf(Route::mesh)] = spend(mesh);
+  routes[indexOf(Route::mesh)] = divideBudget(mesh);
   if (ranks > kMaxDirectGpuRanks) routes[indexOf(Route::mesh)].channels = routes[indexOf(Route::fan)].channels = 0;
   return routes;
 }

@@ -1,4 +1,5 @@
-// How a communicator's scratch memory is shared out among its links.
+// Chooses a communicator's number of channels, and for each route (a family of links) the number and size of its slots.
+// Every rank computes the same result.
 #pragma once
 
 #include "base/settings.hpp"
@@ -8,15 +9,16 @@ namespace braid {
 
 using Routes = std::array<RouteCapacity, kRouteCount>;
 
+/// The mesh, fan, ring, tree and pair routes of CPU ranks. sizeMachine() adds the others where they are needed.
 Routes cpuRoutes(int ranks, int channels);
-/// Stays within 30 MiB for up to 64 ranks.
+/// The same routes for GPU ranks. They fit an arena of 30 MiB for up to 64 ranks.
 Routes gpuRoutes(int ranks, int channels);
 
-/// Gives the machine its channels, no more than `channelLimit`, and its routes. All else must be set.
+/// Sets the machine's channel counts, to at most `channelLimit`, and its routes. Its other fields must be set already.
 void sizeMachine(Machine& machine, int channelLimit, const Settings& settings);
 
-/// A machine of equal hosts, joined by RDMA, for predictions.
-Machine modelMachine(Fabric insideHost, int hosts, int ranksPerHost, const topology::Interconnect& wires,
+/// An imaginary machine of identical hosts joined by RDMA, for predicting plans and times without a communicator.
+Machine modelMachine(Fabric insideHost, int hosts, int ranksPerHost, const topology::Interconnect& interconnect,
                      int channelMultiple, const Settings& settings);
 
 }  // namespace braid

@@ -1,4 +1,6 @@
-// A transport gives a rank an arena that peers can map, and maps theirs.
+// The interface of a transport within a host. Each rank has one arena, a block of memory that holds the slots and
+// credits of its links (arena_layout.hpp). A transport creates that arena so that peers can map it, and maps theirs.
+// Links between hosts use a Proxy instead (proxy.hpp).
 #pragma once
 
 #include <memory>
@@ -14,7 +16,7 @@ class Transport {
   virtual ~Transport() = default;
 
   [[nodiscard]] virtual std::string_view name() const = 0;
-  /// The best that this transport can be; the devices at its ends may make it worse.
+  /// The fastest fabric that this transport can provide. The devices at its two ends may limit it to a slower one.
   [[nodiscard]] virtual Fabric fabric() const = 0;
   /// Creates this rank's arena, zeroed, and returns the descriptor by which peers attach it.
   virtual Descriptor create(size_t bytes) = 0;
@@ -24,7 +26,7 @@ class Transport {
   virtual std::byte* attach(int peer, const Descriptor& arena) = 0;
 };
 
-/// Shared host memory between CPU ranks.
+/// The transport between CPU ranks, whose arenas are shared host memory.
 std::unique_ptr<Transport> makeSharedMemoryTransport();
 
 }  // namespace braid

@@ -1,4 +1,4 @@
-// How ranks meet, and how all of them learn why they could not.
+// The rendezvous at the bootstrap root, and how every rank learns why it failed.
 #include <netinet/in.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -12,6 +12,7 @@
 namespace braid::test {
 namespace {
 
+/// The rank and count that a process passes to ncclCommInitRank.
 struct Claim {
   int rank;
   int ranks;
@@ -21,7 +22,7 @@ void expectAllRefused(const std::vector<Claim>& claims, ncclResult_t code, const
   runJob({.ranks = static_cast<int>(claims.size())}, [&](Rank& rank) {
     const ncclUniqueId id = rank.freshId();
     auto* comm = reinterpret_cast<ncclComm_t>(&rank);
-    // The last rank comes when the meeting has failed already.
+    // The last rank checks in after the rendezvous has already failed.
     if (rank.rank == rank.size - 1) usleep(100'000);
     EXPECT_ERROR(ncclCommInitRank(&comm, claims[rank.rank].ranks, id, claims[rank.rank].rank), code, cause);
     EXPECT_EQ(comm, nullptr);
@@ -82,7 +83,7 @@ TEST(Bootstrap, TheIdsMakerNeedNotBeARank) {
   });
 }
 
-/// A client of the loopback port on which this process's own meeting listens.
+/// Connects over loopback to the port on which this process's own bootstrap root listens.
 int connectToOwnRoot() {
   for (int descriptor = 0; descriptor < 1024; ++descriptor) {
     sockaddr_in address{};
@@ -96,7 +97,7 @@ int connectToOwnRoot() {
     const int client = socket(AF_INET, SOCK_STREAM, 0);
     if (client >= 0 && connect(client, reinterpret_cast<sockaddr*>(&address), length) == 0) return client;
   }
-  throw std::runtime_error("the meeting's port was not found");
+  throw std::runtime_error("the bootstrap root's port was not found");
 }
 
 TEST(Bootstrap, StrayClientsDelayNobody) {
@@ -104,9 +105,9 @@ TEST(Bootstrap, StrayClientsDelayNobody) {
     const ncclUniqueId id = rank.freshId();
     if (rank.rank == 0) {
       close(connectToOwnRoot());
-      for (const std::string& words :
+      for (const std::string& bytes :
            {std::string(), std::string("abc"), std::string("GET / HTTP/1.1\r\n\r\n"), std::string(600, '\0')}) {
-        EXPECT_EQ(write(connectToOwnRoot(), words.data(), words.size()), std::ssize(words));
+        EXPECT_EQ(write(connectToOwnRoot(), bytes.data(), bytes.size()), std::ssize(bytes));
       }
     }
     rank.barrier();
@@ -161,7 +162,7 @@ TEST(Bootstrap, CommunicatorsLeaveNothingBehind) {
       EXPECT_EQ(ncclCommInitRankConfig(&waiting, 2, id, 0, &config), ncclInProgress);
       usleep(300'000);
       EXPECT_OK(ncclCommAbort(waiting));
-      usleep(300'000);  // The meeting's thread ends by itself.
+      usleep(300'000);  // The bootstrap root's thread ends by itself.
       return descriptorsThreadsAndArenas();
     };
     const auto before = cycle(1);

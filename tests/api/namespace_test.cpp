@@ -1,4 +1,4 @@
-// Hosts and containers, as namespaces.
+// Jobs on several hosts and in containers, simulated with Linux namespaces.
 #include <braid.h>
 #include <sched.h>
 #include <sys/mount.h>
@@ -17,7 +17,8 @@ std::string withAddress(const std::string& address) {
   return "address add " + address + " dev eth0" + (address.find(':') != std::string::npos ? " nodad\n" : "\n");
 }
 
-/// Interfaces that lead nowhere, with the same addresses on every host; and one whose packets vanish.
+/// Commands for `ip` that add interfaces which lead nowhere. Two addresses are the same on every host, and packets to
+/// the other hosts' third address are silently dropped.
 std::string deadEnds(int host) {
   const std::string own = std::to_string(host + 1);
   return "link add docker0 type bridge\naddress add 172.17.0.1/16 dev docker0\nlink set docker0 up\n"
@@ -85,7 +86,7 @@ TEST(Namespaces, AnyCommonFamilyServes) {
   });
 }
 
-TEST(Namespaces, RanksMeetAtAFixedPlaceIfTheyKnowTheSecret) {
+TEST(Namespaces, RanksJoinAFixedRootIfTheyKnowTheSecret) {
   Lab::run([](Lab& lab) {
     for (const std::string host : {"1", "2"}) {
       lab.addHost("", withAddress("10.1.0." + host + "/24") + withAddress("fd00:1::" + host + "/64"));
@@ -97,8 +98,8 @@ TEST(Namespaces, RanksMeetAtAFixedPlaceIfTheyKnowTheSecret) {
     };
     runOn(lab, "011", [&](Rank& rank) {
       ncclComm_t comm = nullptr;
-      for (const char* place : {"10.1.0.1:29500", "10.1.0.1:29500", "[fd00:1::1]:29500"}) {
-        rank.setEnvironment({{"NCCL_COMM_ID", place}, {"BRAID_SECRET", "open sesame"}});
+      for (const char* address : {"10.1.0.1:29500", "10.1.0.1:29500", "[fd00:1::1]:29500"}) {
+        rank.setEnvironment({{"NCCL_COMM_ID", address}, {"BRAID_SECRET", "open sesame"}});
         if (rank.rank == 0) usleep(50'000);
         ASSERT_OK(init(rank, comm));
         expectWorking(rank, comm);
@@ -162,13 +163,14 @@ TEST(Namespaces, ContainersShareMemoryOnlyWhereTheyCan) {
     lab.addHost("", withAddress("10.1.0.2/24"));
     for (const std::string layout : {"00", "01"}) {
       runOn(lab, layout, [&](Rank& rank) {
-        // Ranks that can share memory differ in name, and those that cannot have one. /dev/shm is of no use to either.
+        // Host names are misleading on purpose: ranks that can share memory have different ones, and ranks that cannot
+        // have the same. /dev/shm is read-only or tiny.
         const std::string name = layout == "00" ? "box" + std::to_string(rank.rank) : "box";
         ASSERT_EQ(unshare(CLONE_NEWNS | CLONE_NEWIPC | CLONE_NEWUTS | (BRAID_SANITIZED ? 0 : CLONE_NEWPID)), 0);
         ASSERT_EQ(sethostname(name.data(), name.size()), 0);
         ASSERT_EQ(mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr), 0);
         ASSERT_EQ(mount("none", "/dev/shm", "tmpfs", rank.rank == 0 ? MS_RDONLY : 0, "size=4k"), 0);
-        // The child is process 1 on both sides.
+        // In its new PID namespace, each rank's child has the process id 1.
         runJob({.ranks = 1}, [&](Rank&) {
           runWith(rank, {}, [&](ncclComm_t comm) {
             runRandomOperations(rank, comm, 1, 2, 1 << 20, false);

@@ -1,4 +1,5 @@
-// Ranks that count as being on several hosts, over loopback.
+// Jobs on several hosts, simulated over loopback by giving ranks different values of NCCL_HOSTID. A layout such as
+// "abba" has a letter for each rank, which names its host.
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -46,14 +47,14 @@ INSTANTIATE_TEST_SUITE_P(
     [](const auto& setting) { return setting.param.name; });
 
 TEST_P(Hosts, EveryAlgorithmAndProtocol) {
-  run([](Rank& rank, const Environment& place) {
+  run([](Rank& rank, const Environment& host) {
     constexpr size_t kBytes = (BRAID_SANITIZED ? 32 : 256) << 10;
     uint64_t seed = 0;
     for (const std::string algorithm : {"OneShot", "TwoShot", "Ring", "Tree", "Hierarchical", "Doubling", "Halving"}) {
       for (const std::string protocol : {"LL", "Simple"}) {
         if (++seed % 2 == 0 && BRAID_SANITIZED) continue;
         const bool exact = algorithm.ends_with("Shot") || algorithm == "Doubling" || algorithm == "Halving";
-        Environment environment = place;
+        Environment environment = host;
         environment.insert({{"NCCL_ALGO", algorithm},
                             {"NCCL_PROTO", protocol},
                             {"BRAID_DETERMINISTIC", exact ? "1" : "0"},
@@ -64,7 +65,7 @@ TEST_P(Hosts, EveryAlgorithmAndProtocol) {
         runWith(rank, environment, [&](ncclComm_t comm) { runRandomOperations(rank, comm, seed, 4, bytes, exact); });
       }
     }
-    runWith(rank, place, [&](ncclComm_t comm) { runRandomOperations(rank, comm, 99, 8, 32 * kBytes, false); });
+    runWith(rank, host, [&](ncclComm_t comm) { runRandomOperations(rank, comm, 99, 8, 32 * kBytes, false); });
   });
 }
 
@@ -114,7 +115,7 @@ TEST_P(Hosts, ASendOutlivesItsSenderAndAMissingOneIsNamed) {
   });
 }
 
-/// How often this process's proxy has given up its core or lost it, and for how many ticks it has run.
+/// The proxy thread's scheduling state and its counts of context switches, which stay the same while it sleeps.
 std::string proxyActivity() {
   for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
     std::string line;
@@ -166,7 +167,7 @@ TEST(Network, ASendToAStoppedRankTimesOut) {
     const pid_t own = getpid();
     ncclComm_t first = rank.connect();
     ASSERT_OK(ncclAllGather(&own, processes.data(), 1, ncclInt32, first, nullptr));
-    // This one has no connection yet, and a stopped rank cannot answer.
+    // The second communicator has no data connection yet, and a stopped rank cannot accept one.
     ncclComm_t second = rank.connect();
     rank.barrier();
     if (rank.rank == 0) {
@@ -185,7 +186,7 @@ TEST(Network, ManyCommunicatorsFitTheUsualFileLimit) {
   const bool isFull = getenv("BRAID_TEST_LARGE") != nullptr;
   for (const std::string layout : {"aaaaaaaaaaaaaaaa", "abcdabcdabcdabcd"}) {
     runJob({.ranks = isFull ? 16 : 5}, [&](Rank& rank) {
-      // Descriptors past select()'s range, and then 1024 more.
+      // The test holds enough descriptors to pass select()'s range, and leaves Braid the usual 1024 beyond them.
       constexpr rlim_t kHeld = 1100;
       const rlimit limit{kHeld + 1024, kHeld + 1024};
       ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
@@ -214,7 +215,7 @@ TEST(Network, LargeMessagesTakeSeveralSocketsAndLeaveNoneBehind) {
     const ptrdiff_t atFirst = openDescriptors();
     runWith(rank, environment, [&](ncclComm_t comm) {
       expectWorking(rank, comm);
-      usleep(200'000);  // The meeting closes by itself.
+      usleep(200'000);  // Gives the bootstrap root time to close its sockets.
       const ptrdiff_t withOne = openDescriptors();
       rank.barrier();
       for (uint64_t seed = 0; seed < 3; ++seed) {
@@ -229,8 +230,8 @@ TEST(Network, LargeMessagesTakeSeveralSocketsAndLeaveNoneBehind) {
   });
 }
 
-TEST(Network, ManyRanksMeetAndSumExactlyUnderAFileLimit) {
-  // More ranks than the meeting holds connections to, or than the direct algorithms serve.
+TEST(Network, ManyRanksConnectAndSumExactlyUnderAFileLimit) {
+  // There are more ranks than the bootstrap root keeps connections to, and than the direct algorithms serve.
   if (BRAID_SANITIZED) GTEST_SKIP() << "too many processes for a sanitizer";
   runJob({.ranks = 70}, [](Rank& rank) {
     const rlimit limit{110, 110};

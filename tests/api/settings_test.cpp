@@ -11,7 +11,7 @@ namespace {
 using testing::HasSubstr;
 using testing::Not;
 
-/// Only rank 1 has the setting, yet both must hear of it.
+/// Sets the variable on rank 1 only, and expects init to fail with `cause` on both ranks.
 void expectRefused(const std::string& name, const std::string& value, const std::string& cause) {
   runJob({.ranks = 2}, [&](Rank& rank) {
     const ncclUniqueId id = rank.freshId();

@@ -1,20 +1,20 @@
-// The pure parts of the control plane: its all-gather, and the decoders of what comes from the wire.
+// The parts of the control ring that do no I/O: its all-gather, and the decoders of what other ranks send.
 #include <gmock/gmock.h>
 
-#include "bootstrap/gather.hpp"
+#include "bootstrap/bruck_all_gather.hpp"
 #include "protocol/report.hpp"
 
 namespace braid {
 namespace {
 
-TEST(Gather, EveryRankGetsEveryBlockInLogarithmicallyManyRounds) {
+TEST(BruckAllGather, EveryRankGetsEveryBlockInLogarithmicallyManyRounds) {
   for (const int ranks : {1, 2, 3, 5, 8, 13, 64, 100}) {
     const auto blockOf = [](int rank) { return Bytes(rank % 4, static_cast<std::byte>(rank)); };
-    std::vector<Gather> gathers;
+    std::vector<BruckAllGather> gathers;
     for (int rank = 0; rank < ranks; ++rank) gathers.emplace_back(7, rank, ranks).add(rank, blockOf(rank));
     int rounds = 0;
     int blocks = 0;
-    for (; !std::ranges::all_of(gathers, &Gather::isComplete); ++rounds) {
+    for (; !std::ranges::all_of(gathers, &BruckAllGather::isComplete); ++rounds) {
       ASSERT_LT(rounds, ranks);
       std::vector<Bytes> arriving(ranks);
       for (int rank = 0; rank < ranks; ++rank) {
@@ -30,13 +30,13 @@ TEST(Gather, EveryRankGetsEveryBlockInLogarithmicallyManyRounds) {
     }
     EXPECT_LE(rounds, std::bit_width(static_cast<unsigned>(ranks - 1))) << ranks;
     EXPECT_EQ(blocks, ranks * (ranks - 1));
-    for (const Gather& gather : gathers) {
+    for (const BruckAllGather& gather : gathers) {
       for (int rank = 0; rank < ranks; ++rank) ASSERT_EQ(*gather.blockOf(rank), blockOf(rank));
     }
   }
 }
 
-TEST(ControlMessage, APartIsLeftForLaterAndNonsenseIsRefused) {
+TEST(ControlMessage, APartialMessageWaitsAndAnInvalidOneIsRefused) {
   const auto framed = [](const Departure& departure, int origin) {
     const auto body = std::as_bytes(std::span(&departure, 1));
     Bytes frame;
@@ -56,27 +56,27 @@ TEST(ControlMessage, APartIsLeftForLaterAndNonsenseIsRefused) {
   EXPECT_THROW(decodes(good), Error);
 }
 
-TEST(RankReport, ItSurvivesTheWireAndNoDamageMakesItUnprintable) {
+TEST(RankReport, DecodesAsSentAndNoDamageMakesItUnprintable) {
   const RankReport sent{.head = {.lastCall = 38, .rank = 2, .process = 77, .state = RankReport::State::running},
                         .host = "a",
                         .calls = {{38, {.count = 5120, .type = ncclFloat32}}},
                         .waits = {{38, 1500, 1, Wait::Kind::credit}},
                         .traffic = {{1, 4096, 5}}};
-  Bytes wire;
-  sent.appendTo(wire);
+  Bytes encoded;
+  sent.appendTo(encoded);
   const auto describe = [](std::span<const std::byte> rest) {
     const RankReport report = RankReport::decode(rest, 4);
     std::string words = report.name() + " " + report.activity();
     for (const LoggedCall& call : report.calls) words += "; " + call.signature.toString();
     return words;
   };
-  EXPECT_EQ(describe(wire),
+  EXPECT_EQ(describe(encoded),
             "rank 2 (host a, process 77) has waited 1.5 s in call 38 for credits from rank 1; "
             "AllReduce(count=5120, float32, sum)");
   int refused = 0;
-  for (size_t at = 0; at < wire.size(); ++at) {
-    EXPECT_THROW(describe(std::span(wire).first(at)), Error);
-    Bytes damaged = wire;
+  for (size_t at = 0; at < encoded.size(); ++at) {
+    EXPECT_THROW(describe(std::span(encoded).first(at)), Error);
+    Bytes damaged = encoded;
     damaged[at] = std::byte{0xfe};
     try {
       EXPECT_THAT(describe(damaged), testing::StartsWith("rank 2 "));

@@ -1,4 +1,4 @@
-# What the library has of the decoders, beside braid_core.
+# The decoders' sources that are not in braid_core.
 set(decoders decoders.cpp)
 foreach(name address_list control_message atfork socket)
   list(APPEND decoders ${PROJECT_SOURCE_DIR}/src/bootstrap/${name}.cpp)
@@ -9,7 +9,7 @@ target_link_libraries(network_tests PRIVATE braid_core)
 target_compile_options(network_tests PRIVATE -O0)
 add_test_program(network_tests)
 
-# With Clang, and BRAID_SANITIZE=address,undefined,fuzzer-no-link.
+# The fuzzer needs Clang and BRAID_SANITIZE=address,undefined,fuzzer-no-link.
 if(BRAID_SANITIZE MATCHES fuzzer)
   add_executable(decoder_fuzzer ${decoders})
   target_include_directories(decoder_fuzzer PRIVATE ..)

@@ -1,4 +1,4 @@
-// Frames between hosts, and the choice of addresses and devices.
+// The frames of network links, and the choice of addresses and RDMA devices.
 #include <gmock/gmock.h>
 
 #include <filesystem>
@@ -15,12 +15,12 @@ namespace {
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-/// Rank 2's ring link to rank 0, with the counters about to wrap.
+/// Both ends of the ring link from rank 2 to rank 0, with sequence numbers that are about to wrap around.
 class Frames : public testing::Test {
  protected:
   static constexpr uint64_t kFirst = UINT64_MAX - 1;
 
-  /// Fills a slot as a kernel would, and returns what then travels.
+  /// Fills a slot as a kernel would, and returns the bytes that the proxy would send for it.
   std::vector<std::byte> send(Protocol protocol, uint32_t value) {
     if (protocol == Protocol::ll) {
       *reinterpret_cast<uint64_t*>(out.area(protocol)) = llWord(value, out.sequence);
@@ -30,18 +30,18 @@ class Frames : public testing::Test {
     *out.filling() = fillingWord(protocol, sizeof value);
     *out.header() = headerWord(out.sequence, 77);
     ++out.sequence;
-    std::vector<NetworkLinks::Parcel> parcels;
-    sender.links.collectFilled(parcels);
+    std::vector<OutgoingFrame> frames;
+    sender.links.collectFilled(frames);
     std::vector<std::byte> stream;
-    for (const NetworkLinks::Parcel& parcel : parcels) {
-      std::ranges::copy(bytesOf(parcel.frame), std::back_inserter(stream));
-      std::ranges::copy(parcel.payload, std::back_inserter(stream));
+    for (const OutgoingFrame& outgoing : frames) {
+      std::ranges::copy(bytesOf(outgoing.frame), std::back_inserter(stream));
+      std::ranges::copy(outgoing.payload, std::back_inserter(stream));
     }
     return stream;
   }
 
   void expectRefused(const Frame& frame, const std::string& cause, int peer = 2) {
-    EXPECT_THAT([&] { receiver.links.admit(peer, frame); }, testing::ThrowsMessage<Error>(HasSubstr(cause)));
+    EXPECT_THAT([&] { receiver.links.reserve(peer, frame); }, testing::ThrowsMessage<Error>(HasSubstr(cause)));
   }
 
   NetworkRank sender{2, kFirst};
@@ -59,7 +59,7 @@ TEST_F(Frames, ArriveInAnyOrderAndAnyPieces) {
     reader.read({&next, 1});
   }
   EXPECT_EQ(*in.header(), headerWord(kFirst, 77));
-  // A GPU's thread waits for both words of its line.
+  // A GPU thread waits for two LL words at once, so the second needs its flag too.
   const auto* words = reinterpret_cast<const uint64_t*>(in.area(Protocol::ll));
   EXPECT_EQ(words[0], llWord(11, kFirst));
   EXPECT_EQ(words[1] >> 32, llFlag(kFirst));
@@ -68,11 +68,11 @@ TEST_F(Frames, ArriveInAnyOrderAndAnyPieces) {
 }
 
 TEST_F(Frames, CreditsWaitForDataUntilHalfTheSlotsAreUsed) {
-  std::vector<NetworkLinks::Parcel> credits;
+  std::vector<OutgoingFrame> credits;
   for (const size_t expected : {0, 0, 1}) {
     reader.read(send(Protocol::simple, 1));
     *in.credit = ++in.sequence;
-    receiver.links.collectPressingCredits(credits);
+    receiver.links.collectUrgentCredits(credits);
     ASSERT_EQ(credits.size(), expected);
   }
   FrameReader back(sender.links, 0);
@@ -99,7 +99,7 @@ TEST_F(Frames, ThatNoPeerMaySendAreRefused) {
   expectRefused(with(&Frame::protocol, 1), "which no slot holds");
   expectRefused(with(&Frame::sequence, good.sequence + 4), "without a credit");
   expectRefused({Frame::Kind::credit, 0, uint8_t(Route::pair), 0, 2, good.sequence + 1}, "never sent");
-  receiver.links.admit(2, good);
+  receiver.links.reserve(2, good);
   expectRefused(good, "without a credit");
 }
 
@@ -122,9 +122,9 @@ TEST_F(Frames, DamagedStreamsAreRefusedOrHarmless) {
 TEST(AddressList, KeepsRoomForBothFamilies) {
   std::vector<IpAddress> hosts(30);
   for (size_t i = 0; i < hosts.size(); ++i) hosts[i] = {i < 10 ? AF_INET6 : AF_INET, {std::byte{10}, std::byte(i)}};
-  const AddressList addressList = AddressList::advertising(hosts);
-  EXPECT_EQ(addressList.hosts(AF_INET6), std::vector(hosts.begin(), hosts.begin() + 4));
-  EXPECT_EQ(addressList.hosts(AF_INET), std::vector(hosts.begin() + 10, hosts.begin() + 14));
+  const AddressList list = AddressList::advertising(hosts);
+  EXPECT_EQ(list.hosts(AF_INET6), std::vector(hosts.begin(), hosts.begin() + 4));
+  EXPECT_EQ(list.hosts(AF_INET), std::vector(hosts.begin() + 10, hosts.begin() + 14));
 }
 
 TEST(RdmaPorts, FollowNcclsSettings) {

@@ -11,21 +11,22 @@ namespace {
 
 using Input = std::span<const std::byte>;
 
-/// The first byte cuts the stream, and says when the receiver frees its slots.
+/// The input's first byte chooses the first sequence number, the size of each read, and whether the receiver frees
+/// slots.
 void feedFrames(Input input) {
   if (input.empty()) return;
-  const auto manner = std::to_integer<size_t>(input[0]);
-  NetworkRank rank(0, manner % 2 == 0 ? 0 : UINT64_MAX - 1);
+  const auto mode = std::to_integer<size_t>(input[0]);
+  NetworkRank rank(0, mode % 2 == 0 ? 0 : UINT64_MAX - 1);
   FrameReader reader(rank.links, 2);
   Link ring = rank.links.link({0, 0, Route::ring, 0}, Direction::in);
-  std::vector<NetworkLinks::Parcel> credits;
+  std::vector<OutgoingFrame> credits;
   for (input = input.subspan(1); !input.empty();) {
-    const size_t piece = std::min(input.size(), 1 + manner / 4);
+    const size_t piece = std::min(input.size(), 1 + mode / 4);
     reader.read(input.first(piece));
     input = input.subspan(piece);
-    if (manner % 4 < 2) continue;
+    if (mode % 4 < 2) continue;
     while (hasArrived(*ring.header(), ring.sequence)) *ring.credit = ++ring.sequence;
-    rank.links.collectPressingCredits(credits);
+    rank.links.collectUrgentCredits(credits);
   }
 }
 
@@ -42,7 +43,7 @@ void feedReports(Input input) {
 void feedAddressList(Input input) {
   AddressList addressList;
   std::ranges::copy(input.first(std::min(input.size(), sizeof addressList)), writableBytesOf(addressList).begin());
-  if (addressList.toString().empty()) fail(ncclInternalError, "the contact is malformed");
+  if (addressList.toString().empty()) fail(ncclInternalError, "the address list is malformed");
 }
 
 }  // namespace

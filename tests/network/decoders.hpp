@@ -1,4 +1,4 @@
-// Feeds bytes to all that parses what comes from another rank. The fuzzer and a unit test share it.
+// Feeds arbitrary bytes to every decoder of data from other ranks. The fuzzer and a unit test share this code.
 #pragma once
 
 #include <span>
@@ -9,7 +9,8 @@
 
 namespace braid::test {
 
-/// One rank of three that are each on a host of their own, with slots that end where their allocations do.
+/// The network links of one of three ranks that are each on a host of their own. The slots end exactly where their
+/// allocations do, so that AddressSanitizer sees any overrun.
 class NetworkRank {
  public:
   NetworkRank(int rank, uint64_t firstSequence)
@@ -36,7 +37,7 @@ class NetworkRank {
   std::vector<std::byte> bulk_;
 };
 
-/// Each decoder may refuse the input with an Error, and must do nothing worse. Returns how many of them took it all.
+/// Each decoder may reject the input with an Error, and must do nothing worse. Returns how many accepted all of it.
 int feedDecoders(std::span<const std::byte> input);
 
 }  // namespace braid::test

@@ -20,12 +20,9 @@ constexpr double kForEver = 1e9;
 constexpr uint64_t kMostFusedBytes = uint64_t{1} << 30;
 
 bool parseSwitch(Value value) {
-  for (const Value word : {"1", "true", "yes", "on"}) {
-    if (equalsIgnoringCase(value, word)) return true;
-  }
-  for (const Value word : {"0", "false", "no", "off"}) {
-    if (equalsIgnoringCase(value, word)) return false;
-  }
+  const auto matches = [&](Value word) { return equalsIgnoringCase(value, word); };
+  if (std::ranges::any_of(std::array{"1", "true", "yes", "on"}, matches)) return true;
+  if (std::ranges::any_of(std::array{"0", "false", "no", "off"}, matches)) return false;
   fail(ncclInvalidArgument, "expected 0 or 1");
 }
 

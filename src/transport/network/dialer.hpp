@@ -1,5 +1,8 @@
-// Makes a rank's data connections, each when it is first needed, and never waits. Of two ranks the lower one always
-// dials, so that they cannot make one connection twice; the higher one knocks only to ask for that.
+// Opens the TCP connections that carry a rank's data, each when it is first needed, without ever blocking. A pair of
+// ranks can have several connections, which are called stripes and numbered from 0.
+//
+// The lower rank of a pair always opens the connection, so that two simultaneous attempts cannot produce two. When the
+// higher rank needs a connection first, it connects only to ask for one, and closes that socket again.
 #pragma once
 
 #include <list>
@@ -16,7 +19,7 @@ class Dialer {
   struct Outcome {
     int peer;
     int stripe;
-    Socket socket;  ///< Empty if the peer is out of reach.
+    Socket socket;  ///< Empty if the peer cannot be reached, and `failure` then says why.
     std::string failure;
   };
 
@@ -24,26 +27,26 @@ class Dialer {
   Dialer(const Secret& secret, int rank, const std::string& interface);
 
   [[nodiscard]] const AddressList& addressList() const { return listener_.addressList(); }
-  /// `contacts` is indexed by rank. Only peers whose contact is valid may connect.
+  /// Sets the peers' addresses, indexed by rank. Only peers whose entry is valid may connect.
   void learn(std::vector<AddressList> addressLists) { addressLists_ = std::move(addressLists); }
 
-  /// Does nothing if that connection was asked for before, by either end.
+  /// Requests a connection, which advance() returns later. Does nothing if either end has requested it before.
   void connect(int peer, int stripe);
   void watch(std::vector<pollfd>& watched) const;
-  /// Whether advance() is due after Connector::kStagger, even if nothing that is watched stirs.
-  [[nodiscard]] bool isKnocking() const { return !calls_.empty(); }
+  /// Whether advance() must be called again within Connector::kStagger, even if no watched descriptor is ready.
+  [[nodiscard]] bool isConnecting() const { return !attempts_.empty(); }
   /// Whether a peer may have sent on a connection that advance() has yet to return.
-  [[nodiscard]] bool isAdmitting() const { return listener_.hasStrangers(); }
-  /// The connections that have been made, or have failed, since the last call.
+  [[nodiscard]] bool isAccepting() const { return listener_.hasPending(); }
+  /// Advances all handshakes, and returns the connections that have been made or have failed since the last call.
   std::vector<Outcome> advance();
 
  private:
-  struct Greeting {
+  struct Hello {
     int32_t rank;
     int32_t stripe;
   };
 
-  struct Call {
+  struct Attempt {
     int peer;
     int stripe;
     Connector connector;
@@ -53,10 +56,11 @@ class Dialer {
   int rank_;
   Listener listener_;
   std::vector<AddressList> addressLists_;
-  std::set<std::pair<int, int>> asked_;
-  std::set<std::pair<int, int>> admitted_;
-  std::list<std::pair<int, int>> waiting_;
-  std::list<Call> calls_;
+  // These three hold pairs of peer and stripe.
+  std::set<std::pair<int, int>> requested_;
+  std::set<std::pair<int, int>> accepted_;
+  std::list<std::pair<int, int>> queued_;
+  std::list<Attempt> attempts_;
 };
 
 }  // namespace braid

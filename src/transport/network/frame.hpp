@@ -1,7 +1,9 @@
-// What travels between hosts: frames, each a slot or a credit for one link.
+// The unit that travels between hosts. A frame carries one slot, or returns credits, for one network link. It is this
+// header followed by `bytes` of payload.
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 namespace braid {
 
@@ -10,15 +12,22 @@ struct Frame {
 
   Kind kind = Kind::slot;
   uint8_t protocol = 0;
-  // The recipient's end of the link:
+  // These three name the link, by its end at the rank that receives the frame.
   uint8_t route = 0;
   uint8_t channel = 0;
   uint32_t port = 0;
 
-  uint32_t sequence = 0;  ///< The low bits of the slot's number, or of how many slots have been freed.
-  uint32_t bytes = 0;     ///< Of the payload that follows.
-  uint64_t header = 0;
+  uint32_t sequence = 0;  ///< The low bits of the slot's sequence number, or of the count of freed slots.
+  uint32_t bytes = 0;     ///< The size of the payload.
+  uint64_t header = 0;    ///< The slot's header word; see headerWord().
 };
 static_assert(sizeof(Frame) == 24);
+
+/// A frame that is ready to send.
+struct OutgoingFrame {
+  int peer;
+  Frame frame;
+  std::span<std::byte> payload;  ///< Lies in the slot, so it stays unchanged until the peer returns the slot's credit.
+};
 
 }  // namespace braid

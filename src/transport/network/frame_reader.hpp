@@ -1,4 +1,4 @@
-// Finds the frames in a stream of bytes from one peer, however it is cut.
+// Parses the byte stream of one TCP connection into frames, wherever the reads happen to split it.
 #pragma once
 
 #include <algorithm>
@@ -12,28 +12,29 @@ class FrameReader {
  public:
   FrameReader(NetworkLinks& links, int peer) : links_(links), peer_(peer) {}
 
-  /// Where the stream's next bytes belong, if it is inside a payload. They can be put there with no copy.
-  [[nodiscard]] std::span<std::byte> landing() const { return landing_; }
+  /// If the stream is within a payload, the part of the slot that is still to fill. The caller can receive straight
+  /// into it, which saves a copy.
+  [[nodiscard]] std::span<std::byte> payloadSpace() const { return payloadSpace_; }
 
-  /// Takes note of bytes that were put there.
-  void landed(size_t bytes) {
-    landing_ = landing_.subspan(bytes);
-    if (!landing_.empty() || received_ < sizeof frame_) return;
+  /// Records that `bytes` were written to payloadSpace(), and delivers the frame if it is now complete.
+  void commit(size_t bytes) {
+    payloadSpace_ = payloadSpace_.subspan(bytes);
+    if (!payloadSpace_.empty() || received_ < sizeof frame_) return;
     links_.deliver(frame_);
     received_ = 0;
   }
 
-  /// Throws on a frame that the peer may not send.
+  /// Parses the stream's next bytes. Throws on a frame that the peer may not send.
   void read(std::span<const std::byte> bytes) {
     while (!bytes.empty()) {
       const bool isPayload = received_ == sizeof frame_;
-      const auto room = isPayload ? landing_ : std::as_writable_bytes(std::span(&frame_, 1)).subspan(received_);
+      const auto room = isPayload ? payloadSpace_ : std::as_writable_bytes(std::span(&frame_, 1)).subspan(received_);
       const size_t taken = std::min(room.size(), bytes.size());
       std::memcpy(room.data(), bytes.data(), taken);
       bytes = bytes.subspan(taken);
       if (!isPayload) received_ += taken;
-      if (!isPayload && received_ == sizeof frame_) landing_ = links_.admit(peer_, frame_);
-      landed(isPayload ? taken : 0);
+      if (!isPayload && received_ == sizeof frame_) payloadSpace_ = links_.reserve(peer_, frame_);
+      commit(isPayload ? taken : 0);
     }
   }
 
@@ -41,8 +42,8 @@ class FrameReader {
   NetworkLinks& links_;
   int peer_;
   Frame frame_;
-  size_t received_ = 0;  ///< Of the frame itself.
-  std::span<std::byte> landing_;
+  size_t received_ = 0;  ///< How many bytes of `frame_` have arrived.
+  std::span<std::byte> payloadSpace_;
 };
 
 }  // namespace braid

@@ -9,13 +9,14 @@ namespace braid {
 namespace {
 
 constexpr uint32_t kLine = 128;
-/// A GPU's thread reads two LL words at once.
+/// A GPU thread waits for two LL words at once, which hold this much payload.
 constexpr uint32_t kLlPack = 8;
 
-/// A relayed slot never carries LL128. Its area holds LL's payload without the flags, as that travels.
+/// A network link never carries LL128. That area instead holds LL's payload without its flags, which is how it travels.
 std::byte* packedArea(const Link& link) { return link.area(Protocol::ll128); }
 
-/// Returns false if a word has yet to arrive.
+/// Copies an LL slot's payload to the packed area. Returns false if the kernel has yet to write some word. Relaxed
+/// loads suffice, since each word holds its own flag.
 bool packLl(const Link& link, uint32_t bytes) {
   const auto* words = reinterpret_cast<const uint64_t*>(link.area(Protocol::ll));
   auto* packed = reinterpret_cast<uint32_t*>(packedArea(link));
@@ -28,7 +29,7 @@ bool packLl(const Link& link, uint32_t bytes) {
   return wrong == 0;
 }
 
-/// A kernel reads each word as it comes, so each is one store.
+/// Expands the packed area to LL words. A kernel may be polling them, so each word is one relaxed store with its flag.
 void unpackLl(const Link& link, uint32_t bytes) {
   auto* words = reinterpret_cast<uint64_t*>(link.area(Protocol::ll));
   const auto* packed = reinterpret_cast<const uint32_t*>(packedArea(link));
@@ -39,7 +40,7 @@ void unpackLl(const Link& link, uint32_t bytes) {
 
 [[noreturn]] void refuse(int peer, std::string_view what) { fail(ncclRemoteError, "rank {} sent {}", peer, what); }
 
-/// The link at the slot that the frame names.
+/// A copy of the link, positioned at the full sequence number whose low 32 bits the frame gives.
 Link atSlot(Link link, const Frame& frame) {
   link.sequence = link.creditSeen + (frame.sequence - static_cast<uint32_t>(link.creditSeen));
   return link;
@@ -56,7 +57,7 @@ NetworkLinks::NetworkLinks(const Machine& machine, const Wiring& wiring, int ran
     capacity[indexOf(Protocol::ll128)] = 0;
     if (!takesLl) capacity[indexOf(Protocol::ll)] = 0;
     const uint32_t packed = roundUp(capacity[indexOf(Protocol::ll)], kLine);
-    // More slots than an algorithm needs, so that credits can wait for data to ride with.
+    // A network link has more slots than an algorithm needs, so that credits can wait for data to travel with.
     Link pattern{.lineStride = kLine + 3 * packed,
                  .bulkStride = roundUp(capacity[indexOf(Protocol::simple)], kLine),
                  .ll128Offset = kLine + 2 * packed,
@@ -71,10 +72,10 @@ NetworkLinks::NetworkLinks(const Machine& machine, const Wiring& wiring, int ran
       const Terminal near{rank, int(at / ports_[index] / 2), route, int(at % ports_[index])};
       const auto far = wiring.farEnd(near, direction);
       if (!far || !remote[far->rank] || near.channel % channels.count != channels.index) continue;
-      if (direction == Direction::out) outbound_.push_back(ends_.size());
-      indices_[index][at] = ends_.size();
+      if (direction == Direction::out) outbound_.push_back(states_.size());
+      indices_[index][at] = states_.size();
       pattern.peer = static_cast<int16_t>(far->rank);
-      ends_.push_back({pattern, *far, lineBytes_, bulkBytes_, capacity});
+      states_.push_back({pattern, *far, lineBytes_, bulkBytes_, capacity});
       lineBytes_ += kLine + size_t{pattern.lineStride} * pattern.slots;
       bulkBytes_ += size_t{pattern.bulkStride} * pattern.slots;
     }
@@ -82,13 +83,13 @@ NetworkLinks::NetworkLinks(const Machine& machine, const Wiring& wiring, int ran
 }
 
 void NetworkLinks::place(std::byte* lines, std::byte* bulk, uint64_t firstSequence) {
-  for (End& end : ends_) {
-    Link& link = end.link;
-    link.credit = reinterpret_cast<uint64_t*>(lines + end.lineOffset);
-    link.lines = lines + end.lineOffset + kLine;
-    link.bulk = bulk + end.bulkOffset;
+  for (LinkState& state : states_) {
+    Link& link = state.link;
+    link.credit = reinterpret_cast<uint64_t*>(lines + state.lineOffset);
+    link.lines = lines + state.lineOffset + kLine;
+    link.bulk = bulk + state.bulkOffset;
     link.sequence = link.creditSeen = firstSequence;
-    if (firstSequence != 0) *link.credit = firstSequence;  // Otherwise the page can stay untouched.
+    if (firstSequence != 0) *link.credit = firstSequence;  // Writing 0 would only commit the page.
   }
   lines_ = lines;
 }
@@ -101,118 +102,121 @@ uint32_t NetworkLinks::find(size_t route, int channel, uint32_t port, Direction 
 
 Link NetworkLinks::link(const Terminal& near, Direction direction) const {
   const uint32_t index = find(indexOf(near.route), near.channel, near.port, direction);
-  return index != kNone ? ends_[index].link : Link{};
+  return index != kNone ? states_[index].link : Link{};
 }
 
-NetworkLinks::Parcel NetworkLinks::parcelFor(const End& end, Frame::Kind kind, uint64_t sequence) {
-  return {.peer = end.far.rank,
+OutgoingFrame NetworkLinks::frameFor(const LinkState& state, Frame::Kind kind, uint64_t sequence) {
+  return {.peer = state.far.rank,
           .frame = {.kind = kind,
-                    .route = static_cast<uint8_t>(end.far.route),
-                    .channel = static_cast<uint8_t>(end.far.channel),
-                    .port = static_cast<uint32_t>(end.far.port),
+                    .route = static_cast<uint8_t>(state.far.route),
+                    .channel = static_cast<uint8_t>(state.far.channel),
+                    .port = static_cast<uint32_t>(state.far.port),
                     .sequence = static_cast<uint32_t>(sequence)}};
 }
 
-void NetworkLinks::collectFilled(std::vector<Parcel>& parcels) {
+void NetworkLinks::collectFilled(std::vector<OutgoingFrame>& frames) {
   for (const uint32_t index : outbound_) {
-    End& end = ends_[index];
-    for (Link& link = end.link; link.hasRoom(); ++link.sequence) {
+    LinkState& state = states_[index];
+    for (Link& link = state.link; link.hasRoom(); ++link.sequence) {
+      // The acquire pairs with the executor's fence before the header, and makes the length and a Simple payload
+      // visible.
       const uint64_t header = loadAcquire(*link.header());
       if (!hasArrived(header, link.sequence)) break;
       const uint64_t filling = loadRelaxed(*link.filling());
       const auto bytes = static_cast<uint32_t>(filling);
       const uint64_t protocol = filling >> 32;
-      if (protocol >= kProtocolCount || bytes > end.capacity[protocol]) {
+      if (protocol >= kProtocolCount || bytes > state.capacity[protocol]) {
         fail(ncclInternalError, "a slot for rank {} claims {} bytes under protocol {}", link.peer, bytes, protocol);
       }
       const bool isLl = protocol == indexOf(Protocol::ll);
       if (isLl && !packLl(link, bytes)) break;
-      Parcel& parcel = parcels.emplace_back(parcelFor(end, Frame::Kind::slot, link.sequence));
-      parcel.frame.protocol = static_cast<uint8_t>(protocol);
-      parcel.frame.bytes = bytes;
-      parcel.frame.header = header;
-      parcel.payload = {isLl ? packedArea(link) : link.area(Protocol::simple), bytes};
+      OutgoingFrame& outgoing = frames.emplace_back(frameFor(state, Frame::Kind::slot, link.sequence));
+      outgoing.frame.protocol = static_cast<uint8_t>(protocol);
+      outgoing.frame.bytes = bytes;
+      outgoing.frame.header = header;
+      outgoing.payload = {isLl ? packedArea(link) : link.area(Protocol::simple), bytes};
     }
   }
 }
 
-NetworkLinks::Parcel NetworkLinks::wrap(const Link& link, uint64_t header, uint32_t bytes) {
+OutgoingFrame NetworkLinks::frameForCaller(const Link& link, uint64_t header, uint32_t bytes) {
   const size_t offset = reinterpret_cast<std::byte*>(link.credit) - lines_;
-  End& end = *std::ranges::lower_bound(ends_, offset, {}, &End::lineOffset);
-  Parcel parcel = parcelFor(end, Frame::Kind::slot, end.link.sequence++);
-  parcel.frame.protocol = static_cast<uint8_t>(Protocol::simple);
-  parcel.frame.bytes = bytes;
-  parcel.frame.header = header;
-  parcel.payload = {link.area(Protocol::simple), bytes};
-  return parcel;
+  LinkState& state = *std::ranges::lower_bound(states_, offset, {}, &LinkState::lineOffset);
+  OutgoingFrame outgoing = frameFor(state, Frame::Kind::slot, state.link.sequence++);
+  outgoing.frame.protocol = static_cast<uint8_t>(Protocol::simple);
+  outgoing.frame.bytes = bytes;
+  outgoing.frame.header = header;
+  outgoing.payload = {link.area(Protocol::simple), bytes};
+  return outgoing;
 }
 
-void NetworkLinks::collectCredit(End& end, std::vector<Parcel>& parcels) {
-  Link& link = end.link;
+void NetworkLinks::collectCredit(LinkState& state, std::vector<OutgoingFrame>& frames) {
+  Link& link = state.link;
+  // The acquire orders the executor's reads of the freed slots before the writes that refill them.
   const uint64_t freed = loadAcquire(*link.credit);
   if (freed == link.creditSeen) return;
   for (int left = link.slots; left > 0 && link.creditSeen != freed; --left) {
-    end.occupied &= ~(1U << (link.creditSeen++ % link.slots));
+    state.occupied &= ~(1U << (link.creditSeen++ % link.slots));
   }
-  parcels.push_back(parcelFor(end, Frame::Kind::credit, link.creditSeen));
+  frames.push_back(frameFor(state, Frame::Kind::credit, link.creditSeen));
 }
 
-void NetworkLinks::collectCredits(int peer, std::vector<Parcel>& parcels) {
-  std::erase_if(owed_[peer], [&](End* end) {
-    collectCredit(*end, parcels);
-    end->isOwed = end->occupied != 0;
-    return !end->isOwed;
+void NetworkLinks::collectCredits(int peer, std::vector<OutgoingFrame>& frames) {
+  std::erase_if(owed_[peer], [&](LinkState* state) {
+    collectCredit(*state, frames);
+    state->isOwed = state->occupied != 0;
+    return !state->isOwed;
   });
 }
 
-void NetworkLinks::collectPressingCredits(std::vector<Parcel>& parcels) {
-  const auto presses = [](const Link& link) { return link.sequence - link.creditSeen > link.slots / 2U; };
-  std::erase_if(pressing_, [&](End* end) {
-    if (presses(end->link)) collectCredit(*end, parcels);
-    end->isPressing = presses(end->link);
-    return !end->isPressing;
+void NetworkLinks::collectUrgentCredits(std::vector<OutgoingFrame>& frames) {
+  const auto isOverHalfFull = [](const Link& link) { return link.sequence - link.creditSeen > link.slots / 2U; };
+  std::erase_if(urgent_, [&](LinkState* state) {
+    if (isOverHalfFull(state->link)) collectCredit(*state, frames);
+    state->isUrgent = isOverHalfFull(state->link);
+    return !state->isUrgent;
   });
 }
 
-NetworkLinks::End* NetworkLinks::endOf(const Frame& frame) {
+NetworkLinks::LinkState* NetworkLinks::stateOf(const Frame& frame) {
   const bool isKnown = frame.kind == Frame::Kind::slot || frame.kind == Frame::Kind::credit;
   const uint32_t index =
       find(frame.route, frame.channel, frame.port, frame.kind == Frame::Kind::slot ? Direction::in : Direction::out);
-  return isKnown && index != kNone ? &ends_[index] : nullptr;
+  return isKnown && index != kNone ? &states_[index] : nullptr;
 }
 
-std::span<std::byte> NetworkLinks::admit(int peer, const Frame& frame) {
-  End* found = endOf(frame);
+std::span<std::byte> NetworkLinks::reserve(int peer, const Frame& frame) {
+  LinkState* found = stateOf(frame);
   if (found == nullptr || found->link.peer != peer) refuse(peer, "a frame for a link that it does not have");
-  End& end = *found;
+  LinkState& state = *found;
   if (frame.kind == Frame::Kind::credit) {
     if (frame.bytes != 0) refuse(peer, "a credit with a payload");
-    // One that is out of date has been overtaken by a later one.
-    if (static_cast<int32_t>(frame.sequence - static_cast<uint32_t>(end.link.sequence)) > 0) {
+    // An old credit is legal, since a later one can overtake it on another socket. deliver() ignores it.
+    if (static_cast<int32_t>(frame.sequence - static_cast<uint32_t>(state.link.sequence)) > 0) {
       refuse(peer, "a credit for a slot that it was never sent");
     }
     return {};
   }
   const bool isLl = frame.protocol == indexOf(Protocol::ll);
-  if ((!isLl && frame.protocol != indexOf(Protocol::simple)) || frame.bytes > end.capacity[frame.protocol]) {
+  if ((!isLl && frame.protocol != indexOf(Protocol::simple)) || frame.bytes > state.capacity[frame.protocol]) {
     refuse(peer, text("{} bytes under protocol {}, which no slot holds", frame.bytes, frame.protocol));
   }
-  // Slots may come out of order, since large ones take several sockets.
-  const Link link = atSlot(end.link, frame);
-  if (!link.hasRoom() || (end.occupied >> link.slot() & 1) != 0) refuse(peer, "a slot without a credit");
-  end.occupied |= 1U << link.slot();
-  ++end.link.sequence;
-  if (!std::exchange(end.isOwed, true)) owed_[peer].push_back(&end);
-  if (!std::exchange(end.isPressing, true)) pressing_.push_back(&end);
+  // Slots may arrive out of order, since large frames are spread over several sockets.
+  const Link link = atSlot(state.link, frame);
+  if (!link.hasRoom() || (state.occupied >> link.slot() & 1) != 0) refuse(peer, "a slot without a credit");
+  state.occupied |= 1U << link.slot();
+  ++state.link.sequence;
+  if (!std::exchange(state.isOwed, true)) owed_[peer].push_back(&state);
+  if (!std::exchange(state.isUrgent, true)) urgent_.push_back(&state);
   return {isLl ? packedArea(link) : link.area(Protocol::simple), frame.bytes};
 }
 
 void NetworkLinks::deliver(const Frame& frame) {
-  End& end = *endOf(frame);
-  const Link link = atSlot(end.link, frame);
+  LinkState& state = *stateOf(frame);
+  const Link link = atSlot(state.link, frame);
   if (frame.kind == Frame::Kind::credit) {
-    if (link.sequence - link.creditSeen > end.link.sequence - link.creditSeen) return;
-    end.link.creditSeen = link.sequence;
+    if (link.sequence - link.creditSeen > state.link.sequence - link.creditSeen) return;
+    state.link.creditSeen = link.sequence;
     storeRelease(*link.credit, link.sequence);
     return;
   }

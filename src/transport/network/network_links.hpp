@@ -1,7 +1,8 @@
-// A rank's links to other hosts: their memory, and the turning of slots into frames and back. It does no I/O.
+// A rank's network links: the layout of their memory, and the conversion of slots to frames and back. This class does
+// no I/O.
 //
-// Each end of such a link has slots and a credit of its own, so to the executor the proxy looks like a peer that shares
-// memory. Only the receiver of a frame checks it, and nothing in one is trusted.
+// Both ends of a network link have their own slots and credit, so to the executor the proxy looks like a peer that
+// shares memory. The receiver of a frame trusts nothing in it, and checks every field before it stores a byte.
 #pragma once
 
 #include <span>
@@ -15,71 +16,71 @@ namespace braid {
 
 class NetworkLinks {
  public:
-  struct Parcel {
-    int peer;
-    Frame frame;
-    std::span<std::byte> payload;  ///< It stays as it is until the peer has returned the slot's credit.
-  };
-
-  /// The channels that are `index` modulo `count`.
+  /// The channels whose number is `index` modulo `count`: those of one thread of a proxy pool.
   struct ChannelSubset {
     int index;
     int count;
   };
 
-  /// `remote` is indexed by rank. Without `takesLl`, slots have room only for Simple.
+  /// `remote` says for each rank whether it is reached over the network. Without `takesLl`, slots have only a Simple
+  /// area.
   NetworkLinks(const Machine& machine, const Wiring& wiring, int rank, const std::vector<bool>& remote, bool takesLl,
                ChannelSubset channels = {0, 1});
 
-  /// Headers, credits and LL areas, which processors must reach.
+  /// The size of the headers, credits and LL areas, which both the proxy and the executor must be able to access.
   [[nodiscard]] size_t lineBytes() const { return lineBytes_; }
+  /// The size of the Simple areas, which may lie in GPU memory.
   [[nodiscard]] size_t bulkBytes() const { return bulkBytes_; }
-  /// Takes that much zeroed memory. Call it once, before all that follows.
+  /// Gives the links zeroed memory of those two sizes. Call it once, before any function below.
   void place(std::byte* lines, std::byte* bulk, uint64_t firstSequence);
 
-  /// Its peer is -1 if there is no such link.
+  /// The executor's end of a link. Its peer is -1 if there is no such link.
   [[nodiscard]] Link link(const Terminal& near, Direction direction) const;
 
-  /// Adds the slots that the executor has filled.
-  void collectFilled(std::vector<Parcel>& parcels);
-  /// For a slot that the executor sends itself; the payload is the slot's area, which it has not filled.
-  Parcel wrap(const Link& link, uint64_t header, uint32_t bytes);
-  /// Adds the credits that a peer is owed. They cost nothing beside its data.
-  void collectCredits(int peer, std::vector<Parcel>& parcels);
-  /// Adds those of links that have used more than half their slots, and so cannot wait for data to join.
-  void collectPressingCredits(std::vector<Parcel>& parcels);
+  /// Adds a frame for each slot that the executor has filled since the last call.
+  void collectFilled(std::vector<OutgoingFrame>& frames);
+  /// The frame for a slot that a CPU caller sends straight from its own buffer. The frame's payload is the slot's area,
+  /// still unfilled, into which a wire copies what it cannot send at once.
+  OutgoingFrame frameForCaller(const Link& link, uint64_t header, uint32_t bytes);
+  /// Adds all credits that are owed to a peer. Call it before sending data there, which they join at almost no cost.
+  void collectCredits(int peer, std::vector<OutgoingFrame>& frames);
+  /// Adds the credits of links that have more than half their slots in use, and so cannot wait for data to travel with.
+  void collectUrgentCredits(std::vector<OutgoingFrame>& frames);
 
-  /// Where the frame's payload must go. Throws unless the peer may send this frame now.
-  std::span<std::byte> admit(int peer, const Frame& frame);
-  /// Shows an admitted frame to the executor, once its payload is there.
+  /// Checks a received frame, reserves its slot, and returns where its payload must go. Throws unless the peer may send
+  /// this frame now.
+  std::span<std::byte> reserve(int peer, const Frame& frame);
+  /// Publishes a frame to the executor, with a release store, once reserve() has accepted it and its payload is in
+  /// place.
   void deliver(const Frame& frame);
 
  private:
-  struct End {
-    Link link;  ///< Its sequence counts the slots sent or admitted, and its creditSeen those credited.
+  struct LinkState {
+    /// `link.sequence` counts the slots sent or reserved, and `link.creditSeen` those whose credits were returned.
+    Link link;
     Terminal far{};
     size_t lineOffset = 0;
     size_t bulkOffset = 0;
     PerProtocol<uint32_t> capacity{};
-    uint32_t occupied = 0;  ///< A bit for each slot that was admitted and is not yet credited.
-    bool isOwed = false;
-    bool isPressing = false;
+    uint32_t occupied = 0;  ///< A bit for each slot that is reserved and not yet credited.
+    bool isOwed = false;    ///< Whether the link is in `owed_`.
+    bool isUrgent = false;  ///< Whether the link is in `urgent_`.
   };
 
   [[nodiscard]] uint32_t find(size_t route, int channel, uint32_t port, Direction direction) const;
-  End* endOf(const Frame& frame);
-  static Parcel parcelFor(const End& end, Frame::Kind kind, uint64_t sequence);
-  static void collectCredit(End& end, std::vector<Parcel>& parcels);
+  LinkState* stateOf(const Frame& frame);
+  static OutgoingFrame frameFor(const LinkState& state, Frame::Kind kind, uint64_t sequence);
+  static void collectCredit(LinkState& state, std::vector<OutgoingFrame>& frames);
 
   static constexpr uint32_t kNone = UINT32_MAX;
 
-  std::vector<End> ends_;  ///< In the order of their memory.
-  /// For each route, by channel, direction and port.
+  std::vector<LinkState> states_;  ///< In order of address.
+  /// For each route, the index into `states_` or kNone, by channel, direction and port.
   std::array<std::vector<uint32_t>, kRouteCount> indices_;
   std::array<uint32_t, kRouteCount> ports_{};
-  std::vector<uint32_t> outbound_;
-  std::vector<std::vector<End*>> owed_;  ///< By peer.
-  std::vector<End*> pressing_;
+  std::vector<uint32_t> outbound_;             ///< The indices of the links on which this rank sends.
+  std::vector<std::vector<LinkState*>> owed_;  ///< By peer, the links with slots that are not yet credited.
+  std::vector<LinkState*> urgent_;             ///< The links that collectUrgentCredits() has to look at.
   std::byte* lines_ = nullptr;
   size_t lineBytes_ = 0;
   size_t bulkBytes_ = 0;

@@ -1,30 +1,36 @@
+// The proxy and its thread. It connects three parts: NetworkLinks turns slots into frames and back, the wires move the
+// frames, and the Dialer opens connections when a wire asks for them. Only the proxy's thread uses the Dialer.
+//
+// The thread runs one of two loops. serveKernels() polls the slots for as long as the executor has kernels running.
+// assistCaller() serves a CPU rank, whose calling thread does the work during a call: it stays out of the way then, and
+// takes over between calls.
 #include "transport/network/network_proxy.hpp"
 
 #include <sched.h>
 
 #include "base/log.hpp"
 #include "base/system.hpp"
-#include "transport/network/ucx_wire.hpp"
 
 namespace braid {
 namespace {
 
 using namespace std::chrono_literals;
 
-/// While a caller drives, the thread stays off the sockets, lest each message wake it. It looks this often whether the
-/// caller has gone.
-constexpr auto kTimeForCaller = 10ms;
-/// A thread that serves kernels spins for this long after the last traffic, then yields its core while they run, and in
-/// a long wait naps.
+/// While a caller does the proxy's work, the thread does not poll the wires, or every message would wake it. It checks
+/// this often whether the caller has stopped.
+constexpr auto kCallerPollInterval = 10ms;
+/// While kernels run, the thread spins until kSpinTime after the last traffic, then yields its core between polls until
+/// kYieldTime, and then sleeps for kShortSleep between polls.
 constexpr auto kSpinTime = 500us;
 constexpr auto kYieldTime = 20ms;
-constexpr auto kShortNap = 100us;
-/// A spinning thread looks at its gate this often.
-constexpr auto kGatePeriod = 200us;
+constexpr auto kShortSleep = 100us;
+/// A spinning thread checks this often for incoming connections.
+constexpr auto kListenerPollInterval = 200us;
 /// Closing gives up after this long without progress, so that an abort returns within a second.
 constexpr auto kTimeToFlush = 400ms;
-/// Word that a rank has left explains more than its refusing a connection does, and comes within this time.
-constexpr auto kTimeForNews = 2s;
+/// A failed connection is reported only after this delay. If the peer has left or died, the control ring says so within
+/// that time, which makes a better error.
+constexpr auto kUnreachableGrace = 2s;
 constexpr auto kForEver = Clock::duration::max();
 
 class NetworkProxy : public Proxy, private Wire::Owner {
@@ -56,7 +62,8 @@ class NetworkProxy : public Proxy, private Wire::Owner {
   }
 
   void wake() override {
-    // With the thread's exchange, this makes it either see the kernel or be seen to sleep.
+    // This exchange and the thread's are both acquire-release. So either the thread sees the new kernel before it
+    // sleeps, or this call sees that it is asleep and wakes it.
     if (isAsleep_.exchange(false, std::memory_order_acq_rel)) waker_.wake();
   }
 
@@ -75,7 +82,7 @@ class NetworkProxy : public Proxy, private Wire::Owner {
   [[nodiscard]] ConnectionState stateOf(int peer) const override {
     if (!carries(peer)) return {};
     const std::scoped_lock lock(stateMutex_);
-    return {.mayDeliver = peers_[peer].connections > 0 || isAdmitting_, .breakage = peers_[peer].breakage};
+    return {.mayDeliver = peers_[peer].connections > 0 || isAccepting_, .breakage = peers_[peer].breakage};
   }
 
   [[nodiscard]] const Error* failure() const override { return failure_.get(); }
@@ -83,22 +90,21 @@ class NetworkProxy : public Proxy, private Wire::Owner {
   void send(const Link& link, uint64_t header, std::span<const std::byte> payload) override {
     noteCaller();
     locked([&] {
-      parcels_.clear();
-      parts_.links->collectCredits(link.peer, parcels_);
-      parcels_.push_back(parts_.links->wrap(link, header, payload.size()));
-      peers_[link.peer].wire->send(parcels_, payload.data());
-      return true;
+      frames_.clear();
+      parts_.links->collectCredits(link.peer, frames_);
+      frames_.push_back(parts_.links->frameForCaller(link, header, payload.size()));
+      peers_[link.peer].wire->send(frames_, payload.data());
     });
   }
 
   bool drive() override {
     noteCaller();
-    return locked([&] { return pump(); });
+    return locked([&] { return progressOnce(); });
   }
 
   bool flush() override {
     return !locked([&] {
-      sendPressingCredits();
+      sendUrgentCredits();
       return !isFlushed();
     });
   }
@@ -109,13 +115,12 @@ class NetworkProxy : public Proxy, private Wire::Owner {
       for (int peer = 0; peer < std::ssize(peers_); ++peer) {
         if (carries(peer) && peers_[peer].wire->hasBacklog(peer)) ranks.push_back(peer);
       }
-      return true;
     });
     return ranks;
   }
 
   void handOver() override {
-    if (isCallerNear_.exchange(false, std::memory_order_relaxed) || !isAsleep_.load(std::memory_order_relaxed)) {
+    if (isCallerActive_.exchange(false, std::memory_order_relaxed) || !isAsleep_.load(std::memory_order_relaxed)) {
       waker_.wake();
     }
   }
@@ -123,38 +128,39 @@ class NetworkProxy : public Proxy, private Wire::Owner {
  private:
   struct Peer {
     Wire* wire = nullptr;
-    int connections = 0;  ///< This and `breakage` are under stateMutex_.
+    int connections = 0;  ///< The open ones. stateMutex_ guards this count and `breakage`.
     std::string breakage;
   };
 
+  /// The first connection that could not be made.
   struct Unreachable {
     Clock::time_point reportAt;
     std::string cause;
   };
 
-  /// Returns false, and does nothing, once the wires have failed or closed.
+  /// Runs `work` under the lock and returns its result, which is a bool or nothing. An exception becomes the proxy's
+  /// failure. Once the proxy has failed or closed, `work` is not run. In both cases the result is false.
   template <class Work>
-  bool locked(Work work) {
+  auto locked(Work work) -> decltype(work()) {
     const std::scoped_lock lock(mutex_);
-    if (wires_.empty() || failure_.get() != nullptr) return false;
     try {
-      return work();
+      if (!wires_.empty() && failure_.get() == nullptr) return work();
     } catch (const std::exception&) {
       failure_.set(currentError());
-      return false;
     }
+    return decltype(work())();
   }
 
   void noteCaller() {
-    if (isCallerNear_.load(std::memory_order_relaxed)) return;
-    isCallerNear_.store(true, std::memory_order_relaxed);
-    // What the thread has armed for its sleep is out of date once another makes progress.
+    if (isCallerActive_.load(std::memory_order_relaxed)) return;
+    isCallerActive_.store(true, std::memory_order_relaxed);
+    // Once another thread makes progress on the wires, the events that the proxy's thread sleeps on are out of date.
     wake();
   }
 
   void connect(int peer, int stripe) override {
-    wanted_.emplace_back(peer, stripe);
-    isWanting_.store(true, std::memory_order_relaxed);
+    requests_.emplace_back(peer, stripe);
+    hasRequests_.store(true, std::memory_order_relaxed);
     waker_.wake();
   }
 
@@ -168,13 +174,13 @@ class NetworkProxy : public Proxy, private Wire::Owner {
     return std::ranges::all_of(wires_, [](const auto& wire) { return wire->isFlushed(); });
   }
 
-  /// Sends `parcels_`, with all of a peer's at once.
+  /// Sends `frames_`, as one batch for each peer, together with the credits owed to that peer.
   void dispatch() {
-    const auto peerOf = &NetworkLinks::Parcel::peer;
-    if (!std::ranges::is_sorted(parcels_, {}, peerOf)) std::ranges::stable_sort(parcels_, {}, peerOf);
-    for (auto first = parcels_.begin(); first != parcels_.end();) {
+    const auto peerOf = &OutgoingFrame::peer;
+    if (!std::ranges::is_sorted(frames_, {}, peerOf)) std::ranges::stable_sort(frames_, {}, peerOf);
+    for (auto first = frames_.begin(); first != frames_.end();) {
       const int peer = first->peer;
-      const auto end = std::ranges::upper_bound(first, parcels_.end(), peer, {}, peerOf);
+      const auto end = std::ranges::upper_bound(first, frames_.end(), peer, {}, peerOf);
       batch_.clear();
       parts_.links->collectCredits(peer, batch_);
       batch_.insert(batch_.end(), first, end);
@@ -183,47 +189,47 @@ class NetworkProxy : public Proxy, private Wire::Owner {
     }
   }
 
-  void sendPressingCredits() {
-    parcels_.clear();
-    parts_.links->collectPressingCredits(parcels_);
+  void sendUrgentCredits() {
+    frames_.clear();
+    parts_.links->collectUrgentCredits(frames_);
     dispatch();
   }
 
-  bool pump() {
-    parcels_.clear();
-    if (hooks_.kernelsRun) parts_.links->collectFilled(parcels_);
-    parts_.links->collectPressingCredits(parcels_);
+  bool progressOnce() {
+    frames_.clear();
+    if (hooks_.kernelsRun) parts_.links->collectFilled(frames_);
+    parts_.links->collectUrgentCredits(frames_);
     dispatch();
-    bool moved = !parcels_.empty();
+    bool moved = !frames_.empty();
     for (const auto& wire : wires_) moved |= wire->progress();
     return moved;
   }
 
-  bool pumpOnThread() {
-    const bool moved = locked([&] { return pump(); });
+  bool progressOnThread() {
+    const bool moved = locked([&] { return progressOnce(); });
     if (moved && hooks_.delivered) hooks_.delivered();
     return moved;
   }
 
-  void setAdmitting(bool value) {
+  void setAccepting(bool value) {
     const std::scoped_lock lock(stateMutex_);
-    isAdmitting_ = value;
+    isAccepting_ = value;
   }
 
   void makeConnections() {
     Dialer& dialer = *parts_.dialer;
     locked([&] {
-      isWanting_.store(false, std::memory_order_relaxed);
-      for (const auto& [peer, stripe] : std::exchange(wanted_, {})) dialer.connect(peer, stripe);
-      return true;
+      hasRequests_.store(false, std::memory_order_relaxed);
+      for (const auto& [peer, stripe] : std::exchange(requests_, {})) dialer.connect(peer, stripe);
     });
-    setAdmitting(true);
-    for (Dialer::Outcome& outcome : dialer.advance()) locked([&] { return take(outcome); });
-    setAdmitting(dialer.isAdmitting());
+    // A connection that is being accepted may hold a peer's last data, so stateOf() must not rule out more from it.
+    setAccepting(true);
+    for (Dialer::Outcome& outcome : dialer.advance()) locked([&] { adoptOutcome(outcome); });
+    setAccepting(dialer.isAccepting());
     if (hooks_.delivered) hooks_.delivered();
   }
 
-  bool take(Dialer::Outcome& outcome) {
+  void adoptOutcome(Dialer::Outcome& outcome) {
     Peer& peer = peers_[outcome.peer];
     if (outcome.socket) {
       log::info(log::kNet, "rank {} has connection {} with rank {}", parts_.rank, outcome.stripe, outcome.peer);
@@ -234,15 +240,15 @@ class NetworkProxy : public Proxy, private Wire::Owner {
       peer.wire->adopt(outcome.peer, outcome.stripe, std::move(outcome.socket));
     } else if (outcome.stripe == 0) {
       peer.wire->abandon(outcome.peer);
-      if (!unreachable_) unreachable_ = {Clock::now() + kTimeForNews, outcome.failure};
+      if (!unreachable_) unreachable_ = {Clock::now() + kUnreachableGrace, outcome.failure};
       const std::scoped_lock lock(stateMutex_);
       peer.breakage = outcome.failure;
     }
-    return true;
   }
 
-  /// Waits for the gate, the waker and, if asked, the wires; then attends to the first two.
-  void rest(Clock::duration limit, bool watchesWires) {
+  /// Sleeps for up to `limit` on the waker, the dialer and, if `watchesWires`, the wires. Then opens or accepts any
+  /// connections that are due. The wires' events are left to the next progressOnce().
+  void waitForEvents(Clock::duration limit, bool watchesWires) {
     Dialer& dialer = *parts_.dialer;
     watched_.assign(1, waker_.readable());
     dialer.watch(watched_);
@@ -251,67 +257,70 @@ class NetworkProxy : public Proxy, private Wire::Owner {
       return !std::ranges::all_of(wires_, [&](const auto& wire) { return wire->watch(watched_); });
     };
     if (watchesWires && locked(isBusy)) limit = {};
-    if (dialer.isKnocking() || unreachable_) limit = std::min<Clock::duration>(limit, Connector::kStagger);
+    if (dialer.isConnecting() || unreachable_) limit = std::min<Clock::duration>(limit, Connector::kStagger);
     const timespec timeout{limit / 1s, std::chrono::nanoseconds(limit % 1s).count()};
     ppoll(watched_.data(), watched_.size(), limit == kForEver ? nullptr : &timeout, nullptr);
     isAsleep_.store(false, std::memory_order_relaxed);
 
     if (watched_.front().revents != 0) waker_.clear();
-    const auto stirs = [](const pollfd& each) { return each.revents != 0; };
-    if (isWanting_.load(std::memory_order_relaxed) || dialer.isKnocking() ||
-        std::ranges::any_of(std::span(watched_).subspan(1, own - 1), stirs)) {
+    const auto isReady = [](const pollfd& each) { return each.revents != 0; };
+    if (hasRequests_.load(std::memory_order_relaxed) || dialer.isConnecting() ||
+        std::ranges::any_of(std::span(watched_).subspan(1, own - 1), isReady)) {
       makeConnections();
     }
     if (unreachable_ && Clock::now() > unreachable_->reportAt) fail(ncclRemoteError, "{}", unreachable_->cause);
   }
 
+  /// One pass of the thread's loop on a CPU rank.
   void assistCaller() {
-    if (isCallerNear_.exchange(false, std::memory_order_relaxed)) {
-      // Unless the caller hands over, it may still be at work after this.
-      rest(kTimeForCaller, false);
-    } else if (pumpOnThread()) {
-      rest({}, false);
+    if (isCallerActive_.exchange(false, std::memory_order_relaxed)) {
+      // The caller may still be at work after this wait. If it is about to sleep, handOver() ends the wait early.
+      waitForEvents(kCallerPollInterval, false);
+    } else if (progressOnThread()) {
+      waitForEvents({}, false);
     } else {
       isAsleep_.exchange(true, std::memory_order_acq_rel);
-      rest(isCallerNear_.load(std::memory_order_relaxed) ? Clock::duration{} : kForEver, true);
+      waitForEvents(isCallerActive_.load(std::memory_order_relaxed) ? Clock::duration{} : kForEver, true);
     }
   }
 
+  /// One pass of the thread's loop for an executor that fills slots but never calls drive().
   void serveKernels() {
-    const bool moved = pumpOnThread();
+    const bool moved = progressOnThread();
     const auto now = Clock::now();
     if (moved) lastTraffic_ = now;
     if (now > lastTraffic_ + kSpinTime) {
       isAsleep_.exchange(true, std::memory_order_acq_rel);
       if (!hooks_.kernelsRun()) {
         // The last kernel may have filled a slot just before it ended.
-        rest(pumpOnThread() ? Clock::duration{} : kForEver, true);
+        waitForEvents(progressOnThread() ? Clock::duration{} : kForEver, true);
         lastTraffic_ = Clock::now();
         return;
       }
       isAsleep_.store(false, std::memory_order_relaxed);
-      if (now > lastTraffic_ + kYieldTime) return rest(kShortNap, true);
+      if (now > lastTraffic_ + kYieldTime) return waitForEvents(kShortSleep, true);
     }
     if (!moved && (parts_.crowded || now > lastTraffic_ + kSpinTime)) sched_yield();
-    if (now < lastGateVisit_ + kGatePeriod && !isWanting_.load(std::memory_order_relaxed)) return;
-    lastGateVisit_ = now;
-    rest({}, false);
+    if (now < lastListenerPoll_ + kListenerPollInterval && !hasRequests_.load(std::memory_order_relaxed)) return;
+    lastListenerPoll_ = now;
+    waitForEvents({}, false);
   }
 
-  void sendWhatIsLeft() {
-    size_t unconfirmed = 0;
+  /// Sends what is queued and waits for its acknowledgement, for as long as either makes progress.
+  void drain() {
+    size_t unacknowledged = 0;
     for (auto deadline = Clock::now() + kTimeToFlush; Clock::now() < deadline;) {
-      const size_t before = unconfirmed;
-      const bool moved = pumpOnThread();
+      const size_t before = unacknowledged;
+      const bool moved = progressOnThread();
       const bool hasMore = locked([&] {
         if (!isFlushed()) return true;
-        unconfirmed = 0;
-        for (const auto& wire : wires_) unconfirmed += wire->finish();
-        return unconfirmed > 0;
+        unacknowledged = 0;
+        for (const auto& wire : wires_) unacknowledged += wire->finish();
+        return unacknowledged > 0;
       });
       if (!hasMore) return;
-      if (moved || unconfirmed < before) deadline = Clock::now() + kTimeToFlush;
-      rest(1ms, true);
+      if (moved || unacknowledged < before) deadline = Clock::now() + kTimeToFlush;
+      waitForEvents(1ms, true);
     }
   }
 
@@ -320,7 +329,7 @@ class NetworkProxy : public Proxy, private Wire::Owner {
       while (!isClosing_.load(std::memory_order_relaxed) && failure_.get() == nullptr) {
         hooks_.kernelsRun ? serveKernels() : assistCaller();
       }
-      sendWhatIsLeft();
+      drain();
     } catch (const std::exception&) {
       failure_.set(currentError());
     }
@@ -330,28 +339,29 @@ class NetworkProxy : public Proxy, private Wire::Owner {
   Hooks hooks_;
   FirstError failure_;
   Waker waker_;
+  // The flags are relaxed hints that publish no data, except in the exchanges that wake() describes.
   std::atomic<bool> isAsleep_{false};
-  std::atomic<bool> isCallerNear_{false};
-  std::atomic<bool> isWanting_{false};
+  std::atomic<bool> isCallerActive_{false};  ///< A caller has called send() or drive() since the thread last looked.
+  std::atomic<bool> hasRequests_{false};     ///< `requests_` is not empty.
   std::atomic<bool> isClosing_{false};
 
-  std::mutex mutex_;  ///< Over the links, the wires, and these:
+  std::mutex mutex_;  ///< Guards the links, the wires and the rest of the members in this block.
   std::vector<std::unique_ptr<Wire>> wires_;
-  std::vector<NetworkLinks::Parcel> parcels_;
-  std::vector<NetworkLinks::Parcel> batch_;
-  std::vector<std::pair<int, int>> wanted_;
+  std::vector<OutgoingFrame> frames_;
+  std::vector<OutgoingFrame> batch_;
+  std::vector<std::pair<int, int>> requests_;  ///< The peer and stripe of each connection that a wire wants.
 
   mutable std::mutex stateMutex_;
   std::vector<Peer> peers_;
-  bool isAdmitting_ = false;
+  bool isAccepting_ = false;
 
-  // The thread's own:
+  // Only the proxy's thread uses these.
   std::vector<pollfd> watched_;
   std::optional<Unreachable> unreachable_;
   Clock::time_point lastTraffic_;
-  Clock::time_point lastGateVisit_;
+  Clock::time_point lastListenerPoll_;
 
-  std::mutex closing_;
+  std::mutex closing_;  ///< Makes concurrent calls of close() run one after the other.
   std::thread thread_;
 };
 

@@ -1,10 +1,11 @@
-// Puts a proxy together.
+// Creates the Proxy from the parts that a communicator's init has prepared.
 #pragma once
 
 #include "topology/affinity.hpp"
 #include "transport/network/dialer.hpp"
 #include "transport/network/network_links.hpp"
 #include "transport/network/ucx.hpp"
+#include "transport/network/wire.hpp"
 #include "transport/proxy.hpp"
 
 namespace braid {
@@ -14,26 +15,31 @@ struct PeerPath {
   enum class Kind : uint8_t { local, tcp, ucx };
 
   Kind kind = Kind::local;
-  bool hasDeviceSlots = false;  ///< The peer's Simple areas lie in GPU memory.
+  bool hasDeviceSlots = false;  ///< Whether the peer's Simple areas may lie in GPU memory.
 };
 
 struct ProxyParts {
   std::unique_ptr<NetworkLinks> links;
-  std::shared_ptr<std::byte> lines;
+  std::shared_ptr<std::byte> lines;  ///< With `bulk`, the memory that NetworkLinks::place() was given.
   std::shared_ptr<std::byte> bulk;
   SlotMemory bulkKind = SlotMemory::host;
   std::vector<PeerPath> paths;  ///< By rank.
   std::unique_ptr<Dialer> dialer;
-  std::unique_ptr<Ucx> ucx;  ///< Needed if a path takes it.
+  std::unique_ptr<Ucx> ucx;  ///< Needed if any path uses UCX.
   Secret secret{};
   int rank = 0;
-  int stripes = 1;
+  int stripes = 1;       ///< The largest number of TCP connections with one peer.
   bool crowded = false;  ///< Whether the thread shares its core with others that it may be waiting for.
   topology::Cores cores;
 };
 
+/// `parts` and `hooks` must outlive the wire.
+std::unique_ptr<Wire> makeUcxWire(Wire::Owner& owner, const ProxyParts& parts, const Proxy::Hooks& hooks);
+
+/// A proxy with one thread.
 std::shared_ptr<Proxy> makeNetworkProxy(ProxyParts parts);
-/// Member i has the links of the channels that are i modulo their number. No caller may drive more than one member.
+/// Combines n proxies into one. Member i must have the links of the channels that are i modulo n. If n is above 1,
+/// callers cannot do the proxy's work with send() and drive().
 std::shared_ptr<Proxy> makeProxyPool(std::vector<std::shared_ptr<Proxy>> members);
 
 }  // namespace braid

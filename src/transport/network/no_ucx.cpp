@@ -1,5 +1,5 @@
-// Stands in for ucx.cpp and ucx_wire.cpp where UCX's headers were not found.
-#include "transport/network/ucx_wire.hpp"
+// Stands in for ucx.cpp and ucx_wire.cpp in a build without UCX's headers.
+#include "transport/network/network_proxy.hpp"
 
 namespace braid {
 namespace {

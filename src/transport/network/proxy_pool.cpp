@@ -1,5 +1,5 @@
-// Several relays that each serve some of the channels, with a thread and connections of their own. One thread copies
-// only a few GB/s through sockets.
+// A pool of proxies that each serve some of the channels, with a thread and connections of their own. A GPU rank needs
+// one because a single thread copies only a few GB/s through sockets.
 #include "base/system.hpp"
 #include "transport/network/network_proxy.hpp"
 
@@ -10,7 +10,7 @@ class ProxyPool : public Proxy {
  public:
   explicit ProxyPool(std::vector<std::shared_ptr<Proxy>> members) : members_(std::move(members)) {}
 
-  [[nodiscard]] bool carries(int peer) const override { return first().carries(peer); }
+  [[nodiscard]] bool carries(int peer) const override { return members_.front()->carries(peer); }
   [[nodiscard]] Link link(const Terminal& near, Direction direction) const override {
     return members_[near.channel % members_.size()]->link(near, direction);
   }
@@ -23,14 +23,14 @@ class ProxyPool : public Proxy {
     for (const auto& member : members_) member->wake();
   }
 
-  /// Side by side, so that their time limits do not add up.
+  /// Closes the members in parallel, so that their time limits do not add up.
   void close() override {
     std::vector<std::thread> closing;
     try {
       for (const auto& member : std::span(members_).subspan(1)) {
         closing.push_back(startThread("braid-close", [&member] { member->close(); }));
       }
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the rest are closed in turn.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): this thread closes the rest.
     }
     for (const auto& member : members_) member->close();
     for (std::thread& thread : closing) thread.join();
@@ -62,8 +62,7 @@ class ProxyPool : public Proxy {
   void handOver() override {}  // The threads have all the work already.
 
  private:
-  [[nodiscard]] const Proxy& first() const { return *members_.front(); }
-  [[noreturn]] static void refuseCaller() { fail(ncclInternalError, "a caller cannot drive a team of proxies"); }
+  [[noreturn]] static void refuseCaller() { fail(ncclInternalError, "a caller cannot drive a pool of proxies"); }
 
   std::vector<std::shared_ptr<Proxy>> members_;
 };

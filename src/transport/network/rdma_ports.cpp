@@ -1,3 +1,4 @@
+// Finds the RDMA ports in sysfs. This needs no UCX, so a job without such ports never loads it.
 #include <algorithm>
 #include <filesystem>
 #include <fstream>

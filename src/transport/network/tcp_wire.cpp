@@ -1,5 +1,6 @@
-// Frames over TCP. A pair of ranks has one connection for both directions, so that acknowledgements ride with data.
-// Once much has passed, large frames are dealt out over further connections, the stripes.
+// The TCP wire. A pair of ranks starts with one connection for both directions, so that TCP's acknowledgements travel
+// with data. Once many large frames have passed, further connections (stripes) are opened, and large frames go to all
+// of them in nextStripe.
 #include <linux/sockios.h>
 #include <sys/ioctl.h>
 #include <sys/resource.h>
@@ -15,12 +16,13 @@ namespace {
 
 constexpr size_t kLargeFrame = 32 * kKiB;
 constexpr size_t kBytesBeforeStriping = 4 * kMiB;
-/// A read at the start of a frame takes this much, since a copy of it costs less than a second system call.
+/// Between frames, a read takes up to this much into a buffer. Copying that much costs less than a second system call.
 constexpr size_t kReadAhead = 20 * kKiB;
-/// A read into a slot takes only enough for the frames that follow it.
+/// Within a payload, a read goes straight into the slot, and takes only enough more for the next few frame headers.
 constexpr size_t kReadAheadOfPayload = 8 * sizeof(Frame);
 constexpr size_t kMaxPiecesAtOnce = 64;
 
+/// One connection, with its queue of frames to send.
 struct Stream {
   struct Outgoing {
     Frame frame;
@@ -29,8 +31,8 @@ struct Stream {
 
   Stream(NetworkLinks& links, int rank) : peer(rank), reader(links, rank) {}
 
-  /// Returns the bytes written, or nothing if the connection has ended.
-  std::optional<size_t> write() {
+  /// Writes as much of the queue as one sendmsg takes. Returns false if the connection has ended.
+  bool write() {
     std::array<iovec, kMaxPiecesAtOnce> pieces;  // NOLINT(cppcoreguidelines-pro-type-member-init)
     msghdr message{.msg_iov = pieces.data()};
     size_t skipped = written;
@@ -45,21 +47,21 @@ struct Stream {
       add(next.payload, next.frame.bytes);
     }
     const ssize_t sent = sendmsg(socket.number(), &message, MSG_NOSIGNAL);
-    if (sent < 0) return errno == EAGAIN || errno == EINTR ? std::optional<size_t>(0) : std::nullopt;
+    if (sent < 0) return errno == EAGAIN || errno == EINTR;
     auto done = queue.begin();
     for (written += sent; done != queue.end() && written >= sizeof(Frame) + done->frame.bytes; ++done) {
       written -= sizeof(Frame) + done->frame.bytes;
     }
     queue.erase(queue.begin(), done);
-    return sent;
+    return true;
   }
 
   int peer;
   Socket socket;  ///< Empty before it is adopted, and once it has ended.
   FrameReader reader;
   std::vector<Outgoing> queue;
-  size_t written = 0;  ///< Of the queue's first frame.
-  bool isFull = false;
+  size_t written = 0;   ///< How many bytes of the queue's first frame have been sent.
+  bool isFull = false;  ///< The socket's send buffer is full, so writing waits for POLLOUT.
 };
 
 class TcpWire : public Wire {
@@ -68,32 +70,31 @@ class TcpWire : public Wire {
       : owner_(owner), links_(links), stripes_(stripes), peers_(ranks) {}
 
   void adopt(int peer, int stripe, Socket socket) override {
-    Peer& other = peers_[peer];
-    if (stripe > 0) other.streams.resize(std::max<size_t>(other.streams.size(), 1));
-    Stream& stream =
-        stripe == 0 ? firstStream(peer) : *other.streams.emplace_back(std::make_unique<Stream>(links_, peer));
+    Stream& first = firstStream(peer);
+    Stream& stream = stripe == 0 ? first : *peers_[peer].streams.emplace_back(std::make_unique<Stream>(links_, peer));
     stream.socket = std::move(socket);
     open_.push_back(&stream);
     if (isFinishing_) shutdown(stream.socket.number(), SHUT_WR);
     push(stream);
   }
 
-  void send(std::span<const NetworkLinks::Parcel> parcels, const std::byte* source) override {
-    const NetworkLinks::Parcel& last = parcels.back();
+  void send(std::span<const OutgoingFrame> frames, const std::byte* source) override {
+    const OutgoingFrame& last = frames.back();
     Peer& peer = peers_[last.peer];
     if (peer.isAbandoned) return;
-    if (!std::exchange(peer.isAsked, true)) owner_.connect(last.peer, 0);
+    if (!std::exchange(peer.isRequested, true)) owner_.connect(last.peer, 0);
     // Small frames join the next large one, so that a slot and its credits take one system call.
-    for (auto first = parcels.begin(); first != parcels.end();) {
+    for (auto first = frames.begin(); first != frames.end();) {
       auto end =
-          std::find_if(first, parcels.end(), [](const auto& parcel) { return parcel.frame.bytes >= kLargeFrame; });
-      Stream& stream = end != parcels.end() ? stripeFor(last.peer, (end++)->frame.bytes) : firstStream(last.peer);
+          std::find_if(first, frames.end(), [](const auto& outgoing) { return outgoing.frame.bytes >= kLargeFrame; });
+      Stream& stream = end != frames.end() ? stripeFor(last.peer, (end++)->frame.bytes) : firstStream(last.peer);
       if (stream.queue.empty()) ++backlogs_;
       for (; first != end; ++first) stream.queue.push_back({first->frame, first->payload.data()});
-      const bool borrows = end == parcels.end() && source != nullptr && source != last.payload.data();
-      if (borrows) stream.queue.back().payload = source;
+      const bool usesSource = end == frames.end() && source != nullptr && source != last.payload.data();
+      if (usesSource) stream.queue.back().payload = source;
       push(stream);
-      if (!borrows || stream.queue.empty()) continue;
+      if (!usesSource || stream.queue.empty()) continue;
+      // The socket did not take all of `source`, which the caller will reuse, so the rest is copied into the slot.
       const size_t done = stream.queue.size() == 1 ? std::max(stream.written, sizeof(Frame)) - sizeof(Frame) : 0;
       std::copy(source + done, source + last.payload.size(), last.payload.data() + done);
       stream.queue.back().payload = last.payload.data();
@@ -103,7 +104,7 @@ class TcpWire : public Wire {
   void abandon(int peer) override {
     peers_[peer].isAbandoned = true;
     for (const auto& stream : peers_[peer].streams) {
-      if (!stream || stream->queue.empty()) continue;
+      if (stream->queue.empty()) continue;
       stream->queue.clear();
       --backlogs_;
     }
@@ -111,7 +112,7 @@ class TcpWire : public Wire {
 
   bool progress() override {
     if (open_.empty()) return false;
-    if (open_.size() == 1 && backlogs_ == 0) {  // Asking first would only add a system call.
+    if (open_.size() == 1 && backlogs_ == 0) {  // With one socket, poll() would only add a system call.
       const bool moved = read(*open_.front());
       if (!open_.front()->socket) open_.clear();
       return moved;
@@ -133,8 +134,7 @@ class TcpWire : public Wire {
   [[nodiscard]] bool isFlushed() const override { return backlogs_ == 0; }
 
   [[nodiscard]] bool hasBacklog(int peer) const override {
-    return std::ranges::any_of(peers_[peer].streams,
-                               [](const auto& stream) { return stream && !stream->queue.empty(); });
+    return std::ranges::any_of(peers_[peer].streams, [](const auto& stream) { return !stream->queue.empty(); });
   }
 
   bool watch(std::vector<pollfd>& watched) override {
@@ -145,35 +145,36 @@ class TcpWire : public Wire {
     return true;
   }
 
-  /// A socket that is closed while more arrives for it is reset, and then drops what it has not yet delivered.
+  /// Closing a socket while data still arrives for it resets the connection, which drops what it has not yet delivered.
+  /// So the wire only shuts down sending, and reports the bytes that are still unacknowledged.
   size_t finish() override {
-    size_t unconfirmed = 0;
+    size_t unacknowledged = 0;
     for (const Stream* stream : open_) {
       int bytes = 0;
       if (!isFinishing_) shutdown(stream->socket.number(), SHUT_WR);
-      // The end of the stream counts as a byte, and nobody needs it confirmed.
-      if (ioctl(stream->socket.number(), SIOCOUTQ, &bytes) == 0 && bytes > 1) unconfirmed += bytes;
+      // The FIN counts as one byte, and its acknowledgement is not needed.
+      if (ioctl(stream->socket.number(), SIOCOUTQ, &bytes) == 0 && bytes > 1) unacknowledged += bytes;
     }
     isFinishing_ = true;
-    return unconfirmed;
+    return unacknowledged;
   }
 
  private:
   struct Peer {
-    std::vector<std::unique_ptr<Stream>> streams;  ///< Only the first can be null, or not yet adopted.
+    std::vector<std::unique_ptr<Stream>> streams;  ///< Stripe 0 comes first, and can queue before it has a socket.
     size_t largeBytes = 0;
-    size_t turn = 0;
-    bool isAsked = false;
+    size_t nextStripe = 0;
+    bool isRequested = false;
     bool isAbandoned = false;
   };
 
   Stream& firstStream(int peer) {
     auto& streams = peers_[peer].streams;
-    if (streams.empty()) streams.emplace_back();
-    if (!streams.front()) streams.front() = std::make_unique<Stream>(links_, peer);
+    if (streams.empty()) streams.push_back(std::make_unique<Stream>(links_, peer));
     return *streams.front();
   }
 
+  /// Chooses the connection for a large frame, and requests further stripes once enough such frames have passed.
   Stream& stripeFor(int rank, size_t bytes) {
     Peer& peer = peers_[rank];
     Stream& first = firstStream(rank);
@@ -182,10 +183,11 @@ class TcpWire : public Wire {
     if (wasBelow && peer.largeBytes >= kBytesBeforeStriping && hasDescriptorsToSpare()) {
       for (int stripe = 1; stripe < stripes_; ++stripe) owner_.connect(rank, stripe);
     }
-    return *peer.streams[peer.turn++ % peer.streams.size()];
+    return *peer.streams[peer.nextStripe++ % peer.streams.size()];
   }
 
-  /// The lowest free number says how many are in use, near enough.
+  /// Whether less than a quarter of the open-file limit is in use. A new descriptor gets the lowest free number, which
+  /// is a good enough estimate of the count.
   static bool hasDescriptorsToSpare() {
     rlimit limit{};
     const Descriptor probe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
@@ -195,22 +197,22 @@ class TcpWire : public Wire {
   void push(Stream& stream) {
     while (stream.socket && !stream.isFull && !stream.queue.empty()) {
       const size_t frames = stream.queue.size();
-      // What the peer sent before it went can still be read, and reading tells how the connection ended.
+      // After a failed write the socket stays open: the peer's last data can still be read, and read() reports the end.
       if (!stream.write()) return abandon(stream.peer);
       if (stream.queue.empty()) --backlogs_;
       stream.isFull = frames - stream.queue.size() < std::min(frames, kMaxPiecesAtOnce / 2);
     }
   }
 
-  /// Returns whether anything has come.
+  /// Reads and delivers what has arrived. Returns whether there was anything, or the connection has ended.
   bool read(Stream& stream) {
     for (bool moved = false;; moved = true) {
-      const std::span<std::byte> landing = stream.reader.landing();
-      std::array pieces{iovec{landing.data(), landing.size()},
-                        iovec{readAhead_.data(), landing.empty() ? kReadAhead : kReadAheadOfPayload}};
+      const std::span<std::byte> payloadSpace = stream.reader.payloadSpace();
+      std::array pieces{iovec{payloadSpace.data(), payloadSpace.size()},
+                        iovec{readAhead_.data(), payloadSpace.empty() ? kReadAhead : kReadAheadOfPayload}};
       msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
-      const ssize_t got = landing.empty() ? recv(stream.socket.number(), readAhead_.data(), kReadAhead, 0)
-                                          : recvmsg(stream.socket.number(), &message, 0);
+      const ssize_t got = payloadSpace.empty() ? recv(stream.socket.number(), readAhead_.data(), kReadAhead, 0)
+                                               : recvmsg(stream.socket.number(), &message, 0);
       if (got < 0 && (errno == EAGAIN || errno == EINTR)) return moved;
       if (got <= 0) {
         if (got == 0) errno = 0;
@@ -220,11 +222,11 @@ class TcpWire : public Wire {
         owner_.disconnected(stream.peer, cause);
         return true;
       }
-      const size_t landed = std::min<size_t>(got, landing.size());
-      stream.reader.landed(landed);
-      stream.reader.read(std::span(readAhead_).first(got - landed));
-      // A finished slot is best used at once, while it is in the cache.
-      if (!landing.empty() || size_t(got) < kReadAhead) return true;
+      const size_t intoSlot = std::min<size_t>(got, payloadSpace.size());
+      stream.reader.commit(intoSlot);
+      stream.reader.read(std::span(readAhead_).first(got - intoSlot));
+      // Stop after reading into a slot, so that the executor can use it while it is in the cache.
+      if (!payloadSpace.empty() || size_t(got) < kReadAhead) return true;
     }
   }
 

@@ -1,3 +1,4 @@
+// Loads UCX and creates its context.
 #include <dlfcn.h>
 
 #include <array>
@@ -10,13 +11,14 @@ namespace {
 
 constexpr const char* kLibrary = "libucp.so.0";
 
-/// Left to itself, UCX takes over signals and patches mmap as it loads, and only the environment can tell it not to.
-void* openQuietly() {
+/// By default UCX installs signal handlers and patches mmap as it loads. Only environment variables can prevent that,
+/// so they are set for the duration of dlopen.
+void* openWithoutHooks() {
   if (void* loaded = dlopen(kLibrary, RTLD_NOW | RTLD_NOLOAD)) return loaded;
-  constexpr std::array<std::pair<const char*, const char*>, 3> kGuest{
+  constexpr std::array<std::pair<const char*, const char*>, 3> kNoHooks{
       {{"UCX_HANDLE_ERRORS", "none"}, {"UCX_DEBUG_SIGNO", "0"}, {"UCX_MEM_EVENTS", "no"}}};
   std::vector<const char*> added;
-  for (const auto& [name, value] : kGuest) {
+  for (const auto& [name, value] : kNoHooks) {
     if (std::getenv(name) == nullptr && setenv(name, value, 0) == 0) added.push_back(name);
   }
   void* library = dlopen(kLibrary, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
@@ -25,7 +27,7 @@ void* openQuietly() {
 }
 
 UcxFunctions load() {
-  void* library = openQuietly();
+  void* library = openWithoutHooks();
   if (library == nullptr) fail(ncclSystemError, "cannot open UCX: {}", dlerror());
   const auto find = [&](const char* name) {
     void* symbol = dlsym(library, name);
@@ -52,7 +54,8 @@ Ucx::Ucx(const Request& request) : usesRdma_(!request.rdmaPorts.empty()) {
     kApi.check(kApi.ucp_config_modify(read, name, value.c_str()), text("set {}", name));
     return value;
   };
-  // Its CUDA transport is only there to register memory: GPU slots travel by rendezvous alone, from NIC to NIC.
+  // UCX's cuda_copy transport is needed only to register GPU memory. Slots in GPU memory always travel by UCX's
+  // rendezvous protocol, from NIC to NIC.
   const bool mayUseGpu = usesRdma_ && request.wantsGpuMemory;
   choose("TLS", usesRdma_ ? (mayUseGpu ? "ib,cuda_copy" : "ib") : "tcp");
   const std::string devices = choose("NET_DEVICES", usesRdma_ ? join(request.rdmaPorts, ",") : request.interface);

@@ -1,4 +1,4 @@
-// UCX, opened at run time, with a context on the devices that the settings allow.
+// A UCX context on the devices that the settings allow. The UCX library is loaded at run time, on first use.
 #pragma once
 
 #include <memory>
@@ -9,18 +9,18 @@
 
 namespace braid {
 
-/// The active ports of this host's RDMA devices that the settings allow, as in "mlx5_0:1". If some belong to the
-/// `nearest` devices, only those.
+/// The active ports of this host's RDMA devices that the settings allow, as in "mlx5_0:1". If any belong to the
+/// `nearest` devices, only those are returned.
 std::vector<std::string> rdmaPorts(const Settings& settings, const std::vector<std::string>& nearest);
 
 class Ucx {
  public:
   struct Request {
     std::vector<std::string> rdmaPorts;
-    std::string interface;  ///< For UCX's TCP lane, which serves if there is no port.
+    std::string interface;  ///< For UCX's TCP transport, which is used if there is no RDMA port.
     bool wantsGpuMemory = false;
   };
-  /// What only the files that are built with UCX's headers can know.
+  /// Defined in ucx_context.hpp, so that this header does not need UCX's.
   struct Context;
 
   /// Throws, with the cause, if UCX is missing or cannot use the devices.

@@ -1,4 +1,4 @@
-// The functions of UCX that Braid calls, and a context.
+// The table of UCX functions, which are found with dlsym, and the UCP context. Including this needs UCX's headers.
 #pragma once
 
 #include <ucp/api/ucp.h>

@@ -1,11 +1,12 @@
-// Frames as UCX's active messages: the frame is the message's header, and a large payload goes by rendezvous from slot
-// to slot. The two ends swap their workers' addresses over a socket from the dialer, which then stays open so that
-// each notices the other's end.
-#include "transport/network/ucx_wire.hpp"
-
+// The UCX wire. Each frame is an active message, with the frame in its header. UCX sends a small payload eagerly, and a
+// large one by its rendezvous protocol, straight from slot to slot.
+//
+// The two ranks exchange their UCX worker addresses over a TCP connection from the Dialer. That socket then stays open,
+// so that each rank notices when the other has gone.
 #include <cstring>
 
 #include "bootstrap/interfaces.hpp"
+#include "transport/network/network_proxy.hpp"
 #include "transport/network/ucx_context.hpp"
 
 namespace braid {
@@ -14,8 +15,8 @@ namespace {
 constexpr unsigned kMessageId = 0;
 constexpr uint32_t kMaxAddressBytes = 8 * kKiB;
 
-struct Envelope {
-  uint64_t pass;  ///< UCX lets anyone connect, so each message shows that it belongs to the job.
+struct MessageHeader {
+  uint64_t jobKey;  ///< A hash of the job's secret. UCX lets anyone connect, so every message must carry it.
   int64_t sender;
   Frame frame;
 };
@@ -27,9 +28,10 @@ class UcxWire : public Wire {
         parts_(parts),
         hooks_(hooks),
         api_(parts.ucx->context().api),
-        pass_(hashOf(bytesOf(parts.secret), 0)),
+        jobKey_(hashOf(bytesOf(parts.secret), 0)),
         peers_(parts.paths.size()) {
-    // Registering all slots once leaves nothing to UCX's cache, which has no hooks to keep it true.
+    // All slots are registered once, here. UCX's registration cache cannot be relied on, since UCX was loaded without
+    // the memory hooks that invalidate it.
     if (parts.ucx->usesRdma()) {
       lines_ = registered(parts.lines.get(), parts.links->lineBytes(), SlotMemory::host);
       bulk_ = registered(parts.bulk.get(), parts.links->bulkBytes(), parts.bulkKind);
@@ -54,7 +56,7 @@ class UcxWire : public Wire {
 
   ~UcxWire() override {
     for (Peer& peer : peers_) closeEndpoint(peer);
-    // A forced close completes all that was under way, if only with an error.
+    // A forced close completes all outstanding operations, if only with an error.
     for (const Deadline deadline(Seconds(0.1)); !operations_.empty() && !deadline.expired(); reap()) {
       api_.ucp_worker_progress(worker_.get());
     }
@@ -66,30 +68,30 @@ class UcxWire : public Wire {
     size_t length = 0;
     api_.check(api_.ucp_worker_get_address(worker_.get(), &address, &length), "give its address");
     const auto announced = static_cast<uint32_t>(length);
-    std::vector<std::byte> words(sizeof announced + length);
-    std::memcpy(words.data(), &announced, sizeof announced);
-    std::memcpy(&words[sizeof announced], address, length);
+    std::vector<std::byte> message(sizeof announced + length);
+    std::memcpy(message.data(), &announced, sizeof announced);
+    std::memcpy(&message[sizeof announced], address, length);
     api_.ucp_worker_release_address(worker_.get(), address);
     if (length > kMaxAddressBytes) fail(ncclSystemError, "UCX's address has {} bytes; name fewer devices", length);
-    // A new connection has room for that. If it has ended, reading will tell.
-    std::ignore = socket.sendSome(words);
+    // The send buffer of a new connection has room for the address. If the connection has ended, a read will report it.
+    std::ignore = socket.sendSome(message);
     peers_[rank].socket = std::move(socket);
     open_.push_back(rank);
   }
 
-  void send(std::span<const NetworkLinks::Parcel> parcels, const std::byte* source) override {
-    const NetworkLinks::Parcel& last = parcels.back();
+  void send(std::span<const OutgoingFrame> frames, const std::byte* source) override {
+    const OutgoingFrame& last = frames.back();
     Peer& peer = peers_[last.peer];
     if (peer.isAbandoned) return;
     if (source != nullptr && source != last.payload.data())
       std::copy_n(source, last.payload.size(), last.payload.data());
     if (peer.endpoint != nullptr) {
-      for (const NetworkLinks::Parcel& parcel : parcels) post(parcel);
+      for (const OutgoingFrame& outgoing : frames) post(outgoing);
       return;
     }
     if (peer.waiting.empty()) owner_.connect(last.peer, 0);
-    peer.waiting.insert(peer.waiting.end(), parcels.begin(), parcels.end());
-    waiting_ += parcels.size();
+    peer.waiting.insert(peer.waiting.end(), frames.begin(), frames.end());
+    waiting_ += frames.size();
   }
 
   void abandon(int rank) override {
@@ -101,8 +103,8 @@ class UcxWire : public Wire {
     constexpr uint32_t kPassesForEachPoll = 64;
     bool moved = api_.ucp_worker_progress(worker_.get()) != 0;
     moved |= reap();
-    if (waiting_ > 0 || std::exchange(hasSlept_, false) || ++passes_ % kPassesForEachPoll == 0) moved |= hearSockets();
-    nonsense_.throwIfSet();
+    if (waiting_ > 0 || std::exchange(hasSlept_, false) || ++passes_ % kPassesForEachPoll == 0) moved |= pollSockets();
+    receiveError_.throwIfSet();
     return moved;
   }
 
@@ -137,9 +139,9 @@ class UcxWire : public Wire {
  private:
   struct Peer {
     Socket socket;
-    std::vector<std::byte> address;  ///< With its length in front.
+    std::vector<std::byte> address;  ///< What has arrived of the worker address, which starts with its length.
     ucp_ep_h endpoint = nullptr;
-    std::vector<NetworkLinks::Parcel> waiting;
+    std::vector<OutgoingFrame> waiting;  ///< Frames queued until the endpoint exists.
     ucs_status_t status = UCS_OK;
     bool isAbandoned = false;
   };
@@ -149,7 +151,7 @@ class UcxWire : public Wire {
 
     Kind kind;
     int peer;
-    std::unique_ptr<Envelope> envelope;  ///< UCX may read it until the send has ended.
+    std::unique_ptr<MessageHeader> header;  ///< UCX may read it until the send has ended.
     void* request = nullptr;
   };
 
@@ -181,111 +183,115 @@ class UcxWire : public Wire {
   }
 
   [[nodiscard]] ucp_request_param_t describeSlot(const Frame& frame) const {
-    ucp_request_param_t slot{};
-    slot.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
-    slot.memory_type = typeOf(liesOnDevice(frame) ? SlotMemory::device : SlotMemory::host);
-    slot.memh = (isBulk(frame) ? bulk_ : lines_).get();
+    ucp_request_param_t slot{.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                             .memory_type = typeOf(liesOnDevice(frame) ? SlotMemory::device : SlotMemory::host),
+                             .memh = (isBulk(frame) ? bulk_ : lines_).get()};
     if (slot.memh != nullptr && frame.bytes > 0) slot.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
     return slot;
   }
 
-  void post(const NetworkLinks::Parcel& parcel) {
-    auto envelope = spare_ ? std::move(spare_) : std::make_unique<Envelope>();
-    *envelope = {pass_, parts_.rank, parcel.frame};
-    ucp_request_param_t slot = describeSlot(parcel.frame);
-    if (liesOnDevice(parcel.frame) || (isBulk(parcel.frame) && parts_.paths[parcel.peer].hasDeviceSlots)) {
-      // An eager message would need a CUDA copy, which can wait for the very kernel that waits for it.
+  void post(const OutgoingFrame& outgoing) {
+    auto header = spareHeader_ ? std::move(spareHeader_) : std::make_unique<MessageHeader>();
+    *header = {jobKey_, parts_.rank, outgoing.frame};
+    ucp_request_param_t slot = describeSlot(outgoing.frame);
+    if (liesOnDevice(outgoing.frame) || (isBulk(outgoing.frame) && parts_.paths[outgoing.peer].hasDeviceSlots)) {
+      // An eager message to or from GPU memory needs a CUDA copy. That copy can queue behind the kernel that is waiting
+      // for this slot, which would deadlock.
       slot.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
       slot.flags = UCP_AM_SEND_FLAG_RNDV;
     }
-    void* request = api_.ucp_am_send_nbx(peers_[parcel.peer].endpoint, kMessageId, envelope.get(), sizeof(Envelope),
-                                         parcel.payload.data(), parcel.payload.size(), &slot);
-    track(request, {Operation::Kind::send, parcel.peer, std::move(envelope)});
+    void* request =
+        api_.ucp_am_send_nbx(peers_[outgoing.peer].endpoint, kMessageId, header.get(), sizeof(MessageHeader),
+                             outgoing.payload.data(), outgoing.payload.size(), &slot);
+    track(request, {Operation::Kind::send, outgoing.peer, std::move(header)});
   }
 
+  /// Takes the result of a non-blocking UCX call, which is either a final status or a request for reap() to poll.
   void track(void* request, Operation operation) {
-    if (!UCS_PTR_IS_PTR(request)) return conclude(operation, UCS_PTR_STATUS(request));
+    if (!UCS_PTR_IS_PTR(request)) return complete(operation, UCS_PTR_STATUS(request));
     operation.request = request;
     operations_.push_back(std::move(operation));
   }
 
-  void conclude(Operation& operation, ucs_status_t status) {
+  void complete(Operation& operation, ucs_status_t status) {
     if (status != UCS_OK) {
       peers_[operation.peer].status = status;
       abandon(operation.peer);
     } else if (operation.kind == Operation::Kind::receive) {
-      if (liesOnDevice(operation.envelope->frame) && hooks_.flushDeviceWrites) hooks_.flushDeviceWrites();
-      parts_.links->deliver(operation.envelope->frame);
+      if (liesOnDevice(operation.header->frame) && hooks_.flushDeviceWrites) hooks_.flushDeviceWrites();
+      parts_.links->deliver(operation.header->frame);
     }
-    if (operation.envelope) spare_ = std::move(operation.envelope);
+    if (operation.header) spareHeader_ = std::move(operation.header);
   }
 
+  /// Completes the operations that have ended, and returns whether there were any.
   bool reap() {
     return 0 < std::erase_if(operations_, [&](Operation& operation) {
              const ucs_status_t status = api_.ucp_request_check_status(operation.request);
              if (status == UCS_INPROGRESS) return false;
              api_.ucp_request_free(operation.request);
-             conclude(operation, status);
+             complete(operation, status);
              return true;
            });
   }
 
-  static ucs_status_t onMessage(void* self, const void* header, size_t headerBytes, void* data, size_t bytes,
+  static ucs_status_t onMessage(void* self, const void* rawHeader, size_t headerBytes, void* data, size_t bytes,
                                 const ucp_am_recv_param_t* how) {
     auto& wire = *static_cast<UcxWire*>(self);
-    Envelope envelope{};
-    if (headerBytes == sizeof envelope) std::memcpy(&envelope, header, sizeof envelope);
-    if (headerBytes != sizeof envelope || envelope.pass != wire.pass_) return UCS_OK;
+    MessageHeader header{};
+    if (headerBytes == sizeof header) std::memcpy(&header, rawHeader, sizeof header);
+    if (headerBytes != sizeof header || header.jobKey != wire.jobKey_) return UCS_OK;
     try {
-      return wire.receive(envelope, data, bytes, (how->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0);
+      return wire.receive(header, data, bytes, (how->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) != 0);
     } catch (const std::exception&) {
-      wire.nonsense_.set(currentError());  // No exception may pass through UCX.
+      wire.receiveError_.set(currentError());  // No exception may jobKey through UCX.
       return UCS_OK;
     }
   }
 
-  ucs_status_t receive(const Envelope& envelope, void* data, size_t bytes, bool isRendezvous) {
-    const Frame& frame = envelope.frame;
-    if (envelope.sender < 0 || envelope.sender >= std::ssize(peers_) || bytes != frame.bytes ||
+  ucs_status_t receive(const MessageHeader& header, void* data, size_t bytes, bool isRendezvous) {
+    const Frame& frame = header.frame;
+    if (header.sender < 0 || header.sender >= std::ssize(peers_) || bytes != frame.bytes ||
         (liesOnDevice(frame) && !isRendezvous)) {
       fail(ncclRemoteError, "a malformed message came through UCX");
     }
-    const auto sender = static_cast<int>(envelope.sender);
-    const std::span<std::byte> landing = parts_.links->admit(sender, frame);
+    const auto sender = static_cast<int>(header.sender);
+    const std::span<std::byte> payloadSpace = parts_.links->reserve(sender, frame);
     if (!isRendezvous) {
-      std::copy_n(static_cast<const std::byte*>(data), bytes, landing.data());
+      std::copy_n(static_cast<const std::byte*>(data), bytes, payloadSpace.data());
       parts_.links->deliver(frame);
       return UCS_OK;
     }
     const ucp_request_param_t slot = describeSlot(frame);
-    track(api_.ucp_am_recv_data_nbx(worker_.get(), data, landing.data(), bytes, &slot),
-          {Operation::Kind::receive, sender, std::make_unique<Envelope>(envelope)});
+    track(api_.ucp_am_recv_data_nbx(worker_.get(), data, payloadSpace.data(), bytes, &slot),
+          {Operation::Kind::receive, sender, std::make_unique<MessageHeader>(header)});
     return UCS_INPROGRESS;
   }
 
-  bool hearSockets() {
+  /// Reads the peers' addresses, and disconnects peers whose socket has closed or whose endpoint has failed.
+  bool pollSockets() {
     polled_.clear();
     for (const int rank : open_) polled_.push_back(peers_[rank].socket.readable());
     if (!polled_.empty()) poll(polled_.data(), polled_.size(), 0);
     bool moved = false;
     for (size_t i = 0; i < polled_.size(); ++i) {
       const Peer& peer = peers_[open_[i]];
-      if (peer.status == UCS_OK && polled_[i].revents != 0) hear(open_[i]);
+      if (peer.status == UCS_OK && polled_[i].revents != 0) readAddress(open_[i]);
       const ucs_status_t status = peer.status;
-      const char* mend = status == UCS_ERR_UNREACHABLE ? " (NCCL_NET=Socket does without UCX)" : "";
+      const char* hint = status == UCS_ERR_UNREACHABLE ? " (NCCL_NET=Socket does without UCX)" : "";
       if (status != UCS_OK && peer.socket)
-        end(open_[i], text("UCX reports: {}{}", api_.ucs_status_string(status), mend));
+        disconnect(open_[i], text("UCX reports: {}{}", api_.ucs_status_string(status), hint));
       moved |= status != UCS_OK || polled_[i].revents != 0;
     }
     std::erase_if(open_, [&](int rank) { return !peers_[rank].socket; });
     return moved;
   }
 
-  void hear(int rank) {
+  void readAddress(int rank) {
     Peer& peer = peers_[rank];
     std::array<std::byte, kKiB> piece{};
     for (std::optional<size_t> got; (got = peer.socket.receiveSome(piece)) != 0;) {
-      if (!got) return end(rank, whyEnded());
+      if (!got) return disconnect(rank, whyEnded());
       peer.address.insert(peer.address.end(), piece.begin(), piece.begin() + *got);
       uint32_t length = kMaxAddressBytes;
       if (peer.address.size() >= sizeof length) std::memcpy(&length, peer.address.data(), sizeof length);
@@ -298,36 +304,34 @@ class UcxWire : public Wire {
 
   void openEndpoint(int rank, const std::byte* address) {
     Peer& peer = peers_[rank];
-    ucp_ep_params_t wanted{};
-    wanted.field_mask =
-        UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
-    wanted.address = reinterpret_cast<const ucp_address_t*>(address);
-    wanted.err_mode = UCP_ERR_HANDLING_MODE_PEER;
-    wanted.err_handler = {
-        [](void* broken, ucp_ep_h, ucs_status_t status) { static_cast<Peer*>(broken)->status = status; }, &peer};
+    const auto onError = [](void* broken, ucp_ep_h, ucs_status_t error) { static_cast<Peer*>(broken)->status = error; };
+    const ucp_ep_params_t wanted{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                               UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                                 .address = reinterpret_cast<const ucp_address_t*>(address),
+                                 .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                                 .err_handler = {onError, &peer}};
     const ucs_status_t status = api_.ucp_ep_create(worker_.get(), &wanted, &peer.endpoint);
     if (status != UCS_OK) {
-      // The peer may have sent all that it had and left, so this is an error only once that peer is needed.
+      // The peer may have sent all its data and left, so this becomes an error only if a call needs that peer.
       peer.endpoint = nullptr;
       peer.status = status;
       abandon(rank);
       return;
     }
     waiting_ -= peer.waiting.size();
-    for (const NetworkLinks::Parcel& parcel : std::exchange(peer.waiting, {})) post(parcel);
+    for (const OutgoingFrame& outgoing : std::exchange(peer.waiting, {})) post(outgoing);
   }
 
   void closeEndpoint(Peer& peer) {
     if (peer.endpoint == nullptr) return;
-    ucp_request_param_t forced{};
-    forced.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
-    forced.flags = UCP_EP_CLOSE_FLAG_FORCE;
+    const ucp_request_param_t forced{.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
     track(api_.ucp_ep_close_nbx(std::exchange(peer.endpoint, nullptr), &forced),
           {.kind = Operation::Kind::other, .peer = static_cast<int>(&peer - peers_.data())});
   }
 
-  /// A peer that closes in good order has had all its messages confirmed, so they are here.
-  void end(int rank, const std::string& cause) {
+  /// Delivers what has arrived, then drops the peer. A peer that closes normally first waits for its messages to be
+  /// acknowledged, so none of them is lost.
+  void disconnect(int rank, const std::string& cause) {
     while (api_.ucp_worker_progress(worker_.get()) != 0) reap();
     reap();
     abandon(rank);
@@ -340,21 +344,21 @@ class UcxWire : public Wire {
   const ProxyParts& parts_;
   const Proxy::Hooks& hooks_;
   const UcxFunctions& api_;
-  uint64_t pass_;
+  uint64_t jobKey_;
   std::vector<Peer> peers_;
   std::vector<int> open_;
   std::vector<pollfd> polled_;
   std::vector<Operation> operations_;
-  std::unique_ptr<Envelope> spare_;
-  size_t waiting_ = 0;  ///< Parcels for peers that have no endpoint yet.
+  std::unique_ptr<MessageHeader> spareHeader_;
+  size_t waiting_ = 0;  ///< The count of frames for peers that have no endpoint yet.
   uint32_t passes_ = 0;
   bool hasSlept_ = false;
   bool isFinishing_ = false;
-  FirstError nonsense_;
+  FirstError receiveError_;
   Registration lines_;
   Registration bulk_;
   int events_ = -1;
-  std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, nullptr};  ///< Last, so that it ends first.
+  std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, nullptr};  ///< Last, to be destroyed first.
 };
 
 }  // namespace

@@ -1,4 +1,5 @@
-// A wire carries frames to some of a rank's peers. One thread at a time uses it, and none of its functions waits.
+// A wire is a network back end of the proxy, TCP or UCX, and carries frames to some of a rank's peers. One thread at a
+// time uses a wire, and none of its functions blocks.
 #pragma once
 
 #include <memory>
@@ -14,9 +15,9 @@ class Wire {
   class Owner {
    public:
     virtual ~Owner() = default;
-    /// Asks for one of the connections with a peer. It comes through adopt(), unless the peer is out of reach.
+    /// Requests a connection with a peer. It arrives later through adopt(), unless the peer cannot be reached.
     virtual void connect(int peer, int stripe) = 0;
-    /// Says that a connection has ended, after all that came through it was delivered.
+    /// Reports that a connection has ended. Everything that arrived on it has been delivered.
     virtual void disconnected(int peer, const std::string& cause) = 0;
   };
 
@@ -24,24 +25,26 @@ class Wire {
 
   /// Takes a connection that either end has asked for.
   virtual void adopt(int peer, int stripe, Socket socket) = 0;
-  /// Sends parcels that are all for one peer. If `source` is given, the last one's payload is there and not yet in its
-  /// place, and is free again on return.
-  virtual void send(std::span<const NetworkLinks::Parcel> parcels, const std::byte* source) = 0;
-  /// Forgets what waits to be sent to a peer.
+  /// Sends or queues frames that are all for one peer. If `source` is not null, the last frame's payload is at `source`
+  /// and not yet in its slot. The caller may reuse `source` on return.
+  virtual void send(std::span<const OutgoingFrame> frames, const std::byte* source) = 0;
+  /// Drops what is queued for a peer, and whatever is sent to it later.
   virtual void abandon(int peer) = 0;
-  /// Returns whether anything has moved. Throws if a peer sends what it may not.
+  /// Sends and receives what it can, and returns whether anything moved. Throws if a peer sends an invalid frame.
   virtual bool progress() = 0;
-  /// Whether all that was sent would still go out if this thread stopped.
+  /// Whether everything sent so far would still go out if progress() were never called again.
   [[nodiscard]] virtual bool isFlushed() const = 0;
   /// Whether something for this peer keeps isFlushed() false.
   [[nodiscard]] virtual bool hasBacklog(int peer) const = 0;
-  /// Adds what to poll before the next progress(). Returns false if that should come at once.
+  /// Adds the descriptors to poll before the next progress(). Returns false if there is work already, so that the
+  /// caller must not sleep.
   virtual bool watch(std::vector<pollfd>& watched) = 0;
-  /// Ends sending. Returns a measure, 0 at the end, of what the peers' hosts have yet to confirm. It may be repeated.
+  /// Shuts down sending. Returns a measure of what the peers' hosts have yet to acknowledge, so call it until it
+  /// returns 0.
   virtual size_t finish() = 0;
 };
 
-/// `stripes` is the most connections with one peer.
+/// `stripes` is the largest number of connections with one peer.
 std::unique_ptr<Wire> makeTcpWire(Wire::Owner& owner, NetworkLinks& links, int ranks, int stripes);
 
 }  // namespace braid

@@ -1,20 +1,23 @@
-#include "bootstrap/control_links.hpp"
+#include "bootstrap/control_connections.hpp"
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
 #include <cerrno>
 #include <climits>
+#include <set>
 
 namespace braid {
 namespace {
 
-/// Not every address of a dead rank refuses, since some may lead nowhere. A live one answers well within this.
-constexpr std::chrono::milliseconds kTimeToAnswerAgain{1000};
-/// By then a dial has tried every address.
+/// A reconnection needs a timeout because some of a dead rank's addresses may drop packets and never refuse. A live
+/// rank answers well within this time.
+constexpr std::chrono::milliseconds kReconnectTimeout{1000};
+/// A dial has started on every address by this time.
 constexpr std::chrono::milliseconds kTimeToTryAll{1000};
 
-void probeWhileIdle(const Socket& socket, Seconds limit) {
+/// Makes the connection fail once the peer's host has been silent for `limit`, even if nothing is being sent.
+void enableKeepalive(const Socket& socket, Seconds limit) {
   constexpr double kLongestInterval = 3600;
   const auto set = [&](int level, int option, double value) {
     const int number = static_cast<int>(std::clamp<double>(value, 1, INT_MAX));
@@ -35,7 +38,7 @@ bool hasTimedOut(const pollfd& polled) {
 
 }  // namespace
 
-ControlLinks::ControlLinks(const Secret& secret, int rank, int ranks, Seconds peerTimeout, Handler& handler)
+ControlConnections::ControlConnections(const Secret& secret, int rank, int ranks, Seconds peerTimeout, Handler& handler)
     : secret_(secret),
       rank_(rank),
       peerTimeout_(peerTimeout),
@@ -43,26 +46,25 @@ ControlLinks::ControlLinks(const Secret& secret, int rank, int ranks, Seconds pe
       listener_(Listener::OnNetwork{}, sizeof rank_, secret),
       addressLists_(ranks) {}
 
-void ControlLinks::reach(int peer) {
+void ControlConnections::dial(int peer) {
   const std::optional<AddressList>& addressList = addressLists_[peer];
   if (peer == rank_ || !addressList || isConnected(peer) || dials_.contains(peer)) return;
   dials_.emplace(peer, Dial{Connector(*addressList, secret_, bytesOf(rank_), text("rank {}", peer)), Clock::now()});
   wake();
 }
 
-bool ControlLinks::isConnected(int peer) const {
+bool ControlConnections::isConnected(int peer) const {
   return std::ranges::find(connections_, peer, &Connection::peer) != connections_.end();
 }
 
-std::vector<int> ControlLinks::connectedPeers() const {
-  std::vector<int> peers;
+void ControlConnections::sendToAll(std::span<const std::byte> frames, int except) {
+  std::set<int> done{except};
   for (const Connection& connection : connections_) {
-    if (std::ranges::count(peers, connection.peer) == 0) peers.push_back(connection.peer);
+    if (done.insert(connection.peer).second) send(connection.peer, frames);
   }
-  return peers;
 }
 
-void ControlLinks::send(int peer, std::span<const std::byte> frames) {
+void ControlConnections::send(int peer, std::span<const std::byte> frames) {
   const auto connection = std::ranges::find(connections_, peer, &Connection::peer);
   if (connection == connections_.end() || frames.empty()) return;
   connection->unsent.insert(connection->unsent.end(), frames.begin(), frames.end());
@@ -70,32 +72,32 @@ void ControlLinks::send(int peer, std::span<const std::byte> frames) {
   if (!connection->unsent.empty()) wake();
 }
 
-void ControlLinks::flush(Connection& connection) {
+void ControlConnections::flush(Connection& connection) {
   Bytes& unsent = connection.unsent;
-  // If the connection has ended, reading tells how.
+  // If the connection has ended, the bytes are dropped, and the next read reports the end.
   const size_t sent = connection.socket.sendSome(unsent).value_or(unsent.size());
   unsent.erase(unsent.begin(), unsent.begin() + static_cast<ptrdiff_t>(sent));
 }
 
-bool ControlLinks::isBusy() const {
+bool ControlConnections::isBusy() const {
   if (connections_.empty()) return !dials_.empty();
   return std::ranges::any_of(connections_, [](const Connection& each) { return !each.unsent.empty(); });
 }
 
-void ControlLinks::watch(std::vector<pollfd>& watched, std::chrono::milliseconds& limit) const {
+void ControlConnections::watch(std::vector<pollfd>& watched, std::chrono::milliseconds& limit) const {
   watched.push_back(waker_.readable());
   for (const Connection& connection : connections_) {
     watched.push_back(connection.socket.readable());
     if (!connection.unsent.empty()) watched.back().events |= POLLOUT;
   }
   listener_.watch(watched);
-  for (const auto& [peer, dial] : dials_) {
-    dial.connector.watch(watched);
-    if (Clock::now() - dial.start < kTimeToTryAll) limit = std::min(limit, Connector::kStagger);
+  for (const auto& [peer, attempt] : dials_) {
+    attempt.connector.watch(watched);
+    if (Clock::now() - attempt.start < kTimeToTryAll) limit = std::min(limit, Connector::kStagger);
   }
 }
 
-void ControlLinks::serve(std::span<const pollfd> polled) {
+void ControlConnections::serve(std::span<const pollfd> polled) {
   if (polled.front().revents != 0) waker_.clear();
   auto entry = polled.begin() + 1;
   for (auto next = connections_.begin(); next != connections_.end(); ++entry) {
@@ -105,36 +107,37 @@ void ControlLinks::serve(std::span<const pollfd> polled) {
     if (!connection->unsent.empty()) flush(*connection);
     if (!read(*connection)) drop(connection, timedOut);
   }
-  if (std::any_of(entry, polled.end(), [](const pollfd& each) { return each.revents != 0; })) admitGuests();
+  if (std::any_of(entry, polled.end(), [](const pollfd& each) { return each.revents != 0; })) acceptConnections();
   advanceDials();
 }
 
-void ControlLinks::admitGuests() {
-  while (auto guest = listener_.accept()) {
-    const auto peer = guest->helloAs<int32_t>();
-    if (peer >= 0 && peer < std::ssize(addressLists_) && peer != rank_) add(std::move(guest->socket), peer);
+void ControlConnections::acceptConnections() {
+  while (auto connection = listener_.accept()) {
+    const auto peer = connection->helloAs<int32_t>();
+    if (peer >= 0 && peer < std::ssize(addressLists_) && peer != rank_) add(std::move(connection->socket), peer);
   }
 }
 
-void ControlLinks::advanceDials() {
+void ControlConnections::advanceDials() {
   for (auto next = dials_.begin(); next != dials_.end();) {
     const auto current = next++;
     const int peer = current->first;
-    Dial& dial = current->second;
-    const auto age = Clock::now() - dial.start;
+    Dial& attempt = current->second;
+    const auto age = Clock::now() - attempt.start;
     std::optional<Socket> socket;
-    const DepartureKind how = dial.followsEnd || age < kTimeToTryAll ? DepartureKind::died : DepartureKind::silent;
+    // A dead process's host refuses at once, whereas a dial to an unreachable host fails slowly.
+    const DepartureKind how = attempt.isReconnect || age < kTimeToTryAll ? DepartureKind::died : DepartureKind::silent;
     try {
-      socket = dial.connector.advance();
-      // A stopped rank answers only when it runs again.
-      if (!socket && addressLists_[peer] && (!dial.followsEnd || age < kTimeToAnswerAgain)) continue;
+      socket = attempt.connector.advance();
+      // A first dial has no timeout of its own, since a stopped rank answers only when it runs again.
+      if (!socket && addressLists_[peer] && (!attempt.isReconnect || age < kReconnectTimeout)) continue;
     } catch (const Error& error) {
       if (error.code() != ncclRemoteError) {
         dials_.erase(current);
         throw;  // The fault is this rank's own, such as a lack of descriptors.
       }
     }
-    const std::string tried = socket ? "" : dial.connector.describe();
+    const std::string tried = socket ? "" : attempt.connector.describe();
     dials_.erase(current);
     if (socket) {
       add(std::move(*socket), peer);
@@ -144,18 +147,18 @@ void ControlLinks::advanceDials() {
   }
 }
 
-void ControlLinks::add(Socket socket, int peer) {
-  probeWhileIdle(socket, peerTimeout_);
+void ControlConnections::add(Socket socket, int peer) {
+  enableKeepalive(socket, peerTimeout_);
   const bool isFirst = !isConnected(peer);
   connections_.push_back({std::move(socket), peer});
   if (isFirst) handler_.opened(peer);
 }
 
-bool ControlLinks::read(Connection& connection) {
+bool ControlConnections::read(Connection& connection) {
   std::array<std::byte, size_t{16} * 1024> arrived;  // NOLINT(cppcoreguidelines-pro-type-member-init)
   const auto got = connection.socket.receiveSome(arrived);
   if (!got) return false;
-  // Taken out, so that nothing is handled twice if a message is refused.
+  // The buffer is moved out first, so that no message is handled twice if decoding or the handler throws.
   Bytes unread = std::exchange(connection.unread, {});
   unread.insert(unread.end(), arrived.begin(), arrived.begin() + *got);
   std::span<const std::byte> rest = unread;
@@ -166,7 +169,7 @@ bool ControlLinks::read(Connection& connection) {
   return true;
 }
 
-void ControlLinks::drop(std::list<Connection>::iterator connection, bool timedOut) {
+void ControlConnections::drop(std::list<Connection>::iterator connection, bool timedOut) {
   const int peer = connection->peer;
   connections_.erase(connection);
   if (timedOut) {
@@ -174,8 +177,8 @@ void ControlLinks::drop(std::list<Connection>::iterator connection, bool timedOu
   } else if (isConnected(peer)) {
     handler_.opened(peer);
   } else {
-    reach(peer);
-    if (const auto dial = dials_.find(peer); dial != dials_.end()) dial->second.followsEnd = true;
+    dial(peer);
+    if (const auto found = dials_.find(peer); found != dials_.end()) found->second.isReconnect = true;
   }
 }
 
