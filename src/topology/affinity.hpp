@@ -3,11 +3,9 @@
 
 #include <pthread.h>
 
-#include <bitset>
+#include "topology/interconnect.hpp"
 
 namespace braid::topology {
-
-using Cores = std::bitset<1024>;
 
 /// Does nothing if `cores` is empty. A refusal by the system is ignored, since only speed depends on it.
 inline void pinThread(pthread_t thread, const Cores& cores) {

@@ -7,6 +7,7 @@
 #include "base/log.hpp"
 #include "base/system.hpp"
 #include "topology/formats/files.hpp"
+#include "topology/formats/graph_builder.hpp"
 #include "topology/formats/graph_file.hpp"
 #include "topology/formats/html_report.hpp"
 #include "topology/formats/topology_file.hpp"
@@ -14,7 +15,8 @@
 namespace braid::topology {
 namespace {
 
-/// Both directions of the encoding, so that they cannot differ. `io` takes plain values and sizes.
+/// Visits the fields of `value` for an Encoder or a Decoder. One function serves both, so that they cannot disagree on
+/// the format: each list is a 32-bit length and then its items, and any other value is its bytes.
 template <class Io, class Value>
 void transfer(Io& io, Value& value) {
   [[maybe_unused]] const auto each = [&](auto&... fields) { (transfer(io, fields), ...); };
@@ -69,10 +71,13 @@ bool shareOneGpu(const HostJob& job) {
                              [&](const RankOnGpu& rank) { return rank.gpu.busId == job.ranks[0].gpu.busId; });
 }
 
-/// Gives the job's ranks to the file's first GPUs, if they can stand in for them.
+/// Rewrites the file's `rank` attributes so that the job's ranks stand in for its first GPUs. Returns false, and
+/// changes nothing, if the ranks are on several GPUs, or if the file only gives hints, describes the ranks' real GPU or
+/// has too few GPUs.
 bool standIn(const HostJob& job, TopologyXml& file) {
   if (!shareOneGpu(job) || !describesGpus(file.system)) return false;
-  const Graph graph = file.graph();
+  GpuElements elements;
+  const Graph graph = buildGraph(file.system, &elements);
   std::vector<const GpuDevice*> gpus;
   for (const GpuDevice& gpu : graph.gpus) {
     if (job.onGpus && graph.nodes[gpu.node].busId == job.ranks[0].gpu.busId) return false;
@@ -86,9 +91,9 @@ bool standIn(const HostJob& job, TopologyXml& file) {
   std::ranges::stable_sort(gpus, {}, [](const GpuDevice* gpu) { return gpu->ranks.front(); });
   forEachElement(file.system, [&](XmlElement& element) {
     if (element.name != "gpu") return;
-    std::erase_if(element.attributes, [](const auto& attribute) { return attribute.first == "rank"; });
+    element.erase("rank");
     for (size_t place = 0; place < job.ranks.size(); ++place) {
-      if (gpus[place]->element == &element) element.set("rank", std::to_string(job.ranks[place].rank));
+      if (elements[gpus[place]->node] == &element) element.set("rank", std::to_string(job.ranks[place].rank));
     }
   });
   pruneUnused(file.system);
@@ -96,7 +101,8 @@ bool standIn(const HostJob& job, TopologyXml& file) {
   return true;
 }
 
-/// A dump that cannot be written is no reason to end a job, and one never replaces an input.
+/// Writes a dump file. A failure only draws a warning, since it is no reason to end a job. A dump never replaces an
+/// input file.
 void dump(const TopologySettings& settings, const std::string& path, const std::string& content) {
   if (isSameFile(path, settings.file) || isSameFile(path, settings.graphFile)) {
     log::warn("{} is not written, since it is also read", path);
@@ -109,6 +115,7 @@ void dump(const TopologySettings& settings, const std::string& path, const std::
   }
 }
 
+/// Logs the plan, and writes the dump files.
 void report(const HostJob& job, const TopologyXml& xml, const HostPlan& plan) {
   const TopologySettings& settings = job.settings.topology;
   for (const std::string& warning : plan.graph.warnings) log::warn("{}", warning);
@@ -136,6 +143,7 @@ HostRoutes::GpuRoutes routesOfGpu(const HostPlan& plan, int gpu) {
   return own;
 }
 
+/// Returns empty routes if some rank is on no GPU of the plan, as CPU ranks are.
 HostRoutes summarise(const HostJob& job, const HostPlan& plan) {
   const std::vector<GpuDevice>& gpus = plan.graph.gpus;
   HostRoutes routes;

@@ -1,21 +1,26 @@
-// What the rest of Braid needs to know of the hardware, once the search has run.
+// The results of the topology search that the rest of the library uses: the planner, the transports and thread
+// affinity.
 #pragma once
 
+#include <bitset>
 #include <cstdint>
 
 namespace braid::topology {
+
+/// A set of CPU cores, by the numbers that Linux gives them.
+using Cores = std::bitset<1024>;
 
 /// How two GPUs of one host should exchange data.
 enum class Medium : uint8_t { peerMemory, hostMemory, network };
 
 /// Bandwidths are in GB/s and in one direction. 0 means unknown.
 struct Interconnect {
-  bool allowsDirect = true;     ///< Whether every pair of a host's GPUs is well connected.
-  bool allNvlink = true;        ///< Whether no pair of a host's GPUs needs PCIe. LL128 needs that.
-  double ringBandwidth = 0;     ///< Of all rings together, their way through the NICs included.
-  double treeBandwidth = 0;     ///< Of all trees together, on each edge and in each direction.
+  bool allowsDirect = true;     ///< Whether direct algorithms, where all ranks talk to all, may run.
+  bool allNvlink = true;        ///< Whether NVLink joins every pair of a host's GPUs, as LL128 requires.
+  double ringBandwidth = 0;     ///< The sum over all rings, including their paths through the NICs.
+  double treeBandwidth = 0;     ///< The sum over all trees, from one GPU to its parent or a child.
   double directBandwidth = 0;   ///< What a GPU can send while all of its host's GPUs send to all.
-  double networkBandwidth = 0;  ///< Of all the NICs that a host's rings use.
+  double networkBandwidth = 0;  ///< The sum over the NICs that a host's rings use.
 };
 
 }  // namespace braid::topology

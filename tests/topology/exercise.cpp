@@ -26,7 +26,7 @@ void checkPlan(const Graph& graph, int hosts) {
   for (const Pattern pattern : {Pattern::ring, Pattern::tree}) {
     const ChannelSet& channels = plan.channels(pattern);
     expect(channels.list.empty() == graph.gpus.empty(), "there are channels");
-    expect(channels.speed <= plan.bottleneck(pattern).speed * (1 + 1e-6), "no link is overbooked");
+    expect(channels.speed <= plan.bottleneck(pattern).speed * (1 + 1e-6), "no edge is overloaded");
     for (GraphChannel channel : channels.list) {
       std::ranges::sort(channel.gpus);
       const bool isDistinct = std::ranges::adjacent_find(channel.gpus) == channel.gpus.end();

@@ -5,9 +5,10 @@
 
 namespace braid::test {
 
-/// Reads a topology, which a graph file may follow after a form feed, and plans over it. Returns false if the input is
-/// refused as it should be, with its name. Throws std::logic_error if a property fails:
-/// each channel visits each GPU once, no link is overbooked, names stay text, and the dump reads back.
+/// Reads a topology file, which a graph file may follow after a form feed, and plans over it. Returns false if the
+/// input is properly refused, with an error that names it. Throws std::logic_error if one of these properties fails:
+/// each channel visits each GPU once, no edge is overloaded, names are escaped in the HTML report, and the dump reads
+/// back.
 bool exercise(const std::string& input);
 
 }  // namespace braid::test

@@ -1,4 +1,4 @@
-// Files, paths and the search, from inside.
+// Unit tests of the topology and graph files, the paths and the search.
 #include <gmock/gmock.h>
 
 #include <numeric>
@@ -70,6 +70,16 @@ TEST(TopologyFile, MeansTheSameHoweverItWasSaved) {
         replaced(clean, "<nic>", "<nic><new><net/></new>")}) {
     EXPECT_EQ(formatTopology(parse(saved)), clean) << saved;
   }
+}
+
+TEST(TopologyFile, KeepsNamesAndSkipsNamelessAttributesInAnyEncoding) {
+  const auto nameIn = [](const std::string& saved) { return buildGraph(parse(saved)).netNode(0).name; };
+  const std::string dumped = replaced(sample(), "/>", " =\"\"/>");
+  const std::string accentAndEmoji("\xe9\0\x3d\xd8\0\xde", 6);
+  EXPECT_EQ(nameIn(replaced(utf16(dumped, false), utf16("mlx", false).substr(2), accentAndEmoji)),
+            "\u00e9\U0001f6005_0");
+  EXPECT_EQ(nameIn(replaced(dumped, "mlx", "\u00e9")), "\u00e95_0");
+  EXPECT_EQ(nameIn(replaced(dumped, "mlx", "\xe9")), "?5_0") << "invalid UTF-8 is no reason to refuse a file";
 }
 
 TEST(TopologyFile, ABrokenOneGetsItsNameLineAndCause) {
@@ -187,7 +197,8 @@ TEST(TopologyPaths, SeeThroughBroadcomsLevelsAndAcrossHosts) {
   EXPECT_THAT(formatGraphs(domain), HasSubstr("<gpu dev=\"0x100000000000000\"/>"));
 }
 
-/// NVLinks along `rings` random orders of the GPUs, one way or both, and one or several to a hop.
+/// A topology whose NVLinks follow a few random orders of the GPUs, one way or both, with one or more NVLinks to a hop.
+/// Also returns the number of NVLinks that leave each GPU.
 std::pair<std::string, int> randomMesh(std::mt19937& random) {
   const size_t gpus = 3 + random() % 14;
   const bool isTwoWay = random() % 4 != 0;

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <map>
 
 #include "topology/discovery/sysfs.hpp"
@@ -27,7 +26,7 @@ XmlElement& childNamed(XmlElement& parent, const std::string& name) {
   return found != parent.children.end() ? *found : parent.add(name);
 }
 
-/// Lower is better: interfaces that only lead to containers, and the loopback, are last resorts.
+/// Ranks a socket interface; lower is better. Container bridges and tunnels, and then the loopback, are last resorts.
 int usefulness(const NetFacts& interface) {
   if (interface.name == "lo") return 2;
   for (const char* prefix : {"docker", "virbr", "br-", "veth", "lxc", "cali", "cni", "flannel", "tunl", "ifb"}) {
@@ -36,6 +35,7 @@ int usefulness(const NetFacts& interface) {
   return 0;
 }
 
+/// The RDMA ports and socket interfaces that the settings allow, without last resorts if there is anything better.
 std::vector<NetFacts> chooseNets(const Sysfs& sysfs, const Settings& settings) {
   const NetworkSettings& network = settings.network;
   std::vector<NetFacts> nets = sysfs.rdmaPorts();
@@ -47,7 +47,7 @@ std::vector<NetFacts> chooseNets(const Sysfs& sysfs, const Settings& settings) {
   std::erase_if(interfaces, [&](const NetFacts& interface) { return !network.interfaces.allows(interface.name); });
   int best = nets.empty() ? 2 : 0;
   for (const NetFacts& interface : interfaces) best = std::min(best, usefulness(interface));
-  // An RDMA port has an interface too, on the same wire.
+  // An RDMA port also appears as a socket interface of the same PCI device, and must not count twice.
   std::erase_if(interfaces, [&](const NetFacts& interface) {
     return usefulness(interface) > best ||
            (interface.busId && std::ranges::count(nets, interface.busId, &NetFacts::busId) > 0);
@@ -63,11 +63,11 @@ class Discovery {
       : system_(system), settings_(settings), sysfs_(settings.topology.systemRoot) {}
 
   void run(std::span<const RankOnGpu> ranks) {
+    // A dump's ranks, hosts and numbers of net devices are those of the job that wrote it.
     forEachElement(system_, [](XmlElement& element) {
-      std::erase_if(element.attributes, [&](const auto& attribute) {
-        return attribute.first == "rank" || attribute.first == "host_hash" ||
-               (element.name == "net" && attribute.first == "dev");
-      });
+      element.erase("rank");
+      element.erase("host_hash");
+      if (element.name == "net") element.erase("dev");
     });
     for (const RankOnGpu& rank : ranks) addGpu(rank, ranks);
     int dev = 0;
@@ -80,6 +80,7 @@ class Discovery {
   }
 
  private:
+  /// Fills in the attributes that sysfs knows, and for a Broadcom switch (vendor 0x1000) its links to other switches.
   void describe(XmlElement& element) const {
     if (element.name == "cpu") sysfs_.describeCpu(element);
     const auto busId = element.name == "pci" ? parseBusId(element.get("busid")) : std::nullopt;
@@ -97,7 +98,7 @@ class Discovery {
     return cpu;
   }
 
-  /// Where the file has it, or else where sysfs has it.
+  /// The <pci> with this bus id. If the file lacks it, it is added where sysfs puts it, with any switches above it.
   XmlElement& pciElement(uint64_t busId, int depth = 0) {
     const std::string name = formatBusId(busId);
     if (XmlElement* known = findElement(system_, "pci", "busid", name)) return *known;
@@ -111,15 +112,12 @@ class Discovery {
   static void describeGpuSlot(const GpuFacts& facts, XmlElement& pci) {
     pci.setIfMissing("class", "0x030200");
     int shift = 64;
-    for (const char* key : {"vendor", "device", "subsystem_vendor", "subsystem_device"}) {
+    for (const char* key : kPciIdKeys) {
       shift -= 16;
       if (facts.model != 0) pci.setIfMissing(key, text("{:#06x}", facts.model >> shift & 0xffff));
     }
-    constexpr std::array kRates{2.5, 5.0, 8.0, 16.0, 32.0, 64.0};
-    if (facts.pcieGeneration > 0) {
-      pci.setIfMissing("link_speed",
-                       formatLinkSpeed(kRates[std::min<size_t>(facts.pcieGeneration, kRates.size()) - 1]));
-    }
+    const size_t generation = std::clamp<int>(facts.pcieGeneration, 0, kPcieRates.size());
+    if (generation > 0) pci.setIfMissing("link_speed", formatLinkSpeed(kPcieRates[generation - 1]));
     if (facts.pcieWidth > 0) pci.setIfMissing("link_width", std::to_string(facts.pcieWidth));
   }
 
@@ -131,7 +129,7 @@ class Discovery {
     if (facts.dev >= 0) gpu.setIfMissing("dev", std::to_string(facts.dev));
     if (facts.sm > 0) gpu.setIfMissing("sm", std::to_string(facts.sm));
     if (gpu.has("rank")) {
-      // A further rank on the same GPU.
+      // Another rank has this GPU already. Each rank gets a <gpu> of its own.
       pci.add("gpu").attributes = gpu.attributes;
       pci.children.back().set("rank", std::to_string(rank.rank));
       return;
@@ -162,7 +160,7 @@ class Discovery {
 
   void addNet(const NetFacts& net, int dev) {
     XmlElement* element = findElement(system_, "net", "name", net.name);
-    // The ports of one RDMA device have one name.
+    // The ports of one RDMA device share a name, so an element that has a dev belongs to an earlier port.
     if (element == nullptr || element->has("dev")) {
       XmlElement* holder = system_.children.empty() ? nullptr : &system_.children.front();
       if (net.busId) holder = &pciElement(*net.busId);

@@ -1,4 +1,5 @@
-// Describes a host in NCCL's terms, from the topology file, sysfs and NVML. The file wins for what it gives.
+// Describes a host as NCCL's topology XML, from the topology file, sysfs and NVML. Where the file gives a value, it
+// wins over what is discovered.
 #pragma once
 
 #include <span>
@@ -14,11 +15,12 @@ struct TopologyXml {
   XmlElement system{.name = "system", .attributes = {{"version", "1"}}};
   std::vector<std::string> warnings;
 
-  /// With the warnings.
+  /// Builds the hardware graph, whose warnings begin with `warnings`.
   [[nodiscard]] Graph graph() const;
 };
 
-/// NCCL_TOPO_FILE, or the file that NVIDIA's topology service provides, as it is. Empty if there is neither.
+/// Reads NCCL_TOPO_FILE, or else the file that NVIDIA's topology service provides, and adds nothing to it. The result
+/// is an empty <system> if there is neither file.
 TopologyXml readTopologyFile(const Settings& settings);
 
 struct RankOnGpu {
@@ -26,10 +28,11 @@ struct RankOnGpu {
   GpuFacts gpu;
 };
 
-/// Adds the ranks' GPUs and this machine's ports, and drops what is neither.
+/// Adds the ranks' GPUs and this machine's net devices to `xml`, and drops the branches that hold neither.
 void complete(TopologyXml& xml, std::span<const RankOnGpu> ranks, const Settings& settings);
 
-/// A whole file as it is; else this machine with all its GPUs, if the file's hints, if any, are about it.
+/// The machine that the `braid` commands work on. A file that describes its GPUs is taken as it is, and so is a hint
+/// file about another machine. Otherwise this machine is discovered, with all its GPUs and the file's hints.
 TopologyXml describeMachine(const Settings& settings);
 
 }  // namespace braid::topology

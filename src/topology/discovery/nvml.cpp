@@ -11,10 +11,11 @@
 namespace braid::topology {
 namespace {
 
-/// NVML counts its users, so this does not disturb the host program's own use of it.
+/// Keeps NVML initialised while it lives. NVML counts inits and shutdowns, so this does not disturb the host program's
+/// own use of it.
 class NvmlSession {
  public:
-  // Never unloaded: NVML leaves threads and exit handlers behind.
+  // The library is never unloaded, since NVML leaves threads and exit handlers behind.
   explicit NvmlSession(const std::string& library)
       : handle_(dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL)), isOpen_(handle_ != nullptr && call("nvmlInit_v2")) {}
   NvmlSession(const NvmlSession&) = delete;
@@ -25,14 +26,14 @@ class NvmlSession {
 
   explicit operator bool() const { return isOpen_; }
 
-  /// False if it fails, or if the driver is too old to have it.
+  /// Calls the NVML function `name`. Returns false if it fails, or if the driver is too old to have it.
   template <class... Arguments>
   [[nodiscard]] bool call(const char* name, Arguments... arguments) const {
     const auto function = reinterpret_cast<int (*)(Arguments...)>(dlsym(handle_, name));
     return function != nullptr && function(arguments...) == nvml::kSuccess;
   }
 
-  /// What a function puts in its last argument.
+  /// Calls an NVML function whose last parameter receives an unsigned int, and returns that number.
   template <class... Arguments>
   [[nodiscard]] std::optional<int32_t> number(const char* name, Arguments... arguments) const {
     uint32_t value = 0;

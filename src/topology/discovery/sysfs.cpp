@@ -1,13 +1,11 @@
 #include "topology/discovery/sysfs.hpp"
 
-#include <dirent.h>
 #include <ifaddrs.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cstring>
+#include <filesystem>
 
 #include "topology/formats/files.hpp"
 #include "topology/formats/topology_file.hpp"
@@ -15,22 +13,21 @@
 namespace braid::topology {
 namespace {
 
+/// Follows every symbolic link. Empty if there is no such file.
+std::string realPath(const std::string& path) {
+  std::error_code ignored;
+  return std::filesystem::canonical(path, ignored);
+}
+
 std::string pciFolder(uint64_t busId) { return "/sys/bus/pci/devices/" + formatBusId(busId); }
 
-/// Only for a whole address, as in 0000:1a:00.0.
+/// Parses a name only if it is a bus id in sysfs's exact spelling, as in 0000:1a:00.0.
 std::optional<uint64_t> asBusId(std::string_view name) {
   const auto busId = parseBusId(name);
   return busId && formatBusId(*busId) == name ? busId : std::nullopt;
 }
 
-/// 0 if the text does not begin with a number.
-double leadingNumber(std::string_view value) {
-  double number = 0;
-  std::from_chars(value.data(), value.data() + value.size(), number, std::chars_format::fixed);
-  return number > 0 && number < 1e9 ? number : 0;
-}
-
-/// A link runs at the lower of what its two ends can do.
+/// A PCIe link runs at the lower speed, and the lower width, of the device and of the bridge above it.
 std::string lowerOf(const std::string& device, const std::string& bridge) {
   return leadingNumber(bridge) > 0 && leadingNumber(bridge) < leadingNumber(device) ? bridge : device;
 }
@@ -64,21 +61,21 @@ Sysfs::Sysfs(const std::string& root) : root_(realPath(root.empty() ? "/" : root
 
 std::string Sysfs::read(const std::string& path) const {
   constexpr size_t kPage = 4096;
-  if (access((root_ + path).c_str(), R_OK) != 0) return {};
   try {
     return std::string(trim(readFile(root_ + path, kPage)));
   } catch (const Error&) {
-    return {};  // An interface without a link refuses to tell its speed.
+    return {};  // The file is missing, or refuses a read, as the speed of an interface that is down does.
   }
 }
 
 std::vector<std::string> Sysfs::list(const std::string& folder) const {
   std::vector<std::string> names;
-  const std::unique_ptr<DIR, int (*)(DIR*)> stream(opendir((root_ + folder).c_str()), closedir);
-  while (const dirent* entry = stream ? readdir(stream.get()) : nullptr) {
-    if (entry->d_name[0] != '.') names.emplace_back(entry->d_name);
+  std::error_code ignored;
+  for (std::filesystem::directory_iterator entry(root_ + folder, ignored); entry != end(entry);
+       entry.increment(ignored)) {
+    if (const std::string name = entry->path().filename(); name[0] != '.') names.push_back(name);
   }
-  // Bus ids are hexadecimal, but mlx5_10 comes after mlx5_9.
+  // Bus ids sort as text. Other names sort by their decimal numbers, so that mlx5_10 comes after mlx5_9.
   std::ranges::sort(names, [](const std::string& left, const std::string& right) {
     return asBusId(left) && asBusId(right) ? left < right : strverscmp(left.c_str(), right.c_str()) < 0;
   });
@@ -91,14 +88,14 @@ std::string Sysfs::pciAttribute(uint64_t busId, std::string_view name) const {
 
 void Sysfs::describePci(uint64_t busId, XmlElement& pci) const {
   if (std::string pciClass = pciAttribute(busId, "class"); !pciClass.empty()) pci.set("class", std::move(pciClass));
-  for (const char* key : {"vendor", "device", "subsystem_vendor", "subsystem_device"}) {
+  for (const char* key : kPciIdKeys) {
     if (std::string value = pciAttribute(busId, key); !value.empty()) pci.setIfMissing(key, std::move(value));
   }
   pci.setIfMissing("link_speed",
                    lowerOf(pciAttribute(busId, "max_link_speed"), pciAttribute(busId, "../max_link_speed")));
   const double width =
       leadingNumber(lowerOf(pciAttribute(busId, "max_link_width"), pciAttribute(busId, "../max_link_width")));
-  constexpr double kWidest = 32;  // A device without a link of its own reports 63 or 255.
+  constexpr double kWidest = 32;  // A device with no PCIe link of its own reports 63 or 255.
   pci.setIfMissing("link_width", std::to_string(width <= kWidest ? static_cast<int>(width) : 0));
 }
 
@@ -112,14 +109,14 @@ void Sysfs::describeCpu(XmlElement& cpu) const {
   if (vendor.empty()) return;
   cpu.setIfMissing("arch", "x86_64");
   cpu.setIfMissing("vendor", vendor == "Shanghai" ? "  Shanghai  " : std::string(vendor));
-  // Linux adds the extended family to the base of 15, where NCCL adds 16 times as much.
+  // Linux adds a CPU's extended family to the base family of 15, whereas NCCL adds 16 times the extended family.
   const auto family = static_cast<int64_t>(leadingNumber(cpuInfoField(info, "cpu family")));
   cpu.setIfMissing("familyid", std::to_string(family > 15 ? 15 + 16 * (family - 15) : family));
   cpu.setIfMissing("modelid", std::to_string(static_cast<int64_t>(leadingNumber(cpuInfoField(info, "model")))));
 }
 
 std::optional<uint64_t> Sysfs::switchAbove(uint64_t busId) const {
-  // The folders nest as the tree does: root port, then each switch's upstream and downstream port, then the device.
+  // The folders nest as the PCI tree does: the root port, each switch's upstream and downstream port, and the device.
   const std::string path = realPath(root_ + pciFolder(busId));
   const std::vector<std::string_view> folders = split(path, '/');
   if (folders.size() < 3 || !asBusId(folders[folders.size() - 2])) return std::nullopt;
@@ -155,7 +152,7 @@ bool Sysfs::hasGpuDirect() const {
                            "/sys/kernel/mm/memory_peers/nv_mem_nc/version"}) {
     if (!read(path).empty()) return true;
   }
-  // The open driver needs no module for it: it exports GPU memory as DMA-BUF.
+  // NVIDIA's open driver needs no peer-memory module, since it exports GPU memory as DMA-BUF.
   return read("/proc/driver/nvidia/version").find("Open Kernel Module") != std::string::npos;
 }
 
@@ -170,7 +167,7 @@ std::vector<NetFacts> Sysfs::rdmaPorts() const {
                       .busId = deviceBehind(device),
                       .megabits = static_cast<int64_t>(1000 * leadingNumber(read(port + "/rate"))),
                       .number = std::max(static_cast<int>(leadingNumber(number)), 1),
-                      // In network byte order, as NCCL has it from the verbs library.
+                      // NCCL gets the GUID from the verbs library, in network byte order.
                       .guid = __builtin_bswap64(parseBusId(read(device + "/node_guid")).value_or(0)),
                       .gpuDirect = hasGpuDirect()});
     }

@@ -5,9 +5,8 @@
 
 #include <array>
 #include <cerrno>
-#include <climits>
 #include <cstdio>
-#include <cstdlib>
+#include <filesystem>
 
 #include "base/descriptor.hpp"
 
@@ -18,13 +17,8 @@ namespace {
   fail(ncclInvalidArgument, "cannot {} {}: {}", action, path, explainErrno(errno));
 }
 
-bool writeAll(const Descriptor& file, std::string_view content) {
-  while (file && !content.empty()) {
-    const ssize_t written = write(file.get(), content.data(), content.size());
-    if (written < 0 && errno != EINTR) return false;
-    if (written > 0) content.remove_prefix(written);
-  }
-  return static_cast<bool>(file);
+bool writeAll(const Descriptor& file, const std::string& content) {
+  return file && dprintf(file.get(), "%s", content.c_str()) >= 0;
 }
 
 }  // namespace
@@ -43,11 +37,11 @@ std::string readFile(const std::string& path, size_t limit) {
   return content;
 }
 
-void writeFile(const std::string& path, std::string_view content) {
+void writeFile(const std::string& path, const std::string& content) {
   constexpr int kFlags = O_WRONLY | O_CREAT | O_CLOEXEC;
   struct stat old{};
   const bool exists = lstat(path.c_str(), &old) == 0;
-  // A link or a device, such as /dev/stdout, must stay what it is.
+  // A symbolic link or a device, such as /dev/stdout, is written in place, since a rename would replace it.
   if (exists && !S_ISREG(old.st_mode)) {
     if (!writeAll(Descriptor(open(path.c_str(), kFlags | O_TRUNC, 0666)), content)) failOn("write", path);
     return;
@@ -62,15 +56,8 @@ void writeFile(const std::string& path, std::string_view content) {
 }
 
 bool isSameFile(const std::string& left, const std::string& right) {
-  struct stat first{};
-  struct stat second{};
-  return stat(left.c_str(), &first) == 0 && stat(right.c_str(), &second) == 0 && first.st_dev == second.st_dev &&
-         first.st_ino == second.st_ino;
-}
-
-std::string realPath(const std::string& path) {
-  std::array<char, PATH_MAX> resolved{};
-  return realpath(path.c_str(), resolved.data()) != nullptr ? resolved.data() : "";
+  std::error_code ignored;
+  return std::filesystem::equivalent(left, right, ignored);
 }
 
 }  // namespace braid::topology

@@ -1,21 +1,17 @@
-// Whole files, in and out.
+// Reads and writes whole files. Failures are thrown as ncclInvalidArgument, since the user named the file.
 #pragma once
 
 #include <string>
-#include <string_view>
 
 namespace braid::topology {
 
-/// The first `limit` bytes at most. Throws if the file cannot be read.
+/// Returns the file's content, cut off after `limit` bytes.
 std::string readFile(const std::string& path, size_t limit);
 
-/// A regular file keeps its old content unless all of the new one could be written.
-void writeFile(const std::string& path, std::string_view content);
+/// Replaces a regular file atomically, so it keeps its old content unless all of the new content could be written.
+void writeFile(const std::string& path, const std::string& content);
 
-/// Whether both exist and are one file.
+/// Whether both paths exist and lead to the same file.
 bool isSameFile(const std::string& left, const std::string& right);
-
-/// With every link followed. Empty if there is no such file.
-std::string realPath(const std::string& path);
 
 }  // namespace braid::topology

@@ -1,8 +1,6 @@
 #include "topology/formats/graph_builder.hpp"
 
 #include <algorithm>
-#include <charconv>
-#include <map>
 
 #include "topology/formats/topology_file.hpp"
 
@@ -14,11 +12,12 @@ constexpr int64_t kLargest = INT32_MAX;
 constexpr size_t kLongestName = 255;
 
 double pciBandwidth(const Node& node) {
-  // The first two generations spend a fifth of their bits on encoding.
+  // An unknown PCIe link counts as generation 3 x16. Generations 1 and 2 spend a fifth of their bits on encoding.
   const double rate = node.gigatransfers > 0 ? node.gigatransfers : 8;
   return rate * (rate < 8 ? 0.075 : 0.09375) * (node.width > 0 ? node.width : 16);
 }
 
+/// The bandwidth of one NVLink, by the GPU's compute capability.
 double nvlinkBandwidth(int sm) {
   if (sm >= 100) return 40.1;
   if (sm >= 90) return 20.6;
@@ -37,41 +36,33 @@ CpuKind kindOfCpu(const XmlElement& cpu) {
   return begins("vendor", "CentaurHauls") || begins("vendor", "Shanghai") ? CpuKind::zhaoxin : CpuKind::other;
 }
 
+/// The bandwidth from a NUMA node to each other one. Intel's rises with Skylake (model 0x55), Sapphire Rapids (0x8f)
+/// and Emerald Rapids (0xcf).
 double bandwidthBetweenCpus(const XmlElement& cpu) {
   const int64_t family = cpu.integer("familyid", -1, kLargest).value_or(0);
   const int64_t model = cpu.integer("modelid", -1, kLargest).value_or(0);
-  switch (kindOfCpu(cpu)) {
-    case CpuKind::intel:
-      if (family != 6 || model < 0x55) return 6;
-      if (model < 0x8f) return 10;
-      return model < 0xcf ? 22 : 40;
-    case CpuKind::amd:
-      return 16;
-    case CpuKind::zhaoxin:
-      return family == 7 && model == 0x5b ? 9 : 6;
-    case CpuKind::power:
-      return 32;
-    case CpuKind::arm:
-      return 6;
-    case CpuKind::other:
-      break;
-  }
-  return kUnlimited;
+  const CpuKind kind = kindOfCpu(cpu);
+  if (kind == CpuKind::intel && family == 6 && model >= 0x55) return model < 0x8f ? 10 : (model < 0xcf ? 22 : 40);
+  if (kind == CpuKind::zhaoxin && family == 7 && model == 0x5b) return 9;
+  if (kind == CpuKind::amd) return 16;
+  if (kind == CpuKind::power) return 32;
+  return kind == CpuKind::other ? kUnlimited : 6;
 }
 
+/// Reads an affinity mask, which is 32-bit hexadecimal words with the highest first. Empty if it is malformed.
 Cores parseCores(const XmlElement& cpu) {
   Cores cores;
   for (std::string_view word : split(cpu.get("affinity"), ',')) {
     if (word.starts_with("0x") || word.starts_with("0X")) word.remove_prefix(2);
-    uint64_t bits = 0;
-    const auto [end, problem] = std::from_chars(word.data(), word.data() + word.size(), bits, 16);
-    if (problem != std::errc{} || end != word.data() + word.size()) return {};
-    cores = cores << 32 | Cores(bits);
+    const auto bits = parseNumber<uint64_t>(word, 16);
+    if (!bits) return {};
+    cores = cores << 32 | Cores(*bits);
   }
   return cores;
 }
 
-/// Broadcom's switches show as two levels, with no real link between them. Returns the PCIe generation, or 0.
+/// One Broadcom PCIe switch appears as two levels of switches with no real link between them, so the builder merges the
+/// levels. Returns the PCIe generation if `model` is the upper (or lower) level of such a switch, and otherwise 0.
 int broadcomGeneration(uint64_t model, bool isLower) {
   if (model >> 12 == 0x1000c0101000a) return 4;
   return model >> 12 == (isLower ? 0x1000c03010001 : 0x1000c03010000) ? 5 : 0;
@@ -79,7 +70,7 @@ int broadcomGeneration(uint64_t model, bool isLower) {
 
 class GraphBuilder {
  public:
-  Graph build(const XmlElement& system) {
+  Graph build(const XmlElement& system, GpuElements* gpuElements) {
     describesGpus_ = describesGpus(system);
     for (const XmlElement& cpu : system.children) addCpu(cpu);
     for (const auto& [from, bandwidth] : cpus_) {
@@ -102,11 +93,12 @@ class GraphBuilder {
     std::ranges::stable_sort(graph_.gpus, {}, order);
     std::ranges::stable_sort(graph_.nets, {}, order);
     giveRanks();
+    if (gpuElements != nullptr) *gpuElements = gpuElements_;
     return std::move(graph_);
   }
 
  private:
-  using HostKey = std::pair<int, uint64_t>;  ///< A host, and a number that is unique in it.
+  using HostKey = std::pair<int, uint64_t>;  ///< A host, and a number that is unique within that host.
 
   int addNode(const XmlElement& element, Node node) {
     if (graph_.nodes.size() == kMaxNodes) element.reject(text("more than {} devices", kMaxNodes));
@@ -114,6 +106,7 @@ class GraphBuilder {
     return static_cast<int>(graph_.nodes.size()) - 1;
   }
 
+  /// Adds a node below `parent`, with an edge in each direction. Returns the new node's index.
   int attach(const XmlElement& element, Node node, int parent, EdgeKind kind, double bandwidth) {
     node.parent = parent;
     node.host = graph_.nodes[parent].host;
@@ -140,8 +133,8 @@ class GraphBuilder {
   void addCpu(const XmlElement& cpu) {
     const int host = cpu.has("host_hash") ? hosts_.emplace(cpu.bits("host_hash"), hosts_.size()).first->second : 0;
     const int64_t numa = cpu.integer("numaid", -1, kLargest).value_or(std::ssize(cpus_));
-    const auto [place, isNew] = byNuma_.emplace(HostKey(host, numa), graph_.nodes.size());
-    if (isNew) {
+    const auto [place, isNewNuma] = byNuma_.emplace(HostKey(host, numa), graph_.nodes.size());
+    if (isNewNuma) {
       if (cpus_.size() == kMaxCpus) cpu.reject(text("more than {} NUMA nodes", kMaxCpus));
       addNode(cpu, {.kind = NodeKind::cpu,
                     .name = numa < 0 ? "CPU" : text("CPU {}", numa),
@@ -152,22 +145,19 @@ class GraphBuilder {
     }
     for (const XmlElement& child : cpu.children) {
       if (child.name == "pci") addPci(child, place->second, 0);
-      if (child.name != "nic" ||
-          std::ranges::none_of(child.children, [&](const XmlElement& element) { return isNewNet(element, host); })) {
-        continue;
-      }
-      addNets(child,
-              attach(child, {.kind = NodeKind::nic, .name = "virtual NIC"}, place->second, EdgeKind::pci, kUnlimited));
+      const auto isNew = [&](const XmlElement& net) { return isNewNet(net, host); };
+      if (child.name != "nic" || std::ranges::none_of(child.children, isNew)) continue;
+      const Node nic{.kind = NodeKind::nic, .name = "virtual NIC"};
+      addNets(child, attach(child, nic, place->second, EdgeKind::pci, kUnlimited));
     }
   }
 
+  /// `generationAbove` is the parent switch's broadcomGeneration().
   void addPci(const XmlElement& pci, int parent, int generationAbove) {
     Node node{.busId = parseBusId(pci.get("busid")),
               .gigatransfers = parseLinkSpeed(pci.get("link_speed")),
               .width = static_cast<int>(pci.integer("link_width", 0, 255).value_or(0))};
-    for (const char* key : {"vendor", "device", "subsystem_vendor", "subsystem_device"}) {
-      node.model = node.model << 16 | (pci.bits(key) & 0xffff);
-    }
+    for (const char* key : kPciIdKeys) node.model = node.model << 16 | (pci.bits(key) & 0xffff);
     std::vector<std::string_view> devs;
     for (const XmlElement& child : pci.children) {
       if (child.name == "gpu" && (devs.empty() || devs.back() != child.get("dev"))) devs.push_back(child.get("dev"));
@@ -183,7 +173,7 @@ class GraphBuilder {
       addHint(pci, node, parent);
       return;
     }
-    // Devices written straight into a switch get links like the switch's own.
+    // A GPU or NIC that is listed directly inside a switch gets the switch's PCIe speed, but not its bus id.
     if (isSwitch) node.busId.reset();
     for (const XmlElement& child : pci.children) {
       if (child.name == "pci") addPci(child, parent, generation);
@@ -193,7 +183,8 @@ class GraphBuilder {
     }
   }
 
-  /// A `pci` that holds nothing is known only by its class. Beside GPUs that are described, it is not one of them.
+  /// Adds an empty <pci>, which is known only by its PCI class. Class 0x03 counts as a GPU only in a hint file: if the
+  /// file describes other GPUs in full, this one is not part of the job.
   void addHint(const XmlElement& pci, const Node& node, int parent) {
     if (!describesGpus_ && pci.get("class").starts_with("0x03")) {
       addGpu(pci, node, parent);
@@ -205,7 +196,8 @@ class GraphBuilder {
     }
   }
 
-  /// The functions of one card share its link.
+  /// Returns the node of the NIC, and adds it if it is new. The PCI functions of one card share a node, since they
+  /// share the card's PCIe link.
   int nicAt(const XmlElement& element, const Node& node, int parent) {
     if (!node.busId) return attachByPci(element, node, NodeKind::nic, parent);
     const auto [card, isNew] =
@@ -225,24 +217,26 @@ class GraphBuilder {
       const bool sameSlot = node.busId && known.busId == node.busId;
       const bool sameNumber = dev >= 0 && other.dev == dev;
       const bool isNewRank = rank >= 0 && !other.ranks.empty() && std::ranges::count(other.ranks, rank) == 0;
+      // A dump lists a GPU once for each rank that uses it.
       if (sameSlot && sameNumber) {
         if (isNewRank && other.ranks.size() < kMaxRanksOnGpu) other.ranks.push_back(static_cast<int>(rank));
         return;
       }
       if (sameSlot) element.reject(text("two GPUs have the bus id {}", formatBusId(*node.busId)));
-      // Containers that each see one GPU all call it 0.
+      // Different ranks may repeat a dev, because containers that each see one GPU all number it 0.
       if (sameNumber && !isNewRank) element.reject(text("two GPUs have dev=\"{}\"", dev));
     }
     if (graph_.gpus.size() == kMaxGpus) element.reject(text("more than {} GPUs", kMaxGpus));
     graph_.gpus.push_back({.node = attachByPci(element, node, NodeKind::gpu, parent),
                            .dev = dev,
                            .sm = static_cast<int>(element.integer("sm", 0, 9999).value_or(0)),
-                           .gpuDirect = element.integer("gdr", -1, kLargest).value_or(1) != 0,
-                           .element = &element});
+                           .gpuDirect = element.integer("gdr", -1, kLargest).value_or(1) != 0});
+    gpuElements_[graph_.gpus.back().node] = &element;
     if (rank >= 0) graph_.gpus.back().ranks.push_back(static_cast<int>(rank));
   }
 
-  /// A dump repeats an interface that has no PCI device under every NUMA node.
+  /// False for a <net> that is disabled by net="0", or that is in the graph already. NCCL's dumps repeat an interface
+  /// that has no PCI device under every NUMA node.
   [[nodiscard]] bool isNewNet(const XmlElement& element, int host) const {
     if (element.integer("net", -1, kLargest) == 0) return false;
     const int64_t dev = element.integer("dev", -1, kMaxDev).value_or(-1);
@@ -267,7 +261,7 @@ class GraphBuilder {
       net.node = attach(element, {.kind = NodeKind::net, .name = printable(element.get("name"), kLongestName)}, nic,
                         EdgeKind::network, net.bandwidth);
       graph_.nets.push_back(net);
-      // Virtual functions of one physical port have its GUID and number.
+      // Virtual functions of one physical port have the same GUID and port number, and share its bandwidth.
       if (element.bits("guid") == 0 || !number) continue;
       const int first = static_cast<int>(graph_.edges.size()) - 2;
       const int sharedWith =
@@ -276,7 +270,7 @@ class GraphBuilder {
     }
   }
 
-  /// Gives the lowest free numbers to the devices that have none.
+  /// Gives the lowest free `dev` to each device that has none.
   template <class Device>
   void number(std::vector<Device>& devices) const {
     for (Device& device : devices) {
@@ -298,7 +292,8 @@ class GraphBuilder {
     for (Node& node : graph_.nodes) node.name = text("{}/{}", node.host, node.name);
   }
 
-  /// NCCL leaves out a GPU without a rank. A short file gives none, and means all.
+  /// Drops the GPUs that have no rank, as NCCL does. If no GPU has one, as in a hand-written file, all are kept and
+  /// ranked in order.
   void giveRanks() {
     const auto lacksRank = [](const GpuDevice& gpu) { return gpu.ranks.empty(); };
     const bool takesAll = std::ranges::all_of(graph_.gpus, lacksRank);
@@ -307,13 +302,13 @@ class GraphBuilder {
       if (takesAll) gpu.ranks = {rank++};
       if (!lacksRank(gpu)) continue;
       graph_.warnings.push_back(
-          gpu.element->locate(text("GPU {} is left out, since it has no rank and others do", gpu.dev)));
+          gpuElements_[gpu.node]->locate(text("GPU {} is left out, since it has no rank and others do", gpu.dev)));
     }
     std::erase_if(graph_.gpus, lacksRank);
   }
 
   void addGpuEdges(GpuDevice& gpu) {
-    for (const XmlElement& child : gpu.element->children) {
+    for (const XmlElement& child : gpuElements_[gpu.node]->children) {
       if (child.name == "nvlink") addNvlink(gpu, child);
       if (child.name != "c2c") continue;
       const int64_t megabytes =
@@ -334,8 +329,9 @@ class GraphBuilder {
     if (toGpu && nvlink.get("target").empty()) nvlink.reject("an <nvlink> to a GPU needs its bus id as the target");
     gpu.nvlinks += count;
     if (toGpu && far == gpu.node) gpu.selfLinks += count;
-    // A job's dump keeps the links to GPUs that the job did not use.
+    // A job's dump also lists NVLinks to GPUs that the job did not use, and that the file therefore lacks.
     if (toGpu && (far < 0 || far == gpu.node)) return;
+    // PCI class 0x068001 is the NVLink bridge of a POWER CPU. Any other far end is an NVSwitch, and all are one node.
     if (farClass.starts_with("0x068001")) {
       far = graph_.cpuAbove(gpu.node);
     } else if (!toGpu) {
@@ -351,19 +347,22 @@ class GraphBuilder {
   static constexpr size_t kMaxRanksOnGpu = 1024;
 
   Graph graph_;
+  GpuElements gpuElements_;
   std::map<uint64_t, int> hosts_;
   std::map<HostKey, int> byNuma_;
   std::map<HostKey, int> byBusId_;
   std::map<HostKey, int> cards_;
-  std::map<std::pair<HostKey, int64_t>, int> physicalPorts_;
-  std::vector<std::pair<int, double>> cpus_;  ///< Each node, and its bandwidth to the others.
-  std::vector<std::pair<int, const XmlElement*>> pciLinks_;
+  std::map<std::pair<HostKey, int64_t>, int> physicalPorts_;  ///< The first edge of each GUID and port number.
+  std::vector<std::pair<int, double>> cpus_;                  ///< Each CPU's node, and its bandwidth to the other CPUs.
+  std::vector<std::pair<int, const XmlElement*>> pciLinks_;   ///< Each <pcilink>, with its switch's node.
   int nvSwitch_ = -1;
   bool describesGpus_ = false;
 };
 
 }  // namespace
 
-Graph buildGraph(const XmlElement& system) { return GraphBuilder().build(system); }
+Graph buildGraph(const XmlElement& system, GpuElements* gpuElements) {
+  return GraphBuilder().build(system, gpuElements);
+}
 
 }  // namespace braid::topology

@@ -1,20 +1,22 @@
 #include "topology/formats/graph_file.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <set>
 
+#include "topology/formats/topology_file.hpp"
 #include "topology/search/search.hpp"
 
 namespace braid::topology {
 namespace {
 
-// NCCL's numbers.
+// NCCL's values for the `id` and `pattern` of a <graph>. In its tree pattern 3, one GPU has all of a host's NIC
+// traffic.
 constexpr int kRingId = 0;
 constexpr int kTreeId = 1;
 constexpr int kRingPattern = 4;
 constexpr int kTreePattern = 3;
+/// A `dev` attribute holds the device's host from this bit up.
 constexpr int kHostShift = 56;
 
 template <class Device>
@@ -30,6 +32,7 @@ int findByDev(const Graph& graph, const std::vector<Device>& devices, const XmlE
   return found == devices.end() ? -1 : static_cast<int>(found - devices.begin());
 }
 
+/// Finds the GPU that a <gpu> names: by its rank if that is known, and otherwise by its dev.
 int findGpu(const Graph& graph, const XmlElement& element) {
   const int64_t rank = element.integer("rank", -1, INT32_MAX).value_or(-1);
   for (int gpu = 0; gpu < std::ssize(graph.gpus); ++gpu) {
@@ -84,10 +87,8 @@ GraphChannel readChannel(const XmlElement& element, const HostPlan& plan, Patter
 std::optional<double> readSpeed(const XmlElement& graph, std::string_view key) {
   const std::string_view value = graph.get(key);
   if (value.empty()) return std::nullopt;
-  double speed = 0;
-  const auto [end, problem] = std::from_chars(value.data(), value.data() + value.size(), speed);
-  const bool inRange = speed > 0 && speed <= 1e6;
-  if (problem != std::errc{} || end != value.data() + value.size() || !inRange) {
+  const double speed = parseNumber<double>(value, std::chars_format::general).value_or(0);
+  if (!(speed > 0 && speed <= 1e6)) {
     graph.reject(text("<graph> has {}=\"{}\"; expected a speed in GB/s", key, printable(value)));
   }
   return speed;
@@ -111,7 +112,7 @@ ChannelSet readChannels(const XmlElement& graph, const HostPlan& plan, Pattern p
   return channels;
 }
 
-/// The file has no words for the other types.
+/// NCCL's file has no names for C2C and for the types beyond SYS, so those are written as PIX and SYS.
 std::string spell(PathType type) {
   if (type == PathType::c2c) return "PIX";
   return std::string(nameOf(std::min(type, PathType::sys)));
@@ -120,10 +121,7 @@ std::string spell(PathType type) {
 std::string formatId(int64_t id) { return id < 10 ? std::to_string(id) : text("{:#x}", id); }
 
 void writeChannel(const Graph& graph, const GraphChannel& channel, XmlElement& element) {
-  const auto addNet = [&](int net) {
-    if (net >= 0) element.add("net").set("dev", formatId(idOf(graph, graph.nets[net])));
-  };
-  addNet(channel.entry);
+  if (channel.entry >= 0) element.add("net").set("dev", formatId(idOf(graph, graph.nets[channel.entry])));
   for (const int index : channel.gpus) {
     const GpuDevice& gpu = graph.gpus[index];
     const auto namesakes =
@@ -131,11 +129,11 @@ void writeChannel(const Graph& graph, const GraphChannel& channel, XmlElement& e
     for (const int rank : gpu.ranks) {
       XmlElement& stop = element.add("gpu");
       stop.set("dev", formatId(idOf(graph, gpu)));
-      // Only where the device is not enough, since a rank would tie the file to one launch.
+      // The rank is written only where the dev is ambiguous, since a rank ties the file to one launch of the job.
       if (gpu.ranks.size() > 1 || namesakes > 1) stop.set("rank", std::to_string(rank));
     }
   }
-  addNet(channel.exit);
+  if (channel.exit >= 0) element.add("net").set("dev", formatId(idOf(graph, graph.nets[channel.exit])));
 }
 
 void writeGraph(const HostPlan& plan, Pattern pattern, XmlElement& element) {
@@ -146,7 +144,7 @@ void writeGraph(const HostPlan& plan, Pattern pattern, XmlElement& element) {
       std::ranges::any_of(channels.list, [](const GraphChannel& each) { return each.entry != each.exit; });
   const bool areAlike =
       std::ranges::all_of(channels.list, [&](const GraphChannel& each) { return each.gpus == channels.list[0].gpus; });
-  // Rounded down, so that the channels still fit.
+  // The speed is rounded down, so that the channels still fit when the file is read back.
   const std::string speed = text("{}", std::floor(channels.speed * 1e6 + 1e-4) / 1e6);
   element.attributes = {{"id", std::to_string(isRing ? kRingId : kTreeId)},
                         {"pattern", std::to_string(isRing ? kRingPattern : kTreePattern)},

@@ -39,7 +39,8 @@ constexpr double kRow = 54;
 constexpr double kRingRow = 44;
 constexpr double kHalfHeight = 11;
 
-/// The PCI tree from the CPUs down, with GPUs and ports in its last row. Below that come NVLinks and a lane a ring.
+/// An SVG drawing of the PCI tree from the CPUs down, with the GPUs and net devices in its last row. Below the tree
+/// come the NVLinks, and then one row for each distinct ring.
 class Drawing {
  public:
   explicit Drawing(const HostPlan& plan)
@@ -81,6 +82,7 @@ class Drawing {
     double y = 0;
   };
 
+  /// Lays out a subtree: each leaf takes the next column, and each parent is centred over its children.
   void place(int node, int depth) {
     places_[node].y = kRow * (depth + 0.8);
     floor_ = std::max(floor_, places_[node].y);
@@ -93,7 +95,7 @@ class Drawing {
     }
   }
 
-  /// Draws a link and its way back as one line.
+  /// Draws an edge and its opposite edge as one line.
   void drawEdge(int index, const std::string& shape, std::optional<Point> label) {
     const Edge& edge = graph_.edges[index];
     const bool isBottleneck =
@@ -111,9 +113,9 @@ class Drawing {
     std::string label =
         node.kind == NodeKind::pciSwitch || node.kind == NodeKind::nic ? std::string(nameOf(node.kind)) : node.name;
     if (label.size() > kLettersThatFit) {
-      // The end tells ports apart.
+      // Keep the end of a long name, since that is where net devices differ, and do not cut a UTF-8 character.
       size_t tail = label.size() - (kLettersThatFit - 1);
-      while (continuesLetter(label[tail])) ++tail;
+      while ((label[tail] & 0xc0) == 0x80) ++tail;
       label = "…" + label.substr(tail);
     }
     boxes_ += text(R"(<g><title>{}</title><rect class="{}" x="{}" y="{}" width="{}" height="{}" rx="4"/>)"
@@ -143,7 +145,7 @@ class Drawing {
     drawBox(graph_.nodes[node], top, kColumn - 6);
   }
 
-  /// Returns where they end.
+  /// Returns the y coordinate of the bottom of what was drawn.
   double drawNvlinks() {
     const double top = floor_ + kHalfHeight;
     double bottom = top;
@@ -172,7 +174,8 @@ class Drawing {
     return std::max(bottom, top + 40);
   }
 
-  /// Hops to the right arch over the lane, and hops to the left under it. Stops are numbered in order.
+  /// Draws one ring in the row at `y`, with its GPUs numbered in order. Hops to the right arch over the row, and hops
+  /// to the left under it.
   void drawRing(size_t index, double y, size_t copies) {
     const GraphChannel& ring = plan_.rings.list[index];
     const char* colour = kRingColours[index % kRingColours.size()];
@@ -210,9 +213,9 @@ class Drawing {
   std::vector<Point> places_;
   std::vector<int> roots_;
   std::vector<int> leaves_;
-  double floor_ = 0;
+  double floor_ = 0;  ///< The y coordinate of the tree's last row.
   std::string lines_;
-  std::string boxes_;  ///< Drawn over the lines.
+  std::string boxes_;  ///< The SVG that is drawn on top of `lines_`.
 };
 
 std::string heatMap(const HostPlan& plan, std::string_view heading, const std::vector<std::vector<double>>& values) {

@@ -1,4 +1,4 @@
-// A host's plan as one HTML page that needs no script and no other file.
+// Draws a host's hardware, rings and planned traffic as one HTML page that needs no script and no other file.
 #pragma once
 
 #include "topology/search/host_plan.hpp"

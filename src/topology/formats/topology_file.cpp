@@ -1,23 +1,18 @@
 #include "topology/formats/topology_file.hpp"
 
 #include <algorithm>
-#include <array>
-#include <charconv>
 
 namespace braid::topology {
 namespace {
 
-/// Each element, and one that may hold it.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kPlaces{{{"cpu", "system"},
-                                                                                 {"pci", "cpu"},
-                                                                                 {"pci", "pci"},
-                                                                                 {"gpu", "pci"},
-                                                                                 {"nvlink", "gpu"},
-                                                                                 {"c2c", "gpu"},
-                                                                                 {"pcilink", "pci"},
-                                                                                 {"nic", "pci"},
-                                                                                 {"nic", "cpu"},
-                                                                                 {"net", "nic"}}};
+/// The element in which an element of this name usually sits; empty for an unknown name.
+std::string_view usualParent(std::string_view name) {
+  if (name == "cpu") return "system";
+  if (name == "pci") return "cpu";
+  if (name == "gpu" || name == "nic" || name == "pcilink") return "pci";
+  if (name == "nvlink" || name == "c2c") return "gpu";
+  return name == "net" ? "nic" : "";
+}
 
 void respellBusId(XmlElement& element, std::string_view key) {
   const std::string_view given = element.get(key);
@@ -27,7 +22,7 @@ void respellBusId(XmlElement& element, std::string_view key) {
     element.reject(
         text("<{}> has {}=\"{}\"; expected a bus id such as 0000:1a:00.0", element.name, key, printable(given)));
   }
-  // NCCL knows an unseen NVSwitch by the exact text, whose digits are all f.
+  // NCCL recognises an NVSwitch that a virtual machine hides by this exact text, so it must not be normalised.
   element.set(key, given.starts_with("fffffff:") ? std::string(given) : formatBusId(*busId));
 }
 
@@ -43,15 +38,14 @@ void respell(XmlElement& element) {
   }
 }
 
+/// Drops the descendants that are unknown or out of place, and normalises the attributes of the rest.
 void tidy(XmlElement& parent, std::vector<std::string>& warnings) {
   constexpr size_t kMostWarnings = 20;
   parent.children.remove_if([&](const XmlElement& child) {
-    std::string_view proper;
-    for (const auto& [name, holder] : kPlaces) {
-      if (name != child.name) continue;
-      if (holder == parent.name) return false;
-      if (proper.empty()) proper = holder;
-    }
+    const std::string_view proper = usualParent(child.name);
+    const bool isOtherPlace =
+        (child.name == "pci" && parent.name == "pci") || (child.name == "nic" && parent.name == "cpu");
+    if (proper == parent.name || isOtherPlace) return false;
     if (!proper.empty() && warnings.size() < kMostWarnings) {
       warnings.push_back(child.locate(
           text("<{}> is skipped, since it belongs in <{}> and not in <{}>", child.name, proper, parent.name)));
@@ -67,26 +61,24 @@ void tidy(XmlElement& parent, std::vector<std::string>& warnings) {
 }  // namespace
 
 std::optional<uint64_t> parseBusId(std::string_view busId) {
-  std::string digits;
-  for (const char letter : busId) {
-    if (letter != ':' && letter != '.') digits += letter;
-  }
-  uint64_t number = 0;
-  const auto [end, problem] = std::from_chars(digits.data(), digits.data() + digits.size(), number, 16);
-  if (problem != std::errc{} || end != digits.data() + digits.size()) return std::nullopt;
-  return number;
+  std::string digits(busId);
+  std::erase_if(digits, [](char letter) { return letter == ':' || letter == '.'; });
+  return parseNumber<uint64_t>(digits, 16);
 }
 
 std::string formatBusId(uint64_t busId) {
   return text("{:04x}:{:02x}:{:02x}.{:x}", busId >> 20, (busId >> 12) & 0xff, (busId >> 4) & 0xff, busId & 0xf);
 }
 
+double leadingNumber(std::string_view value) {
+  double number = 0;
+  std::from_chars(value.begin(), value.end(), number, std::chars_format::fixed);
+  return number > 0 && number < 1e9 ? number : 0;
+}
+
 double parseLinkSpeed(std::string_view speed) {
-  speed = trim(speed);
-  double rate = 0;
-  std::from_chars(speed.data(), speed.data() + speed.size(), rate, std::chars_format::fixed);
-  constexpr std::array kRates{2.5, 5.0, 8.0, 16.0, 32.0, 64.0};
-  return std::ranges::find(kRates, rate) != kRates.end() ? rate : 0;
+  const double rate = leadingNumber(trim(speed));
+  return std::ranges::count(kPcieRates, rate) > 0 ? rate : 0;
 }
 
 std::string formatLinkSpeed(double gigatransfers) { return text("{:.1f} GT/s PCIe", gigatransfers); }

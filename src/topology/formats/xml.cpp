@@ -1,53 +1,50 @@
+// pugixml parses the XML. Before it does, XmlReader scans the text once, to enforce the limits, to blank the nameless
+// attributes that NCCL writes, and to prepare better messages for the commonest mistakes.
 #include "topology/formats/xml.hpp"
+
+#include <iconv.h>
 
 #include <pugixml.hpp>
 
 #include <algorithm>
-#include <bit>
+#include <array>
 #include <cerrno>
 #include <cstdlib>
+#include <locale>
 
 #include "topology/formats/files.hpp"
 
 namespace braid::topology {
 namespace {
 
-// NCCL refuses a file that exceeds either.
+// NCCL refuses a file with a longer name or value, or with more attributes on one element, so the writer leaves those
+// out.
 constexpr size_t kMaxWrittenText = 254;
 constexpr size_t kMaxWrittenAttributes = 16;
 
 bool isControl(char letter) { return static_cast<uint8_t>(letter) < 0x20 || letter == 0x7f; }
 
-std::string lowerCase(std::string_view name) {
-  std::string result(name);
-  for (char& letter : result) {
-    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
-  }
-  return result;
+std::string lowerCase(std::string name) {
+  for (char& letter : name) letter = std::tolower(letter, std::locale::classic());
+  return name;
 }
 
-/// pugixml could read UTF-16 itself, but lines are counted, and NCCL's slips mended, before it sees the text.
+/// Converts a file from the encoding that pugixml finds it to have. pugixml keeps its own conversion private, and the
+/// scan needs the text: NCCL's nameless attributes would stop the parser, and errors count lines.
 std::string toUtf8(std::string content) {
-  if (content.size() >= 2) {
-    const bool isLittle = content.starts_with("\xff\xfe") || (content[0] != 0 && content[1] == 0);
-    const bool isBig = content.starts_with("\xfe\xff") || (content[0] == 0 && content[1] != 0);
-    if (isLittle || isBig) {
-      std::wstring wide;
-      for (size_t at = 0; at + 1 < content.size(); at += 2) {
-        const int unit = static_cast<uint8_t>(content[at + (isBig ? 0 : 1)]) << 8 |
-                         static_cast<uint8_t>(content[at + (isBig ? 1 : 0)]);
-        const bool endsPair = (unit & 0xfc00) == 0xdc00 && !wide.empty() && (wide.back() & ~0x3ff) == 0xd800;
-        if (endsPair) {
-          wide.back() = 0x10000 + ((wide.back() & 0x3ff) << 10) + (unit & 0x3ff);
-        } else {
-          wide.push_back(unit);
-        }
-      }
-      content = pugi::as_utf8(wide);
-    }
-  }
-  if (content.starts_with("\xef\xbb\xbf")) content.erase(0, 3);
-  return content;
+  // Indexed by pugi::xml_encoding. The unnamed ones are UTF-8 and values that a parse never reports.
+  constexpr std::array kNames{"", "", "UTF-16LE", "UTF-16BE", "", "UTF-32LE", "UTF-32BE", "", "", "ISO-8859-1"};
+  const auto encoding =
+      pugi::xml_document().load_buffer(content.data(), std::min<size_t>(content.size(), 256)).encoding;
+  if (*kNames[encoding] == '\0') return content;
+  iconv_t converter = iconv_open("UTF-8//IGNORE", kNames[encoding]);
+  if (reinterpret_cast<intptr_t>(converter) == -1) failErrno(text("decode {}", kNames[encoding]));
+  std::string utf8(2 * content.size(), '\0');
+  std::pair from(content.data(), content.size());
+  std::pair to(utf8.data(), utf8.size());
+  iconv(converter, &from.first, &from.second, &to.first, &to.second);
+  iconv_close(converter);
+  return utf8.erase(utf8.size() - to.second);
 }
 
 class XmlReader {
@@ -80,7 +77,7 @@ class XmlReader {
   }
 
  private:
-  /// Quick for offsets that rise.
+  /// The line that holds byte `offset`. Counting resumes from the last call, so rising offsets take linear time in all.
   int lineAt(size_t offset) {
     offset = std::min(offset, content_.size());
     if (offset < counted_) std::tie(counted_, line_) = std::pair(0, 1);
@@ -98,15 +95,15 @@ class XmlReader {
   std::string explain(const pugi::xml_parse_result& result) {
     if (result.status == pugi::status_bad_attribute) return "an attribute is not of the form name=\"value\"";
     if (result.status != pugi::status_end_element_mismatch) return lowerCase(result.description());
-    if (mismatch_.empty()) return "a closing tag matches no open element";
-    return mismatch_;
+    return mismatch_.empty() ? "a closing tag matches no open element" : mismatch_;
   }
 
   [[nodiscard]] std::string_view nameAt(size_t at) const {
     return std::string_view(content_).substr(at, content_.find_first_of(" \t\r\n/<>", at) - at);
   }
 
-  /// Enforces the limits before anything is built, and notes which element a mismatch leaves open.
+  /// Enforces the limits before pugixml allocates anything, and repairs each start tag. If the tags do not nest, notes
+  /// which element is left open, since pugixml does not say.
   void scan() {
     std::vector<size_t> open;
     int elements = 0;
@@ -136,7 +133,8 @@ class XmlReader {
     if (!open.empty()) noteUnclosed("when the file ends");
   }
 
-  /// Blanks the nameless attributes, ="", that NCCL writes. Returns where the tag ends.
+  /// Blanks the nameless attributes (="") that NCCL writes, in the start tag whose attributes begin at `at`. Returns
+  /// the offset of the tag's end.
   size_t mendTag(size_t at) {
     bool hasName = false;
     for (; at < content_.size() && content_[at] != '>' && content_[at] != '<'; ++at) {
@@ -145,7 +143,7 @@ class XmlReader {
         std::fill_n(&content_[at], 3, ' ');
       } else if (letter == '"' || letter == '\'') {
         const size_t end = content_.find(letter, at + 1);
-        // No value spans lines, so the slip is reported where it is, and not where the next quote happens to be.
+        // No real value spans lines. Stopping here reports a missing quote on its own line, not at the next quote.
         if (end == std::string::npos ||
             std::string_view(content_).substr(at, end - at).find('\n') != std::string::npos) {
           reject(at, "a value lacks its opening or closing quote");
@@ -179,36 +177,18 @@ class XmlReader {
 
   std::string content_;
   std::shared_ptr<const std::string> file_;
-  std::string mismatch_;
-  size_t counted_ = 0;
+  std::string mismatch_;  ///< The message for the first element that is not closed.
+  size_t counted_ = 0;    ///< The offset that lineAt() has counted up to, which is on line `line_`.
   int line_ = 1;
 };
 
-void format(const XmlElement& element, size_t indent, std::string& out) {
-  out.append(indent, ' ').append("<").append(element.name);
-  size_t written = 0;
-  for (const auto& [key, value] : element.attributes) {
-    const std::string escaped = escapeMarkup(value);
-    if (key.size() > kMaxWrittenText || escaped.size() > kMaxWrittenText || ++written > kMaxWrittenAttributes) continue;
-    out += text(" {}=\"{}\"", key, escaped);
-  }
-  out += element.children.empty() ? "/>\n" : ">\n";
-  if (element.children.empty()) return;
-  for (const XmlElement& child : element.children) format(child, indent + 2, out);
-  out.append(indent, ' ').append(text("</{}>\n", element.name));
-}
-
 }  // namespace
 
-bool XmlElement::has(std::string_view key) const {
-  return std::ranges::any_of(attributes, [&](const auto& attribute) { return attribute.first == key; });
-}
+bool XmlElement::has(std::string_view key) const { return std::ranges::count(attributes, key, &Attribute::first) > 0; }
 
 std::string_view XmlElement::get(std::string_view key) const {
-  for (const auto& [candidate, value] : attributes) {
-    if (candidate == key) return trim(value);
-  }
-  return {};
+  const auto found = std::ranges::find(attributes, key, &Attribute::first);
+  return found == attributes.end() ? "" : trim(found->second);
 }
 
 std::optional<int64_t> XmlElement::integer(std::string_view key, int64_t least, int64_t most, int base) const {
@@ -230,20 +210,20 @@ uint64_t XmlElement::bits(std::string_view key) const {
 }
 
 bool XmlElement::hasChild(std::string_view childName) const {
-  return std::ranges::any_of(children, [&](const XmlElement& child) { return child.name == childName; });
+  return std::ranges::count(children, childName, &XmlElement::name) > 0;
 }
 
 void XmlElement::set(std::string_view key, std::string value) {
-  const auto found = std::ranges::find_if(attributes, [&](const auto& attribute) { return attribute.first == key; });
-  if (found == attributes.end()) {
-    attributes.emplace_back(key, std::move(value));
-  } else {
-    found->second = std::move(value);
-  }
+  setIfMissing(key, "");
+  std::ranges::find(attributes, key, &Attribute::first)->second = std::move(value);
 }
 
 void XmlElement::setIfMissing(std::string_view key, std::string value) {
   if (!has(key)) attributes.emplace_back(key, std::move(value));
+}
+
+void XmlElement::erase(std::string_view key) {
+  std::erase_if(attributes, [&](const auto& attribute) { return attribute.first == key; });
 }
 
 XmlElement& XmlElement::add(std::string childName) {
@@ -267,10 +247,19 @@ XmlElement readXml(const std::string& path, std::string_view root) {
   return parseXml(readFile(path, kMaxXmlBytes + 1), path, root);
 }
 
-std::string formatXml(const XmlElement& root) {
-  std::string out;
-  format(root, 0, out);
-  return out;
+std::string formatXml(const XmlElement& element, size_t indent) {
+  const std::string margin(indent, ' ');
+  std::string out = margin + "<" + element.name;
+  size_t written = 0;
+  for (const auto& [key, value] : element.attributes) {
+    const std::string escaped = escapeMarkup(value);
+    if (key.size() > kMaxWrittenText || escaped.size() > kMaxWrittenText || ++written > kMaxWrittenAttributes) continue;
+    out += text(" {}=\"{}\"", key, escaped);
+  }
+  if (element.children.empty()) return out + "/>\n";
+  out += ">\n";
+  for (const XmlElement& child : element.children) out += formatXml(child, indent + 2);
+  return text("{}{}</{}>\n", out, margin, element.name);
 }
 
 std::string escapeMarkup(std::string_view value) {
@@ -288,15 +277,13 @@ std::string escapeMarkup(std::string_view value) {
 }
 
 std::string printable(std::string_view value, size_t longest) {
+  const auto& utf8 = std::use_facet<std::codecvt<char32_t, char, std::mbstate_t>>(std::locale::classic());
   std::string result;
   while (!value.empty() && result.size() < longest) {
-    const auto length = static_cast<size_t>(std::max(std::countl_one(static_cast<uint8_t>(value[0])), 1));
-    const std::string_view letter = value.substr(0, length);
-    const bool isValid =
-        length == 1 ? static_cast<uint8_t>(value[0]) < 0x80 && !isControl(value[0])
-                    : length <= 4 && letter.size() == length && std::ranges::all_of(letter.substr(1), continuesLetter);
-    result += isValid ? letter : "?";
-    value.remove_prefix(isValid ? length : 1);
+    std::mbstate_t state{};
+    const int length = utf8.length(state, value.begin(), value.end(), 1);  // Of one character; 0 if it is invalid.
+    result += length > 0 && !isControl(value[0]) ? value.substr(0, length) : "?";
+    value.remove_prefix(std::max(length, 1));
   }
   return value.empty() ? result : result + "...";
 }

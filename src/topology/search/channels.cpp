@@ -5,21 +5,19 @@
 namespace braid::topology {
 namespace {
 
-/// Intel's root complexes cut a GPU's writes into small packets.
+/// Intel's root complexes split a GPU's writes into small packets, whose headers cost this factor in PCIe bandwidth.
 constexpr double kIntelOverhead = 1.2;
-/// GPUs before Ampere answer what a NIC writes to them with traffic of their own.
+/// When a NIC writes to a GPU older than Ampere, the GPU sends back this fraction of the traffic.
 constexpr double kOldGpuReplies = 1.0 / 8;
 
 void addLoad(PathLoad& load, int edge, double weight) {
-  const auto found = std::ranges::find(load.edges, edge, &EdgeLoad::edge);
-  if (found == load.edges.end()) {
-    load.edges.push_back({edge, weight});
-  } else {
-    found->weight += weight;
-  }
+  auto found = std::ranges::find(load.edges, edge, &EdgeLoad::edge);
+  if (found == load.edges.end()) found = load.edges.insert(found, {edge, 0});
+  found->weight += weight;
 }
 
-/// `replies` is the share of the traffic that the last link also carries backwards.
+/// Adds `weight` to each edge of the path. `replies` is the fraction of the traffic that the last edge also carries
+/// backwards.
 void addPath(PathLoad& load, const Graph& graph, const Path& path, double weight, double replies = 0) {
   load.type = std::max(load.type, path.type);
   if (path.edges.empty()) return;
@@ -53,7 +51,8 @@ PathLoad LoadModel::hop(int from, int to) const {
 }
 
 PathLoad LoadModel::entry(int net, int gpu) const {
-  // Among many hosts, each is a leaf of one tree and has a parent and two children in the other.
+  // In a double binary tree, a host is a leaf of one tree and has a parent and two children in the other, so it has two
+  // neighbours on average.
   const double neighbours = pattern == Pattern::tree && hosts > 2 ? 2 : 1;
   const int sm = graph.gpus[gpu].sm;
   PathLoad load;
@@ -81,18 +80,15 @@ std::vector<std::pair<int, int>> LoadModel::flows(const GraphChannel& channel) c
 
 std::vector<double> LoadModel::loads(const std::vector<GraphChannel>& channels) const {
   std::vector<double> loads(graph.edges.size());
-  const auto book = [&](const PathLoad& load) {
-    for (const EdgeLoad& use : load.edges) loads[use.edge] += use.weight;
-  };
   for (const GraphChannel& channel : channels) {
     for (const auto& [from, to] : flows(channel)) {
       PathLoad load;
       addPath(load, graph, paths.between(from, to, view), 1);
-      book(load);
+      load.addTo(loads);
     }
     if (channel.entry < 0) continue;
-    book(entry(channel.entry, channel.gpus.front()));
-    book(exit(channel.gpus.back(), channel.exit));
+    entry(channel.entry, channel.gpus.front()).addTo(loads);
+    exit(channel.gpus.back(), channel.exit).addTo(loads);
   }
   return loads;
 }
@@ -116,7 +112,7 @@ PathType LoadModel::worstToNets(const std::vector<GraphChannel>& channels) const
 }
 
 Bottleneck findBottleneck(const Graph& graph, const std::vector<double>& loads) {
-  // Rounding must not decide which of several equally full links is named.
+  // Rounding must not decide which of several equally loaded edges is reported.
   constexpr double kClearlyLess = 1 - 1e-9;
   Bottleneck bottleneck;
   for (int edge = 0; edge < std::ssize(loads); ++edge) {

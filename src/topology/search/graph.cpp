@@ -45,6 +45,7 @@ Graph Graph::withGpus(const std::vector<int>& kept) const {
 }
 
 void Graph::assumeNet() {
+  if (!nets.empty() || gpus.empty()) return;
   const auto nic = static_cast<int>(nodes.size());
   const NetDevice net{.node = nic + 1, .dev = 0, .bandwidth = kUnknownNetBandwidth, .gpuDirect = false};
   nodes.push_back({.kind = NodeKind::nic, .name = "virtual NIC", .parent = 0});

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/settings.hpp"
 #include "topology/search/search.hpp"
 
 namespace braid::topology {
 namespace {
 
+/// A job on several hosts needs a net device, even if the topology lists none.
 Graph withNet(Graph graph, int hosts) {
-  if (hosts > 1 && graph.nets.empty() && !graph.gpus.empty()) graph.assumeNet();
+  if (hosts > 1) graph.assumeNet();
   return graph;
 }
 
@@ -74,10 +74,10 @@ Interconnect HostPlan::interconnect() const {
     for (int to = 0; to < gpus; ++to) {
       const PathLoad load = asRun.hop(from, to);
       worst = std::max(worst, load.type);
-      for (const EdgeLoad& use : load.edges) loads[use.edge] += use.weight;
+      load.addTo(loads);
     }
   }
-  // Two GPUs have only one path, which a ring would take too.
+  // Between just two GPUs, a direct algorithm takes the same path as a ring, so PCIe is no reason to forbid it.
   result.allowsDirect = worst <= PathType::nvl || (gpus == 2 && worst < PathType::net) || needsDirect;
   result.allNvlink = worst <= PathType::nvl;
   if (gpus > 1) result.directBandwidth = findBottleneck(graph, loads).speed * (gpus - 1);

@@ -1,18 +1,16 @@
-// One host of a job: its devices, their paths, and its part of the rings and trees.
+// Everything that is known about one host of a job: its hardware graph, the paths in it, and its part of the rings and
+// trees.
 #pragma once
 
+#include "base/settings.hpp"
 #include "topology/search/channels.hpp"
-
-namespace braid {
-struct Settings;
-}
 
 namespace braid::topology {
 
 PathRules rulesOf(const Settings& settings);
 
 struct HostPlan {
-  /// Leaves the channels empty.
+  /// Computes the paths. The rings and trees stay empty until search() or a graph file gives them.
   HostPlan(Graph machine, const PathRules& rules, int hostCount);
 
   Graph graph;
@@ -22,10 +20,11 @@ struct HostPlan {
   ChannelSet rings;
   ChannelSet trees;
 
-  /// Searches for the rings and the trees, unless they are there already.
+  /// Searches for the rings and for the trees, except for those that a graph file has given.
   void search();
-  /// Where rings leave by another port than they came in by, every other host runs them backwards, so that each hop
-  /// between hosts stays on one rail of the network. Does nothing if that would slow them.
+  /// Reverses each ring that enters and leaves by different net devices. Every second host does so, and each hop
+  /// between hosts then stays on one rail (the NICs of one index on all hosts). Does nothing if the reversed rings
+  /// would be slower.
   void mirrorRings();
 
   [[nodiscard]] const ChannelSet& channels(Pattern pattern) const { return pattern == Pattern::ring ? rings : trees; }
@@ -33,12 +32,12 @@ struct HostPlan {
     return {graph, paths, pattern, hosts, view};
   }
   [[nodiscard]] Bottleneck bottleneck(Pattern pattern, PathView view = PathView::nccl) const;
-  /// Of all channels together, on the paths that Braid's transports take.
+  /// The total bandwidth of the channels on the paths that Braid's transports take.
   [[nodiscard]] double bandwidthAsRun(Pattern pattern) const;
-  /// In GB/s, by sender and then receiver, with the channels at full speed.
+  /// The GB/s between GPUs with the channels at full speed, indexed by sender and then by receiver.
   [[nodiscard]] std::vector<std::vector<double>> traffic(Pattern pattern) const;
   [[nodiscard]] Interconnect interconnect() const;
-  /// The port that a GPU uses on each ring.
+  /// The net device that a GPU uses on each ring.
   [[nodiscard]] std::vector<int> netsOf(int gpu) const;
   /// As in "mlx5_0 > 0 > 1 > mlx5_0", with the GPUs' device numbers.
   [[nodiscard]] std::string describe(const GraphChannel& channel, Pattern pattern) const;

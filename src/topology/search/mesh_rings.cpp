@@ -1,8 +1,8 @@
 #include "topology/search/mesh_rings.hpp"
 
-#include <algorithm>
 #include <bitset>
 #include <numeric>
+#include <set>
 
 #include "topology/search/graph.hpp"
 #include "topology/search/random.hpp"
@@ -56,19 +56,20 @@ class Annealing {
   }
 
  private:
+  /// The index of a random permutation other than `index`.
   size_t other(size_t index) { return (index + 1 + random_.below(permutations_.size() - 1)) % permutations_.size(); }
 
-  /// One with several loops, or else the number of permutations.
+  /// The index of a random permutation that is not yet a ring, or the number of permutations if all are rings.
   size_t pickFaulty() {
     const size_t count = permutations_.size();
-    for (size_t index = random_.below(count), left = count; left > 0;
-         --left, index = index + 1 == count ? 0 : index + 1) {
-      if (permutations_[index].loops > 1) return index;
+    const size_t first = random_.below(count);
+    for (size_t index = first; index < first + count; ++index) {
+      if (permutations_[index % count].loops > 1) return index % count;
     }
     return count;
   }
 
-  /// Finds `from` a successor, moving others aside along an augmenting path.
+  /// Bipartite matching: finds a successor for GPU `from`, and reassigns others along an augmenting path.
   bool match(const Counts& edges, int from, Permutation& permutation, GpuSet& tried) {
     const size_t first = random_.below(gpus_);
     for (size_t offset = 0; offset < gpus_; ++offset) {
@@ -83,7 +84,7 @@ class Annealing {
     return false;
   }
 
-  /// Takes a random permutation out of `links`.
+  /// Draws a random permutation from `edges`, and removes the edges that it uses.
   void draw(Counts& edges, Permutation& permutation) {
     permutation.next.assign(gpus_, -1);
     permutation.previous.assign(gpus_, -1);
@@ -95,11 +96,10 @@ class Annealing {
     permutation.countLoops();
   }
 
-  /// A trade between two never changes whether the total of loops is odd. Drawing three or four anew can.
+  /// Draws up to four permutations again from their pooled edges. A trade between two permutations never changes the
+  /// parity of the total number of loops, but this can.
   void redraw(size_t faulty) {
-    std::vector<size_t> chosen{faulty, other(faulty), other(faulty), other(faulty)};
-    std::ranges::sort(chosen);
-    chosen.erase(std::unique(chosen.begin(), chosen.end()), chosen.end());
+    const std::set<size_t> chosen{faulty, other(faulty), other(faulty), other(faulty)};
     Counts edges(gpus_, std::vector<int>(gpus_));
     for (const size_t index : chosen) {
       for (size_t gpu = 0; gpu < gpus_; ++gpu) ++edges[gpu][permutations_[index].next[gpu]];
@@ -107,7 +107,8 @@ class Annealing {
     for (const size_t index : chosen) draw(edges, permutations_[index]);
   }
 
-  /// Swaps the successors of `start`, and of as few other GPUs as keeps both permutations whole. It is its own undoing.
+  /// Swaps the two permutations' successors of `start`, and of as few other GPUs as keeps both of them permutations.
+  /// Calling it again undoes it.
   static void trade(Permutation& left, Permutation& right, int start) {
     int gpu = start;
     do {
@@ -120,6 +121,8 @@ class Annealing {
     } while (gpu != start);
   }
 
+  /// Makes a random trade, and keeps it if it adds no loops. It rarely keeps one that adds two, to escape a local
+  /// optimum.
   void tryTrade(Permutation& left, Permutation& right) {
     constexpr size_t kOddsAgainstWorse = 200;
     const auto start = static_cast<int>(random_.below(gpus_));

@@ -1,7 +1,8 @@
-// Splits a mesh into rings that use every one of its links.
+// Splits a mesh of GPUs into rings that use every one of its NVLinks.
 //
-// Where each GPU has d links out and d in, the links always fall into d permutations, each of which gives every GPU one
-// successor. A permutation is a ring if it has a single loop. Annealing trades links between permutations until all do.
+// If each GPU has d NVLinks out and d in, the NVLinks can always be split into d permutations, each of which gives
+// every GPU one successor. A permutation is a ring if it has a single loop (cycle). Simulated annealing trades NVLinks
+// between pairs of permutations until all are rings.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +10,8 @@
 
 namespace braid::topology {
 
-/// `links` counts them by sender and receiver. Each ring starts at GPU 0. Empty if the GPUs differ in their number of
-/// links, or if no split is found in `trades` tries.
+/// `edges[from][to]` is the number of rings that may take that hop. Each ring starts at GPU 0. The result is empty if
+/// the GPUs differ in degree, or if no split is found within `trades` tries.
 std::vector<std::vector<int>> splitIntoRings(const std::vector<std::vector<int>>& edges, int64_t trades);
 
 }  // namespace braid::topology

@@ -7,7 +7,8 @@ namespace {
 
 /// Room for one channel, allowing for rounding.
 constexpr double kOne = 1 - 1e-9;
-/// A search that has gone wrong early seldom recovers; starting again does better.
+/// The depth-first search gives up after this many steps for each GPU. One that has gone wrong early seldom recovers,
+/// and starting again does better.
 constexpr int kStepsPerGpu = 24;
 constexpr size_t kEntriesTried = 4;
 constexpr size_t kExitsTried = 3;
@@ -43,7 +44,7 @@ void Packing::improve(size_t wanted, int64_t work) {
   for (const int64_t end = work_ + work; best.size() < wanted && work_ < end;) {
     const std::vector<Placed> before = placed_;
     exit_ = random_.below(2) == 0 ? ExitPolicy::sameRail : ExitPolicy::farSide;
-    // Mostly a few, and now and then any number, to leave a dead end behind.
+    // Usually remove up to three channels. Now and then remove any number (a leap), to escape a local optimum.
     const bool isLeap = random_.below(16) == 0;
     size_t torn = 1 + random_.below(isLeap ? placed_.size() + 1 : 3);
     for (; torn > 0 && !placed_.empty(); --torn) {
@@ -96,13 +97,13 @@ bool Packing::addOne() {
   findOpenHops();
   const std::vector<Ranked> entries = rankEntries();
   for (size_t i = 0; i < std::min(entries.size(), space_.isClosed ? 1 : kEntriesTried); ++i) {
-    current_ = {.entry = &space_.entries[entries[i].index]};
+    current_ = {.entry = &space_.entries[entries[i].second]};
     book(current_.entry->load, 1);
     last_ = space_.isClosed ? current_.entry->gpu : -1;
     if (space_.exits.empty() && walk()) return true;
     const std::vector<Ranked> exits = rankExits();
     for (size_t j = 0; j < std::min(exits.size(), kExitsTried); ++j) {
-      current_.exit = &space_.exits[exits[j].index];
+      current_.exit = &space_.exits[exits[j].second];
       last_ = current_.exit->gpu;
       book(current_.exit->load, 1);
       if (walk()) return true;
@@ -131,7 +132,7 @@ std::vector<Packing::Ranked> Packing::rankEntries() {
     if (spare < kOne) continue;
     double cost = distance(endpoint.load.type) + crowding(spare);
     if (endpoint.net < 0 && !space_.isClosed) {
-      // The ends of a chain take half the traffic of its other GPUs, so it starts at the one with the least room.
+      // The GPUs at the ends of a chain carry half as much as the others, so start at the GPU with the least room.
       double around = 0;
       for (int to = 0; to < space_.gpus; ++to) {
         if (const auto& load = space_.hop(endpoint.gpu, to)) around += room(*load);
@@ -139,7 +140,7 @@ std::vector<Packing::Ranked> Packing::rankEntries() {
       cost = -crowding(around);
       work_ += space_.gpus;
     }
-    ranked.push_back({cost, index});
+    ranked.emplace_back(cost, index);
   }
   work_ += 2 * std::ssize(space_.entries);
   std::sort(ranked.begin(), ranked.end());
@@ -159,7 +160,7 @@ std::vector<Packing::Ranked> Packing::rankExits() {
     }
     if (shuffles_ && random_.below(4) == 0) dislike = 0;
     const double nearness = distance(std::max(endpoint.load.type, PathType::p2c));
-    ranked.push_back({2 * nearness + dislike + crowding(spare), index});
+    ranked.emplace_back(2 * nearness + dislike + crowding(spare), index);
   }
   work_ += 2 * std::ssize(space_.exits);
   std::sort(ranked.begin(), ranked.end());
@@ -196,29 +197,28 @@ bool Packing::extend() {
     const auto& load = space_.hop(here, next);
     const double spare = load && unvisited_[next] ? room(*load) : 0;
     if (!load || spare < kOne) continue;
-    // On PCIe, the GPUs near the channel's end are kept for last, so that it enters each branch once.
+    // On PCIe, keep the GPUs near the channel's end for last, so that the channel enters each branch of the tree once.
     double fromEnd = 0;
     if (last_ >= 0 && load->type > PathType::nvb) {
       if (const auto& home = space_.hop(next, last_)) fromEnd = distance(home->type);
     }
-    choices.push_back({16 * distance(load->type) - fromEnd + crowding(spare), next});
+    choices.emplace_back(16 * distance(load->type) - fromEnd + crowding(spare), next);
   }
   std::sort(choices.begin(), choices.end());
-  for (const Ranked& choice : choices) {
-    const auto& load = space_.hop(here, choice.index);
+  for (const auto& [cost, next] : choices) {
+    const auto& load = space_.hop(here, next);
     if (!load || stepsLeft_ < 0) break;
     book(*load, 1);
-    unvisited_.reset(choice.index);
-    current_.gpus.push_back(choice.index);
+    unvisited_.reset(next);
+    current_.gpus.push_back(next);
     if (extend()) return true;
     current_.gpus.pop_back();
-    unvisited_.set(choice.index);
+    unvisited_.set(next);
     book(*load, -1);
   }
   return false;
 }
 
-/// Whether each GPU that is still to come has a way in and a way on.
 bool Packing::canFinish(int here) const {
   if (last_ >= 0 && (predecessors_[last_] & unvisited_).none()) return false;
   int onlyFromHere = 0;

@@ -7,7 +7,8 @@
 namespace braid::topology {
 namespace {
 
-/// The best ways from one node to all others that pass through no GPU.
+/// The best paths from one node to all others, by a breadth-first search that revisits a node when it finds a better
+/// path. A better path has a nearer type, then more bandwidth, then fewer edges. No path passes through a GPU.
 class BestPaths {
  public:
   BestPaths(const Graph& graph, int source) : graph_(graph), labels_(graph.nodes.size()) {
@@ -61,7 +62,7 @@ class BestPaths {
   std::vector<Label> labels_;
 };
 
-/// `first` and then `second`, in place of `plain`.
+/// The path `first` and then `second`, which replaces `plain` and keeps its hardware distance.
 Path joined(const Path& plain, const Path& first, const Path& second, PathType type) {
   Path path{.type = type,
             .distance = plain.distance,
@@ -71,6 +72,7 @@ Path joined(const Path& plain, const Path& first, const Path& second, PathType t
   return path;
 }
 
+/// Finds paths between nodes, and keeps each source's search for later queries.
 class PathFinder {
  public:
   explicit PathFinder(const Graph& graph) : graph_(graph) {}
@@ -84,7 +86,7 @@ class PathFinder {
     return path;
   }
 
-  /// The plain path if it is within `level`, and else the one through the memory of the CPU above `gpu`.
+  /// The plain path if its type is within `level`. Otherwise, the path through the memory of the CPU above node `gpu`.
   Path within(PathType level, int from, int to, int gpu) {
     Path direct = plain(from, to);
     if (direct.type <= level || graph_.nodes[from].host != graph_.nodes[to].host) return direct;
@@ -105,6 +107,7 @@ PathType defaultP2pLevel(const Graph& graph) {
   return isAmd && graph.gpus.size() <= 2 ? PathType::sys : PathType::pxb;
 }
 
+/// Whether a path to a net device uses GPUDirect RDMA and stays below the root complex, or crosses it by C2C.
 bool isNear(const Path& path) { return !path.throughHost && path.type <= PathType::p2c; }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Random numbers that are the same in every run, and with every standard library.
+// A xorshift generator with a fixed seed. The search must give the same answer in every run and with every standard
+// library, which the distributions of <random> do not promise.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +9,7 @@ namespace braid::topology {
 
 class Random {
  public:
-  /// From 0 to `sides` - 1.
+  /// A number from 0 to `bound` - 1.
   size_t below(size_t bound) {
     state_ ^= state_ << 13;
     state_ ^= state_ >> 7;

@@ -1,5 +1,11 @@
-// All channels of a graph have one speed. Each speed at which some link is exactly full is a candidate; cuts bound what
-// it could carry, and the most promising are packed first, until none can beat the best so far.
+// All the rings (or all the trees) of a host run at one speed, as in NCCL, so the search maximises speed times
+// channels.
+//
+//   1. It allows the nearest path types first, and widens the search space step by step (Search::run).
+//   2. In each space, the candidate speeds are those at which some edge is exactly saturated. Cuts of the graph give an
+//      upper bound on the number of channels at each speed (candidatesFor).
+//   3. It packs channels for the most promising candidates first, until no bound beats the best result
+//   (Search::explore).
 #include "topology/search/search.hpp"
 
 #include <algorithm>
@@ -13,30 +19,38 @@
 namespace braid::topology {
 namespace {
 
-/// For each GPU of the first layout, in Packing's units. A ring is worth more, since it carries the large calls.
+/// The work allowed for each GPU in the first search space, in the units of Packing::workDone. Rings get more than
+/// trees, since they carry the large calls.
 constexpr double kRingWork = 1e5;
 constexpr double kTreeWork = 2.5e4;
-/// A communicator's default. More are only sought where NVLinks need one each.
+/// A communicator's default number of channels. The search exceeds it only to give each NVLink a ring of its own.
 constexpr size_t kMostChannels = 32;
-/// A GPU passes over its nearest ports only for a gain this large, and so never for a host's one front-end NIC.
+/// A GPU uses net devices beyond its nearest only for a gain of this factor, which a host's one front-end NIC never
+/// gives.
 constexpr double kWorthFartherNets = 1.3;
-constexpr double kTokenSpeed = 0.1;
-constexpr double kSlack = 1e-9;
+constexpr double kTokenSpeed = 0.1;  ///< GB/s, for GPUs that no channel can join.
+constexpr double kSlack = 1e-9;      ///< Allows for floating-point rounding.
 
-/// Each further channel must earn a little, since it needs a block of the GPU. Trees carry smaller calls than rings.
+/// The score to maximise: total bandwidth, less a small price for each channel, since a channel takes a thread block.
+/// The price is higher for trees, which carry smaller calls than rings.
 double merit(const LoadModel& model, size_t channels, double speed) {
   const double price = model.pattern == Pattern::ring ? 0.0001 : 0.005;
   return static_cast<double>(channels) * speed * (1 - price * static_cast<double>(channels));
 }
 
-/// Switches make no difference that is worth a NIC's bandwidth; relays and CPUs do.
+/// Treats all path types up to P2C as equally near. Crossing PCIe switches is no reason to leave a NIC unused, but
+/// relaying through a GPU or crossing a CPU is.
 PathType coarse(PathType type) { return std::max(type, PathType::p2c); }
 
-template <class PathOf, class LegOf>
-std::vector<NicEndpoint> allEndpoints(const LoadModel& model, const PathOf& pathOf, const LegOf& loadOf) {
+/// Every pair of a GPU and a usable net device by which a channel can enter the host, or else leave it.
+std::vector<NicEndpoint> allEndpoints(const LoadModel& model, bool areEntries) {
+  const auto pathOf = [&](int gpu, int net) -> const Path& {
+    return areEntries ? model.paths.fromNet(net, gpu) : model.paths.toNet(gpu, net);
+  };
   std::vector<NicEndpoint> endpoints;
   const auto nets = static_cast<int>(model.graph.nets.size());
   for (int gpu = 0; gpu < std::ssize(model.graph.gpus); ++gpu) {
+    // For each path type, the most bandwidth that this GPU has to a net device of a nearer type.
     std::array<double, static_cast<size_t>(PathType::dis) + 1> widestNearer{};
     for (int net = 0; net < nets; ++net) {
       const Path& path = pathOf(gpu, net);
@@ -47,7 +61,8 @@ std::vector<NicEndpoint> allEndpoints(const LoadModel& model, const PathOf& path
     for (int net = 0; net < nets; ++net) {
       const Path& path = pathOf(gpu, net);
       if (!model.paths.isUsable(net) || path.type == PathType::dis) continue;
-      endpoints.push_back({gpu, net, loadOf(gpu, net), path.bandwidth > widestNearer[static_cast<size_t>(path.type)]});
+      endpoints.push_back({gpu, net, areEntries ? model.entry(net, gpu) : model.exit(gpu, net),
+                           path.bandwidth > widestNearer[static_cast<size_t>(path.type)]});
     }
   }
   return endpoints;
@@ -64,17 +79,13 @@ SearchSpace wholeSpace(const LoadModel& model) {
     }
   }
   if (model.hosts == 1) return space;
-  space.entries = allEndpoints(
-      model, [&](int gpu, int net) -> const Path& { return model.paths.fromNet(net, gpu); },
-      [&](int gpu, int net) { return model.entry(net, gpu); });
-  if (model.pattern == Pattern::tree) return space;
-  space.exits = allEndpoints(
-      model, [&](int gpu, int net) -> const Path& { return model.paths.toNet(gpu, net); },
-      [&](int gpu, int net) { return model.exit(gpu, net); });
+  space.entries = allEndpoints(model, true);
+  if (model.pattern == Pattern::ring) space.exits = allEndpoints(model, false);
   return space;
 }
 
-/// Nothing if the limits leave no way in or out. With no limit on doors, even those beyond a nearer one remain.
+/// Keeps the hops and the NIC endpoints whose path types are within the limits, or returns nothing if that leaves no
+/// way into or out of the host. With no limit on endpoints, those that are not a GPU's nearest are kept too.
 std::optional<SearchSpace> restricted(const SearchSpace& whole, PathType farthestHop,
                                       std::optional<PathType> farthestEndpoint) {
   SearchSpace space = whole;
@@ -90,7 +101,9 @@ std::optional<SearchSpace> restricted(const SearchSpace& whole, PathType farthes
   return space;
 }
 
-/// Upper bounds on the number of channels. A cut is a set of links of which every channel uses at least one.
+/// Upper bounds on the number of channels. A cut is a set of edges of which every channel uses at least one, so there
+/// cannot be more channels than the cut has room for. Cuts are taken around each GPU, around each cluster of GPUs that
+/// are joined by paths up to some type, and across the NIC endpoints.
 class Cuts {
  public:
   Cuts(const SearchSpace& space, Pattern pattern) : space_(space), isTree_(pattern == Pattern::tree) {
@@ -121,7 +134,7 @@ class Cuts {
     double most = kMaxGraphChannels;
     for (const Cut& cut : cuts_) most = std::min(most, width(cut, speed));
     if (isTree_ && space_.gpus > 1) {
-      // A chain has two links for each pair of neighbours.
+      // Each pair of neighbours in a chain sends both ways, so a chain leaves GPUs 2 * (gpus - 1) times in all.
       double total = 0;
       for (const Cut& cut : aroundGpus_) total += width(cut, speed);
       most = std::min(most, std::floor(total / (2 * (space_.gpus - 1))));
@@ -130,16 +143,17 @@ class Cuts {
   }
 
  private:
-  /// Each link, with the least that a channel asks of it.
+  /// The edges of a cut, each with the least load that a channel puts on it.
   using Cut = std::vector<EdgeLoad>;
 
+  /// How many channels of this speed the cut has room for.
   [[nodiscard]] double width(const Cut& cut, double speed) const {
     double channels = 0;
     for (const EdgeLoad& use : cut) channels += std::floor(space_.capacities[use.edge] / (use.weight * speed) + kSlack);
     return channels;
   }
 
-  /// Every channel leaves and enters each group of GPUs, unless the group is the whole host.
+  /// Adds the cuts around cluster `which`. Every channel enters and leaves each cluster that is not the whole host.
   void addAround(const std::vector<int>& cluster, int which) {
     const auto members = std::ranges::count(cluster, which);
     if (members == space_.gpus) return;
@@ -164,7 +178,8 @@ class Cuts {
     for (const int place : {0, 1, 2, -1, -2, -3, kNarrowest}) cuts_.push_back(cutThrough(loads, place));
   }
 
-  /// Takes one link from each leg: the one at `place`, counted from its end if negative.
+  /// Makes a cut from one edge of each path: the edge at index `place`, which counts from the end if negative, or with
+  /// kNarrowest the edge that has the least room.
   [[nodiscard]] Cut cutThrough(const std::vector<const PathLoad*>& loads, int place) const {
     Cut cut;
     for (const PathLoad* load : loads) {
@@ -175,12 +190,9 @@ class Cuts {
         use = std::ranges::min(load->edges, {},
                                [&](const EdgeLoad& each) { return space_.capacities[each.edge] / each.weight; });
       }
-      const auto known = std::ranges::find(cut, use.edge, &EdgeLoad::edge);
-      if (known == cut.end()) {
-        cut.push_back(use);
-      } else {
-        known->weight = std::min(known->weight, use.weight);
-      }
+      auto known = std::ranges::find(cut, use.edge, &EdgeLoad::edge);
+      if (known == cut.end()) known = cut.insert(known, use);
+      known->weight = std::min(known->weight, use.weight);
     }
     return cut;
   }
@@ -195,9 +207,11 @@ class Cuts {
 
 struct Candidate {
   double speed;
-  size_t channels;  ///< At most.
+  size_t channels;  ///< An upper bound.
 };
 
+/// The speeds worth trying, the highest bound on merit first: the speed of one NVLink, and each edge's bandwidth split
+/// into equal parts.
 std::vector<Candidate> candidatesFor(const LoadModel& model, const SearchSpace& space) {
   constexpr size_t kMostWidths = 24;
   std::vector<double> widths;
@@ -244,7 +258,7 @@ class Search {
 
   ChannelSet run() {
     const SearchSpace whole = wholeSpace(model_);
-    // NVLink comes first: relays and PCIe are taken only if it cannot join all GPUs.
+    // NVLink comes first: relays through a GPU, and PCIe, are allowed only if NVLink alone cannot join all GPUs.
     for (const PathType hop : {PathType::nvl, PathType::nvb, PathType::phb, PathType::sys}) {
       for (const PathType endpoint : {PathType::p2c, PathType::pxn, PathType::phb, PathType::sys}) {
         exploreIfNew(restricted(whole, hop, endpoint));
@@ -263,7 +277,8 @@ class Search {
     return merit(model_, channels, speed) > toBeat_ * (1 + kSlack);
   }
 
-  /// ChannelSet found for one speed may fit at a higher one.
+  /// Keeps the channels if they are the best so far. Their speed is computed afresh, since channels that were packed
+  /// for one speed may also fit at a higher one.
   void consider(std::vector<GraphChannel> channels) {
     const double speed = findBottleneck(model_.graph, model_.loads(channels)).speed;
     if (!beatsBest(channels.size(), speed)) return;
@@ -271,7 +286,8 @@ class Search {
     best_ = {std::move(channels), speed};
   }
 
-  /// Packing seldom finds the last ring of a mesh that has no link to spare.
+  /// If the candidate would use every edge of a mesh in full, tries splitIntoRings. Packing seldom finds the last ring
+  /// of a mesh that has no bandwidth to spare.
   void splitMesh(const SearchSpace& space, const Candidate& candidate) {
     std::vector<std::vector<int>> edges(space.gpus, std::vector<int>(space.gpus));
     size_t total = 0;
@@ -299,6 +315,7 @@ class Search {
   }
 
   void explore(const SearchSpace& space) {
+    // At a speed so low that bandwidth is no limit, check that any channel can join all GPUs.
     constexpr double kCrawl = 1e-6;
     if (Cuts(space, model_.pattern).mostChannels(kCrawl) == 0) return;
     Packing any(space, kCrawl);
@@ -312,6 +329,7 @@ class Search {
     if (space.isClosed && !candidates.empty() && beatsBest(candidates[0].channels, candidates[0].speed)) {
       splitMesh(space, candidates[0]);
     }
+    // First pack each candidate greedily.
     for (const Candidate& candidate : candidates) {
       for (const auto exit : {Packing::ExitPolicy::sameRail, Packing::ExitPolicy::farSide}) {
         if (left <= 0 || !beatsBest(candidate.channels, candidate.speed)) break;
@@ -322,7 +340,7 @@ class Search {
         if (space.exits.empty()) break;
       }
     }
-    // The most promising candidate gets half of the rest, and several others a little each.
+    // Then improve by random repacking. The most promising candidate gets half of the work, and others a little each.
     int64_t share = work_ / 2;
     left = work_;
     for (const Candidate& candidate : candidates) {
@@ -332,18 +350,19 @@ class Search {
       consider(packing.channels());
       left -= packing.workDone();
     }
-    // Later layouts only add farther hops and ports, and get less, so that the whole search stays bounded.
+    // Later search spaces only add farther hops and net devices. Each gets less work, which bounds the whole search.
     work_ = work_ * 3 / 5;
   }
 
   const LoadModel& model_;
   int64_t work_;
-  std::vector<std::pair<int64_t, size_t>> explored_;  ///< Each layout's numbers of hops and doors.
+  /// The numbers of hops and of NIC endpoints in each explored space, which identify it.
+  std::vector<std::pair<int64_t, size_t>> explored_;
   ChannelSet best_;
-  double toBeat_ = 0;
+  double toBeat_ = 0;  ///< The merit that a new result must exceed.
 };
 
-/// Splits channels that are faster than one block of the GPU can drive.
+/// Replaces channels that are faster than one thread block can drive with several slower copies.
 void splitFastChannels(const Graph& graph, ChannelSet& channels) {
   constexpr size_t kMostAfterSplitting = 16;
   const int sm = std::ranges::min(graph.gpus, {}, &GpuDevice::sm).sm;
@@ -355,6 +374,7 @@ void splitFastChannels(const Graph& graph, ChannelSet& channels) {
   channels.speed /= static_cast<double>(std::max<size_t>(copies, 1));
 }
 
+/// The fallback where no channel can join all GPUs.
 ChannelSet plainOrder(const LoadModel& model) {
   GraphChannel channel{.gpus = std::vector<int>(model.graph.gpus.size())};
   std::iota(channel.gpus.begin(), channel.gpus.end(), 0);
