@@ -12,7 +12,7 @@ namespace {
 std::string describe(const SettingRow& row) {
   const char* variable = std::getenv(row.name);
   std::string_view given = trim(variable != nullptr ? variable : "");
-  // People paste this listing into bug reports.
+  // The secret is hidden because people paste this listing into bug reports.
   if (!given.empty() && std::string_view(row.name) == "BRAID_SECRET") given = "(hidden)";
   const std::string_view fallback = row.fallback.empty() ? "unset" : row.fallback;
   return text("{}{}{}\n    {}\n    {}; default: {}; value: {}", row.name, given.empty() ? "" : "=", given, row.help,
@@ -33,7 +33,7 @@ void printSettings() {
     } catch (const Error& error) {
       fail(error.code(), "{}={}: {}", row.name, variable, error.what());
     }
-    withOverrides({}, parsed.costModel);  // The table only keeps this one's text.
+    withOverrides({}, parsed.costModel);  // The settings table does not parse BRAID_COST_MODEL, so check it here.
   }
 }
 

@@ -3,7 +3,7 @@
 
 namespace braid::cli {
 
-/// Lists them all, then warns of misspelt names and throws for a bad value.
+/// Prints every setting, then warns of misspelt names, and throws if a value is bad.
 void printSettings();
 
 }  // namespace braid::cli

@@ -7,7 +7,8 @@
 
 namespace braid::cli {
 
-/// CLI11 lists an option's checks beside its name. This gives its value one word, and moves the rest into the text.
+/// By default, CLI11 prints an option's validators beside its name. This formatter prints one word for the value there,
+/// and moves the choices and the default into the description.
 class HelpFormatter : public CLI::Formatter {
  public:
   HelpFormatter() {

@@ -1,4 +1,5 @@
-// The `braid` command.
+// The `braid` command: declares each subcommand's options, and dispatches to it. CLI11 is slow to compile, so only this
+// file and bench/options.cpp, which braid-bench-mpi shares, include it.
 #include <CLI/CLI.hpp>
 
 #include <cstdio>
@@ -9,9 +10,10 @@
 #include "help.hpp"
 #include "run.hpp"
 #include "status/commands.hpp"
-#include "topology/commands.hpp"
+#include "topology/actions.hpp"
 #include "tune/command.hpp"
 
+namespace braid {
 namespace {
 
 constexpr const char* kOverview = R"(Examples:
@@ -47,31 +49,40 @@ Examples:
 
 constexpr const char* kEnvNotes = "It also warns of a misspelt BRAID_* variable, and fails on a bad value.";
 
-CLI::App* addBench(CLI::App& app, braid::bench::LocalOptions& local, braid::bench::Options& options) {
+void addRankOptions(CLI::App& app, bench::LocalOptions& local) {
+  app.add_option("-n,--ranks", local.ranks, "Start this many processes; without it, a launcher's ranks run, or else 4")
+      ->check(CLI::Range(1, kMaxRanks));
+  app.add_option("--device", local.device, "Where the buffers live; the default follows BRAID_DEVICE")
+      ->check(CLI::IsMember({"auto", "cpu", "gpu"}));
+}
+
+CLI::App* addBench(CLI::App& app, bench::LocalOptions& local, bench::Options& options) {
   CLI::App* bench = app.add_subcommand("bench", "Time collectives over a range of sizes, and check every result");
   bench->footer(kBenchNotes);
-  braid::bench::addLocalOptions(*bench, local);
-  braid::bench::addOptions(*bench, options);
+  addRankOptions(*bench, local);
+  bench->add_option("--vs", local.rival, "Another libnccl.so.2 to run on the same work")->check(CLI::ExistingFile);
+  bench->add_flag("--startup", local.startup, "Measure the time and memory that communicators take, not calls");
+  bench::addOptions(*bench, options);
   return bench;
 }
 
-CLI::App* addTune(CLI::App& app, braid::tune::Options& options) {
+CLI::App* addTune(CLI::App& app, tune::Options& options) {
   CLI::App* tune = app.add_subcommand("tune", "Check the choice of algorithm, and fit it to this machine");
   tune->footer(kTuneNotes);
-  braid::bench::addRankOptions(*tune, options.local);
-  braid::bench::addSweepOptions(*tune, options.sweep);
+  addRankOptions(*tune, options.local);
+  bench::addSweepOptions(*tune, options.sweep);
   tune->add_option("--json", options.sweep.json, "Save the times in this new file, or with - print only them");
   tune->add_option("--from", options.files, "Measure nothing, and fit to the times in these files")->type_name("FILE");
   return tune;
 }
 
-int runTune(const CLI::App& tune, const braid::tune::Options& options) {
-  if (options.files.empty()) return braid::tune::measureAndFit(options);
+int runTune(const CLI::App& tune, const tune::Options& options) {
+  if (options.files.empty()) return tune::measureAndFit(options);
   for (const CLI::Option* given : tune.parse_order()) {
     if (given->get_name() == "--from") continue;
     throw std::invalid_argument("--from measures nothing, so it has no use for " + given->get_name());
   }
-  braid::tune::fitToFiles(options.files);
+  tune::fitToFiles(options.files);
   return 0;
 }
 
@@ -79,30 +90,82 @@ CLI::App* addRun(CLI::App& app, int& copies) {
   CLI::App* run = app.add_subcommand("run", "Run a command with Braid in NCCL's place: braid run [-n N] -- COMMAND");
   run->footer(kRunNotes)->prefix_command();
   run->add_option("-n,--ranks", copies, "Start this many copies, with RANK, WORLD_SIZE and the like set")
-      ->check(CLI::Range(1, braid::kMaxRanks));
+      ->check(CLI::Range(1, kMaxRanks));
   return run;
+}
+
+/// `topo`, `plan` and `doctor`. Like `status`, they run as callbacks of the parse.
+void addTopologyCommands(CLI::App& app) {
+  constexpr int kMostNodes = 4096;
+  constexpr int kMostGpus = 128;
+  const auto options = std::make_shared<cli::TopologyOptions>();
+  const auto add = [&](const char* name, const char* help, const char* fileOption,
+                       void (*action)(const cli::TopologyOptions&)) {
+    CLI::App* command = app.add_subcommand(name, help);
+    command
+        ->add_option(fileOption, options->file,
+                     "A topology in NCCL's XML; the default is NCCL_TOPO_FILE, or else this machine")
+        ->type_name("FILE");
+    command->add_flag("--json", options->json, "Print JSON");
+    command->callback([options, action] { action(*options); });
+    return command;
+  };
+
+  CLI::App* topo = add("topo", "Show a machine's devices, and the paths between its GPUs and NICs", "file,--topo",
+                       cli::showTopology);
+  topo->add_option("--dump", options->dump, "Write the topology in NCCL's XML")->type_name("OUT.xml");
+
+  CLI::App* plan =
+      add("plan", "Show the rings and trees, what limits them, and predicted times", "file,--topo", cli::showPlan);
+  plan->add_option("--nodes", options->nodes, "How many such hosts the job has")
+      ->check(CLI::Range(1, kMostNodes))
+      ->capture_default_str();
+  plan->add_option("--devices", options->devices, "Use only these GPUs, as in 0,1,4,5")->type_name("LIST");
+  plan->add_option("--graph", options->graphFile,
+                   "Take the rings and trees from this file; the default is NCCL_GRAPH_FILE")
+      ->type_name("FILE");
+  plan->add_option("--dump-graph", options->graphDump, "Write the rings and trees in NCCL's XML")->type_name("OUT.xml");
+  plan->add_option("--html", options->page, "Write a page that draws the plan")->type_name("OUT");
+
+  CLI::App* doctor = add("doctor", "Say what costs speed and how to mend it; silent on a healthy machine",
+                         "file,--topo", cli::showFindings);
+  doctor
+      ->add_option("--gpus", options->jobGpus,
+                   "Look for the best GPUs for a job of this many; the default follows CUDA_VISIBLE_DEVICES")
+      ->check(CLI::Range(1, kMostGpus));
+}
+
+void addStatus(CLI::App& app) {
+  const auto options = std::make_shared<cli::StatusOptions>();
+  CLI::App* status = app.add_subcommand("status", "Show what each rank of this user's running jobs is doing");
+  status->add_flag("--json", options->asJson, "Print JSON");
+  status->add_option("--pid", options->processes, "Only the jobs that these processes are in");
+  status->add_option("--calls", options->calls, "How many of each rank's last calls to show")
+      ->check(CLI::Range(0, 8))
+      ->capture_default_str();
+  status->callback([options] { cli::showStatus(*options); });
 }
 
 int dispatch(int argc, char** argv) {
   CLI::App app("Braid: collective communication for GPUs and CPUs, behind NCCL's C ABI", "braid");
   app.set_version_flag("--version", BRAID_VERSION);
   app.require_subcommand(0, 1);
-  app.formatter(std::make_shared<braid::cli::HelpFormatter>());
+  app.formatter(std::make_shared<cli::HelpFormatter>());
   app.group("Commands");
 
-  braid::bench::Options options;
-  braid::bench::LocalOptions local;
-  braid::tune::Options tuning;
+  bench::Options options;
+  bench::LocalOptions local;
+  tune::Options tuning;
   int copies = 0;
   const CLI::App* bench = addBench(app, local, options);
   const CLI::App* tune = addTune(app, tuning);
   const CLI::App* run = addRun(app, copies);
   const CLI::App* env = app.add_subcommand("env", "List every setting, with its default and value")->footer(kEnvNotes);
-  braid::cli::addTopologyCommands(app);
-  braid::cli::addStatusCommands(app);
-  app.footer(kOverview);  // Last, or the commands would inherit it.
+  addTopologyCommands(app);
+  addStatus(app);
+  app.footer(kOverview);  // Set last, or the subcommands would inherit the footer.
 
-  // The command's words must reach it untouched, so the parser never sees them.
+  // The words after `--` must reach the command of `braid run` untouched, so the parser never sees them.
   char** const end = argv + argc;
   char** const dashes = std::find(argv, end, std::string_view("--"));
   CLI11_PARSE(app, static_cast<int>(dashes - argv), argv);
@@ -111,7 +174,7 @@ int dispatch(int argc, char** argv) {
       throw std::invalid_argument("run needs a command after --, and has no use for '" + stray.front() + "' before it");
     }
     if (end - dashes < 2) throw std::invalid_argument("run needs a command after --");
-    return braid::cli::runCommand({dashes + 1, end}, copies);
+    return cli::runCommand({dashes + 1, end}, copies);
   }
   if (dashes != end) throw std::invalid_argument("only run takes a command after --");
   if (app.get_subcommands().empty()) {
@@ -119,15 +182,16 @@ int dispatch(int argc, char** argv) {
     return 2;
   }
   if (tune->parsed()) return runTune(*tune, tuning);
-  if (env->parsed()) braid::cli::printSettings();
-  return bench->parsed() ? braid::bench::runOnLocalRanks(local, options) : 0;
+  if (env->parsed()) cli::printSettings();
+  return bench->parsed() ? bench::runOnLocalRanks(local, options) : 0;
 }
 
 }  // namespace
+}  // namespace braid
 
 int main(int argc, char** argv) {
   try {
-    return dispatch(argc, argv);
+    return braid::dispatch(argc, argv);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "braid: %s\n", error.what());
     return 1;

@@ -14,9 +14,9 @@
 namespace braid::cli {
 namespace {
 
-/// Between asking the other ranks to end and killing them.
+/// After one rank fails, the time from sending the others SIGTERM to sending them SIGKILL.
 constexpr unsigned kSecondsToEnd = 5;
-constexpr int kSignalled = 128;
+constexpr int kSignalled = 128;  ///< A shell adds this to the number of the signal that ended a process.
 
 class Ranks {
  public:
@@ -54,7 +54,7 @@ int runProcesses(int ranks, const std::function<int(int rank)>& body) {
   sigemptyset(&awaited);
   for (const int number : {SIGCHLD, SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2})
     sigaddset(&awaited, number);
-  std::signal(SIGCHLD, SIG_DFL);  // If it were inherited as ignored, no status could be read.
+  std::signal(SIGCHLD, SIG_DFL);  // If SIGCHLD were inherited as ignored, no exit status could be read.
   sigprocmask(SIG_BLOCK, &awaited, &before);
 
   Ranks running;
@@ -76,7 +76,7 @@ int runProcesses(int ranks, const std::function<int(int rank)>& body) {
     } else if (number == SIGALRM) {
       running.signal(SIGKILL);
     } else if (number > 0 && info.si_code != SI_KERNEL) {
-      running.signal(number);  // A terminal's signal has reached the ranks already.
+      running.signal(number);  // SI_KERNEL signals come from the terminal, which sends them to the ranks too.
     }
   }
   return running.status();

@@ -16,6 +16,7 @@
 namespace braid::cli {
 namespace {
 
+/// The exit statuses that a shell gives.
 constexpr int kCannotRun = 126;
 constexpr int kNotFound = 127;
 
@@ -30,7 +31,7 @@ void substituteLibrary() {
   if (library.string().find_first_of(" :") != std::string::npos) {
     fail(ncclInvalidUsage, "LD_PRELOAD cannot hold a path with a space or a colon, as '{}' has", library.string());
   }
-  // Wheels find their own NCCL before the library path, so only preloading comes first.
+  // Python wheels find their bundled NCCL ahead of LD_LIBRARY_PATH, so only LD_PRELOAD can override it.
   prepend("LD_PRELOAD", library);
   setenv("VLLM_NCCL_SO_PATH", library.c_str(), 1);
 }

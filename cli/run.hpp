@@ -1,4 +1,4 @@
-// `braid run`: a command with Braid in NCCL's place.
+// `braid run`: runs a command with Braid preloaded in NCCL's place.
 #pragma once
 
 #include <string>
@@ -6,7 +6,8 @@
 
 namespace braid::cli {
 
-/// With 0 ranks, replaces this process with the command. Otherwise starts that many, and returns the exit status.
+/// If `ranks` is 0, replaces this process with the command. Otherwise starts that many copies, with the variables that
+/// torchrun sets, and returns the exit status.
 int runCommand(std::vector<std::string> command, int ranks);
 
 }  // namespace braid::cli

@@ -1,4 +1,4 @@
-// The functions of a libnccl.so.2 that is opened at run time, Braid's or another.
+// The functions of a libnccl.so.2, Braid's or another, that is opened at run time. Optional ones are null if missing.
 #pragma once
 
 #include <braid.h>
@@ -13,9 +13,9 @@ namespace braid::bench {
 
 class EntryPoints {
  public:
-  /// It is never closed: NCCL leaves threads and exit handlers behind.
+  /// The library is never closed, since NCCL leaves threads and exit handlers behind.
   explicit EntryPoints(const std::string& path)
-      // A bare file name would be looked for on the library path.
+      // The path is made absolute, or dlopen would look for a bare file name on the library path.
       : path_(std::filesystem::absolute(path)), handle_(dlopen(path_.c_str(), RTLD_NOW | RTLD_LOCAL)) {}
 
   [[nodiscard]] const std::string& path() const { return path_; }

@@ -1,3 +1,4 @@
+// The benchmark's buffers, stream and CUDA graphs on a GPU.
 #include <cuda_runtime_api.h>
 
 #include "base/error.hpp"

@@ -1,3 +1,4 @@
+// The benchmark's buffers in host memory, for CPU ranks.
 #include <cmath>
 #include <cstring>
 #include <fstream>
@@ -17,7 +18,7 @@ class HostWorkspace : public Workspace {
   std::byte* allocate(size_t bytes) override {
     return blocks_.emplace_back(ceilDiv(bytes, sizeof(Line))).front().bytes.data();
   }
-  /// The process's proportional share of the pages that it has touched.
+  /// The process's proportional set size (PSS), which splits shared pages between the processes that map them.
   [[nodiscard]] double bytesInUse(int /*ranks*/) const override {
     std::ifstream totals("/proc/self/smaps_rollup");
     double kibibytes = 0;

@@ -2,8 +2,6 @@
 
 #include <sched.h>
 
-#include <CLI/CLI.hpp>
-
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
@@ -20,42 +18,45 @@
 namespace braid::bench {
 namespace {
 
-/// In memory that the ranks inherit.
-struct Board {
+/// Lives in shared memory that the forked ranks inherit.
+struct SharedState {
   std::atomic<uint64_t> arrivals{0};
-  std::array<std::array<double, kMaxRanks>, 2> values{};  ///< Meetings alternate, so one barrier each is enough.
+  /// Each rank's value for largest(). Successive calls alternate between the two arrays, so a rank that is one call
+  /// ahead overwrites nothing that is still being read.
+  std::array<std::array<double, kMaxRanks>, 2> values{};
   ncclUniqueId id{};
 };
 
 class LocalTeam : public Team {
  public:
-  LocalTeam(Board& board, int rank, int size) : board_(board), rank_(rank), size_(size) {}
+  LocalTeam(SharedState& shared, int rank, int size) : shared_(shared), rank_(rank), size_(size) {}
 
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return size_; }
 
   double largest(double value) override {
-    auto& values = board_.values[meetings_ % 2];
+    auto& values = shared_.values[barriers_ % 2];
     values[rank_] = value;
-    board_.arrivals.fetch_add(1, std::memory_order_release);
-    ++meetings_;
-    // Ranks that slept would start a batch tens of microseconds apart.
-    while (board_.arrivals.load(std::memory_order_acquire) < meetings_ * size_) sched_yield();
+    // The release publishes this rank's value, and the acquire below makes all ranks' values visible.
+    shared_.arrivals.fetch_add(1, std::memory_order_release);
+    ++barriers_;
+    // Spin, since ranks that slept would start a batch tens of microseconds apart.
+    while (shared_.arrivals.load(std::memory_order_acquire) < barriers_ * size_) sched_yield();
     return *std::max_element(values.begin(), values.begin() + size_);
   }
 
   void share(ncclUniqueId& id) override {
-    if (rank_ == 0) board_.id = id;
+    if (rank_ == 0) shared_.id = id;
     largest(0);
-    id = board_.id;
+    id = shared_.id;
     largest(0);
   }
 
  private:
-  Board& board_;
+  SharedState& shared_;
   int rank_;
   int size_;
-  uint64_t meetings_ = 0;
+  uint64_t barriers_ = 0;
 };
 
 std::unique_ptr<Workspace> openWorkspace(DeviceChoice choice, [[maybe_unused]] int rank) {
@@ -93,19 +94,6 @@ int runRank(const RankBody& body, DeviceChoice device, Team& team, int localRank
 
 }  // namespace
 
-void addRankOptions(CLI::App& app, LocalOptions& local) {
-  app.add_option("-n,--ranks", local.ranks, "Start this many processes; without it, a launcher's ranks run, or else 4")
-      ->check(CLI::Range(1, kMaxRanks));
-  app.add_option("--device", local.device, "Where the buffers live; the default follows BRAID_DEVICE")
-      ->check(CLI::IsMember({"auto", "cpu", "gpu"}));
-}
-
-void addLocalOptions(CLI::App& app, LocalOptions& local) {
-  addRankOptions(app, local);
-  app.add_option("--vs", local.rival, "Another libnccl.so.2 to run on the same work")->check(CLI::ExistingFile);
-  app.add_flag("--startup", local.startup, "Measure the time and memory that communicators take, not calls");
-}
-
 int runOnRanks(const LocalOptions& local, const RankBody& body) {
   if (!local.device.empty()) setenv("BRAID_DEVICE", local.device.c_str(), 1);
   const DeviceChoice device = loadSettings().device;
@@ -113,11 +101,11 @@ int runOnRanks(const LocalOptions& local, const RankBody& body) {
     return runRank(body, device, *joinLaunch(launch), launch.localRank);
   }
   const int ranks = local.ranks > 0 ? local.ranks : 4;
-  const Mapping shared(createMemoryFile(sizeof(Board)), sizeof(Board));
-  Board& board = *new (shared.data()) Board;
+  const Mapping mapping(createMemoryFile(sizeof(SharedState)), sizeof(SharedState));
+  SharedState& shared = *new (mapping.data()) SharedState;
 
   return cli::runProcesses(ranks, [&](int rank) {
-    LocalTeam team(board, rank, ranks);
+    LocalTeam team(shared, rank, ranks);
     return runRank(body, device, team, rank);
   });
 }

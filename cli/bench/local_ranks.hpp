@@ -6,22 +6,17 @@
 namespace braid::bench {
 
 struct LocalOptions {
-  int ranks = 0;  ///< 0 if not given.
+  int ranks = 0;  ///< The number of processes to start; 0 if -n was not given.
   std::string device;
-  std::string rival;
+  std::string rival;  ///< The path of the library that --vs names.
   bool startup = false;
 };
 
-/// The ranks and the device.
-void addRankOptions(CLI::App& app, LocalOptions& local);
-/// Those, and the rest of the benchmark's.
-void addLocalOptions(CLI::App& app, LocalOptions& local);
-
 using RankBody = std::function<void(Team&, Workspace&)>;
-/// Runs `body` as each rank, and prints what it throws. Returns the exit status.
+/// Runs `body` on each rank, and prints any exception that it throws. Returns the exit status.
 int runOnRanks(const LocalOptions& local, const RankBody& body);
 
-/// Returns the exit status.
+/// Runs `braid bench`, and returns the exit status.
 int runOnLocalRanks(const LocalOptions& local, const Options& options);
 
 }  // namespace braid::bench

@@ -1,7 +1,6 @@
 #include "bench/measurer.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 #include "algorithm/buffers.hpp"
 #include "base/deadline.hpp"
@@ -25,7 +24,7 @@ Measurer::Measurer(const Options& options, Batching batching, Team& team, Worksp
       workspace_(workspace),
       libraries_(libraries),
       size_(kTypes[options.type].bytes),
-      pattern_(options.type, team.rank(), team.size(), workspace) {
+      testData_(options.type, team.rank(), team.size(), workspace) {
   const size_t shift = size_ * options.offset * (team.rank() + 1);
   const size_t bytes = roundUp<size_t>(options.maxBytes, kBufferAlignment) * options.group + shift;
   for (Library* library : libraries) {
@@ -43,14 +42,11 @@ Measurer::Measurer(const Options& options, Batching batching, Team& team, Worksp
   }
 }
 
-std::optional<Row> Measurer::measure(Collective collective, bool fromGraph, uint64_t bytes) {
-  std::vector<size_t> all(libraries_.size());
-  std::iota(all.begin(), all.end(), 0);
-  return measure(collective, fromGraph, bytes, all);
-}
-
 std::optional<Row> Measurer::measure(Collective collective, bool fromGraph, uint64_t bytes,
-                                     std::span<const size_t> chosen) {
+                                     std::vector<size_t> chosen) {
+  if (chosen.empty()) {
+    for (size_t i = 0; i < libraries_.size(); ++i) chosen.push_back(i);
+  }
   const Blocks blocks = blocksOf(collective, team_.size(), true);
   const size_t bytesPerCount = size_ * std::max(blocks.input, blocks.output);
   const size_t count = bytes / bytesPerCount;
@@ -71,7 +67,8 @@ std::optional<Row> Measurer::measure(Collective collective, bool fromGraph, uint
     const Action call = callOf(chosen[i]);
     batches.push_back(
         batchOf(call, fromGraph, batching_.isSameForAll ? slowest : timeInARow(call, fromGraph, estimates[i])));
-    // This warms up, and checks calls that follow each other closely. In place, they would change the input.
+    // Warm up, and check the results of back-to-back calls. In place there is no check, since each call changes the
+    // next one's input.
     row.outcomes[i].wrong += options_.inPlace ? (time(batches[i].run), 0) : check(chosen[i], batches[i].run);
   }
   if (options_.floor) time(batches.emplace_back(batchOf(copyOfInputs(), fromGraph, slowest)).run);
@@ -100,7 +97,7 @@ Measurer::Action Measurer::callOf(size_t library) {
 Measurer::Action Measurer::copyOfInputs() {
   const Work& first = buffers_.front().calls.front();
   const Blocks blocks = blocksOf(first.collective, team_.size(), true);
-  // A send's output is that of its receive.
+  // blocksOf gives a send no output, but here each send is paired with a receive of one block.
   const size_t bytes = first.count * size_ * std::clamp(blocks.output, 1, blocks.input);
   return [this, bytes] {
     for (const Work& work : buffers_.front().calls) workspace_.enqueueCopy(work.output, work.input, bytes);
@@ -123,10 +120,10 @@ double Measurer::timeInARow(const Action& call, bool fromGraph, double alone) {
 
 uint64_t Measurer::check(size_t library, const Action& run) {
   const std::vector<Work>& calls = buffers_[library].calls;
-  for (size_t i = 0; i < calls.size(); ++i) pattern_.prepare(calls[i], i);
+  for (size_t i = 0; i < calls.size(); ++i) testData_.prepare(calls[i], i);
   time(run);
   uint64_t wrong = 0;
-  for (size_t i = 0; i < calls.size(); ++i) wrong += pattern_.check(calls[i], i);
+  for (size_t i = 0; i < calls.size(); ++i) wrong += testData_.check(calls[i], i);
   return static_cast<uint64_t>(team_.largest(static_cast<double>(wrong)));
 }
 
@@ -139,7 +136,7 @@ double Measurer::time(const Action& run) {
 }
 
 std::vector<double> Measurer::medianTimes(std::span<const Batch> batches) {
-  // They take turns, so that a drift of the machine's speed falls on all.
+  // The batches are interleaved, so that a drift in the machine's speed affects all of them alike.
   std::vector<std::vector<double>> times(batches.size());
   for (int turn = 0; turn < options_.batches; ++turn) {
     for (size_t i = 0; i < batches.size(); ++i) times[i].push_back(time(batches[i].run) / batches[i].calls);

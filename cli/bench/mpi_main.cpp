@@ -43,7 +43,7 @@ MPI_Datatype mpiType(ncclDataType_t type) {
   return types.at(type);
 }
 
-/// MPI ends the job on any error, so results need no check.
+/// MPI's default error handler ends the job, so return codes need no check.
 class MpiLibrary : public Library {
  public:
   MpiLibrary(const Team& team, const Options& options)

@@ -61,7 +61,7 @@ class OpenedLibrary : public NcclLibrary {
  private:
   void check(ncclResult_t result) const { api_.check(result); }
 
-  /// Older NCCLs lack some collectives.
+  /// Returns `function`, or throws if it is null: older releases of NCCL lack some collectives.
   template <class Function>
   Function* present(Function* function, const Work& work) const {
     if (function == nullptr) fail(ncclInvalidUsage, "{} has no {}", api_.path(), optionName(work.collective));

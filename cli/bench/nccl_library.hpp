@@ -6,12 +6,12 @@
 
 namespace braid::bench {
 
-/// The Braid that was built or installed with this program.
+/// The path of the libnccl.so.2 that was built or installed with this program.
 std::string ownLibraryPath();
 
 class NcclLibrary : public Library {
  public:
-  /// What the communicator plans for. Throws unless the library is this program's own.
+  /// The machine that the communicator plans for. Throws unless the library is this program's own.
   [[nodiscard]] virtual Machine machine() const = 0;
 };
 

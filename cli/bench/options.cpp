@@ -113,11 +113,9 @@ std::optional<int> parseAlone(const std::string& description, int argc, char** a
 
 void checkOptions(const Options& options) {
   if (options.minBytes > options.maxBytes) fail(ncclInvalidArgument, "--min-bytes is larger than --max-bytes");
-  if (options.inPlace && std::ranges::count(options.collectives, Collective::send) +
-                                 std::ranges::count(options.collectives, Collective::allToAll) >
-                             0) {
+  const auto runs = [&](Collective kind) { return std::ranges::count(options.collectives, kind) > 0; };
+  if (options.inPlace && (runs(Collective::send) || runs(Collective::allToAll)))
     fail(ncclInvalidArgument, "sendrecv and alltoall have no in-place form");
-  }
   if (options.inPlace && options.floor) fail(ncclInvalidArgument, "--floor has nothing to copy with --in-place");
   if (!options.json.empty() && options.json != "-") requireNewFile("--json", options.json);
   if (options.plot.empty()) return;

@@ -1,4 +1,4 @@
-// What to measure.
+// The options that say what to measure, which `braid bench`, `braid tune` and braid-bench-mpi share.
 #pragma once
 
 #include <nccl.h>
@@ -18,7 +18,8 @@ namespace braid::bench {
 enum class Registering : uint8_t { none, buffers, windows };
 
 struct Options {
-  std::vector<Collective> collectives{Collective::allReduce};  ///< Send stands for a shift around a ring.
+  /// Collective::send means sendrecv: each rank sends to the next and receives from the previous.
+  std::vector<Collective> collectives{Collective::allReduce};
   ncclDataType_t type = ncclFloat32;
   uint64_t minBytes = 8;
   uint64_t maxBytes = 64 * kMiB;
@@ -36,16 +37,17 @@ struct Options {
   std::string plot;
 };
 
-/// The collectives, the type, the sizes and the batches.
+/// Adds the options for the collectives, the type, the sizes and the batches.
 void addSweepOptions(CLI::App& app, Options& options);
-/// Those, and the rest of the benchmark's.
+/// Adds the sweep options and all the other fields of Options.
 void addOptions(CLI::App& app, Options& options);
-/// For a program with no other options. Returns its exit status if it is to end here.
+/// Parses the command line of a program that has no other options. Returns an exit status if the program is to end now,
+/// as after --help.
 std::optional<int> parseAlone(const std::string& description, int argc, char** argv, Options& options);
 /// Throws if the options contradict each other.
 void checkOptions(const Options& options);
 
-/// As on the command line: "all_reduce".
+/// The collective's name on the command line, as in "all_reduce".
 std::string_view optionName(Collective collective);
 
 }  // namespace braid::bench

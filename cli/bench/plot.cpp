@@ -17,7 +17,7 @@ constexpr int kLeft = 64;
 constexpr int kRight = kPanelWidth - 24;
 constexpr int kTop = 30;
 constexpr int kBottom = kPanelHeight - 34;
-/// Told apart by colour-blind readers too.
+/// Colour-blind readers can tell these colours apart.
 constexpr std::array kColours{"#0072b2", "#d55e00"};
 
 std::string label(double x, double y, std::string_view words, std::string_view anchor,
@@ -35,7 +35,7 @@ std::string gridLine(double x1, double y1, double x2, double y2) {
   return text(R"(<path d="M{:.0f} {:.0f}L{:.0f} {:.0f}" stroke="#ddd"/>)", x1, y1, x2, y2) + '\n';
 }
 
-/// From a range of exponents to a range of pixels.
+/// A logarithmic axis, which maps the exponents from `least` to `most` onto the pixels from `from` to `to`.
 struct Axis {
   int least;
   int most;

@@ -1,3 +1,4 @@
+// Draws the benchmark's results, for --plot.
 #pragma once
 
 #include "bench/report.hpp"

@@ -14,7 +14,7 @@
 namespace braid::bench {
 namespace {
 
-/// The share of the larger buffer that crosses a rank's links, as nccl-tests counts it.
+/// Bus bandwidth over algorithm bandwidth, as nccl-tests defines them.
 double busFactor(Collective collective, int ranks) {
   if (collective == Collective::broadcast || collective == Collective::reduce || collective == Collective::send)
     return 1;
@@ -25,7 +25,7 @@ double ratio(const Row& row) { return row.outcomes[1].microseconds / row.outcome
 
 double overFloor(const Row& row) { return row.outcomes[0].microseconds / row.floorMicroseconds; }
 
-/// Replaces the last note.
+/// Shows a progress note in place of the previous one, if standard error is a terminal.
 void noteOnTerminal(const std::string& note) {
   if (isatty(STDERR_FILENO) != 0) std::fprintf(stderr, "\r\033[K%s", note.c_str());
 }

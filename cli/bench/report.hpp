@@ -1,4 +1,5 @@
-// The results, as a table while they come and as JSON at the end.
+// Prints the benchmark's results as a table while they come, and writes JSON and a plot at the end. A series is all the
+// sizes of one collective with one way of launching it.
 #pragma once
 
 #include <span>
@@ -9,16 +10,16 @@ namespace braid::bench {
 
 struct Outcome {
   double microseconds = 0;
-  uint64_t wrong = 0;  ///< Elements, on the rank that had most.
+  uint64_t wrong = 0;  ///< The number of wrong elements on the rank that had the most.
 };
 
 struct Row {
   Collective collective;
   bool fromGraph;
-  uint64_t bytes;  ///< Of one call's larger buffer.
+  uint64_t bytes;  ///< The size of one call's larger buffer.
   uint64_t count;
-  std::vector<Outcome> outcomes;  ///< By library.
-  double floorMicroseconds = 0;   ///< Of the copy that `--floor` times.
+  std::vector<Outcome> outcomes;  ///< Indexed by library.
+  double floorMicroseconds = 0;   ///< The time of the plain copy that --floor adds.
 };
 
 struct Setup {
@@ -31,7 +32,7 @@ struct Setup {
   std::vector<Named> libraries;
 };
 
-/// "-" stands for standard output. Throws if the file exists.
+/// Writes a new file, or standard output if `path` is "-". Throws if the file exists.
 void writeNewFile(const std::string& path, const std::string& contents);
 
 /// As in "all_reduce, launched one by one".

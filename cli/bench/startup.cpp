@@ -23,7 +23,7 @@ struct Kind {
   bool isAlone;
 };
 
-/// Memory comes in pages of 2 MiB, so small figures need several communicators.
+/// GPU memory comes in pages of 2 MiB, so small figures are averaged over several communicators.
 constexpr std::array kKinds{Kind{"first", 1, false}, Kind{"further", 2, false}, Kind{"one-rank", 8, true}};
 
 }  // namespace

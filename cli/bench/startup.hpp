@@ -1,4 +1,4 @@
-// What a communicator costs before it is used.
+// `braid bench --startup`: the time and memory that making a communicator takes.
 #pragma once
 
 #include "bench/sweep.hpp"

@@ -12,6 +12,8 @@ namespace {
 
 constexpr Batching kBatching{.microseconds = 20'000, .isSameForAll = true};
 
+/// Measures all sizes of one collective. `report` is null on ranks other than 0. Returns whether all results were
+/// right.
 bool sweepSeries(const Options& options, Measurer& measurer, Collective collective, bool fromGraph, Report* report) {
   bool allRight = true;
   if (report != nullptr) report->beginSeries(collective, fromGraph);
@@ -41,7 +43,8 @@ bool sweep(const Options& options, Team& team, Workspace& workspace, std::span<L
 
   Measurer measurer(options, kBatching, team, workspace, libraries);
   bool allRight = true;
-  // Eager calls come first: once captured, a communicator orders every call against graphs, at some cost.
+  // Eager calls come first: once a communicator has been captured, it orders every later call against graphs, which
+  // costs time.
   for (const bool fromGraph : {false, true}) {
     if (fromGraph ? !options.graph || !workspace.isGpu() : !options.eager) continue;
     for (const Collective collective : options.collectives) {

@@ -1,4 +1,5 @@
-// Times and checks the same work on one or two libraries.
+// The benchmark's core: times and checks the same work on one or two libraries, over a range of sizes. Three interfaces
+// keep it apart from how ranks start (Team), what is measured (Library) and where buffers live (Workspace).
 #pragma once
 
 #include <functional>
@@ -9,19 +10,19 @@
 
 namespace braid::bench {
 
-/// The ranks' way of meeting, apart from the libraries under test.
+/// How the ranks synchronise, without using the libraries under test.
 class Team {
  public:
   virtual ~Team() = default;
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
-  /// The largest of all ranks' values. It is a barrier too.
+  /// Returns the largest of all ranks' values, and so is also a barrier.
   virtual double largest(double value) = 0;
   /// Gives all ranks rank 0's id.
   virtual void share(ncclUniqueId& id) = 0;
 };
 
-/// Rooted collectives use rank 0.
+/// One call to make. The root of a rooted collective is rank 0.
 struct Work {
   Collective collective;
   ncclDataType_t type;
@@ -35,9 +36,9 @@ class Library {
   virtual ~Library() = default;
   [[nodiscard]] virtual std::string name() const = 0;
   [[nodiscard]] virtual std::string version() const = 0;
-  /// Several calls form a group.
+  /// Makes the calls, as one group if there are several.
   virtual void run(std::span<const Work> calls, cudaStream_t stream) = 0;
-  /// The memory lives as long as the library. All ranks must call it.
+  /// Allocates and registers memory that lives as long as the library. All ranks must call this together.
   virtual std::byte* allocateRegistered(size_t bytes, Registering how) = 0;
 };
 
@@ -50,22 +51,23 @@ class Workspace {
   [[nodiscard]] virtual cudaStream_t stream() const = 0;
   /// The memory lives as long as the workspace.
   virtual std::byte* allocate(size_t bytes) = 0;
-  /// A rank's share of the memory in use, if a job of so many is all that uses more or less of it.
+  /// One rank's share of the memory in use, in a job of `ranks` ranks. Differences between two readings hold only if
+  /// nothing else on the device allocates or frees in between.
   [[nodiscard]] virtual double bytesInUse(int ranks) const = 0;
-  /// Either side may be host memory. Returns when done.
+  /// Copies synchronously. Either side may be host memory.
   virtual void copy(std::byte* to, const std::byte* from, size_t bytes) = 0;
-  /// Within the workspace's own memory, and in its stream's order.
+  /// Copies within the workspace's own memory, in the order of its stream.
   virtual void enqueueCopy(std::byte* to, const std::byte* from, size_t bytes) = 0;
   virtual void synchronize() = 0;
-  /// Returns something that repeats what `enqueue` does: on a GPU, by replaying a graph.
+  /// Returns a function that repeats what `enqueue` does. On a GPU, that function replays a CUDA graph.
   virtual std::function<void()> record(const std::function<void()>& enqueue) = 0;
 };
 
 std::unique_ptr<Workspace> makeHostWorkspace();
-/// Ranks take the visible GPUs in turn. Null if there are none.
+/// Rank r takes visible GPU r modulo their number. Returns null if there is no GPU.
 std::unique_ptr<Workspace> makeGpuWorkspace(int rank);
 
-/// Makes communicators from now on take the ranks for so many hosts, as `--hosts` asks.
+/// Sets NCCL_HOSTID so that later communicators see the ranks as `hosts` separate hosts, for --hosts.
 void pretendHosts(int hosts, const Team& team);
 
 /// The first library is Braid. Rank 0 prints. Returns whether every result was right on every rank.

@@ -12,20 +12,14 @@ namespace {
 using Json = nlohmann::ordered_json;
 using State = RankReport::State;
 
-struct Options {
-  bool asJson = false;
-  std::vector<int> processes;
-  size_t calls = 3;
-};
-
 uint64_t furthestCall(const Job& job) {
   uint64_t furthest = 0;
   for (const RankReport& rank : job.ranks) furthest = std::max(furthest, rank.head.lastCall);
   return furthest;
 }
 
-/// Those behind another in calls or barriers, those that cannot say, and those that a send or receive waits for while
-/// they themselves wait for nobody.
+/// The ranks that hold the job up: those that are behind another rank in calls or in barriers, those that did not
+/// answer, and those that another rank's send or receive waits for while they themselves wait for nobody.
 std::vector<int> laggards(const Job& job) {
   const uint64_t furthest = furthestCall(job);
   uint64_t barriers = 0;
@@ -135,20 +129,11 @@ std::string asText(const std::vector<Job>& jobs, size_t calls) {
 
 }  // namespace
 
-void addStatusCommands(CLI::App& app) {
-  const auto options = std::make_shared<Options>();
-  CLI::App* status = app.add_subcommand("status", "Show what each rank of this user's running jobs is doing");
-  status->add_flag("--json", options->asJson, "Print JSON");
-  status->add_option("--pid", options->processes, "Only the jobs that these processes are in");
-  status->add_option("--calls", options->calls, "How many of each rank's last calls to show")
-      ->check(CLI::Range(0, 8))
-      ->capture_default_str();
-  status->callback([options] {
-    std::vector<Job> jobs = findJobs(options->processes);
-    askJobs(jobs);
-    const std::string output = options->asJson ? asJson(jobs, options->calls) : asText(jobs, options->calls);
-    std::fwrite(output.data(), 1, output.size(), stdout);
-  });
+void showStatus(const StatusOptions& options) {
+  std::vector<Job> jobs = findJobs(options.processes);
+  askJobs(jobs);
+  const std::string output = options.asJson ? asJson(jobs, options.calls) : asText(jobs, options.calls);
+  std::fwrite(output.data(), 1, output.size(), stdout);
 }
 
 }  // namespace braid::cli

@@ -1,11 +1,17 @@
-// `braid status`.
+// `braid status`: shows what each rank of this user's running jobs is doing.
 #pragma once
 
-#include <CLI/CLI.hpp>
+#include <cstddef>
+#include <vector>
 
 namespace braid::cli {
 
-/// They run as callbacks of the parse.
-void addStatusCommands(CLI::App& app);
+struct StatusOptions {
+  bool asJson = false;
+  std::vector<int> processes;  ///< If not empty, only the jobs of these process ids are shown.
+  size_t calls = 3;            ///< How many of each rank's last calls are shown.
+};
+
+void showStatus(const StatusOptions& options);
 
 }  // namespace braid::cli

@@ -1,4 +1,6 @@
-// Finds this user's jobs on this host, and asks each for its ranks' reports.
+// Finds this user's jobs on this host, and fetches their ranks' reports. Each rank listens on an abstract Unix socket
+// whose name holds its process id and its communicator's id, so /proc/net/unix lists them all. Any one rank answers for
+// its whole communicator.
 #pragma once
 
 #include <poll.h>
@@ -14,15 +16,15 @@
 
 namespace braid::cli {
 
-/// A communicator, with all its ranks on whatever host.
+/// One communicator, with all its ranks on any host.
 struct Job {
   std::string id;
-  std::vector<std::string> processes;  ///< Of its ranks on this host.
+  std::vector<std::string> processes;  ///< The process ids of its ranks on this host.
   std::vector<std::string> sockets;
   std::vector<RankReport> ranks;  ///< Empty if no rank on this host answered.
 };
 
-/// With `processes`, only the ranks that they hold are found.
+/// If `processes` is not empty, only the ranks in those processes are found.
 inline std::vector<Job> findJobs(const std::vector<int>& processes) {
   std::ifstream table("/proc/net/unix");
   if (!table) failErrno("read /proc/net/unix");
@@ -47,8 +49,9 @@ inline std::vector<Job> findJobs(const std::vector<int>& processes) {
   return jobs;
 }
 
-/// All that the rank sends. Empty if it is another user's, or does not begin at once, as a stopped one cannot.
-inline std::optional<std::vector<std::byte>> hearRank(const std::string& name) {
+/// Reads all that a rank sends on its status socket. Returns nothing if the rank is another user's, or if it does not
+/// start to answer promptly, as when its process is stopped.
+inline std::optional<std::vector<std::byte>> readReports(const std::string& name) {
   constexpr int kMillisecondsToBegin = 500;
   constexpr int kMillisecondsToGoOn = 5000;
   constexpr size_t kMostBytes = size_t{128} << 20;
@@ -76,16 +79,16 @@ inline std::vector<RankReport> decodeReports(std::span<const std::byte> bytes) {
   try {
     while (std::ssize(reports) < std::min(ranks, kMaxRanks)) reports.push_back(RankReport::decode(bytes, ranks));
   } catch (const Error&) {
-    return {};  // The rank ended meanwhile.
+    return {};  // The rank ended while it was answering.
   }
   return reports;
 }
 
-/// Side by side, since each job with a stopped rank takes about a second.
+/// Fills in each job's `ranks`. The jobs are asked concurrently, since one with a stopped rank takes about a second.
 inline void askJobs(std::vector<Job>& jobs) {
   const auto ask = [](Job& job) {
     for (const std::string& name : job.sockets) {
-      if (const auto bytes = hearRank(name)) job.ranks = decodeReports(*bytes);
+      if (const auto bytes = readReports(name)) job.ranks = decodeReports(*bytes);
       if (!job.ranks.empty()) return;
     }
   };

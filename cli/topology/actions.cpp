@@ -33,12 +33,12 @@ Settings settingsFor(const TopologyOptions& options) {
   return settings;
 }
 
-void print(const Graph& graph, const std::string& report) {
+void printReport(const Graph& graph, const std::string& report) {
   for (const std::string& warning : graph.warnings) std::fprintf(stderr, "braid: note: %s\n", warning.c_str());
   if (std::fputs(report.c_str(), stdout) < 0 || std::fflush(stdout) != 0) failErrno("write the report");
 }
 
-/// The GPUs with these device numbers, in the graph's order.
+/// The indices, in rising order, of the GPUs whose device numbers are in a list such as "0,1,4,5".
 std::vector<int> gpusNamed(const Graph& graph, std::string_view list) {
   std::vector<int> gpus;
   for (const std::string_view word : split(list, ',')) {
@@ -53,7 +53,8 @@ std::vector<int> gpusNamed(const Graph& graph, std::string_view list) {
   return gpus;
 }
 
-/// Those that a job would get today.
+/// The GPUs that a job would get in the present environment: those of CUDA_VISIBLE_DEVICES, or the first `wanted` of
+/// them. If it lists too few, the machine's first `wanted` GPUs.
 std::vector<int> gpusOfJob(Graph& graph, size_t wanted) {
   if (wanted > graph.gpus.size())
     fail(ncclInvalidArgument, "--gpus {}: the machine has {} GPUs", wanted, graph.gpus.size());
@@ -80,7 +81,7 @@ void showTopology(const TopologyOptions& options) {
   const TopologyXml xml = describeMachine(settings);
   const HostPlan plan(xml.graph(), rulesOf(settings), 1);
   if (!options.dump.empty()) writeFile(options.dump, formatTopology(xml.system));
-  print(plan.graph, options.json ? topologyJson(plan) : topologyText(plan));
+  printReport(plan.graph, options.json ? topologyJson(plan) : topologyText(plan));
 }
 
 void showPlan(const TopologyOptions& options) {
@@ -100,7 +101,7 @@ void showPlan(const TopologyOptions& options) {
   const std::vector<Forecast> forecasts = forecast(plan, settings);
   if (!options.graphDump.empty()) writeFile(options.graphDump, formatGraphs(plan));
   if (!options.page.empty()) writeFile(options.page, formatHtmlReport(plan, file.empty() ? hostName() : file));
-  print(plan.graph, options.json ? planJson(plan, forecasts) : planText(plan, forecasts));
+  printReport(plan.graph, options.json ? planJson(plan, forecasts) : planText(plan, forecasts));
 }
 
 void showFindings(const TopologyOptions& options) {
@@ -109,7 +110,7 @@ void showFindings(const TopologyOptions& options) {
   const std::vector<int> job = gpusOfJob(graph, options.jobGpus);
   std::vector<Finding> findings = examine(graph, rulesOf(settings));
   if (auto better = findBetterGpus(graph, rulesOf(settings), job)) findings.push_back(std::move(*better));
-  print(graph, options.json ? findingsJson(graph, findings) : findingsText(findings));
+  printReport(graph, options.json ? findingsJson(graph, findings) : findingsText(findings));
 }
 
 }  // namespace braid::cli

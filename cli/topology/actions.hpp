@@ -5,7 +5,7 @@
 
 namespace braid::cli {
 
-/// Each command takes some of them. An empty or zero one was not given.
+/// The options of all three commands, each of which takes some. An empty or zero value was not given.
 struct TopologyOptions {
   std::string file;
   bool json = false;

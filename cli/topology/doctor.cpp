@@ -13,7 +13,8 @@ namespace {
 
 using namespace topology;
 
-/// Boards whose NVLinks are all wired, by vendor and device id: V100, A100, H100, H200 and B200 on SXM.
+/// The number of NVLinks on SXM boards, where all are connected, by PCI vendor and device id: V100, A100, H100, H200
+/// and B200.
 constexpr std::array<std::pair<uint32_t, int>, 7> kWiredNvlinks{{{0x10de1db1, 6},
                                                                  {0x10de1db5, 6},
                                                                  {0x10de20b0, 12},
@@ -22,14 +23,12 @@ constexpr std::array<std::pair<uint32_t, int>, 7> kWiredNvlinks{{{0x10de1db1, 6}
                                                                  {0x10de2335, 18},
                                                                  {0x10de2901, 18}}};
 
-std::string listOf(const std::vector<std::string>& names) { return join(names, ", "); }
-
 double gigabits(const NetDevice& net) { return net.bandwidth * 8; }
 
 class Doctor {
  public:
   Doctor(const Graph& graph, const PathRules& rules) : graph_(graph), rules_(rules), paths_(graph, rules) {
-    // Slower interfaces manage the machine; their place and GPUDirect cost no speed.
+    // Slower interfaces are taken to be for management, so their position and their lack of GPUDirect cost no speed.
     constexpr double kDataGigabits = 25;
     double fastest = 0;
     for (const NetDevice& net : graph.nets) fastest = std::max(fastest, net.bandwidth);
@@ -73,10 +72,10 @@ class Doctor {
     return names;
   }
 
-  /// `problem` follows the devices' names. Does nothing if there are none.
+  /// Adds a finding whose sentence is the devices' names and then `problem`. Does nothing if `devices` is empty.
   void add(std::string_view kind, std::vector<std::string> devices, std::string_view problem, std::string mend) {
     if (devices.empty()) return;
-    std::string sentence = text("{}: {}", listOf(devices), problem);
+    std::string sentence = text("{}: {}", join(devices, ", "), problem);
     findings_.push_back({kind, std::move(devices), std::move(sentence), std::move(mend)});
   }
 
@@ -85,8 +84,8 @@ class Doctor {
     const uint64_t product = graph_.gpuNode(gpu).model >> 32;
     if (own.sm == 0 || gpuCount() < 2) return 0;
     int expected = 0;
-    for (const auto& [known, edges] : kWiredNvlinks) {
-      if (known == product) expected = edges;
+    for (const auto& [known, nvlinks] : kWiredNvlinks) {
+      if (known == product) expected = nvlinks;
     }
     for (const GpuDevice& other : graph_.gpus) {
       if (other.sm == own.sm && graph_.nodes[other.node].model >> 32 == product)
@@ -101,8 +100,8 @@ class Doctor {
         "In the topology file, give each <nvlink> the bus id of the GPU at its far end as its target.");
     std::map<std::pair<int, int>, std::vector<std::string>> lacking;
     for (int gpu = 0; gpu < gpuCount(); ++gpu) {
-      const int edges = graph_.gpus[gpu].nvlinks;
-      if (edges < expectedNvlinks(gpu)) lacking[{edges, expectedNvlinks(gpu)}].push_back(graph_.gpuNode(gpu).name);
+      const int nvlinks = graph_.gpus[gpu].nvlinks;
+      if (nvlinks < expectedNvlinks(gpu)) lacking[{nvlinks, expectedNvlinks(gpu)}].push_back(graph_.gpuNode(gpu).name);
     }
     for (auto& [counts, names] : lacking) {
       add("missing-nvlink", std::move(names), text("only {} of {} NVLinks are up", counts.first, counts.second),
@@ -124,7 +123,7 @@ class Doctor {
     }
   }
 
-  /// Devices of one model, in the same role, should have the same link.
+  /// Whether two devices are of one model and in the same role, and so should have equal PCIe links.
   [[nodiscard]] bool areSiblings(const Node& left, const Node& right) const {
     if (left.kind != right.kind || left.model >> 32 != right.model >> 32 || left.parent < 0 || right.parent < 0)
       return false;
@@ -166,16 +165,17 @@ class Doctor {
             text("{}Check the slot's generation in the firmware, and reseat the card or its riser.",
                  node.kind == NodeKind::gpu ? "Look again under load, since an idle GPU slows its link. " : ""));
       }
-      const double edge = graph_.edges[node.edges.front()].bandwidth;
-      if (!isNarrow && !isSlow && node.width > 0 && node.gigatransfers > 0 && edge < 0.75 * fastestNet(node)) {
+      const double pcie = graph_.edges[node.edges.front()].bandwidth;
+      if (!isNarrow && !isSlow && node.width > 0 && node.gigatransfers > 0 && pcie < 0.75 * fastestNet(node)) {
         add("slow-link", {node.name},
-            text("its PCIe link carries {:.4g} GB/s, less than its port's {:.4g} GB/s", edge, fastestNet(node)),
+            text("its PCIe link carries {:.4g} GB/s, less than its port's {:.4g} GB/s", pcie, fastestNet(node)),
             "Move the card to a wider or newer slot.");
       }
     }
   }
 
-  /// Only among the ports beside GPUs, since the same card often serves storage at a lower speed.
+  /// Compares only the net devices that are beside GPUs, since the same model of card often serves storage at a lower
+  /// speed.
   void checkNetSpeeds() {
     std::vector<const NetDevice*> beside;
     for (int net = 0; net < std::ssize(graph_.nets); ++net) {
@@ -254,11 +254,12 @@ class Doctor {
   const Graph& graph_;
   const PathRules& rules_;
   Paths paths_;
-  std::vector<int> dataNets_;
+  std::vector<int> dataNets_;  ///< The net devices that would carry a job's data.
   std::vector<Finding> findings_;
 };
 
-/// Every set on a small host; on a larger one, those that grow from each GPU by its best-connected neighbour.
+/// The sets of `size` GPUs to compare. On a small host these are all the sets. On a larger one, a set grows from each
+/// GPU by adding the GPU that is best connected to the members so far.
 std::set<std::vector<int>> candidateSets(const Graph& graph, const Paths& paths, size_t size) {
   constexpr int kSmallHost = 8;
   const auto gpus = static_cast<int>(graph.gpus.size());

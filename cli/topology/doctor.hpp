@@ -1,4 +1,4 @@
-// What costs a machine speed, and how to mend it.
+// The checks of `braid doctor`: what in a machine's hardware or settings costs speed, and how to mend it.
 #pragma once
 
 #include "topology/search/paths.hpp"
@@ -12,10 +12,10 @@ struct Finding {
   std::string mend;
 };
 
-/// Empty for a healthy machine.
+/// The result is empty for a healthy machine.
 std::vector<Finding> examine(const topology::Graph& graph, const topology::PathRules& rules);
 
-/// A set of as many GPUs as `current`, if there is one whose rings carry clearly more.
+/// Looks for a set of as many GPUs as `current` whose rings carry at least 5% more.
 std::optional<Finding> findBetterGpus(const topology::Graph& graph, const topology::PathRules& rules,
                                       const std::vector<int>& current);
 

@@ -9,8 +9,8 @@
 namespace braid::cli {
 namespace {
 
-/// How fast each pair's block can go in an all-to-all, gather or scatter with rank 0 as its root, in GB/s. The cost
-/// model times each send alone, but they share the links.
+/// The GB/s at which each pair's block can move in an all-to-all, or in a gather or scatter whose root is rank 0. The
+/// cost model times each send alone, which ignores that the sends share the hardware's edges.
 double blockSpeed(const topology::HostPlan& plan, Collective collective) {
   const topology::LoadModel model = plan.loadModel(topology::Pattern::ring, topology::PathView::asRun);
   const auto gpus = static_cast<int>(plan.graph.gpus.size());

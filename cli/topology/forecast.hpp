@@ -8,14 +8,14 @@ namespace braid::cli {
 
 struct Forecast {
   std::string_view collective;
-  uint64_t bytes;  ///< Of the larger of a rank's buffers.
+  uint64_t bytes;  ///< The size of the larger of a rank's two buffers.
   std::string_view algorithm;
   std::string_view protocol;
   int channels;
   double microseconds;
 };
 
-/// For float32 sums, with a rank on each GPU.
+/// Predicts each collective at several sizes, for float32 sums with one rank on each GPU.
 std::vector<Forecast> forecast(const topology::HostPlan& plan, const Settings& settings);
 
 }  // namespace braid::cli

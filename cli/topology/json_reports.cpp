@@ -1,3 +1,5 @@
+// The --json output of `braid topo`, `braid plan` and `braid doctor`. Its keys are a public interface, in which an edge
+// of the hardware graph is a "link" and a net device is a "port".
 #include <nlohmann/json.hpp>
 
 #include "topology/formats/topology_file.hpp"
@@ -9,8 +11,10 @@ namespace {
 using namespace topology;
 using Json = nlohmann::ordered_json;
 
-/// A file in another encoding may give names that are not UTF-8.
-std::string print(const Json& document) { return document.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"; }
+/// Invalid UTF-8, as in a file's name, is replaced rather than thrown for.
+std::string formatJson(const Json& document) {
+  return document.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
 
 Json edgeJson(const Graph& graph, int index) {
   const Edge& edge = graph.edges[index];
@@ -101,7 +105,7 @@ std::string topologyJson(const HostPlan& plan) {
   fill("gpu_to_port", gpus, graph.nets.size(), [&](int gpu, int net) { return pathJson(plan.paths.toNet(gpu, net)); });
   fill("port_to_gpu", graph.nets.size(), gpus,
        [&](int net, int gpu) { return pathJson(plan.paths.fromNet(net, gpu)); });
-  return print(document);
+  return formatJson(document);
 }
 
 std::string planJson(const HostPlan& plan, const std::vector<Forecast>& forecasts) {
@@ -118,7 +122,7 @@ std::string planJson(const HostPlan& plan, const std::vector<Forecast>& forecast
                                        {"channels", each.channels},
                                        {"predicted_microseconds", each.microseconds}});
   }
-  return print(document);
+  return formatJson(document);
 }
 
 std::string findingsJson(const Graph& graph, const std::vector<Finding>& findings) {
@@ -127,7 +131,7 @@ std::string findingsJson(const Graph& graph, const std::vector<Finding>& finding
     list.push_back(
         {{"kind", finding.kind}, {"devices", finding.devices}, {"problem", finding.problem}, {"mend", finding.mend}});
   }
-  return print({{"findings", list}, {"warnings", graph.warnings}});
+  return formatJson({{"findings", list}, {"warnings", graph.warnings}});
 }
 
 }  // namespace braid::cli

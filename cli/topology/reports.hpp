@@ -1,4 +1,4 @@
-// What the commands print, for people and as JSON.
+// What `braid topo`, `braid plan` and `braid doctor` print, as text and as JSON.
 #pragma once
 
 #include "topology/doctor.hpp"

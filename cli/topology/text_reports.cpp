@@ -1,3 +1,4 @@
+// The text output of `braid topo`, `braid plan` and `braid doctor`.
 #include <algorithm>
 #include <cmath>
 

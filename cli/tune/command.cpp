@@ -52,7 +52,7 @@ std::string worstRatioOf(const Run& run) {
               kGoodRatio);
 }
 
-/// Returns the regrets that are not good enough.
+/// Prints how well the constants fit the runs, and returns the regrets that are above kGoodRatio.
 std::vector<Regret> printAssessment(std::string_view when, std::span<const Run> runs,
                                     const FabricConstants& constants) {
   auto [error, regrets] = assess(runs, constants);
@@ -81,7 +81,8 @@ void fitAndPrint(std::span<const Run> runs) {
 
 int measureAndFit(const Options& options) {
   bench::checkOptions(options.sweep);
-  // The race changes these while threads run, and only adding a variable can move the environment under them.
+  // race() sets these variables while other threads run. Adding a variable can reallocate the environment under those
+  // threads, but changing one cannot, so both are added now.
   for (const char* name : {"NCCL_ALGO", "NCCL_PROTO"}) setenv(name, "", 0);
   const std::string& json = options.sweep.json;
   return bench::runOnRanks(options.local, [&](bench::Team& team, bench::Workspace& workspace) {

@@ -1,4 +1,5 @@
-// `braid tune`: what it does with its options, and what it prints.
+// `braid tune`: measures the algorithms or reads saved measurements, fits the cost model's constants to them, and
+// prints the result. A "pair" is an algorithm with a protocol.
 #pragma once
 
 #include "bench/local_ranks.hpp"
@@ -7,9 +8,9 @@ namespace braid::tune {
 
 struct Options {
   bench::LocalOptions local;
-  // Fewer than a benchmark takes, as each size runs on a dozen communicators.
+  // Fewer batches than a benchmark takes, since each size runs on a dozen communicators.
   bench::Options sweep{.batches = 3};
-  std::vector<std::string> files;  ///< Of earlier runs.
+  std::vector<std::string> files;  ///< The saved runs that --from names.
 };
 
 /// Returns the exit status.

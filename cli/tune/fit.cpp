@@ -8,16 +8,19 @@
 namespace braid::tune {
 namespace {
 
-// The loss is the weighted mean of the squared errors, and these three terms. All are in logarithms.
-/// Of the mean squared regret. A choice that is 10% too slow is as bad as times that are all 50% off.
+// The loss is the weighted mean of the squared errors, plus the three terms that are weighted below. Errors, regrets
+// and constants all enter as logarithms. A "pair" is an algorithm with a protocol.
+/// The weight of the mean squared regret. A choice that is 10% too slow is as bad as times that are all 50% off.
 constexpr double kRegretWeight = 20;
-/// Regret moves in jumps. This term, for slower pairs that are not predicted to be clearly slower, gives it a slope.
+/// The weight of the "disorders": slower pairs that the model does not predict to be clearly slower than the best.
+/// Regret changes only in jumps, and this term gives the optimiser a slope towards less of it.
 constexpr double kOrderWeight = 10;
 constexpr double kClearlySlower = 0.05;
-/// Of each constant's distance from its start. It settles those that the times cannot tell apart.
+/// The weight of each constant's distance from its starting value, which settles the constants that the times cannot
+/// tell apart.
 constexpr double kInertia = 1e-6;
 
-/// Added to a time before its logarithm is taken, so that it can reach 0 and leave it.
+/// Added to a constant that may be 0 before its logarithm is taken, so that the fit can reach 0 and leave it again.
 constexpr double kTimeOffset = 0.1;
 
 bool isFree(const NamedConstant& constant, const FabricConstants& constants) {
@@ -55,7 +58,7 @@ class Judge {
     const auto predict = [&](const Timing& timing) {
       return model.microseconds(point.collective, point.blockBytes, timing.choice);
     };
-    // Only the pairs near the best can be chosen, so their times matter most.
+    // Only pairs near the best are likely to be chosen, so the errors in their times weigh most.
     const auto weigh = [&](const Timing& timing) {
       return timing.isMeasured ? best.microseconds / timing.microseconds : 0;
     };
@@ -85,7 +88,8 @@ class Judge {
   double points_ = 0;
 };
 
-/// Searches among the logarithms of the free constants.
+/// Minimises the loss over the logarithms of the free constants, by alternating least squares (slide) with a coordinate
+/// search (stride).
 class Search {
  public:
   Search(std::span<const Run> runs, const FabricConstants& start) : judge_(runs), start_(start) {
@@ -101,7 +105,8 @@ class Search {
 
   FabricConstants run() {
     Vector best = origin_;
-    // Strides find a bandwidth that limits nothing yet, and so has no slope; they also see the regret itself.
+    // The coordinate search can fit a bandwidth that limits nothing yet and so has no gradient. Unlike least squares,
+    // it also sees the regret itself.
     for (const Vector& from : {origin_, stride(origin_)}) {
       const Vector found = stride(slide(stride(slide(from))));
       if (loss(found) < loss(best)) best = found;
@@ -121,7 +126,7 @@ class Search {
     return constants;
   }
 
-  /// To what is printed, since a further digit could tip a choice.
+  /// Rounds to the digits that are printed, since a further digit could tip a choice.
   [[nodiscard]] FabricConstants rounded(FabricConstants constants) const {
     for (const NamedConstant& constant : free_) {
       double& value = constant.in(constants);
@@ -150,7 +155,7 @@ class Search {
                         most_);
   }
 
-  /// Moves one constant at a time, in steps that shrink.
+  /// A coordinate search: moves one constant at a time, in steps that shrink.
   Vector stride(Vector at) {
     constexpr int kMostPasses = 8;
     double lowest = loss(at);

@@ -1,4 +1,4 @@
-// Fits a fabric's constants to runs, through the cost model itself.
+// Fits a fabric's constants to measured runs. The fit calls the library's own cost model, so the two cannot disagree.
 #pragma once
 
 #include <span>
@@ -8,7 +8,7 @@
 
 namespace braid::tune {
 
-/// What the model would choose at a point, and how many times as long as the best that took.
+/// The algorithm and protocol that the model would choose at a point, and its measured time over the best one's.
 struct Regret {
   double ratio = 0;
   const Run* run = nullptr;
@@ -23,7 +23,8 @@ struct Assessment {
 
 Assessment assess(std::span<const Run> runs, const FabricConstants& constants);
 
-/// The runs must share a fabric. Constants that they say nothing about stay as in `start`.
+/// Returns the fitted constants. The runs must share a fabric. Constants that the runs say nothing about stay as in
+/// `start`.
 FabricConstants fit(std::span<const Run> runs, const FabricConstants& start);
 
 /// The value of BRAID_COST_MODEL that gives the fabric these constants.

@@ -12,14 +12,15 @@ constexpr int kMostSteps = 100;
 constexpr double kDifference = 1e-5;
 constexpr double kLeastDamping = 1e-9;
 constexpr double kMostDamping = 1e4;
-/// A step that gains a smaller share than this is the last.
+/// The search ends after a step that lowers the sum of squares by less than this fraction.
 constexpr double kLeastGain = 1e-6;
 
 double dot(const Vector& left, const Vector& right) {
   return std::inner_product(left.begin(), left.end(), right.begin(), 0.0);
 }
 
-/// By elimination. The damped matrix is positive definite, so it needs no pivoting.
+/// Solves (matrix + damping * I) x = right by Gauss-Jordan elimination. The damped matrix is positive definite, so no
+/// pivoting is needed.
 Vector solveDamped(Matrix matrix, Vector right, double damping) {
   const size_t size = right.size();
   for (size_t i = 0; i < size; ++i) matrix[i][i] += damping;
@@ -53,7 +54,7 @@ Vector leastSquares(const std::function<Vector(const Vector&)>& residuals, Vecto
       moved[i] += kDifference;
       slopes[i] = residuals(moved);
       for (size_t k = 0; k < here.size(); ++k) slopes[i][k] = (slopes[i][k] - here[k]) / kDifference;
-      // The others must not count on a move that a bound forbids.
+      // Freeze a variable that is pressed against its bound, or the step of the others would count on its moving.
       const bool isHeld = dot(slopes[i], here) > 0 ? at[i] <= least[i] : at[i] >= most[i];
       if (isHeld) std::ranges::fill(slopes[i], 0);
       gradient[i] = dot(slopes[i], here);

@@ -10,7 +10,8 @@ using Vector = std::vector<double>;
 
 double sumOfSquares(const Vector& values);
 
-/// Returns a local minimum near `start`. `residuals` must always return as many values.
+/// Returns a local minimum near `start`, between `least` and `most`. `residuals` must always return the same number of
+/// values.
 Vector leastSquares(const std::function<Vector(const Vector&)>& residuals, Vector start, const Vector& least,
                     const Vector& most);
 

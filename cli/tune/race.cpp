@@ -12,13 +12,15 @@
 namespace braid::tune {
 namespace {
 
-/// Short, as there are a dozen communicators, yet long beside the launch of a graph.
+/// Batches are short, since there are a dozen communicators, yet long compared with the launch of a graph.
 constexpr bench::Batching kBatching{.microseconds = 2000, .isSameForAll = false};
+/// A pair that takes this many times as long as the best, and is not catching up, is not timed at larger sizes.
 constexpr double kHopelessRatio = 3;
-/// Until a pair takes this many times its least time, latency rules it, and it may yet catch up.
+/// A pair is not given up until it takes this many times its own least time. Before that it is bound by latency, and
+/// may yet catch up.
 constexpr double kPastLatency = 4;
 
-/// A communicator made under the environment of the moment, and a planner that plans as it does.
+/// A communicator made under the current environment, and a Planner that makes the same choices as it.
 struct Entrant {
   Entrant(bench::Team& team, bool onGpu)
       : library(bench::openNcclLibrary(bench::ownLibraryPath(), team, onGpu)),
@@ -32,14 +34,14 @@ struct Entrant {
 
   std::unique_ptr<bench::NcclLibrary> library;
   std::unique_ptr<Planner> planner;
-  std::vector<Collective> collectives;  ///< Those for which it is forced.
+  std::vector<Collective> collectives;  ///< The collectives for which this entrant's pair is forced.
 };
 
 /// How a forced pair has done so far in one collective's sweep.
 struct Standing {
   size_t entrant;
   double least = HUGE_VAL;
-  double ratio = 0;  ///< To the best, at the last size that it ran.
+  double ratio = 0;  ///< The pair's time over the best pair's, at the last size that it ran.
   bool isGivenUp = false;
 
   void note(double microseconds, double best) {
@@ -56,7 +58,8 @@ bool mayRun(const EnabledAlgorithms& enabled, Collective kind, Algorithm algorit
   return allowsAlgorithm && std::ranges::count(enabled.protocols[row], protocol) > 0;
 }
 
-/// Names each collective, so that a pair need not be able to run the others.
+/// Sets NCCL_ALGO and NCCL_PROTO. The algorithm is forced for each of `kinds` by name, so that it need not be able to
+/// run the other collectives.
 void force(std::span<const Collective> kinds, Algorithm algorithm, Protocol protocol) {
   std::string algorithms;
   for (const Collective kind : kinds) {
@@ -66,7 +69,8 @@ void force(std::span<const Collective> kinds, Algorithm algorithm, Protocol prot
   setenv("NCCL_PROTO", std::string(nameOf(protocol)).c_str(), 1);
 }
 
-/// The first has the automatic choice. The others are the pairs that it chooses among.
+/// The first entrant has the automatic choice. Each other entrant forces one of the pairs that the planner chooses
+/// among.
 std::vector<Entrant> openEntrants(std::span<const Collective> collectives, bench::Team& team, bool onGpu) {
   std::vector<Entrant> entrants;
   const EnabledAlgorithms enabled =
@@ -87,7 +91,8 @@ std::vector<Entrant> openEntrants(std::span<const Collective> collectives, bench
   return entrants;
 }
 
-/// Takes the row's outcomes, which are the automatic choice's and then those of the pairs that still run.
+/// Turns a measured row into a Point, and updates the standings. The row's outcomes are the automatic choice's, and
+/// then those of the pairs that have not been given up.
 Point score(const bench::Row& row, uint64_t blockBytes, std::span<const Entrant> entrants,
             std::span<Standing> standings) {
   auto outcome = row.outcomes.begin();

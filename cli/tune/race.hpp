@@ -1,4 +1,5 @@
-// Times the automatic choice beside every algorithm and protocol, each forced in a communicator of its own.
+// Times the automatic choice against every pair of an algorithm and a protocol. Each pair is forced, through NCCL_ALGO
+// and NCCL_PROTO, in a communicator of its own.
 #pragma once
 
 #include "bench/sweep.hpp"

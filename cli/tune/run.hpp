@@ -10,14 +10,15 @@ namespace braid::tune {
 struct Timing {
   Choice choice;
   double microseconds = 0;
-  bool isMeasured = true;  ///< If not, the pair had been given up, and is taken to be as far behind as it was then.
+  /// False if the pair had been given up. Its time is then estimated from its last measured ratio to the best.
+  bool isMeasured = true;
 };
 
 /// One size of one collective.
 struct Point {
   Collective collective = Collective::allReduce;
-  uint64_t bytes = 0;       ///< Of the larger buffer.
-  uint64_t blockBytes = 0;  ///< The call's count times its element size, which the model takes.
+  uint64_t bytes = 0;       ///< The size of the larger buffer.
+  uint64_t blockBytes = 0;  ///< The call's count times its element size, which is what the cost model takes.
   Timing automatic;
   std::vector<Timing> forced;
 

@@ -19,7 +19,7 @@ constexpr size_t kMostPoints = 4096;
 constexpr uint64_t kMostCallBytes = uint64_t{1} << 40;
 constexpr double kMostGigabytesASecond = 1e6;
 
-// In the order of their enums.
+// The file's spellings of each enum, in the enum's order. They are part of the file format.
 constexpr std::array kFabricNames{"cpu", "shared_gpu", "nvlink", "pcie"};
 constexpr std::array kNetworkNames{"none", "loopback", "tcp", "rdma"};
 constexpr std::array<std::string_view, 3> kLaunchingNames{"alone", "together", "in_turns"};
@@ -63,7 +63,7 @@ Json describe(const Timing& timing) {
           {"measured", timing.isMeasured}};
 }
 
-/// A value of the file, with its place there for errors to name.
+/// A JSON value with its path in the file, as in "rows[0].bytes", which errors name.
 class Field {
  public:
   Field(const Json& value, std::string place) : value_(&value), place_(std::move(place)) {}
@@ -103,7 +103,7 @@ class Field {
     return value_->get<std::string>();
   }
 
-  /// The one of an enum's first `count` values that has this name.
+  /// The value of `Enum`, among its first `count`, whose name is this field's string.
   template <class Enum, class Namer>
   [[nodiscard]] Enum named(size_t count, Namer nameFor) const {
     std::vector<std::string> names(count);
@@ -111,6 +111,11 @@ class Field {
     const size_t index = std::ranges::find(names, words()) - names.begin();
     require(index < count, "one of " + join(names, ", "));
     return static_cast<Enum>(index);
+  }
+
+  template <class Enum>
+  [[nodiscard]] Enum named(const auto& names) const {
+    return named<Enum>(names.size(), [&](Enum one) { return names[indexOf(one)]; });
   }
 
  private:
@@ -135,19 +140,16 @@ RouteCapacity readRoute(const Field& field, bool isNeeded) {
 Machine readMachine(const Field& field) {
   const auto bandwidth = [&](const char* key) { return field[key].number(0.0, kMostGigabytesASecond); };
   Machine machine{
-      .fabric =
-          field["fabric"].named<Fabric>(kFabricNames.size(), [](Fabric one) { return kFabricNames[indexOf(one)]; }),
+      .fabric = field["fabric"].named<Fabric>(kFabricNames),
       .ranks = field["ranks"].number(2, kMaxRanks),
       .minChannels = field["min_channels"].number(1, kMaxChannels),
       .maxChannels = field["max_channels"].number(1, kMaxChannels),
       .uniform = field["uniform"].flag(),
-      .network = field["network"].named<Network>(kNetworkNames.size(),
-                                                 [](Network one) { return kNetworkNames[indexOf(one)]; }),
+      .network = field["network"].named<Network>(kNetworkNames),
       .interconnect = {field["allows_direct"].flag(), field["all_nvlink"].flag(), bandwidth("ring_bandwidth"),
                        bandwidth("tree_bandwidth"), bandwidth("direct_bandwidth"), bandwidth("network_bandwidth")},
       .channelMultiple = field["channel_multiple"].number(1, kMaxRanks),
-      .launching = field["launching"].named<Launching>(kLaunchingNames.size(),
-                                                       [](Launching one) { return kLaunchingNames[indexOf(one)]; })};
+      .launching = field["launching"].named<Launching>(kLaunchingNames)};
   int hosts = 0;
   for (const Field& host : field["host_of_rank"].list(machine.ranks, machine.ranks)) {
     hosts = std::max(hosts, machine.hostOfRank.emplace_back(host.number(0, hosts)) + 1);

@@ -6,7 +6,8 @@
 namespace braid::tune {
 
 std::string toJson(const Run& run);
-/// Throws, naming the file and the field, unless the cost model can take all that is in it.
+/// Reads and validates a saved run. Throws, naming the file and the field, for any value that the cost model could not
+/// take.
 Run readRun(const std::string& path);
 
 }  // namespace braid::tune

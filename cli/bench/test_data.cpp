@@ -1,4 +1,4 @@
-#include "bench/pattern.hpp"
+#include "bench/test_data.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -9,11 +9,11 @@
 namespace braid::bench {
 namespace {
 
-/// In elements. A prime, so that a chunk in the wrong place does not look right.
+/// The period of the data, in elements. It is a prime, so that a chunk in the wrong place does not look right.
 constexpr size_t kPeriod = 4099;
 constexpr size_t kPeriodsPerRead = 256;
 
-/// The type holds every whole number up to this.
+/// A bound up to which the type represents every whole number exactly.
 uint64_t exactUpTo(ncclDataType_t type) {
   if (type == ncclFloat8e5m2) return 8;
   if (type == ncclFloat8e4m3) return 16;
@@ -34,7 +34,7 @@ std::vector<std::byte> encodeTwice(ncclDataType_t type, const std::vector<uint64
 
 }  // namespace
 
-Pattern::Pattern(ncclDataType_t type, int rank, int ranks, Workspace& workspace)
+TestData::TestData(ncclDataType_t type, int rank, int ranks, Workspace& workspace)
     : size_(kTypes[type].bytes),
       rank_(rank),
       ranks_(ranks),
@@ -46,7 +46,7 @@ Pattern::Pattern(ncclDataType_t type, int rank, int ranks, Workspace& workspace)
   for (int owner = 0; owner < ranks; ++owner) {
     std::vector<uint64_t> values(kPeriod);
     for (size_t i = 0; i < kPeriod; ++i) {
-      // With more ranks than the type can count, they take turns.
+      // With more ranks than the type can count exactly, only `limit` ranks contribute to each element.
       if ((owner + i) % ranks < limit) values[i] = scramble(owner * kPeriod + i + 1) % (largest + 1);
       sums[i] += values[i];
     }
@@ -55,14 +55,14 @@ Pattern::Pattern(ncclDataType_t type, int rank, int ranks, Workspace& workspace)
   sum_ = encodeTwice(type, sums);
 }
 
-void Pattern::fill(std::byte* to, size_t count, const Period& period, size_t phase) const {
+void TestData::fill(std::byte* to, size_t count, const Period& period, size_t phase) const {
   if (count == 0) return;
   size_t done = std::min(count, kPeriod);
   workspace_.copy(to, &period[phase % kPeriod * size_], done * size_);
   for (; done < count; done *= 2) workspace_.copy(to + done * size_, to, std::min(done, count - done) * size_);
 }
 
-uint64_t Pattern::compare(const std::byte* actual, size_t count, const Period& period, size_t phase) const {
+uint64_t TestData::compare(const std::byte* actual, size_t count, const Period& period, size_t phase) const {
   const std::byte* expected = &period[phase % kPeriod * size_];
   std::vector<std::byte> read(std::min(count, kPeriod * kPeriodsPerRead) * size_);
   uint64_t wrong = 0;
@@ -78,13 +78,13 @@ uint64_t Pattern::compare(const std::byte* actual, size_t count, const Period& p
   return wrong;
 }
 
-void Pattern::prepare(const Work& work, size_t salt) const {
+void TestData::prepare(const Work& work, size_t salt) const {
   const Blocks blocks = blocksOf(work.collective, ranks_, rank_ == 0);
   fill(work.output, work.count * (work.collective == Collective::send ? 1 : blocks.output), spoiled_, 0);
   fill(const_cast<std::byte*>(work.input), work.count * blocks.input, inputs_[rank_], salt);
 }
 
-uint64_t Pattern::check(const Work& work, size_t salt) const {
+uint64_t TestData::check(const Work& work, size_t salt) const {
   const Collective kind = work.collective;
   if (kind == Collective::send) return compare(work.output, work.count, inputs_[(rank_ + ranks_ - 1) % ranks_], salt);
   const size_t phase = salt + (blocksOf(kind, ranks_, true).input > 1 ? rank_ * work.count : 0);
