@@ -47,8 +47,6 @@ class ContextScope {
 class SetupScope {
  public:
   explicit SetupScope(const Context& context);
-  SetupScope(const SetupScope&) = delete;
-  SetupScope& operator=(const SetupScope&) = delete;
   ~SetupScope();
 
  private:

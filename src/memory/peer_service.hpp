@@ -34,8 +34,6 @@ class PeerService {
 
   /// Starts to listen at once, but requests are queued until start().
   PeerService();
-  PeerService(const PeerService&) = delete;
-  PeerService& operator=(const PeerService&) = delete;
   ~PeerService() { stop(); }
 
   [[nodiscard]] ServiceAddress address() const { return {listener_->address(), secret_}; }

@@ -14,8 +14,6 @@ class PinnedMapping {
     check(driver().cudaHostRegister(mapping_.data(), bytes, cudaHostRegisterMapped),
           text("pin {} of host memory", formatBytes(bytes)));
   }
-  PinnedMapping(const PinnedMapping&) = delete;
-  PinnedMapping& operator=(const PinnedMapping&) = delete;
   ~PinnedMapping() { driver().cudaHostUnregister(mapping_.data()); }
 
   [[nodiscard]] std::byte* onHost() const { return mapping_.data(); }

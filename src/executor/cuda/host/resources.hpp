@@ -20,8 +20,6 @@ class Resources {
                                          std::shared_ptr<PeerService> service, const Settings& settings);
   /// Drops the caller's reference. If that was the last, waits up to 0.4 s for the memory to be freed.
   static void release(std::shared_ptr<Resources> resources);
-  Resources(const Resources&) = delete;
-  Resources& operator=(const Resources&) = delete;
   ~Resources();
 
   [[nodiscard]] const Context& context() const { return context_; }
