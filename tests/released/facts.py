@@ -181,7 +181,10 @@ def block_facts(block, braid, folder):
         if value is not None:
             yield f"braid {command} --json has {path} as {kind}"
     for wanted in (path for line in lines if line.startswith("= ") for path in line.split()[1:]):
-        yield f"{title}: {wanted} = {json.dumps([value for path, value in nodes if path == wanted])}"
+        values = [value for path, value in nodes if path == wanted]
+        if not values:
+            raise AssertionError(f"{script}\nprinted nothing at {wanted}:\n{output}")
+        yield f"{title}: {wanted} = {json.dumps(values)}"
 
 
 def commands(release, braid):
