@@ -61,7 +61,8 @@ ncclResult_t braidRecvTagged(void* buffer, size_t bytes, int peer, int64_t tag, 
 
 /* The call's result, or ncclInProgress. */
 ncclResult_t braidRequestTest(braidRequest_t request);
-/* The same after waiting up to `seconds`, which may be INFINITY. No call is delayed for fusion meanwhile. */
+/* As braidRequestTest, after waiting up to `seconds`, which may be INFINITY. No call is delayed for fusion meanwhile.
+ */
 ncclResult_t braidRequestWait(braidRequest_t request, double seconds);
 /* The other rank of a tagged message that has ended. */
 ncclResult_t braidRequestPeer(braidRequest_t request, int* peer);

@@ -39,7 +39,7 @@ inline bool check(ncclResult_t result) {
   return result == ncclSuccess;
 }
 
-/// Specialise it for an element type of your own.
+/// The NCCL data type of a C++ element type. Specialise it for a type of your own.
 template <class T>
 inline constexpr ncclDataType_t data_type = ncclNumTypes;
 template <std::integral T>
@@ -100,7 +100,7 @@ class [[nodiscard]] Request {
  public:
   explicit Request(braidRequest_t handle) : handle_(handle) {}
 
-  /// All three throw the call's error.
+  /// wait(), wait_for() and done() throw the call's error.
   void wait() const { check(braidRequestWait(handle_.get(), kForever)); }
   [[nodiscard]] bool wait_for(std::chrono::duration<double> limit) const {
     return check(braidRequestWait(handle_.get(), limit.count() < 0 ? 0 : limit.count()));
@@ -149,7 +149,7 @@ class [[nodiscard]] Group {
     check(ncclGroupEnd());
   }
 
-  /// For calls on one CPU communicator.
+  /// Ends the group without waiting for its calls, which must all be on one CPU communicator.
   Request end_async() {
     close();
     braidRequest_t request = nullptr;
@@ -169,7 +169,7 @@ class [[nodiscard]] Group {
 /// One rank's communicator. A GPU's calls are enqueued on `stream`; a CPU's return when they are done.
 class Communicator {
  public:
-  /// Takes the handle over.
+  /// Takes ownership of the handle.
   explicit Communicator(ncclComm_t handle) { adopt(handle); }
 
   /// A GPU communicator lies on the current CUDA device.
@@ -194,7 +194,7 @@ class Communicator {
   [[nodiscard]] bool on_gpu() const noexcept { return gpu_ >= 0; }
   [[nodiscard]] ncclComm_t get() const noexcept { return handle_.get(); }
 
-  /// All ranks must call it, outside any group. It is empty for the colour NCCL_SPLIT_NOCOLOR.
+  /// All ranks must call it, outside any group. The result is empty for the colour NCCL_SPLIT_NOCOLOR.
   [[nodiscard]] std::optional<Communicator> split(int color, int key = 0) {
     ncclComm_t child = nullptr;
     check(ncclCommSplit(get(), color, key, &child, nullptr));
@@ -202,7 +202,7 @@ class Communicator {
     return child != nullptr ? std::optional(Communicator(child)) : std::nullopt;
   }
 
-  /// Throws if the communicator has failed. Ask after waiting for a stream.
+  /// Throws if the communicator has failed. Call it after waiting for a stream.
   void check_health() const { state_of(get()); }
   void set_timeout(std::chrono::duration<double> limit) { check(braidCommSetTimeout(get(), limit.count())); }
   /// Ends this rank's work at once and frees the communicator.
@@ -326,7 +326,7 @@ class Communicator {
     return data_type<element_t<R>>;
   }
 
-  /// What is only moved may be of any type. One that the C API lacks travels as bytes.
+  /// Elements that are moved and not reduced may be of any type. A type that the C API lacks travels as bytes.
   template <class R>
   static constexpr ncclDataType_t unit() {
     return data_type<element_t<R>> != ncclNumTypes ? data_type<element_t<R>> : ncclUint8;
@@ -348,7 +348,7 @@ class Communicator {
     return check(state);
   }
 
-  /// NCCL_COMM_BLOCKING=0 makes init and split return early.
+  /// Waits for an init or a split, which return early under NCCL_COMM_BLOCKING=0.
   static void settle(ncclComm_t handle) {
     while (!state_of(handle)) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }

@@ -166,7 +166,8 @@ ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank);
 /* Gives -1 for a CPU communicator. */
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device);
 
-/* Memory. It lies where a new communicator would. Registration is accepted, gives a NULL handle and has no effect. */
+/* Memory. ncclMemAlloc allocates on the device that a new communicator would use. Registering such memory with a GPU
+ * communicator allows zero copy; any other registration is accepted, gives a NULL handle and has no effect. */
 
 ncclResult_t ncclMemAlloc(void** ptr, size_t size);
 ncclResult_t ncclMemFree(void* ptr);
@@ -197,7 +198,7 @@ ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcoun
                            ncclComm_t comm, cudaStream_t stream);
 ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff, size_t recvcount, ncclDataType_t datatype,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream);
-/* In these three, `count` is what goes from one rank to one other. */
+/* In all-to-all, gather and scatter, `count` is what goes from one rank to one other. */
 ncclResult_t ncclAlltoAll(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, ncclComm_t comm,
                           cudaStream_t stream);
 ncclResult_t ncclGather(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, int root,

@@ -1,25 +1,21 @@
-// The one place where exceptions become result codes.
+// What the C entry points share. guarded() is the one place where exceptions become result codes.
 #pragma once
 
-#include <nccl.h>
-
-#include <exception>
-#include <string_view>
 #include <type_traits>
 
 #include "base/error.hpp"
 
 namespace braid::api {
 
-/// The text that ncclGetLastError returns. There is one for the process, since clients ask from other threads.
+/// Sets the text that ncclGetLastError returns. There is one for the process, since clients ask from other threads.
 void setLastError(std::string_view cause);
-/// Valid on the calling thread until it asks again.
+/// Returns a copy of that text, which is valid until the calling thread asks again.
 const char* lastError();
 
-/// Records, logs and returns the exception being handled, and poisons the open group with it.
+/// Records and logs the exception being handled, makes the open group fail with it, and returns its code.
 ncclResult_t reportCurrentError(const char* function) noexcept;
 
-/// A body that returns a bool says with it whether its work is still in progress.
+/// Runs the body of the entry point `function`. A body that returns true makes the result ncclInProgress.
 template <class Body>
 ncclResult_t guarded(const char* function, Body&& body) {
   try {
@@ -34,6 +30,7 @@ ncclResult_t guarded(const char* function, Body&& body) {
   }
 }
 
+/// Dereferences an argument, or refuses the call if it is NULL.
 template <class T>
 T& required(T* pointer, std::string_view name) {
   if (pointer == nullptr) fail(ncclInvalidArgument, "{} is NULL", name);
@@ -41,3 +38,7 @@ T& required(T* pointer, std::string_view name) {
 }
 
 }  // namespace braid::api
+
+/// Exports a function under its pnccl name too, as NCCL does, so that a profiler can interpose the first name and call
+/// the second.
+#define BRAID_PNCCL_ALIAS(function) extern "C" decltype(function) p##function __attribute__((alias(#function)))

@@ -1,4 +1,5 @@
-// How `braid tune` learns what a communicator plans for. It is no part of the API, as Machine changes between versions.
+// How `braid tune` learns the Machine that a communicator plans for. This is not part of the API, because Machine
+// changes between versions.
 #pragma once
 
 #include <nccl.h>

@@ -1,14 +1,14 @@
-// Allocation and registration of users' buffers.
+// The entry points that allocate and register users' buffers.
 #include <map>
 #include <mutex>
 
 #include "api/guard.hpp"
-#include "api/pnccl_aliases.hpp"
 #include "comm/group.hpp"
 
 namespace braid::api {
 namespace {
 
+/// The blocks that ncclMemAlloc has returned. Only those can be registered, since peers must be able to map them.
 class Allocations {
  public:
   static Allocations& ofThisProcess() {
@@ -16,22 +16,20 @@ class Allocations {
     return instance;
   }
 
-  void* add(Registry::Block block, size_t bytes) {
-    std::byte* address = block.get();
+  void* add(const Registry::Block& block, size_t bytes) {
     const std::scoped_lock lock(mutex_);
-    blocks_.emplace(address, Held{std::move(block), bytes});
-    return address;
+    return blocks_.try_emplace(block.get(), block, bytes).first->first;
   }
 
-  /// The caller frees it, outside the lock.
+  /// Returns the block, so that the caller frees it outside the lock.
   Registry::Block take(void* address) {
     const std::scoped_lock lock(mutex_);
     auto entry = blocks_.extract(static_cast<std::byte*>(address));
     if (entry.empty()) fail(ncclInvalidArgument, "{} did not come from ncclMemAlloc, or was freed already", address);
-    return std::move(entry.mapped().block);
+    return std::move(entry.mapped().first);
   }
 
-  /// Empty unless one block holds the whole buffer.
+  /// The block that holds the whole buffer, or null.
   Registry::Block holding(std::span<std::byte> buffer) {
     const std::scoped_lock lock(mutex_);
     const auto found = blocks_.lower_bound(buffer.data());
@@ -42,13 +40,9 @@ class Allocations {
   }
 
  private:
-  struct Held {
-    Registry::Block block;
-    size_t bytes;
-  };
-
   std::mutex mutex_;
-  std::map<std::byte*, Held, std::greater<>> blocks_;
+  /// With their sizes, by descending address, so that lower_bound() finds the block that starts at or before a pointer.
+  std::map<std::byte*, std::pair<Registry::Block, size_t>, std::greater<>> blocks_;
 };
 
 /// Null before the end of init, and where peers cannot map this rank's buffers. It does not hold the communicator.
@@ -56,7 +50,7 @@ std::shared_ptr<Registry> registryOf(Communicator& communicator) {
   return communicator.lifeCycle().isInitialized() ? communicator.dispatcher().parts.registry.lock() : nullptr;
 }
 
-/// NCCL's contract allows a null handle where registering gains nothing.
+/// Registers a buffer or a window. NCCL's contract allows a null handle where registering gains nothing.
 void* addTo(Communicator& communicator, void* start, size_t bytes, bool isWindow) {
   if (start == nullptr && bytes > 0) fail(ncclInvalidArgument, "buff is NULL");
   const auto registry = registryOf(communicator);
@@ -72,7 +66,8 @@ void removeFrom(ncclComm_t comm, void* handle) {
   fail(ncclInvalidArgument, "{} is not a registration of this communicator", handle);
 }
 
-/// One thread may register the parts of several ranks in a group, so the wait belongs to the group's end.
+/// Waits for all ranks' parts of the windows. One thread may register the parts of several ranks in a group, so the
+/// wait belongs to the group's end.
 void awaitWindows(Communicator& communicator) {
   const auto registry = registryOf(communicator);
   if (!registry) return;
@@ -83,18 +78,14 @@ void awaitWindows(Communicator& communicator) {
 }
 
 }  // namespace
-}  // namespace braid::api
 
-using braid::api::Allocations;
-using braid::api::guarded;
+extern "C" {
 
 ncclResult_t ncclMemAlloc(void** ptr, size_t size) {
   return guarded(__func__, [&] {
-    braid::api::required(ptr, "ptr") = nullptr;
-    if (size > braid::kMaxBufferBytes)
-      braid::fail(ncclInvalidArgument, "{} bytes are more than any memory holds", size);
-    if (size > 0)
-      *ptr = Allocations::ofThisProcess().add(braid::openDevice({}, braid::loadSettings())->allocate(size), size);
+    required(ptr, "ptr") = nullptr;
+    if (size > kMaxBufferBytes) fail(ncclInvalidArgument, "{} bytes are more than any memory holds", size);
+    if (size > 0) *ptr = Allocations::ofThisProcess().add(openDevice({}, loadSettings())->allocate(size), size);
   });
 }
 BRAID_PNCCL_ALIAS(ncclMemAlloc);
@@ -108,29 +99,32 @@ BRAID_PNCCL_ALIAS(ncclMemFree);
 
 ncclResult_t ncclCommRegister(ncclComm_t comm, void* buff, size_t size, void** handle) {
   return guarded(__func__, [&] {
-    auto& communicator = braid::Communicator::from(comm);
-    braid::api::required(handle, "the place for the handle") = nullptr;
-    *handle = braid::api::addTo(communicator, buff, size, false);
+    auto& communicator = Communicator::from(comm);
+    required(handle, "the place for the handle") = nullptr;
+    *handle = addTo(communicator, buff, size, false);
   });
 }
 BRAID_PNCCL_ALIAS(ncclCommRegister);
 
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
-  return guarded(__func__, [&] { braid::api::removeFrom(comm, handle); });
+  return guarded(__func__, [&] { removeFrom(comm, handle); });
 }
 BRAID_PNCCL_ALIAS(ncclCommDeregister);
 
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t size, ncclWindow_t* win, int /*winFlags*/) {
   return guarded(__func__, [&] {
-    auto& communicator = braid::Communicator::from(comm);
-    braid::api::required(win, "the place for the handle") = nullptr;
-    *win = static_cast<ncclWindow_t>(braid::api::addTo(communicator, buff, size, true));
-    braid::api::awaitWindows(communicator);
+    auto& communicator = Communicator::from(comm);
+    required(win, "the place for the handle") = nullptr;
+    *win = static_cast<ncclWindow_t>(addTo(communicator, buff, size, true));
+    awaitWindows(communicator);
   });
 }
 BRAID_PNCCL_ALIAS(ncclCommWindowRegister);
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win) {
-  return guarded(__func__, [&] { braid::api::removeFrom(comm, win); });
+  return guarded(__func__, [&] { removeFrom(comm, win); });
 }
 BRAID_PNCCL_ALIAS(ncclCommWindowDeregister);
+
+}  // extern "C"
+}  // namespace braid::api

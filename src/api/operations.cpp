@@ -1,16 +1,14 @@
-// The collectives, send and receive, and groups.
+// The entry points of the collectives, send and receive, and groups. Each checks its arguments, and submits a Call.
 #include <cstring>
 
 #include "algorithm/buffers.hpp"
-#include "api/config.hpp"
 #include "api/guard.hpp"
-#include "api/pnccl_aliases.hpp"
 #include "comm/group.hpp"
 
 namespace braid::api {
 namespace {
 
-/// The enums are kept as integers: a caller may pass any value.
+/// The arguments of any call. The enums are kept as integers, because a caller may pass any value.
 struct Arguments {
   Collective collective;
   const void* input = nullptr;
@@ -31,16 +29,6 @@ void checkBuffer(const void* buffer, std::string_view name, const TypeFacts& typ
 const TypeFacts& checkType(int type) {
   if (type < 0 || type >= ncclNumTypes) fail(ncclInvalidArgument, "{} is not a data type", type);
   return kTypes[type];
-}
-
-void resolveScaledSum(const ScaledSums::Entry& sum, Call& call) {
-  if (sum.type != call.signature.type) {
-    fail(ncclInvalidArgument, "the operator was made for {}, not {}", kTypes[sum.type].name,
-         kTypes[call.signature.type].name);
-  }
-  call.signature.op = Operator::scaledSum;
-  call.factor = sum.factor;
-  call.factorBits = sum.factorBits;
 }
 
 ScaledSums::Entry describeScaledSum(const void* scalar, ncclDataType_t type, ncclScalarResidence_t residence) {
@@ -68,7 +56,7 @@ Call check(const Arguments& given, Communicator& communicator) {
                           .collective = given.collective,
                           .type = static_cast<uint8_t>(given.type),
                           .op = static_cast<Operator>(given.op)}};
-  if (given.op < 0 || given.op >= ncclNumOps) resolveScaledSum(communicator.scaledSums().find(given.op), call);
+  if (given.op < 0 || given.op >= ncclNumOps) communicator.scaledSums().apply(given.op, call);
   const Blocks blocks = blocksOf(given.collective, ranks, given.root == communicator.rank());
   if (given.count > 0 && blocks.input > 0) {
     checkBuffer(given.input, "sendbuff", type);
@@ -81,21 +69,26 @@ Call check(const Arguments& given, Communicator& communicator) {
   return call;
 }
 
+void checkSimInfo(const ncclSimInfo_t* given) {
+  constexpr unsigned kSimInfoMagic = 0x74685283;
+  if (required(given, "simInfo").magic != kSimInfoMagic ||
+      given->size < offsetof(ncclSimInfo_t, estimatedTime) + sizeof(float)) {
+    fail(ncclInvalidArgument, "simInfo was not set up with NCCL_SIM_INFO_INITIALIZER");
+  }
+}
+
 ncclResult_t submit(const char* function, const Arguments& given, ncclComm_t comm, cudaStream_t stream) {
   return guarded(function, [&] {
     Communicator& communicator = Communicator::from(comm);
     const Call call = check(given, communicator);
-    // As in NCCL, an empty collective is dropped while an empty send still meets its receive.
+    // As in NCCL, an empty collective is dropped, while an empty send must still be matched by its receive.
     if (given.count > 0 || isTransfer(given.collective)) group::submit(communicator, call, stream);
   });
 }
 
 }  // namespace
-}  // namespace braid::api
 
-using braid::Collective;
-using braid::api::guarded;
-using braid::api::submit;
+extern "C" {
 
 ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count, ncclDataType_t datatype, ncclRedOp_t op,
                            ncclComm_t comm, cudaStream_t stream) {
@@ -152,14 +145,14 @@ ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int
   return submit(__func__, {Collective::receive, nullptr, recvbuff, count, datatype, ncclSum, peer}, comm, stream);
 }
 
-ncclResult_t ncclGroupStart() { return guarded(__func__, braid::group::start); }
+ncclResult_t ncclGroupStart() { return guarded(__func__, group::start); }
 
-ncclResult_t ncclGroupEnd() { return guarded(__func__, braid::group::end); }
+ncclResult_t ncclGroupEnd() { return guarded(__func__, group::end); }
 
 ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* simInfo) {
   return guarded(__func__, [&] {
-    const double microseconds = braid::group::endAndPredict();
-    braid::api::checkSimInfo(simInfo);
+    const double microseconds = group::endAndPredict();
+    checkSimInfo(simInfo);
     simInfo->estimatedTime = static_cast<float>(microseconds);
   });
 }
@@ -167,14 +160,13 @@ ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* simInfo) {
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t datatype,
                                       ncclScalarResidence_t residence, ncclComm_t comm) {
   return guarded(__func__, [&] {
-    ncclRedOp_t& result = braid::api::required(op, "op");
-    result =
-        braid::Communicator::from(comm).scaledSums().add(braid::api::describeScaledSum(scalar, datatype, residence));
+    ncclRedOp_t& result = required(op, "op");
+    result = Communicator::from(comm).scaledSums().add(describeScaledSum(scalar, datatype, residence));
   });
 }
 
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
-  return guarded(__func__, [&] { braid::Communicator::from(comm).scaledSums().remove(op); });
+  return guarded(__func__, [&] { Communicator::from(comm).scaledSums().remove(op); });
 }
 
 BRAID_PNCCL_ALIAS(ncclAllReduce);
@@ -193,3 +185,6 @@ BRAID_PNCCL_ALIAS(ncclGroupEnd);
 BRAID_PNCCL_ALIAS(ncclGroupSimulateEnd);
 BRAID_PNCCL_ALIAS(ncclRedOpCreatePreMulSum);
 BRAID_PNCCL_ALIAS(ncclRedOpDestroy);
+
+}  // extern "C"
+}  // namespace braid::api

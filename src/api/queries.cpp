@@ -1,23 +1,22 @@
-// Questions about the library and about a communicator.
+// The entry points that answer questions about the library and about a communicator.
 #include <braid.h>
 
 #include "api/guard.hpp"
-#include "api/pnccl_aliases.hpp"
+#include "api/machine_query.hpp"
 #include "comm/communicator.hpp"
 
-using braid::Communicator;
-using braid::api::guarded;
-using braid::api::required;
+namespace braid::api {
+extern "C" {
 
 ncclResult_t ncclGetVersion(int* version) {
   return guarded(__func__, [&] { required(version, "version") = NCCL_VERSION_CODE; });
 }
 
 void ncclResetDebugInit() {
-  guarded(__func__, [] { braid::loadSettings(); });
+  guarded(__func__, [] { loadSettings(); });
 }
 
-extern "C" void ncclResetDebugInitInternal() { ncclResetDebugInit(); }
+void ncclResetDebugInitInternal() { ncclResetDebugInit(); }
 
 const char* braidGetVersionString() { return BRAID_VERSION; }
 
@@ -35,7 +34,7 @@ const char* ncclGetErrorString(ncclResult_t result) {
   return index < kMeanings.size() ? kMeanings[index] : "unknown result code";
 }
 
-const char* ncclGetLastError(ncclComm_t /*comm*/) { return braid::api::lastError(); }
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return lastError(); }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   return guarded(__func__, [&] {
@@ -44,7 +43,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
     state = communicator.lifeCycle().isInitialized() && !communicator.backgroundJobs().isBusy() ? ncclSuccess
                                                                                                 : ncclInProgress;
     if (const auto error = communicator.error()) {
-      braid::api::setLastError(error->what());
+      setLastError(error->what());
       state = error->code();
     }
   });
@@ -62,6 +61,17 @@ ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
   return guarded(__func__, [&] { required(device, "device") = Communicator::from(comm).deviceOrdinal(); });
 }
 
+ncclResult_t braidCommGetMachineInternal(ncclComm_t comm, const char* version, size_t machineBytes, Machine* machine) {
+  return guarded(__func__, [&] {
+    if (version == nullptr || std::string_view(version) != BRAID_VERSION || machineBytes != sizeof(Machine)) {
+      fail(ncclInvalidUsage, "the library, of version {}, was not built with its caller", BRAID_VERSION);
+    }
+    Communicator& communicator = Communicator::from(comm);
+    const auto lock = communicator.use();
+    required(machine, "machine") = communicator.dispatcher().planner.machine();
+  });
+}
+
 BRAID_PNCCL_ALIAS(ncclGetVersion);
 BRAID_PNCCL_ALIAS(ncclResetDebugInit);
 BRAID_PNCCL_ALIAS(ncclGetErrorString);
@@ -70,3 +80,6 @@ BRAID_PNCCL_ALIAS(ncclCommGetAsyncError);
 BRAID_PNCCL_ALIAS(ncclCommCount);
 BRAID_PNCCL_ALIAS(ncclCommUserRank);
 BRAID_PNCCL_ALIAS(ncclCommCuDevice);
+
+}  // extern "C"
+}  // namespace braid::api

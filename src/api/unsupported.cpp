@@ -1,7 +1,7 @@
-// The rest of what NCCL 2.32 exports. A client that names one must still load, and must not find NCCL's in its place.
-// None reads its arguments, so none declares them.
+// The functions that NCCL 2.32 exports and Braid does not implement. Each refuses its call by name. They exist so that
+// a client that links to one still loads, and does not find NCCL's in its place. None reads its arguments, so none
+// declares them.
 #include "api/guard.hpp"
-#include "api/pnccl_aliases.hpp"
 
 namespace {
 
@@ -24,7 +24,7 @@ struct Team {
   int stride;
 };
 
-// Those that return no result code return `value`, and leave the cause in ncclGetLastError.
+// Defines a function that returns `value` and leaves the cause in ncclGetLastError.
 #define BRAID_REFUSE_WITH(function, feature, value) \
   extern "C" decltype(value) function() {           \
     refuse(#function, feature);                     \

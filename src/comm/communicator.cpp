@@ -22,29 +22,34 @@ struct FinalFacts {
 /// Another thread may be about to make a call when a communicator is aborted, and has no way to know. The last few
 /// aborted communicators therefore stay allocated, with their parts freed, so that such a call is refused cleanly.
 void keepForLateCalls(std::shared_ptr<Communicator> aborted) {
-  struct Kept {
-    std::mutex mutex;
-    std::array<std::shared_ptr<Communicator>, 16> latest;
-    size_t count = 0;
-  };
-  static auto& kept = *new Kept;  // Never destroyed: clients abort from their static destructors.
-  const std::scoped_lock lock(kept.mutex);
-  kept.latest[kept.count++ % kept.latest.size()].swap(aborted);
+  static auto& latest = *new std::array<std::shared_ptr<Communicator>, 16>;
+  static auto& mutex = *new std::mutex;  // Never destroyed, as `latest`: clients abort from their static destructors.
+  static size_t count = 0;
+  const std::scoped_lock lock(mutex);
+  latest[count++ % latest.size()].swap(aborted);
 }
 
 }  // namespace
 
-std::shared_ptr<Communicator> Communicator::create(int rank, int ranks, const Placement& placement,
-                                                   const Config& config) {
+std::unique_ptr<Device> openDevice(const Placement& placement, const Settings& settings) {
+  const DeviceChoice choice = placement.choice == DeviceChoice::automatic ? settings.device : placement.choice;
+  if (choice == DeviceChoice::cpu) return openCpu();
+  const std::string obstacle = whyNoGpu();
+  if (obstacle.empty()) return openGpu(placement.gpu ? *placement.gpu : currentGpu());
+  if (choice == DeviceChoice::gpu) fail(ncclUnhandledCudaError, "a GPU was asked for, but {}", obstacle);
+  log::info(log::kInit, "running on CPUs, since {}", obstacle);
+  return openCpu();
+}
+
+std::shared_ptr<Communicator> Communicator::create(int rank, int ranks, const Placement& placement, Config config) {
   raiseOpenFileLimit();
   Settings settings = loadSettings();
   logSettings();
   if (settings.minChannels == 0) settings.minChannels = config.minChannels;
   if (settings.maxChannels == 0) settings.maxChannels = config.maxChannels;
-  Config effective = config;
-  effective.blocking = settings.blocking.value_or(config.blocking);
+  config.blocking = settings.blocking.value_or(config.blocking);
   auto device = openDevice(placement, settings);
-  auto* made = new Communicator(rank, ranks, std::move(settings), effective, std::move(device));
+  auto* made = new Communicator(rank, ranks, std::move(settings), config, std::move(device));
   return made->self_ = std::shared_ptr<Communicator>(made);
 }
 
@@ -63,7 +68,7 @@ void Communicator::init(const UniqueId& id, const std::function<void()>& whenJoi
   } catch (const std::exception&) {
     // Without a control ring, only the bootstrap root can tell the other ranks.
     lock.unlock();
-    health_.stop(currentError());
+    health_.failLocally(currentError());
     cancelRoot(id, rank_, ranks_, currentError());
     throw;
   }
@@ -104,7 +109,7 @@ void Communicator::connect(const UniqueId& id, const Deadline& deadline) {
       TransportSetup{*ring_, exchange, *device_, settings_, ranks, rank_, deadline, deadlineWithPeers}.connect();
   const uint64_t job = connections.job ^= id.label();
   proxy_ = connections.proxy;
-  dispatcher_ = std::make_unique<Dispatcher>(*device_, std::move(connections), gpus, settings_, watchdog_);
+  dispatcher_ = std::make_unique<Dispatcher>(*device_, std::move(connections), gpus, settings_, watchdog_.enqueueLog());
   Executor* executor = dispatcher_->parts.executor.get();
   StreamControl* streams = dispatcher_->parts.streams;
   health_.watch(executor);
@@ -148,7 +153,7 @@ Communicator::Remainder Communicator::revoke() {
 }
 
 /// As in NCCL, a revoked communicator's state reads as success. Only a later job, such as a shrink, can change that.
-std::optional<Error> Communicator::errorOnceUnwell() {
+std::optional<Error> Communicator::errorWhenUnhealthy() {
   const auto keeper = shared_from_this();  // An abort may free the communicator while Health::error() waits.
   const Error* first = health_.error();
   if (health_.isRevoked()) return backgroundJobs_.lastError();
@@ -165,6 +170,7 @@ void Communicator::close() {
   const std::shared_ptr<Communicator> lastOwner = std::move(self_);
   selfLock.unlock();
   if (!lastOwner) return;
+  // ncclCommDestroy comes here with no error. ncclCommAbort has called abort(), which has set one.
   if (health_.ending().get() == nullptr) {
     backgroundJobs_.await();  // The other ranks count on an init, split or shrink that has begun.
     tearDown();
@@ -189,6 +195,8 @@ void Communicator::close() {
   health_.announceAbsence();
 }
 
+/// The order matters. The other ranks learn this rank's last calls and faults before the control ring says goodbye, and
+/// the ring's thread, which runs the watchdog, ends before the parts that the watchdog reads.
 void Communicator::tearDown() {
   if (asyncQueue_) asyncQueue_->close();
   const std::scoped_lock lock(inUse_);

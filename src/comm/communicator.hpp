@@ -15,14 +15,35 @@
 #pragma once
 
 #include "comm/background_jobs.hpp"
-#include "comm/config.hpp"
 #include "comm/dispatcher.hpp"
+#include "comm/health/watchdog.hpp"
 #include "comm/life_cycle.hpp"
 #include "comm/scaled_sums.hpp"
 
 namespace braid {
 
 class AsyncQueue;
+
+/// What a program asks of a new communicator through ncclConfig_t. The environment overrides it, as in NCCL.
+struct Config {
+  bool blocking = true;
+  int minChannels = 0;  ///< 0 leaves the choice to Braid, as for maxChannels.
+  int maxChannels = 0;
+};
+
+/// Which device a new rank runs on.
+struct Placement {
+  DeviceChoice choice = DeviceChoice::automatic;  ///< Automatic defers to BRAID_DEVICE.
+  std::optional<int> gpu;                         ///< Empty means the calling thread's current one.
+};
+
+/// Opens the device that `placement` asks for. Without a usable GPU, the automatic choice is the CPU.
+std::unique_ptr<Device> openDevice(const Placement& placement, const Settings& settings);
+
+/// The deadline of a wait in init, split, shrink or grow: BRAID_INIT_TIMEOUT, or as soon as `cancel` holds an error.
+inline Deadline initDeadline(const Settings& settings, const FirstError& cancel) {
+  return Deadline(Seconds(settings.diagnostics.initTimeout), &cancel);
+}
 
 /// The largest buffer that a call accepts: far beyond any memory, and small enough for a slot's header to hold.
 constexpr uint64_t kMaxBufferBytes = uint64_t{1} << 48;
@@ -35,7 +56,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   /// Does the part of an init that must happen on the caller's thread, such as finding the current GPU, and waits for
   /// no other rank. The communicator keeps itself alive until close().
-  static std::shared_ptr<Communicator> create(int rank, int ranks, const Placement& placement, const Config& config);
+  static std::shared_ptr<Communicator> create(int rank, int ranks, const Placement& placement, Config config);
   static Communicator& from(ncclComm_t handle) {
     auto* communicator = reinterpret_cast<Communicator*>(handle);
     if (communicator == nullptr || !communicator->lifeCycle_.isLive()) rejectHandle(handle);
@@ -56,7 +77,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// Waits for this rank's enqueued work, unless aborted, and frees everything. It never waits for a peer to close.
   void close();
   /// The error that ncclCommGetAsyncError reports. Any thread may call it.
-  [[nodiscard]] std::optional<Error> error() { return health_.isWell() ? std::nullopt : errorOnceUnwell(); }
+  [[nodiscard]] std::optional<Error> error() { return health_.isHealthy() ? std::nullopt : errorWhenUnhealthy(); }
 
   /// Runs a call that is outside any group. Returns false, having done nothing, if the call needs the machinery of a
   /// group after all: it runs as several tasks, or init has yet to finish.
@@ -94,7 +115,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   [[noreturn]] static void rejectHandle(ncclComm_t handle);
   void connect(const UniqueId& id, const Deadline& deadline);
-  std::optional<Error> errorOnceUnwell();
+  std::optional<Error> errorWhenUnhealthy();
   void tearDown();
 
   LifeCycle lifeCycle_;  ///< First, so that checking a foreign handle reads little of what it points to.

@@ -6,15 +6,15 @@
 namespace braid {
 
 Dispatcher::Dispatcher(const Device& device, Connections connections, std::span<const GpuUse> gpus,
-                       const Settings& settings, Watchdog& watchdog)
-    : planner(connections.machine, settings, connections.rank), rank_(connections.rank), watchdog_(watchdog) {
+                       const Settings& settings, EnqueueLog& enqueueLog)
+    : planner(connections.machine, settings, connections.rank), rank_(connections.rank), enqueueLog_(enqueueLog) {
   if (rank_ == 0) logPlan(gpus);
   parts = device.makeExecutor(std::move(connections), settings);
 }
 
 bool Dispatcher::runObserved(const Task& task, cudaStream_t stream) {
   if (isTransfer(task.signature.collective)) {
-    watchdog_.transfers().add({&task, 1});
+    enqueueLog_.addTransfers({&task, 1});
   } else if (barrier && barrier->arrive(stream)) {
     barrier->wait(task.signature);
   }
@@ -25,8 +25,8 @@ bool Dispatcher::runObserved(const Task& task, cudaStream_t stream) {
 
 Batch Dispatcher::batchOf(std::span<const Call> calls) {
   Batch batch{.executor = parts.executor.get(), .schedule = planner.schedule(calls)};
-  if (!batch.schedule.transfers.empty()) watchdog_.transfers().add(batch.schedule.transfers);
-  if (batch.schedule.collectives.size() > 1) watchdog_.groups().add(enqueuedCollectives_, batch.schedule.collectives);
+  if (!batch.schedule.transfers.empty()) enqueueLog_.addTransfers(batch.schedule.transfers);
+  if (batch.schedule.collectives.size() > 1) enqueueLog_.addGroup(enqueuedCollectives_, batch.schedule.collectives);
   enqueuedCollectives_ += batch.schedule.collectives.size();
   if (log::enabled(log::kColl | log::kTuning)) {
     for (const Task& task : batch.schedule.collectives) logTask(task);

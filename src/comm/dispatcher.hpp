@@ -2,8 +2,9 @@
 // watchdog and the log, and runs it, inside the NCCL_DEBUG=SYNC barrier and a trace span if those are on.
 #pragma once
 
+#include "comm/health/activity.hpp"
 #include "comm/health/sync_barrier.hpp"
-#include "comm/health/watchdog.hpp"
+#include "comm/health/tracer.hpp"
 #include "comm/recent_plans.hpp"
 
 namespace braid {
@@ -13,7 +14,7 @@ namespace braid {
 class Dispatcher {
  public:
   Dispatcher(const Device& device, Connections connections, std::span<const GpuUse> gpus, const Settings& settings,
-             Watchdog& watchdog);
+             EnqueueLog& enqueueLog);
 
   /// Runs a call that Planner::isOneTask(), or enqueues it on a GPU. Returns false if the executor gave up. This is
   /// the path of every small call, so all that is optional lies behind one branch.
@@ -42,7 +43,7 @@ class Dispatcher {
   void logTask(const Task& task) const;
 
   int rank_;
-  Watchdog& watchdog_;
+  EnqueueLog& enqueueLog_;
   uint64_t enqueuedCollectives_ = 0;
   RecentPlans recentPlans_;
 };

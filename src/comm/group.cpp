@@ -3,6 +3,7 @@
 namespace braid::group {
 namespace {
 
+/// One communicator's calls in the group, and the distinct streams that they name.
 struct Queue {
   std::shared_ptr<Communicator> communicator;
   std::vector<Call> calls;
@@ -17,10 +18,11 @@ struct Group {
   std::vector<std::shared_ptr<Communicator>> closing;
 };
 
-/// A plain pointer, so that a lone call pays one load and calls from static destructors stay safe.
+/// The thread's open group. It is a plain pointer, so that a lone call pays one load and calls from static destructors
+/// stay safe.
 thread_local Group* current = nullptr;
 
-/// Locks in one order, whatever the order of the calls.
+/// Holds all the communicators. They are locked in the order of their addresses, so that two threads cannot deadlock.
 std::vector<Communicator::Lock> useAll(const std::vector<Queue>& queues) {
   std::vector<Communicator*> communicators(queues.size());
   std::ranges::transform(queues, communicators.begin(), [](const Queue& queue) { return queue.communicator.get(); });
@@ -58,6 +60,7 @@ void runQueues(std::vector<Queue>& queues) {
     if (const auto& tracer = queues[i].communicator->dispatcher().tracer)
       spans.emplace_front(*tracer, schedule.collectives, schedule.transfers, batches[i].streams.front());
   }
+  // One executor runs all the batches of a device, so that they progress together.
   for (size_t first = 0, last = 0; first < queues.size(); first = last) {
     const int device = queues[first].communicator->deviceOrdinal();
     while (last < queues.size() && queues[last].communicator->deviceOrdinal() == device) ++last;
@@ -68,16 +71,7 @@ void runQueues(std::vector<Queue>& queues) {
   }
 }
 
-double predict(const std::vector<Queue>& queues) {
-  double longest = 0;
-  for (const Queue& queue : queues) {
-    const auto lock = queue.communicator->use();
-    const Planner& planner = queue.communicator->dispatcher().planner;
-    longest = std::max(longest, planner.microseconds(planner.schedule(queue.calls)));
-  }
-  return longest;
-}
-
+/// Does the work of a group that has ended. `handleCalls` gets the queued calls once the setups have run.
 bool finish(Group& group, const std::function<void(std::vector<Queue>&)>& handleCalls = runQueues) {
   bool inProgress = false;
   if (group.error) {
@@ -95,7 +89,7 @@ bool finish(Group& group, const std::function<void(std::vector<Queue>&)>& handle
   return inProgress;
 }
 
-/// Null unless it was the outermost.
+/// Leaves one level of nesting. Returns the group if that level was the outermost, and null otherwise.
 std::unique_ptr<Group> leave() {
   if (current == nullptr) fail(ncclInvalidUsage, "no group is open on this thread");
   return std::unique_ptr<Group>(--current->depth > 0 ? nullptr : std::exchange(current, nullptr));
@@ -123,9 +117,16 @@ bool end() {
 }
 
 double endAndPredict() {
-  double microseconds = 0;
-  if (const auto group = leave()) finish(*group, [&](const auto& queues) { microseconds = predict(queues); });
-  return microseconds;
+  double longest = 0;
+  const auto predict = [&](const std::vector<Queue>& queues) {
+    for (const Queue& queue : queues) {
+      const auto lock = queue.communicator->use();
+      const Planner& planner = queue.communicator->dispatcher().planner;
+      longest = std::max(longest, planner.microseconds(planner.schedule(queue.calls)));
+    }
+  };
+  if (const auto group = leave()) finish(*group, predict);
+  return longest;
 }
 
 Taken endAndTake() {
@@ -163,11 +164,8 @@ bool submit(Setup setup) {
 }
 
 void close(Communicator& communicator) {
-  if (current != nullptr) {
-    current->closing.push_back(communicator.shared_from_this());
-  } else {
-    communicator.close();
-  }
+  if (current == nullptr) return communicator.close();
+  current->closing.push_back(communicator.shared_from_this());
 }
 
 }  // namespace braid::group

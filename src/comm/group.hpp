@@ -1,5 +1,9 @@
-// The calling thread's group. Outside a group, work runs at once; inside, it waits for the outermost end.
-// Where a function returns a bool, it says whether work of a non-blocking communicator is still to finish.
+// ncclGroupStart and ncclGroupEnd. Each thread has its own group. Outside a group, work runs at once; inside one, it is
+// queued until the outermost end. That end runs the setups (init, split and the like), then the calls, and last frees
+// the communicators that were destroyed or aborted.
+//
+// A bool result says whether a non-blocking communicator still has work to finish, which the API reports as
+// ncclInProgress.
 #pragma once
 
 #include "comm/init/setup.hpp"
@@ -7,7 +11,7 @@
 namespace braid::group {
 
 void start();
-/// Throws the first error of the group's calls, in which case none of them runs.
+/// If a call was refused while the group was open, this throws that error and runs none of the calls.
 bool end();
 /// Ends the group without running its calls. Returns their predicted time in microseconds, or 0 for an inner group.
 double endAndPredict();
@@ -16,16 +20,16 @@ struct Taken {
   std::shared_ptr<Communicator> communicator;  ///< Null if the group had no calls.
   std::vector<Call> calls;
 };
-/// Ends the outermost group, and hands its calls over in place of running them.
+/// Ends the outermost group, and returns its calls to the caller instead of running them.
 Taken endAndTake();
 [[nodiscard]] bool isOpen();
 
-/// Notes a failed call, if a group is open.
+/// Records that a call was refused, so that the open group, if there is one, fails at its end.
 void poison(const Error& error);
 
 void submit(Communicator& communicator, const Call& call, cudaStream_t stream);
 bool submit(Setup setup);
-/// A group frees communicators at its end, after all its aborts have stopped their kernels.
+/// Frees the communicator. A group does so at its end, after all its aborts have stopped their kernels.
 void close(Communicator& communicator);
 
 }  // namespace braid::group

@@ -36,8 +36,9 @@ class LifeCycle {
 
   /// Acquires, so a thread that sees `ready` or a later state also sees everything that init has built.
   [[nodiscard]] State state() const { return state_.load(std::memory_order_acquire); }
+  /// Relaxed, because it only checks a handle.
   [[nodiscard]] bool isLive() const {
-    const State now = state();
+    const State now = state_.load(std::memory_order_relaxed);
     return initializing <= now && now <= finalized;
   }
   [[nodiscard]] bool isInitialized() const { return state() >= ready; }

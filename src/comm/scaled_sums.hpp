@@ -1,12 +1,10 @@
 // The operators that ncclRedOpCreatePreMulSum has made on one communicator.
 #pragma once
 
-#include <algorithm>
-#include <optional>
-#include <vector>
+#include <map>
 
 #include "base/error.hpp"
-#include "base/reduction.hpp"
+#include "plan/task.hpp"
 
 namespace braid {
 
@@ -18,28 +16,40 @@ class ScaledSums {
     uint64_t factorBits;
   };
 
+  /// Returns the lowest free number after NCCL's built-in operators.
   ncclRedOp_t add(const Entry& entry) {
-    auto place = std::ranges::find_if(entries_, [](const auto& each) { return !each; });
-    if (place == entries_.end()) place = entries_.emplace(place);
-    *place = entry;
-    return static_cast<ncclRedOp_t>(ncclNumOps + (place - entries_.begin()));
+    int op = ncclNumOps;
+    while (!entries_.try_emplace(op, entry).second) ++op;
+    return static_cast<ncclRedOp_t>(op);
   }
 
-  /// A copy, since callers destroy an operator before the group that uses it has ended.
-  [[nodiscard]] Entry find(int op) const {
-    const bool inRange = op >= ncclNumOps && op - ncclNumOps < std::ssize(entries_);
-    const std::optional<Entry> entry = inRange ? entries_[op - ncclNumOps] : std::nullopt;
-    if (!entry) fail(ncclInvalidArgument, "{} is not a reduction operator made on this communicator", op);
-    return *entry;
+  /// Makes the call use the operator `op`. The factor is copied, because a caller may destroy the operator before the
+  /// group that uses it has ended.
+  void apply(int op, Call& call) const {
+    const Entry& sum = find(op);
+    if (sum.type != call.signature.type) {
+      fail(ncclInvalidArgument, "the operator was made for {}, not {}", kTypes[sum.type].name,
+           kTypes[call.signature.type].name);
+    }
+    call.signature.op = Operator::scaledSum;
+    call.factor = sum.factor;
+    call.factorBits = sum.factorBits;
   }
 
   void remove(int op) {
-    std::ignore = find(op);
-    entries_[op - ncclNumOps].reset();
+    find(op);
+    entries_.erase(op);
   }
 
  private:
-  std::vector<std::optional<Entry>> entries_;
+  const Entry& find(int op) const {
+    const auto found = entries_.find(op);
+    if (found == entries_.end())
+      fail(ncclInvalidArgument, "{} is not a reduction operator made on this communicator", op);
+    return found->second;
+  }
+
+  std::map<int, Entry> entries_;
 };
 
 }  // namespace braid

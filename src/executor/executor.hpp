@@ -1,11 +1,8 @@
-// An executor runs one rank's tasks. A device says what a rank is, how it can reach others, and makes its executor.
+// The interfaces between a communicator and the CPU or GPU that its rank runs on. A Device describes the rank to its
+// peers, offers the transports that can reach them, and makes the executor. An Executor runs the rank's planned tasks.
 #pragma once
 
-#include <memory>
-#include <span>
-
 #include "base/settings.hpp"
-#include "executor/p2p_engine.hpp"
 #include "memory/registry.hpp"
 #include "memory/service_address.hpp"
 #include "plan/gpu_sharing.hpp"
@@ -23,7 +20,7 @@ struct Batch {
   Executor* executor = nullptr;
   Schedule schedule;
   std::vector<cudaStream_t> streams;
-  bool gaveUp = false;  ///< Set if a wait ended on an abort or a fault, where the executor can know by its return.
+  bool gaveUp = false;  ///< Set if a wait ended on an abort or a fault. Only a CPU knows that by its return.
 };
 
 /// What this rank has sent to one peer, over all their links.
@@ -65,6 +62,25 @@ class StreamControl {
   virtual void limitStreamWaits() = 0;
 };
 
+/// The point-to-point engine, which only a CPU's executor has. It runs sends and receives that start and end one by one
+/// while others are in flight, as tagged messages do. Its user must hold the communicator.
+class P2pEngine {
+ public:
+  virtual ~P2pEngine() = default;
+
+  /// A peer may have one task in flight in each direction. The task must stay where it is until it has ended.
+  virtual void start(const Task& task) = 0;
+  /// Moves all the data that can move, or else idles for a moment; Executor::wake() cuts that short. Returns false on
+  /// an abort or a fault.
+  [[nodiscard]] virtual bool advance() = 0;
+  [[nodiscard]] virtual bool isInFlight(const Task& task) const = 0;
+
+  /// Whether the start of a send from that peer has arrived.
+  [[nodiscard]] virtual bool hasSendFrom(int peer) = 0;
+  /// Whether data has arrived for a collective that this rank has not begun.
+  [[nodiscard]] virtual bool isAwaited() = 0;
+};
+
 /// An executor, with the abilities that only its kind has. The two plain pointers are valid as long as the executor.
 struct ExecutorParts {
   std::unique_ptr<Executor> executor;
@@ -78,12 +94,12 @@ struct DeviceFacts {
   bool isGpu = false;
   bool sharesMemory = false;  ///< Whether other processes can map its memory.
 
-  bool gpuDirect = false;  ///< Whether a NIC can reach its memory.
+  bool gpuDirect = false;  ///< Whether a NIC can reach its memory (GPUDirect RDMA).
   int32_t multiprocessors = 0;
   int32_t sm = 0;      ///< The compute capability, as in 90.
   uint64_t busId = 0;  ///< The PCI address's hex digits, as one number.
   GpuUse gpu;
-  ServiceAddress service;
+  ServiceAddress service;  ///< Where peers ask the rank to map registered buffers.
 };
 
 /// A rank's finished connections, which its executor takes over.
@@ -108,14 +124,15 @@ class Device {
   /// The CUDA device number, or kCpu.
   [[nodiscard]] virtual int ordinal() const = 0;
   [[nodiscard]] virtual DeviceFacts facts() const = 0;
-  /// Memory for a user's buffers. It does not need this object to live on.
+  /// Memory for a user's buffers. The memory may outlive this object.
   [[nodiscard]] virtual std::shared_ptr<std::byte> allocate(size_t bytes) const = 0;
-  /// Zeroed, page-aligned memory for relayed slots, likewise; null if the device has none of that kind.
+  /// Zeroed, page-aligned memory for the slots of network links, which may also outlive this object. Null if the device
+  /// has no memory of that kind.
   [[nodiscard]] virtual std::shared_ptr<std::byte> slotMemory(size_t bytes, SlotMemory kind) const = 0;
   /// Tells the process's later communicators which GPUs this one uses. `peers` is indexed by rank.
   virtual void noteJob(std::span<const GpuUse> peers) const = 0;
   [[nodiscard]] virtual Fabric fabricTo(const DeviceFacts& peer) const = 0;
-  /// Best first. `peers` is indexed by rank.
+  /// The transports to try within a host, best first; the last uses host memory. `peers` is indexed by rank.
   [[nodiscard]] virtual std::vector<std::unique_ptr<Transport>> transports(const Settings& settings,
                                                                            std::vector<DeviceFacts> peers) const = 0;
   [[nodiscard]] virtual ExecutorParts makeExecutor(Connections connections, const Settings& settings) const = 0;

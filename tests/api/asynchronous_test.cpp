@@ -16,7 +16,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using namespace std::chrono_literals;
 
-/// Far beyond what a link holds.
+/// A count far beyond what a link holds.
 constexpr size_t kLarge = size_t{1} << 20;
 
 Environment longDelay() { return {{"NCCL_AGG_CHANNEL_TIME", "60000000"}}; }
@@ -107,7 +107,7 @@ TEST(Asynchronous, CallsRunInOrderWhileTheCallerDoesOtherThings) {
     comm.all_gather(std::span(numbers).last(1), gathered);
     const Request gather = group.end_async();
     if (rank.rank != 0) {
-      rank.barrier();  // So these returned before rank 0 had begun.
+      rank.barrier();  // The calls above have therefore returned before rank 0 has begun its own.
       poll(gather);
     }
     comm.all_reduce(gathered);

@@ -1,6 +1,6 @@
-// Seeded faults at random moments among checked calls. After each that fails the communicator, the other ranks shrink
-// it and go on, and a victim that is still alive joins again. BRAID_TEST_CHAOS_ROUNDS and BRAID_TEST_CHAOS_SEED ask for
-// more.
+// Injects seeded faults at random moments among checked calls. After each fault that fails the communicator, the other
+// ranks shrink it and go on, and a victim that is still alive joins again. BRAID_TEST_CHAOS_ROUNDS and
+// BRAID_TEST_CHAOS_SEED ask for more rounds, or for other ones.
 #include <sys/mman.h>
 
 #include <csignal>
@@ -36,7 +36,7 @@ void cutOwnConnection(uint64_t choice) {
   if (!connections.empty()) shutdown(connections[choice % connections.size()], SHUT_RDWR);
 }
 
-/// One rank's way through a job. Every rank draws the same numbers.
+/// One rank's part in a job. Every rank draws the same random numbers.
 class ChaosRank {
  public:
   ChaosRank(Rank& rank, Noticeboard& board, uint64_t seed)
@@ -197,8 +197,8 @@ TEST_P(Chaos, AbruptFaultsEndInErrorsAndTheJobGoesOn) {
     const int ranks = GetParam() == Device::gpu ? 4 : 4 + seed % (kMostChaosRanks - 3);
     runJob({GetParam(), ranks, false, {{"BRAID_TIMEOUT", "60"}, {"BRAID_INIT_TIMEOUT", "60"}}}, [&](Rank& rank) {
       board.processes[rank.rank].store(getpid(), std::memory_order_relaxed);
-      // Odd seeds use two hosts. UCX runs only if NCCL_NET asks: its TCP lane can abort if a peer goes while it
-      // connects.
+      // Odd seeds use two hosts. UCX runs only if NCCL_NET asks for it, because its TCP transport can abort the process
+      // if a peer goes away while it connects.
       if (seed % 2 == 1) rank.setEnvironment(onHost(rank, "ababab"));
       ChaosRank(rank, board, seed).run(left);
     });

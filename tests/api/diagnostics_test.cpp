@@ -100,7 +100,7 @@ TEST_P(Diagnostics, TheLogTakesSubsystemsAndSaysWhoCameLast) {
   EXPECT_EQ(log.count("is ready in job"), 0) << "INIT was not asked for";
 }
 
-TEST(Subsystems, RanksOfOneThreadMeetInAGroupAndABadNameIsRefused) {
+TEST(Subsystems, RanksOfOneThreadPassTheSyncBarrierAndABadNameIsRefused) {
   const ScratchFile log;
   runJob({.ranks = 1, .environment = {{"NCCL_DEBUG_FILE", log.path()}}}, [](Rank& rank) {
     std::array<ncclComm_t, 2> comms{};
@@ -118,7 +118,7 @@ TEST(Subsystems, RanksOfOneThreadMeetInAGroupAndABadNameIsRefused) {
     }
   });
   EXPECT_EQ(log.count("is ready in job"), 4);
-  EXPECT_EQ(log.count("came last"), 1) << "ALL must not make ranks meet";
+  EXPECT_EQ(log.count("came last"), 1) << "ALL must not turn the SYNC barrier on";
 }
 
 TEST_P(Diagnostics, AllRanksShareOneTimelineAndOtherFilesAreLeftAlone) {

@@ -63,7 +63,7 @@ TEST_P(Failure, EveryPartOfTheSignatureIsCompared) {
           return odd ? ncclAllGather(data, buffer.at(16), 4, ncclFloat, comm, rank.stream)
                      : ncclAllReduce(data, data, 4, ncclFloat, ncclSum, comm, rank.stream);
         },
-        // Two roots need nothing from each other, so it shows at the next call that does.
+        // Two roots need nothing from each other, so the difference shows at the next call in which they do.
         [&](ncclComm_t comm) {
           ncclBcast(data, 4, ncclFloat, rank.rank, comm, rank.stream);
           return ncclAllReduce(data, data, 4, ncclFloat, ncclSum, comm, rank.stream);
@@ -100,7 +100,7 @@ TEST_P(Failure, CallsThatExchangeNoDataAreFoundToDiffer) {
     for (const std::string& transport : everyTransport()) {
       rank.setEnvironment(over(transport, rank, {{"NCCL_ALGO", "Ring;allreduce:Tree"}}));
       ncclComm_t comm = rank.connect();
-      // The odd rank comes when the others have long been waiting.
+      // The rank whose call differs comes when the others have long been waiting.
       if (rank.rank == 2 && transport.empty()) usleep(700'000);
       const ncclResult_t result = rank.rank == 2 ? ncclAllGather(buffer.at(8), data, 4, ncclFloat, comm, rank.stream)
                                                  : sumFloats(rank, comm, buffer, 4);
@@ -219,8 +219,8 @@ TEST_P(Failure, AnAbruptDeathShowsDespiteAForkedChild) {
       ncclComm_t comm = rank.connect();
       EXPECT_OK(rank.outcome(sumFloats(rank, comm, buffer, 100'000), comm));
       rank.barrier();
-      if (rank.rank == 0) {  // It made the id.
-        // Without the C library's help, the child keeps its copies of the sockets.
+      if (rank.rank == 0) {  // This rank made the id.
+        // A raw clone runs no atfork handler, so the child keeps its copies of the sockets.
         const bool isRaw = transport.empty() && !BRAID_SANITIZED;
         if ((isRaw ? syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0) : fork()) == 0) {
           close(childsLife[1]);
@@ -268,7 +268,7 @@ TEST_P(Failure, ARankThatSentAndLeftIsNoErrorUntilItIsNeeded) {
 }
 
 TEST(Departures, TheLastTwoOfManyStillHearEachOther) {
-  // Ranks 0 and 6 of 13 are no neighbours.
+  // Ranks 0 and 6 of 13 have no control connection to each other.
   runJob({.ranks = 13}, [](Rank& rank) {
     ncclComm_t comm = rank.connect();
     rank.barrier();
@@ -308,7 +308,7 @@ TEST_P(Failure, ACutControlConnectionHealsAndACutDataConnectionIsNamed) {
   });
 }
 
-/// In a namespace of the test's own.
+/// Must be called inside a network namespace of the test's own.
 void switchInterface(std::string_view name, bool on) {
   ifreq request{};
   name.copy(request.ifr_name, IFNAMSIZ - 1);

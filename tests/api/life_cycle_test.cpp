@@ -172,7 +172,7 @@ TEST_P(LifeCycle, ASimulatedGroupDoesNotRun) {
   });
 }
 
-TEST(Exports, WhatIsMissingSaysSoAndTwinsWork) {
+TEST(Exports, WhatIsMissingSaysSoAndPncclAliasesWork) {
   runConnected({.ranks = 2}, [](Rank&, ncclComm_t comm) {
     EXPECT_ERROR(ncclDevCommCreate(comm, nullptr, nullptr), ncclInvalidUsage, "ncclDevCommCreate: Braid does not have");
     int count = 0;

@@ -1,4 +1,4 @@
-// Lone calls take short cuts that grouped calls do not: remembered plans, and on CPUs a leaner way over the same links.
+// Lone calls take short cuts that grouped calls do not: cached plans, and on CPUs a faster path over the same links.
 #include <unistd.h>
 
 #include <list>
@@ -13,7 +13,7 @@ ON_EACH_DEVICE(LoneCalls);
 
 TEST_P(LoneCalls, CallsOfOneCountKeepTheirOwnArguments) {
   runConnected({GetParam(), 3}, [](Rank& rank, ncclComm_t comm) {
-    // Each differs from the one before in one argument, or only in its buffers, which all stay alive.
+    // Each call differs from the one before in one argument, or only in its buffers, which all stay alive.
     const std::vector<Recipe> recipes{{},
                                       {},
                                       {.op = ncclMax},
@@ -36,7 +36,7 @@ TEST_P(LoneCalls, CallsOfOneCountKeepTheirOwnArguments) {
   });
 }
 
-// On a GPU they run side by side as lone calls would, in several launches that leave some channels idle.
+// On a GPU the group's calls run side by side as lone calls would, in several launches that leave some channels idle.
 TEST_P(LoneCalls, AGroupHoldsMoreSmallCallsThanThereAreChannels) {
   runJob({GetParam(), 3}, [](Rank& rank) {
     std::mt19937_64 random(1);
@@ -57,7 +57,7 @@ TEST_P(LoneCalls, AGroupHoldsMoreSmallCallsThanThereAreChannels) {
   });
 }
 
-/// An all-reduce lets the root infer credits. It then runs ahead by more broadcasts than a link has slots.
+/// An all-reduce lets the root infer its credits. The root then runs ahead by more broadcasts than a link has slots.
 void runAheadOfALateRank(Rank& rank, ncclComm_t comm, size_t count, bool groupsEachCall) {
   constexpr int kBroadcasts = 40;
   std::list<Operation> operations;
@@ -79,7 +79,7 @@ void runAheadOfALateRank(Rank& rank, ncclComm_t comm, size_t count, bool groupsE
   for (const Operation& operation : operations) operation.check();
 }
 
-TEST(LoneCallsCpu, TheyMeetGroupedCallsAndNeverOverrunALateRank) {
+TEST(LoneCallsCpu, TheyMatchGroupedCallsAndNeverOverrunALateRank) {
   for (const int ranks : {2, 3}) {
     runJob({Device::cpu, ranks}, [](Rank& rank) {
       for (const char* algorithm : {"OneShot", "AllReduce:TwoShot"}) {

@@ -14,7 +14,7 @@ constexpr size_t kKiB = 1024;
 constexpr size_t kMiB = 1024 * kKiB;
 constexpr std::array kAlgorithms{"OneShot", "TwoShot", "Ring", "Tree"};
 constexpr std::array kProtocols{"LL", "LL128", "Simple"};
-/// Sanitizers make every byte about ten times as dear.
+/// Sanitizers make every byte about ten times as slow.
 constexpr int kEffort = BRAID_SANITIZED ? 1 : 3;
 
 /// LL128 is refused between GPUs that have no NVLink.
@@ -102,7 +102,7 @@ TEST_P(Operations, EveryTypeAndOperator) {
 TEST_P(Operations, CountersAndFlagsWrapAround) {
   runJob({GetParam(), 3}, [](Rank& rank) {
     forEachForced(rank, [&](Environment environment, bool pairwise, uint64_t seed) {
-      // 64 slots before both the 64-bit counter and LL's 32-bit flag wrap.
+      // Start 64 slots before both the 64-bit counter and LL's 32-bit flag wrap.
       environment["BRAID_FIRST_SEQUENCE"] = std::to_string(UINT64_MAX - 63);
       environment["NCCL_MAX_CTAS"] = "1";
       runWith(rank, environment, [&](ncclComm_t comm) {

@@ -227,7 +227,7 @@ std::ostream& operator<<(std::ostream& out, const Holdings& held) {
              << held.residentBytes / 1024 << " KiB resident, " << held.freeGpuBytes / 1024 << " KiB free on the GPU";
 }
 
-/// Ends in turn with a destroy, an abort and a failed init, and leaves an id unused.
+/// Makes communicators that end by a destroy, an abort and a failed init, and leaves one id unused.
 void makeAndEndCommunicators(Rank& rank, int rounds) {
   for (int round = 0; round < rounds && !testing::Test::HasFailure(); ++round) {
     rank.setEnvironment(over(round % 2 == 1 ? "Socket" : "", rank));

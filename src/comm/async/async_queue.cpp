@@ -9,15 +9,15 @@ AsyncQueue::AsyncQueue(Communicator& communicator)
       executor_(*communicator.dispatcher().parts.executor),
       p2pEngine_(*communicator.dispatcher().parts.p2pEngine) {}
 
-bool AsyncQueue::wait(const Request& request, Until deadline) {
+bool AsyncQueue::wait(const Request& request, WaitLimit deadline) {
   if (request.hasEnded()) return true;
   Lock lock(mutex_);
-  const bool mayTakeTurns = !deadline || hasBriefTurns();
+  const bool mayProgress = !deadline || progressIsBrief();
   ++waiters_;
-  if (!mayTakeTurns) rouse();
+  if (!mayProgress) wakeThread();
   while (!request.hasEnded() && (!deadline || Clock::now() < *deadline)) {
-    if (mayTakeTurns && !inTurn_ && !stopped_) {
-      turn(lock);
+    if (mayProgress && !isProgressing_ && !stopped_) {
+      progressOnce(lock);
     } else if (deadline) {
       ended_.wait_until(lock, *deadline);
     } else {
@@ -26,7 +26,7 @@ bool AsyncQueue::wait(const Request& request, Until deadline) {
   }
   --waiters_;
   if (hasWork()) {
-    rouse();
+    wakeThread();
     ended_.notify_all();  // Another waiter may take over.
   }
   return request.hasEnded();
@@ -36,16 +36,16 @@ void AsyncQueue::requireOpen() const {
   if (stopped_) fail(ncclInvalidUsage, "the communicator was finalized");
 }
 
-void AsyncQueue::rouse() {
+void AsyncQueue::wakeThread() {
   if (!thread_.joinable() && !stopped_) thread_ = startThread("braid-async", [this] { serve(); });
-  roused_.notify_one();
+  woken_.notify_one();
 }
 
 void AsyncQueue::stop() {
   Lock lock(mutex_);
   if (!std::exchange(stopped_, true)) executor_.wake();
-  roused_.notify_one();
-  ended_.wait(lock, [&] { return !inTurn_; });
+  woken_.notify_one();
+  ended_.wait(lock, [&] { return !isProgressing_; });
   std::thread thread = std::move(thread_);
   lock.unlock();
   if (thread.joinable()) thread.join();
@@ -54,18 +54,18 @@ void AsyncQueue::stop() {
 void AsyncQueue::serve() {
   Lock lock(mutex_);
   while (!stopped_) {
-    if (inTurn_ || !hasWork()) {
-      roused_.wait(lock);
-    } else if (const Clock::duration pause = turn(lock); pause > Clock::duration::zero() && !stopped_) {
-      roused_.wait_for(lock, pause);
+    if (isProgressing_ || !hasWork()) {
+      woken_.wait(lock);
+    } else if (const Clock::duration pause = progressOnce(lock); pause > Clock::duration::zero() && !stopped_) {
+      woken_.wait_for(lock, pause);
     }
   }
 }
 
-Clock::duration AsyncQueue::turn(Lock& lock) {
-  inTurn_ = true;
-  const Clock::duration pause = takeTurn(lock);
-  inTurn_ = false;
+Clock::duration AsyncQueue::progressOnce(Lock& lock) {
+  isProgressing_ = true;
+  const Clock::duration pause = makeProgress(lock);
+  isProgressing_ = false;
   if (stopped_) ended_.notify_all();
   return pause;
 }

@@ -1,4 +1,8 @@
-// What the two kinds of backlog share: requests, a thread, and the rule for who does the work.
+// The base of a CPU communicator's asynchronous work: requests, the progress thread, and the rule for who makes
+// progress. A communicator has at most one queue, either a CallQueue or TaggedMessages.
+//
+// One thread at a time makes progress. That is the queue's own progress thread, unless a caller is waiting for a
+// request and can do the work itself: waking the progress thread would cost more than a small call does.
 #pragma once
 
 #include <condition_variable>
@@ -8,12 +12,12 @@
 
 namespace braid {
 
-/// The outcome of an asynchronous call.
+/// The outcome of an asynchronous call. end() releases the result, and hasEnded() acquires it.
 class Request {
  public:
   [[nodiscard]] bool hasEnded() const { return ended_.load(std::memory_order_acquire); }
 
-  /// These two need hasEnded().
+  /// peer() and throwIfFailed() may be called only once hasEnded().
   [[nodiscard]] int peer() const { return peer_; }
   void throwIfFailed() const {
     if (error_) throw Error(*error_);
@@ -31,11 +35,10 @@ class Request {
   std::atomic<bool> ended_{false};
 };
 
-/// Work is done in turns, one at a time. The pump's own thread takes them, unless a waiter can: waking that thread
-/// would cost more than a small call does.
+/// Any thread may call the public functions, but not while it holds the communicator, which progress needs.
 class AsyncQueue {
  public:
-  using Until = std::optional<Clock::time_point>;
+  using WaitLimit = std::optional<Clock::time_point>;
 
   virtual ~AsyncQueue() = default;
 
@@ -43,30 +46,31 @@ class AsyncQueue {
   virtual void flush() = 0;
   /// Ends the work and the progress thread. On a communicator that has failed it waits for no peer. It does not throw.
   virtual void close() = 0;
-  /// Returns whether the request has ended.
-  bool wait(const Request& request, Until deadline);
+  /// Waits for the request, without limit if `deadline` is empty. Returns whether the request has ended.
+  bool wait(const Request& request, WaitLimit deadline);
 
  protected:
   using Lock = std::unique_lock<std::mutex>;
 
-  /// Needs Communicator::use().
+  /// The caller must hold the communicator through Communicator::use().
   explicit AsyncQueue(Communicator& communicator);
 
-  /// Called and returns with the lock, which it must release while it works. Returns how long the next turn can wait,
-  /// unless something happens.
-  virtual Clock::duration takeTurn(Lock& lock) = 0;
-  /// Whether every turn returns soon, whatever the peers do.
-  [[nodiscard]] virtual bool hasBriefTurns() const = 0;
-  /// Needs the lock, as do the next four.
+  /// Does one piece of work. It is called and returns with `lock` held, and must release it while it works. Returns how
+  /// long the progress thread may sleep before the next piece, unless it is woken.
+  virtual Clock::duration makeProgress(Lock& lock) = 0;
+  /// Whether makeProgress() always returns soon, whatever the peers do. If not, a waiter with a deadline must leave the
+  /// work to the progress thread.
+  [[nodiscard]] virtual bool progressIsBrief() const = 0;
+  /// The caller must hold `mutex_`, as for the next four functions.
   [[nodiscard]] virtual bool hasWork() const = 0;
 
   [[nodiscard]] bool hasWaiters() const { return waiters_ > 0; }
   void requireOpen() const;
-  /// Has the thread take a turn, and starts it if need be.
-  void rouse();
+  /// Wakes the progress thread, and starts it on first use.
+  void wakeThread();
   void announceEnds() { ended_.notify_all(); }
 
-  /// Returns when the last turn has ended.
+  /// Refuses further work, and returns once no thread is making progress.
   void stop();
 
   Communicator& communicator_;
@@ -76,13 +80,13 @@ class AsyncQueue {
 
  private:
   void serve();
-  Clock::duration turn(Lock& lock);
+  Clock::duration progressOnce(Lock& lock);
 
-  std::condition_variable roused_;
+  std::condition_variable woken_;
   std::condition_variable ended_;
   std::thread thread_;
   int waiters_ = 0;
-  bool inTurn_ = false;
+  bool isProgressing_ = false;
   bool stopped_ = false;
 };
 

@@ -7,13 +7,13 @@
 namespace braid {
 namespace {
 
-/// A job that never queues calls up then spends one round in this many on agreeing.
-constexpr uint32_t kLongestRest = 16;
-/// How often a delayed queue looks whether a peer has started without it.
-constexpr std::chrono::microseconds kLookInterval{200};
+/// With the longest backoff, a job that never queues calls up makes one agreement for about this many all-reduces.
+constexpr uint32_t kLongestBackoff = 16;
+/// How often a leader that waits for followers checks whether a peer has started the call already.
+constexpr std::chrono::microseconds kPollInterval{200};
 
-/// Disjoint ranges of memory.
-class Claims {
+/// A set of memory ranges that do not overlap.
+class DisjointRanges {
  public:
   /// Returns false, and takes nothing, if part of the range is taken.
   bool take(const std::byte* start, uint64_t bytes) {
@@ -46,8 +46,8 @@ std::shared_ptr<Request> CallQueue::submit(std::vector<Call> calls, bool awaited
   requireOpen();
   const bool small = isSmall(entry);
   const uint64_t bytes = small ? entry.calls.front().signature.bytes() : 0;
-  // Behind a delayed leader, the thread needs waking only when the delay should end.
-  if (!awaited && (entries_.empty() || !small || smallBytes_ + bytes >= batchBytes_)) rouse();
+  // While a leader waits for followers, the progress thread needs waking only if this call should end that wait.
+  if (!awaited && (entries_.empty() || !small || smallBytes_ + bytes >= batchBytes_)) wakeThread();
   entries_.push_back(std::move(entry));
   smallBytes_ += bytes;
   otherEntries_ += small ? 0 : 1;
@@ -85,39 +85,41 @@ bool CallQueue::peerIsWaiting() {
     const auto held = communicator_.hold();
     return p2pEngine_.isAwaited();
   } catch (const Error&) {
-    return true;  // The call will report it.
+    return true;  // Running the call will report the error.
   }
 }
 
-Clock::duration CallQueue::takeTurn(Lock& lock) {
+Clock::duration CallQueue::makeProgress(Lock& lock) {
   const Entry& first = entries_.front();
   const bool small = isSmall(first);
-  if (!small || restLeft_ > 0) {
-    restLeft_ -= small ? 1 : 0;
+  if (!small || backoffLeft_ > 0) {
+    backoffLeft_ -= small ? 1 : 0;
     end(1, run(first.calls, lock));
   } else if (isWorthDelaying() && !peerIsWaiting()) {
-    return std::min<Clock::duration>(kLookInterval, first.submitted + delay_ - Clock::now());
+    return std::min<Clock::duration>(kPollInterval, first.submitted + delay_ - Clock::now());
   } else {
     lead(lock);
   }
   return {};
 }
 
-/// Calls of one group run together, so none may touch another's memory.
+/// How many entries behind the first could run as one batch. The calls of a group run at the same time, so none may
+/// touch another's memory.
 uint32_t CallQueue::countFollowers() const {
-  Claims claims;
+  DisjointRanges ranges;
   uint64_t total = 0;
   uint32_t count = 0;
   for (auto entry = std::next(entries_.begin()); entry != entries_.end() && isSmall(*entry); ++entry, ++count) {
     const Call& call = entry->calls.front();
     const uint64_t bytes = call.signature.bytes();
     total += bytes;
-    if (total > batchBytes_ || call.factor == Factor::pointer || !claims.take(call.output, bytes)) break;
-    if (call.input != call.output && !claims.take(call.input, bytes)) break;
+    if (total > batchBytes_ || call.factor == Factor::pointer || !ranges.take(call.output, bytes)) break;
+    if (call.input != call.output && !ranges.take(call.input, bytes)) break;
   }
   return count;
 }
 
+/// Runs the leader, the agreement, and then the batch of followers.
 void CallQueue::lead(Lock& lock) {
   std::optional<Error> error = run(entries_.front().calls, lock);
   uint32_t followers = countFollowers();
@@ -125,12 +127,13 @@ void CallQueue::lead(Lock& lock) {
   const Call agreement{
       .signature = {.count = 1, .type = ncclUint32, .op = Operator::min}, .input = count, .output = count};
   if (!error) error = run({&agreement, 1}, lock);
-  // Not sooner, or the rank could leave with its result while the others need it to agree.
+  // The leader's request ends only after the agreement. Otherwise the program could take its result and leave while the
+  // other ranks still need this one to agree.
   end(1, error);
   if (error) return;
 
-  restLength_ = followers > 1 ? 0 : std::clamp(2 * restLength_, 1U, kLongestRest);
-  restLeft_ = restLength_ / 2 * 2;  // One fruitless agreement is no reason to rest.
+  backoffLength_ = followers > 1 ? 0 : std::clamp(2 * backoffLength_, 1U, kLongestBackoff);
+  backoffLeft_ = backoffLength_ / 2 * 2;  // Rounds 1 down: one fruitless agreement is no reason to back off.
   if (followers == 0) return;
   log::info(log::kColl, "rank {} fuses {} queued all-reduces", communicator_.rank(), followers);
   std::vector<Call> batch(followers);

@@ -1,8 +1,9 @@
-// A CPU communicator's asynchronous calls, which run in order as a stream's would.
+// A CPU communicator's asynchronous calls, which run in order, as a stream's would.
 //
-// Small all-reduces that queue up are fused. How many have queued up differs between ranks, so the first, the leader,
-// runs alone and is checked as any call is. The ranks then agree on the least number that all have behind it, and run
-// those as one group. Whether a call leads depends only on the calls and on earlier agreements, never on timing.
+// Small all-reduces that queue up are fused. How many have queued up differs between ranks, so the first one, the
+// leader, runs alone and is checked as any call is. The ranks then make an agreement: a tiny all-reduce that finds the
+// least number of followers that all of them have queued. Those run as one group. Whether a call leads depends only on
+// the calls and on earlier agreements, never on timing, so all ranks make the same agreements.
 #pragma once
 
 #include <deque>
@@ -15,7 +16,8 @@ class CallQueue final : public AsyncQueue {
  public:
   explicit CallQueue(Communicator& communicator);
 
-  /// The calls run as one group. With `awaited`, the caller goes on to wait() without a deadline.
+  /// Queues calls that are to run as one group. `awaited` promises that the caller goes on to wait() without a
+  /// deadline, so that the progress thread need not wake.
   std::shared_ptr<Request> submit(std::vector<Call> calls, bool awaited);
 
   void flush() override;
@@ -28,8 +30,8 @@ class CallQueue final : public AsyncQueue {
     Clock::time_point submitted;
   };
 
-  Clock::duration takeTurn(Lock& lock) override;
-  [[nodiscard]] bool hasBriefTurns() const override { return false; }
+  Clock::duration makeProgress(Lock& lock) override;
+  [[nodiscard]] bool progressIsBrief() const override { return false; }
   [[nodiscard]] bool hasWork() const override { return !entries_.empty(); }
 
   [[nodiscard]] bool isSmall(const Entry& entry) const;
@@ -40,16 +42,17 @@ class CallQueue final : public AsyncQueue {
   std::optional<Error> run(std::span<const Call> calls, Lock& lock);
   void end(size_t count, const std::optional<Error>& error);
 
-  const uint64_t batchBytes_;  ///< 0 where nothing is fused.
-  const std::chrono::microseconds delay_;
+  const uint64_t batchBytes_;              ///< The most bytes in a batch; 0 if nothing is fused.
+  const std::chrono::microseconds delay_;  ///< How long a leader waits for followers.
 
-  std::deque<Entry> entries_;  ///< An entry stays until it has ended.
-  uint64_t smallBytes_ = 0;
-  size_t otherEntries_ = 0;
+  std::deque<Entry> entries_;  ///< Oldest first. An entry stays until it has ended.
+  uint64_t smallBytes_ = 0;    ///< Of the entries that can be fused.
+  size_t otherEntries_ = 0;    ///< The number of those that cannot.
 
-  /// An agreement costs a round, so after one that gained nothing, some small all-reduces run without.
-  uint32_t restLength_ = 0;
-  uint32_t restLeft_ = 0;
+  /// An agreement costs an extra all-reduce. After agreements that gained nothing, the queue backs off exponentially:
+  /// the next `backoffLeft_` small all-reduces run without one.
+  uint32_t backoffLength_ = 0;
+  uint32_t backoffLeft_ = 0;
 };
 
 }  // namespace braid

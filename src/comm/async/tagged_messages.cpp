@@ -13,17 +13,17 @@ Call receiveOf(std::byte* data, uint64_t bytes, int peer) {
   return {.signature = {.count = bytes, .root = peer, .collective = Collective::receive}, .output = data};
 }
 
-bool wants(const TaggedMessages::Order& receive, int peer, int64_t tag) {
+bool wants(const TaggedMessages::Operation& receive, int peer, int64_t tag) {
   return receive.tag == tag && (receive.peer == peer || receive.peer == TaggedMessages::kAnyPeer);
 }
 
 }  // namespace
 
-std::shared_ptr<Request> TaggedMessages::submit(Order order, bool awaited) {
+std::shared_ptr<Request> TaggedMessages::submit(Operation operation, bool awaited) {
   const Lock lock(mutex_);
   requireOpen();
-  if (!awaited) rouse();
-  submitted_.push_back(std::move(order));
+  if (!awaited) wakeThread();
+  submitted_.push_back(std::move(operation));
   executor_.wake();
   return submitted_.back().request;
 }
@@ -40,7 +40,7 @@ void TaggedMessages::close() {
   announceEnds();
 }
 
-Clock::duration TaggedMessages::takeTurn(Lock& lock) {
+Clock::duration TaggedMessages::makeProgress(Lock& lock) {
   taken_.swap(submitted_);
   isOccupied_ = true;
   lock.unlock();
@@ -60,118 +60,121 @@ Clock::duration TaggedMessages::takeTurn(Lock& lock) {
 void TaggedMessages::advance() {
   for (; !taken_.empty(); taken_.pop_front()) post(taken_.front());
   listen();
-  if (hasEnds_) return;  // Their waiters must not sit through a nap.
+  if (hasEnds_) return;  // Requests have ended, and their waiters must not wait while the engine sleeps.
   if (!p2pEngine_.advance()) communicator_.health().throwIfFailed();
   for (const bool sends : {true, false}) {
-    auto& passages = sends ? outgoing_ : incoming_;
-    for (auto entry = passages.begin(); entry != passages.end();) {
-      const bool goesOn = p2pEngine_.isCarrying(entry->second.task) || moveOn(entry->first, entry->second, sends);
-      entry = goesOn ? std::next(entry) : passages.erase(entry);
+    auto& messages = sends ? outgoing_ : incoming_;
+    for (auto entry = messages.begin(); entry != messages.end();) {
+      const bool goesOn = p2pEngine_.isInFlight(entry->second.task) || moveOn(entry->first, entry->second, sends);
+      entry = goesOn ? std::next(entry) : messages.erase(entry);
     }
   }
 }
 
-void TaggedMessages::post(const Order& order) {
-  if (!order.sends) {
+void TaggedMessages::post(const Operation& operation) {
+  if (!operation.sends) {
     const auto message = std::ranges::find_if(
-        kept_, [&](const KeptMessage& each) { return wants(order, each.peer, each.envelope.tag); });
-    if (message == kept_.end()) {
-      receives_.push_back(order);
+        unexpected_, [&](const UnexpectedMessage& each) { return wants(operation, each.peer, each.envelope.tag); });
+    if (message == unexpected_.end()) {
+      receives_.push_back(operation);
     } else {
-      deliver(*message, order);
-      kept_.erase(message);
+      deliver(*message, operation);
+      unexpected_.erase(message);
     }
-  } else if (order.peer == communicator_.rank()) {
-    keep({order.peer, {order.tag, order.bytes}, {order.input, order.input + order.bytes}});
-    end(order, order.peer);
+  } else if (operation.peer == communicator_.rank()) {
+    addUnexpected(
+        {operation.peer, {operation.tag, operation.bytes}, {operation.input, operation.input + operation.bytes}});
+    end(operation, operation.peer);
   } else {
-    Message& passage = outgoing_[order.peer];
-    passage.orders.push_back(order);
-    if (passage.orders.size() == 1) startEnvelope(order.peer, passage, true);
+    Message& message = outgoing_[operation.peer];
+    message.operations.push_back(operation);
+    if (message.operations.size() == 1) startEnvelope(operation.peer, message, true);
   }
 }
 
+/// Starts to receive an envelope from each peer that a posted receive could match.
 void TaggedMessages::listen() {
   const auto listenTo = [&](int peer) {
     if (!incoming_.contains(peer)) startEnvelope(peer, incoming_[peer], false);
   };
   bool wantsAny = false;
-  for (const Order& receive : receives_) {
+  for (const Operation& receive : receives_) {
     wantsAny |= receive.peer == kAnyPeer;
     if (receive.peer != kAnyPeer && receive.peer != communicator_.rank()) listenTo(receive.peer);
   }
   if (!wantsAny) return;
-  // To wait on a peer that may never send would make its departure an error.
-  bool hasHope = communicator_.ranks() == 1;
+  // For a receive from any peer, a link is read only once data is there. To wait on a peer that may never send would
+  // make its departure an error.
+  bool anyPeerRemains = communicator_.ranks() == 1;
   for (int peer = 0; peer < communicator_.ranks(); ++peer) {
     if (peer == communicator_.rank()) continue;
-    hasHope |= !executor_.status().hasDeparted(peer);
+    anyPeerRemains |= !executor_.status().hasDeparted(peer);
     if (p2pEngine_.hasSendFrom(peer)) listenTo(peer);
   }
-  if (!hasHope && incoming_.empty()) {
+  if (!anyPeerRemains && incoming_.empty()) {
     fail(ncclRemoteError, "all other ranks have gone while rank {} awaited a message", communicator_.rank());
   }
 }
 
-/// Starts the passage's next send or receive, if there is one.
-bool TaggedMessages::moveOn(int peer, Message& passage, bool sends) {
-  const uint64_t bytes = passage.envelope.bytes;
-  if (!passage.atPayload) {
-    passage.atPayload = true;
+/// Goes on after the message's task has ended. Returns whether it has started another send or receive.
+bool TaggedMessages::moveOn(int peer, Message& message, bool sends) {
+  const uint64_t bytes = message.envelope.bytes;
+  if (!message.atPayload) {
+    message.atPayload = true;
     if (sends) {
-      start(passage, sendOf(passage.orders.front().input, bytes, peer));
+      start(message, sendOf(message.operations.front().input, bytes, peer));
       return true;
     }
     if (bytes > kMaxBufferBytes) fail(ncclInvalidUsage, "rank {} sent something that is no tagged message", peer);
-    if (const auto receive = receiveFor(peer, passage.envelope);
+    if (const auto receive = receiveFor(peer, message.envelope);
         receive != receives_.end() && receive->bytes == bytes) {
-      passage.orders.push_back(*receive);
+      message.operations.push_back(*receive);
       receives_.erase(receive);
     } else {
-      passage.kept.resize(bytes);
+      message.unexpected.resize(bytes);
     }
-    start(passage,
-          receiveOf(passage.orders.empty() ? passage.kept.data() : passage.orders.front().output, bytes, peer));
+    start(message, receiveOf(message.operations.empty() ? message.unexpected.data() : message.operations.front().output,
+                             bytes, peer));
     return true;
   }
-  if (passage.orders.empty()) {
-    keep({peer, passage.envelope, std::move(passage.kept)});
+  if (message.operations.empty()) {
+    addUnexpected({peer, message.envelope, std::move(message.unexpected)});
     return false;
   }
-  end(passage.orders.front(), peer);
-  passage.orders.pop_front();
-  if (passage.orders.empty()) return false;
-  startEnvelope(peer, passage, sends);
+  end(message.operations.front(), peer);
+  message.operations.pop_front();
+  if (message.operations.empty()) return false;
+  startEnvelope(peer, message, sends);
   return true;
 }
 
-void TaggedMessages::startEnvelope(int peer, Message& passage, bool sends) {
-  if (sends) passage.envelope = {passage.orders.front().tag, passage.orders.front().bytes};
-  passage.atPayload = false;
-  auto* const data = reinterpret_cast<std::byte*>(&passage.envelope);
-  start(passage, sends ? sendOf(data, sizeof(Envelope), peer) : receiveOf(data, sizeof(Envelope), peer));
+void TaggedMessages::startEnvelope(int peer, Message& message, bool sends) {
+  if (sends) message.envelope = {message.operations.front().tag, message.operations.front().bytes};
+  message.atPayload = false;
+  auto* const data = reinterpret_cast<std::byte*>(&message.envelope);
+  start(message, sends ? sendOf(data, sizeof(Envelope), peer) : receiveOf(data, sizeof(Envelope), peer));
 }
 
-void TaggedMessages::start(Message& passage, const Call& call) {
-  passage.task = communicator_.dispatcher().batchOf({&call, 1}).schedule.transfers.front();
-  p2pEngine_.start(passage.task);
+void TaggedMessages::start(Message& message, const Call& call) {
+  message.task = communicator_.dispatcher().batchOf({&call, 1}).schedule.transfers.front();
+  p2pEngine_.start(message.task);
 }
 
-std::list<TaggedMessages::Order>::iterator TaggedMessages::receiveFor(int peer, const Envelope& envelope) {
-  return std::ranges::find_if(receives_, [&](const Order& each) { return wants(each, peer, envelope.tag); });
+std::list<TaggedMessages::Operation>::iterator TaggedMessages::receiveFor(int peer, const Envelope& envelope) {
+  return std::ranges::find_if(receives_, [&](const Operation& each) { return wants(each, peer, envelope.tag); });
 }
 
-void TaggedMessages::keep(KeptMessage message) {
+void TaggedMessages::addUnexpected(UnexpectedMessage message) {
   const auto receive = receiveFor(message.peer, message.envelope);
   if (receive == receives_.end()) {
-    kept_.push_back(std::move(message));
+    unexpected_.push_back(std::move(message));
   } else {
     deliver(message, *receive);
     receives_.erase(receive);
   }
 }
 
-void TaggedMessages::deliver(const KeptMessage& message, const Order& receive) {
+void TaggedMessages::deliver(const UnexpectedMessage& message, const Operation& receive) {
   if (message.envelope.bytes == receive.bytes) {
     std::ranges::copy(message.payload, receive.output);
     end(receive, message.peer);
@@ -183,20 +186,20 @@ void TaggedMessages::deliver(const KeptMessage& message, const Order& receive) {
                  message.envelope.bytes, receive.tag, communicator_.rank(), receive.bytes)));
 }
 
-void TaggedMessages::end(const Order& order, int peer, std::optional<Error> error) {
-  if (!order.request->hasEnded()) order.request->end(std::move(error), peer);
+void TaggedMessages::end(const Operation& operation, int peer, std::optional<Error> error) {
+  if (!operation.request->hasEnded()) operation.request->end(std::move(error), peer);
   hasEnds_ = true;
 }
 
-/// The courier is never advanced again, so its tasks may go.
+/// Fails every operation. The point-to-point engine is never advanced again, so the tasks in flight may be freed.
 void TaggedMessages::failAll(const Error& error) {
-  const auto failEach = [&](const auto& orders) {
-    for (const Order& order : orders) end(order, order.peer, error);
+  const auto failEach = [&](const auto& operations) {
+    for (const Operation& operation : operations) end(operation, operation.peer, error);
   };
   failEach(std::exchange(taken_, {}));
   failEach(std::exchange(receives_, {}));
-  for (auto* passages : {&outgoing_, &incoming_}) {
-    for (const auto& [peer, passage] : std::exchange(*passages, {})) failEach(passage.orders);
+  for (auto* messages : {&outgoing_, &incoming_}) {
+    for (const auto& [peer, message] : std::exchange(*messages, {})) failEach(message.operations);
   }
 }
 

@@ -1,7 +1,9 @@
-// Tagged messages between CPU ranks. Unlike calls, they all progress at once and meet their receives by tag.
+// Tagged messages between CPU ranks, like MPI's. Unlike calls, they all progress at once, and are matched with their
+// receives by tag.
 //
-// A message is two sends: an envelope, then the payload. A peer's link is read only while a receive wants something
-// from it. A message that no receive wants yet is then kept, so that those behind it can pass.
+// A message is two ordinary sends: an envelope with the tag and the size, then the payload. A peer's link is read only
+// while a posted receive wants something from that peer. If the next message there matches no receive, it is stored as
+// an unexpected message, so that those behind it can pass.
 #pragma once
 
 #include <deque>
@@ -16,7 +18,8 @@ class TaggedMessages final : public AsyncQueue {
  public:
   static constexpr int kAnyPeer = -1;
 
-  struct Order {
+  /// A send or a receive that the user has asked for.
+  struct Operation {
     bool sends = false;
     int peer = kAnyPeer;
     int64_t tag = 0;
@@ -28,8 +31,8 @@ class TaggedMessages final : public AsyncQueue {
 
   explicit TaggedMessages(Communicator& communicator) : AsyncQueue(communicator) {}
 
-  /// With `awaited`, the caller goes on to wait().
-  std::shared_ptr<Request> submit(Order order, bool awaited);
+  /// `awaited` promises that the caller goes on to wait(), so that the progress thread need not wake.
+  std::shared_ptr<Request> submit(Operation operation, bool awaited);
 
   void flush() override;
   void close() override;
@@ -40,47 +43,47 @@ class TaggedMessages final : public AsyncQueue {
     uint64_t bytes = 0;
   };
 
-  struct KeptMessage {
+  struct UnexpectedMessage {
     int peer = 0;
     Envelope envelope;
     std::vector<std::byte> payload;
   };
 
-  /// The message that is passing between this rank and one peer, in one direction.
+  /// The message that is in flight between this rank and one peer, in one direction.
   struct Message {
     Task task;
     Envelope envelope;
-    bool atPayload = false;
-    std::deque<Order> orders;     ///< All sends to the peer, or the receive that has claimed the message.
-    std::vector<std::byte> kept;  ///< The payload, if none has.
+    bool atPayload = false;             ///< Whether `task` moves the payload, and not the envelope.
+    std::deque<Operation> operations;   ///< All sends to the peer, or the receive that matched.
+    std::vector<std::byte> unexpected;  ///< The payload, if no receive matched.
   };
 
-  Clock::duration takeTurn(Lock& lock) override;
-  [[nodiscard]] bool hasBriefTurns() const override { return true; }
+  Clock::duration makeProgress(Lock& lock) override;
+  [[nodiscard]] bool progressIsBrief() const override { return true; }
   [[nodiscard]] bool hasWork() const override { return !submitted_.empty() || isOccupied_; }
 
   void advance();
-  void post(const Order& order);
+  void post(const Operation& operation);
   void listen();
-  bool moveOn(int peer, Message& passage, bool sends);
-  void startEnvelope(int peer, Message& passage, bool sends);
-  void start(Message& passage, const Call& call);
-  std::list<Order>::iterator receiveFor(int peer, const Envelope& envelope);
-  void keep(KeptMessage message);
-  void deliver(const KeptMessage& message, const Order& receive);
-  void end(const Order& order, int peer, std::optional<Error> error = {});
+  bool moveOn(int peer, Message& message, bool sends);
+  void startEnvelope(int peer, Message& message, bool sends);
+  void start(Message& message, const Call& call);
+  std::list<Operation>::iterator receiveFor(int peer, const Envelope& envelope);
+  void addUnexpected(UnexpectedMessage message);
+  void deliver(const UnexpectedMessage& message, const Operation& receive);
+  void end(const Operation& operation, int peer, std::optional<Error> error = {});
   void failAll(const Error& error);
 
-  std::deque<Order> submitted_;
-  bool isOccupied_ = false;
+  std::deque<Operation> submitted_;
+  bool isOccupied_ = false;  ///< Whether the members below hold unfinished work.
 
-  // These belong to whoever has the turn.
-  std::deque<Order> taken_;
+  // `mutex_` guards the two members above. Those below belong to the thread that is making progress.
+  std::deque<Operation> taken_;
   std::map<int, Message> outgoing_;
   std::map<int, Message> incoming_;
-  std::list<Order> receives_;
-  std::list<KeptMessage> kept_;
-  bool hasEnds_ = false;
+  std::list<Operation> receives_;
+  std::list<UnexpectedMessage> unexpected_;
+  bool hasEnds_ = false;  ///< Whether requests have ended whose waiters are yet to be woken.
 };
 
 }  // namespace braid

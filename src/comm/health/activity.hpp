@@ -1,4 +1,5 @@
-// What a rank has been doing: its calls, as the executor logs them, its sends and receives, and its lasting waits.
+// What a rank has been doing, for the watchdog's reports: the collectives that its executor has begun, the calls that
+// its host has enqueued, and how long its waits have lasted.
 #pragma once
 
 #include <map>
@@ -8,11 +9,12 @@
 
 namespace braid {
 
-/// Reads the executor's log while calls run.
+/// Reads the log of collectives in the status page, a ring buffer that the executor writes to meanwhile.
 class CallLog {
  public:
   explicit CallLog(const Status& status) : status_(status) {}
 
+  /// The number of the latest collective that has begun. A relaxed read is enough for a number alone.
   [[nodiscard]] uint64_t last() const {
     uint64_t number = 0;
     for (const LoggedCall& entry : status_.log) number = std::max(number, loadRelaxed(entry.number));
@@ -24,7 +26,8 @@ class CallLog {
     const LoggedCall& entry = status_.log[number % Status::kLogSize];
     if (number == 0 || loadAcquire(entry.number) != number) return std::nullopt;
     const Words first = wordsOf(entry);
-    // An entry is not stored in one piece. One that is about to be overwritten counts as gone.
+    // The executor does not store an entry atomically. So the entry is read twice with acquire loads, as under a
+    // sequence lock, and the oldest entry, which is the next to be overwritten, counts as gone.
     const bool isSafe = loadRelaxed(status_.log[(number - 1) % Status::kLogSize].number) < number;
     const auto signature = std::bit_cast<Signature>(first);
     const bool isSteady = first == wordsOf(entry) && loadAcquire(entry.number) == number;
@@ -54,89 +57,84 @@ class CallLog {
   const Status& status_;
 };
 
-/// The latest sends and receives, as the host enqueued them: a graph's count once. Any thread may use it.
-class TransferLog {
+/// What the host has enqueued and the executor's log lacks: sends, receives, and the collectives of groups. A call in a
+/// graph counts once, at its capture. Any thread may use it.
+class EnqueueLog {
  public:
-  void add(std::span<const Task> transfers) {
+  void addTransfers(std::span<const Task> transfers) {
     const std::scoped_lock lock(mutex_);
     for (const Task& task : transfers) {
-      const size_t queue = 2 * task.signature.root + (task.signature.collective == Collective::send ? 1 : 0);
-      if (queue >= counts_.size()) counts_.resize(queue + 1);
-      entries_[total_++ % entries_.size()] = {++counts_[queue], task.signature};
+      uint64_t& count = counts_[{task.signature.root, task.signature.collective}];
+      transfers_[total_++ % transfers_.size()] = {++count, task.signature};
     }
   }
 
-  /// Up to `count`, oldest first, with that peer or with any.
-  [[nodiscard]] std::vector<LoggedCall> latest(size_t count, std::optional<int> peer = std::nullopt) const {
+  /// The last `count` sends and receives at most, oldest first, with that peer or with any.
+  [[nodiscard]] std::vector<LoggedCall> latestTransfers(size_t count, std::optional<int> peer = std::nullopt) const {
     const std::scoped_lock lock(mutex_);
     std::vector<LoggedCall> found;
-    for (uint64_t back = 1; back <= std::min<uint64_t>(total_, entries_.size()) && found.size() < count; ++back) {
-      const LoggedCall& entry = entries_[(total_ - back) % entries_.size()];
+    for (uint64_t back = 1; back <= std::min<uint64_t>(total_, transfers_.size()) && found.size() < count; ++back) {
+      const LoggedCall& entry = transfers_[(total_ - back) % transfers_.size()];
       if (!peer || entry.signature.root == *peer) found.push_back(entry);
     }
     std::ranges::reverse(found);
     return found;
   }
 
- private:
-  mutable std::mutex mutex_;
-  std::vector<uint64_t> counts_;
-  std::array<LoggedCall, Status::kLogSize> entries_{};
-  uint64_t total_ = 0;
-};
-
-/// The latest groups' collectives, as the host enqueued them. A group runs in an order that depends on its calls'
-/// sizes, so the call that differs may be one that the executor never came to. Any thread may use it.
-class GroupLog {
- public:
-  /// `before` counts the collectives that the host enqueued earlier.
-  void add(uint64_t before, std::span<const Task> collectives) {
+  /// Records a group's collectives. A group runs in an order that depends on its calls' sizes, so the call in which
+  /// ranks differ may be one that the executor never came to. `before` counts the collectives enqueued earlier.
+  void addGroup(uint64_t before, std::span<const Task> collectives) {
     const std::scoped_lock lock(mutex_);
     const uint64_t end = before + collectives.size();
     for (const Task& task : collectives) {
       ++before;
-      entries_[before % entries_.size()] = {{before, task.signature}, end};
+      grouped_[before % grouped_.size()] = {{before, task.signature}, end};
     }
   }
 
   /// The calls that follow this one in its group. Empty if graph replays have put the host's count out of step.
   [[nodiscard]] std::vector<LoggedCall> restOfGroup(const LoggedCall& call) const {
     const std::scoped_lock lock(mutex_);
-    const Entry& own = entries_[call.number % entries_.size()];
+    const GroupedCall& own = grouped_[call.number % grouped_.size()];
     std::vector<LoggedCall> rest;
     if (own.call.number != call.number || own.call.signature.hash() != call.signature.hash()) return rest;
     for (uint64_t number = call.number + 1; number <= own.groupEnd; ++number) {
-      rest.push_back(entries_[number % entries_.size()].call);
+      rest.push_back(grouped_[number % grouped_.size()].call);
     }
     return rest;
   }
 
  private:
-  struct Entry {
+  struct GroupedCall {
     LoggedCall call;
     uint64_t groupEnd = 0;
   };
 
   mutable std::mutex mutex_;
-  std::array<Entry, Status::kLogSize> entries_{};
+  std::map<std::pair<int, Collective>, uint64_t> counts_;  ///< Of the transfers so far, by peer and direction.
+  std::array<LoggedCall, Status::kLogSize> transfers_{};
+  uint64_t total_ = 0;
+  std::array<GroupedCall, Status::kLogSize> grouped_{};
 };
 
-/// Times waits by looking at the status page now and then, so that the executor needs no clock.
-class WaitWatch {
+/// Times a rank's waits, so that the executor needs no clock. A lasting wait keeps writing a word into the status page;
+/// each sample clears the word, and a wait's age is the time since its word was first seen.
+class WaitTimer {
  public:
-  /// `meeting` is the number of one that the rank waits in, or 0.
-  void sample(Status& status, int ranks, uint64_t meeting) {
+  /// `barrier` is the number of the control ring's all-gather that the rank is waiting in, or 0.
+  void sample(Status& status, int ranks, uint64_t barrier) {
     const auto now = Clock::now();
     current_.clear();
-    // First, so that time for which this process was itself stopped does not count.
-    std::erase_if(sightings_, [&](const auto& entry) { return now - entry.second.last > kMemory; });
+    // Old waits are forgotten first, so that time for which this process was itself stopped does not count.
+    std::erase_if(seen_, [&](const auto& entry) { return now - entry.second.last > kMemory; });
     const auto see = [&](Wait::Kind kind, int peer, uint64_t word) {
-      Sighting& sighting = sightings_.try_emplace({kind, peer, word}, Sighting{now, now}).first->second;
-      sighting.last = now;
+      SeenWait& times = seen_.try_emplace({kind, peer, word}, SeenWait{now, now}).first->second;
+      times.last = now;
       const bool isCall = kind != Wait::Kind::barrier && (word & Status::kTransferWait) == 0;
-      const auto age = std::chrono::duration_cast<std::chrono::milliseconds>(now - sighting.first);
+      const auto age = std::chrono::duration_cast<std::chrono::milliseconds>(now - times.first);
       current_.push_back({isCall ? word : 0, static_cast<uint64_t>(age.count()), peer, kind});
     };
+    // The words are only hints, and so are read and cleared relaxed.
     for (int peer = 0; peer < ranks; ++peer) {
       for (const Wait::Kind kind : {Wait::Kind::data, Wait::Kind::credit}) {
         uint64_t& word = status.waits[peer][static_cast<size_t>(kind)];
@@ -151,7 +149,7 @@ class WaitWatch {
       const auto peer = static_cast<int>(word % (uint64_t{1} << Status::kParkedPeerBits)) - 1;
       see(Wait::Kind::data, peer, Status::kTransferWait | (word >> Status::kParkedPeerBits));
     }
-    if (meeting != 0) see(Wait::Kind::barrier, -1, meeting);
+    if (barrier != 0) see(Wait::Kind::barrier, -1, barrier);
     std::ranges::stable_sort(current_, std::greater(), &Wait::milliseconds);
   }
 
@@ -159,15 +157,16 @@ class WaitWatch {
   [[nodiscard]] const std::vector<Wait>& current() const { return current_; }
 
  private:
-  /// Channels that wait for one peer overwrite each other's word, and a waiter may not be running for a while.
+  /// How long a wait is remembered without being seen. It can miss samples, since channels that wait for one peer
+  /// overwrite each other's word, and a waiter may not be running for a while.
   static constexpr Seconds kMemory{3};
 
-  struct Sighting {
+  struct SeenWait {
     Clock::time_point first;
     Clock::time_point last;
   };
 
-  std::map<std::tuple<Wait::Kind, int, uint64_t>, Sighting> sightings_;
+  std::map<std::tuple<Wait::Kind, int, uint64_t>, SeenWait> seen_;
   std::vector<Wait> current_;
 };
 

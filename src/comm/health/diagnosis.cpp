@@ -6,7 +6,7 @@
 namespace braid {
 namespace {
 
-/// Keeps a text readable, and within what ncclGetLastError holds.
+/// The most ranks or versions that a text lists. This keeps it readable, and within what ncclGetLastError holds.
 constexpr size_t kMostListed = 6;
 
 using Reports = std::span<const RankReport>;
@@ -23,6 +23,7 @@ std::vector<int> ranksWhere(Reports reports, const std::function<bool(const Rank
   return ranks;
 }
 
+/// The number of the first collective whose signature is not the same in all reports that have it.
 std::optional<uint64_t> firstDifference(Reports reports) {
   std::map<uint64_t, uint64_t> hashes;
   std::optional<uint64_t> first;
@@ -50,7 +51,8 @@ Versions versionsOf(Reports reports, const std::function<const Signature*(const 
   return versions;
 }
 
-/// Where ranks run one group in different orders, the calls to compare are those with one place in it.
+/// The versions of collective `number`. Ranks whose groups differ may run them in different orders, and the calls to
+/// compare are then those that have the same place in the group, not the same number.
 Versions versionsAt(Reports reports, uint64_t number) {
   Versions asRun = versionsOf(reports, [&](const RankReport& report) { return report.call(number); });
   const auto allShare = [&](uint32_t Signature::* field) {
@@ -70,7 +72,7 @@ Versions versionsAt(Reports reports, uint64_t number) {
   return asRun;
 }
 
-/// The send and the receive that met, if both are still in the logs.
+/// Quotes the send and the receive whose sizes differed, if both are still in the logs.
 std::string describePair(const RankReport& sender, const RankReport& receiver, uint64_t sent, uint64_t expected) {
   const auto matches = [](const Signature& made, Collective kind, const RankReport& peer, uint64_t bytes) {
     return made.collective == kind && made.root == peer.head.rank && made.bytes() == bytes;
@@ -92,7 +94,7 @@ void describeEach(Reports reports, const std::vector<int>& ranks, std::vector<st
   }
 }
 
-/// Names the ranks that are behind, and those that may be.
+/// Names the ranks that are behind, and those that did not answer and so may be.
 void describeLaggards(Reports reports, const std::function<bool(const RankReport&)>& isBehind,
                       std::vector<std::string>& parts) {
   const std::vector<int> behind = ranksWhere(reports, [&](const RankReport& report) {
@@ -105,7 +107,7 @@ void describeLaggards(Reports reports, const std::function<bool(const RankReport
   describeEach(reports, behind, parts);
 }
 
-/// Follows who waits for whom, which shows a deadlock as a circle.
+/// Follows the chain of who waits for whom, from `peer` on. A cycle in it is a deadlock.
 void describeChain(Reports reports, int rank, int peer, std::vector<std::string>& parts) {
   std::vector<int> chain;
   while (peer >= 0 && peer != rank && std::ranges::count(chain, peer) == 0) {

@@ -5,8 +5,8 @@
 namespace braid {
 namespace {
 
-/// Longer than a survey takes, even one that another rank began and gave up.
-constexpr Seconds kTimeForVerdict{4.5};
+/// Longer than collecting the ranks' reports takes, even after another rank began a collection and gave up.
+constexpr Seconds kTimeForDiagnosis{4.5};
 constexpr Seconds kTimeForCause{0.5};
 
 std::string_view wordsFor(DepartureKind how) {
@@ -17,21 +17,21 @@ std::string_view wordsFor(DepartureKind how) {
 
 }  // namespace
 
-Health::Dependence::Dependence(Health& parent, Health& child, const RankMask& ranks)
+Health::ParentWatch::ParentWatch(Health& parent, Health& child, const RankMask& ranks)
     : parent_(parent), child_(child), ranks_(ranks) {
-  std::unique_lock lock(parent_.dependentsMutex_);
-  parent_.dependents_.push_back(this);
+  std::unique_lock lock(parent_.childrenMutex_);
+  parent_.children_.push_back(this);
   lock.unlock();
-  parent_.alertDependents();
+  parent_.alertChildren();
 }
 
-Health::Dependence::~Dependence() {
-  const std::scoped_lock lock(parent_.dependentsMutex_);
-  parent_.dependents_.remove(this);
+Health::ParentWatch::~ParentWatch() {
+  const std::scoped_lock lock(parent_.childrenMutex_);
+  parent_.children_.remove(this);
 }
 
-void Health::Dependence::forgetRanks() {
-  const std::scoped_lock lock(parent_.dependentsMutex_);
+void Health::ParentWatch::forgetRanks() {
+  const std::scoped_lock lock(parent_.childrenMutex_);
   ranks_.reset();
 }
 
@@ -49,14 +49,15 @@ void Health::announceOn(ControlRing* ring) {
 
 void Health::learnRanks(std::span<const RankFacts> ranks) {
   const std::scoped_lock lock(mutex_);
-  for (const RankFacts& rank : ranks) members_.push_back({std::string(rank.host.view()), rank.process});
+  for (const RankFacts& rank : ranks) processes_.emplace_back(rank.host.view(), rank.process);
 }
 
-const Error* Health::awaitVerdict() {
+/// Waits for the watchdog to explain the executor's fault, and falls back on a plainer text if it takes too long.
+const Error* Health::awaitDiagnosis() {
   if (const Error* known = first_.get()) return known;
   if (const std::scoped_lock lock(ringMutex_); ring_ != nullptr) ring_->wake();
   std::unique_lock lock(mutex_);
-  if (!failed_.wait_for(lock, kTimeForVerdict, [&] { return first_.get() != nullptr; })) {
+  if (!failed_.wait_for(lock, kTimeForDiagnosis, [&] { return first_.get() != nullptr; })) {
     const Fault fault = executor_->status().fault;
     lock.unlock();
     const bool differs = fault.kind == FaultKind::mismatch;
@@ -73,25 +74,23 @@ void Health::throwCauseIfOneComes() {
   firstOrDeparture_.throwIfSet();
 }
 
-// The others are told first: once the error shows here, the program may close the communicator.
+// fail() and conclude() tell the other ranks first: once the error shows here, the program may close the communicator.
 
 void Health::fail(const Error& error) {
   if (first_.get() == nullptr) announce({ncclRemoteError, text("rank {} failed: {}", rank_, error.what())});
-  record(error);
+  failLocally(error);
 }
 
 void Health::conclude(const Error& error) {
   if (first_.get() != nullptr) return;
   log::warn("{}", error.what());
   announce(error);
-  record(error);
+  failLocally(error);
 }
-
-void Health::stop(const Error& error) { record(error); }
 
 void Health::revoke() {
   revoked_.store(true, std::memory_order_release);
-  record({ncclInvalidUsage, "the communicator was revoked"});
+  failLocally({ncclInvalidUsage, "the communicator was revoked"});
   announceAbsence();
 }
 
@@ -101,20 +100,19 @@ void Health::announceAbsence() {
 
 void Health::end(const Error& error) {
   ending_.set(error);
-  record(error);
-  alertDependents();
+  failLocally(error);
+  alertChildren();
 }
 
-bool Health::record(const Error& error) {
+void Health::failLocally(const Error& error) {
   const std::scoped_lock lock(mutex_);
   firstOrDeparture_.set(error);
-  if (!first_.set(error)) return false;
+  if (!first_.set(error)) return;
   failed_.notify_all();
   if (executor_ != nullptr) {
     storeRelease(executor_->status().abort, 1U);
     executor_->wake();
   }
-  return true;
 }
 
 void Health::announce(const Error& error) {
@@ -135,11 +133,11 @@ void Health::releaseWaitsFor(int rank) {
   executor_->wake();
 }
 
-void Health::alertDependents() {
-  const std::scoped_lock lock(dependentsMutex_);
-  for (const Dependence* dependent : dependents_) {
-    if (ending_.get() != nullptr) dependent->child_.stop({ncclInvalidUsage, "the parent communicator was ended"});
-    if (const auto loss = lossAmong(dependent->ranks_)) dependent->child_.stop(*loss);
+void Health::alertChildren() {
+  const std::scoped_lock lock(childrenMutex_);
+  for (const ParentWatch* each : children_) {
+    if (ending_.get() != nullptr) each->child_.failLocally({ncclInvalidUsage, "the parent communicator was ended"});
+    if (const auto loss = lossAmong(each->ranks_)) each->child_.failLocally(*loss);
   }
 }
 
@@ -177,10 +175,7 @@ RankReport Health::knownOf(int rank) const {
     report.cause = wordsFor(how);
   }
   const std::scoped_lock lock(mutex_);
-  if (rank < std::ssize(members_)) {
-    report.host = members_[rank].host;
-    report.head.process = members_[rank].process;
-  }
+  if (rank < std::ssize(processes_)) std::tie(report.host, report.head.process) = processes_[rank];
   return report;
 }
 

@@ -1,4 +1,6 @@
-// A communicator's first error, from whichever source: its executor, its own host, or another rank.
+// A communicator's first error, from whichever source: its executor, its own host, or another rank. Setting the error
+// stops the executor's waits through the abort word of the status page, and ends the host's waits, whose deadlines
+// watch it. Health also records which ranks have departed, which is no error until one of them is needed.
 #pragma once
 
 #include <list>
@@ -9,21 +11,19 @@
 
 namespace braid {
 
-using RankMask = std::bitset<kMaxRanks>;
-
 /// Any thread may use it.
 class Health {
  public:
-  /// Ties a communicator that is being made to its parent. While this lives, the child stops if the parent is ended, or
-  /// if one of the parent's `ranks` is gone.
-  class Dependence {
+  /// Ties a child communicator that is being made to its parent. While this object lives, the child fails if the parent
+  /// is aborted or destroyed, or if one of the parent's `ranks` is gone.
+  class ParentWatch {
    public:
-    Dependence(Health& parent, Health& child, const RankMask& ranks);
-    Dependence(const Dependence&) = delete;
-    Dependence& operator=(const Dependence&) = delete;
-    ~Dependence();
+    ParentWatch(Health& parent, Health& child, const RankMask& ranks);
+    ParentWatch(const ParentWatch&) = delete;
+    ParentWatch& operator=(const ParentWatch&) = delete;
+    ~ParentWatch();
 
-    /// From now on the child watches its ranks for itself.
+    /// Stops watching the ranks, once the child's own control ring does so.
     void forgetRanks();
 
    private:
@@ -41,82 +41,80 @@ class Health {
   void announceOn(ControlRing* ring);
   void learnRanks(std::span<const RankFacts> ranks);
 
-  /// It takes no lock.
-  [[nodiscard]] bool isWell() const {
+  /// Whether there is neither an error nor a fault of the executor. Every call asks, so it takes no lock.
+  [[nodiscard]] bool isHealthy() const {
     if (first_.get() != nullptr) return false;
     const Status* status = status_.load(std::memory_order_acquire);
     return status == nullptr || loadAcquire(status->hasFault) == 0;
   }
-  /// Null while all is well. After the executor's fault, it waits briefly for the ranks to agree on the cause.
-  const Error* error() { return isWell() ? nullptr : awaitVerdict(); }
+  /// Null while the communicator is healthy. After a fault of the executor, it waits briefly for the watchdog to find
+  /// the cause with the other ranks.
+  const Error* error() { return isHealthy() ? nullptr : awaitDiagnosis(); }
   void throwIfFailed() {
     if (const Error* found = error()) throw Error(*found);
   }
-  /// Waits a moment for word that a rank has failed or departed, and throws that.
+  /// Waits a moment for a message that a rank has failed or departed, and throws that error if one comes.
   void throwCauseIfOneComes();
 
-  /// Fails the communicator on all ranks, as this rank's fault.
+  /// Fails the communicator on all ranks. The others get ncclRemoteError, with "rank N failed" before the cause.
   void fail(const Error& error);
-  /// Fails it on all ranks, with these very words.
+  /// Fails the communicator on all ranks, which all get this same code and text.
   void conclude(const Error& error);
-  /// Fails it on this rank alone; the others fail only if they come to need this one.
-  void stop(const Error& error);
-  /// Like stop(), but the communicator can still be split, shrunk and grown.
+  /// Fails the communicator on this rank alone. The others fail only if they come to need this one.
+  void failLocally(const Error& error);
+  /// Like failLocally(), but the communicator can still be split, shrunk and grown.
   void revoke();
-  /// Like stop(), and it also ends those.
+  /// Like failLocally(), for an abort or a destroy. It also ends any split, shrink or grow of this communicator.
   void end(const Error& error);
   /// Tells the others that this rank makes no more calls.
   void announceAbsence();
   [[nodiscard]] bool isRevoked() const { return revoked_.load(std::memory_order_acquire); }
 
-  /// Ends a wait on any error.
+  /// The first error. This and the next two are what a Deadline can be cancelled by.
   [[nodiscard]] const FirstError& failure() const { return first_; }
-  /// Also ends it when any rank leaves; for work that no rank can finish without all the others.
+  /// The first error or departure, for work that no rank can finish without all the others.
   [[nodiscard]] const FirstError& failureOrDeparture() const { return firstOrDeparture_; }
-  /// Ends it only on end().
+  /// The error that end() has set, for work that goes on after a failure.
   [[nodiscard]] const FirstError& ending() const { return ending_; }
 
   void noteDeparture(int rank, DepartureKind how);
-  /// Lets waits for the rank end, now that all it sent is visible.
+  /// Tells the executor that the rank has departed and that all it sent is visible, so that waits for it end in a
+  /// fault.
   void releaseWaitsFor(int rank);
-  void alertDependents();
+  /// Fails the children being made whose ParentWatch says so.
+  void alertChildren();
   [[nodiscard]] DepartureKind absenceOf(int rank) const;
-  /// Names one of these ranks that is gone, by choice one that did not leave, and in no later way than `most`.
+  /// An error that names one of `ranks` that is gone. Only kinds of departure up to `most` count, in the order of their
+  /// enum, and the earliest kind is preferred, so that a death is named before an orderly leaving.
   [[nodiscard]] std::optional<Error> lossAmong(const RankMask& ranks, DepartureKind most = DepartureKind::left) const;
 
   /// As in "rank 2 (host a, process 77)".
   [[nodiscard]] std::string describe(int rank) const;
   [[nodiscard]] std::string describeDeparture(int rank, DepartureKind how) const;
-  /// What this rank knows of one without asking it.
+  /// What this rank knows of another without asking it.
   [[nodiscard]] RankReport knownOf(int rank) const;
 
  private:
-  struct Member {
-    std::string host;
-    int32_t process = 0;
-  };
-
-  const Error* awaitVerdict();
-  bool record(const Error& error);
+  const Error* awaitDiagnosis();
   void announce(const Error& error);
 
   const int rank_;
   FirstError first_;
   FirstError firstOrDeparture_;
   FirstError ending_;
-  std::atomic<bool> revoked_{false};
-  std::atomic<const Status*> status_{nullptr};
+  std::atomic<bool> revoked_{false};            ///< Stored with release before the error is set.
+  std::atomic<const Status*> status_{nullptr};  ///< Stored with release, and loaded with acquire.
 
   mutable std::mutex mutex_;
   std::condition_variable failed_;
   Executor* executor_ = nullptr;
-  std::vector<Member> members_;
+  std::vector<std::pair<std::string, int32_t>> processes_;  ///< Each rank's host name and process id.
   std::map<int, DepartureKind> absences_;
 
-  std::mutex dependentsMutex_;
-  std::list<const Dependence*> dependents_;
+  std::mutex childrenMutex_;
+  std::list<const ParentWatch*> children_;
 
-  std::mutex ringMutex_;  ///< Apart from `mutex_`, which the ring may ask for under its own lock.
+  std::mutex ringMutex_;  ///< Separate from `mutex_`, which the ring may take while it holds its own lock.
   ControlRing* ring_ = nullptr;
 };
 

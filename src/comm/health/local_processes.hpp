@@ -1,5 +1,5 @@
-// The processes of peers on this machine. A child made without fork() keeps its parent's sockets open, so that only the
-// kernel can tell of the parent's death.
+// Asks the kernel whether a peer's process on this machine has exited. A death normally shows as closed sockets, but a
+// child made by a raw clone system call keeps its parent's sockets open.
 #pragma once
 
 #include <poll.h>
@@ -12,13 +12,13 @@
 
 namespace braid {
 
-/// Equal for processes of one machine whose ids mean the same. 0 if it is unknown.
+/// Identifies this process's PID namespace within its machine. 0 if it is unknown.
 inline uint64_t pidNamespace() {
   struct stat link{};
   return stat("/proc/self/ns/pid", &link) == 0 ? link.st_ino : 0;
 }
 
-/// True also if its parent has not yet collected it, and false if the kernel will not say.
+/// True also for a zombie, and false if the kernel will not say.
 inline bool hasExited(pid_t process) {
   const Descriptor handle(static_cast<int>(syscall(SYS_pidfd_open, process, 0)));
   if (!handle) return errno == ESRCH;

@@ -1,4 +1,5 @@
-// Answers `braid status`, without ever waiting for it.
+// The Unix socket through which `braid status` asks a rank about its job. A client is sent the number of ranks at once,
+// and then all their reports. The control ring's thread polls the sockets, and never blocks on a client.
 #pragma once
 
 #include <poll.h>
@@ -20,7 +21,7 @@ class StatusServer {
       : ranks_(ranks),
         listener_(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "open the status socket") {
     const StatusSocket place(StatusSocket::nameOf(job, rank));
-    if (bind(listener_.get(), place.address(), place.length) != 0 || listen(listener_.get(), kMaxCallers) != 0) {
+    if (bind(listener_.get(), place.address(), place.length) != 0 || listen(listener_.get(), kMaxClients) != 0) {
       failErrno("listen on the status socket");
     }
     closeInChildren(listener_.get());
@@ -30,59 +31,59 @@ class StatusServer {
   ~StatusServer() { forgetInChildren(listener_.get()); }
 
   void watch(std::vector<pollfd>& watched) const {
-    if (takesCallers()) watched.push_back({listener_.get(), POLLIN, 0});
-    for (const Caller& caller : callers_) {
-      if (!caller.unsent.empty()) watched.push_back({caller.connection.get(), POLLOUT, 0});
+    if (takesClients()) watched.push_back({listener_.get(), POLLIN, 0});
+    for (const Client& client : clients_) {
+      if (!client.unsent.empty()) watched.push_back({client.connection.get(), POLLOUT, 0});
     }
   }
 
-  /// Returns whether a caller waits for reply().
+  /// Accepts a client and sends what can be sent. Returns whether a client waits for reply().
   bool serve() {
-    if (takesCallers()) admit();
-    callers_.remove_if([](Caller& caller) { return !caller.unsent.empty() && !sendSome(caller); });
-    return std::ranges::any_of(callers_, [](const Caller& caller) { return caller.unsent.empty(); });
+    if (takesClients()) acceptClient();
+    clients_.remove_if([](Client& client) { return !client.unsent.empty() && !sendSome(client); });
+    return std::ranges::any_of(clients_, [](const Client& client) { return client.unsent.empty(); });
   }
 
   void reply(std::span<const RankReport> reports) {
-    for (Caller& caller : callers_) {
-      if (!caller.unsent.empty()) continue;
-      for (const RankReport& report : reports) report.appendTo(caller.unsent);
+    for (Client& client : clients_) {
+      if (!client.unsent.empty()) continue;
+      for (const RankReport& report : reports) report.appendTo(client.unsent);
     }
   }
 
  private:
-  static constexpr size_t kMaxCallers = 16;
+  static constexpr size_t kMaxClients = 16;
   static constexpr Seconds kTimeToRead{10};
   static constexpr std::chrono::seconds kPauseWithoutDescriptors{1};
 
-  struct Caller {
+  struct Client {
     Descriptor connection;
     Deadline deadline{kTimeToRead};
-    std::vector<std::byte> unsent;
+    std::vector<std::byte> unsent;  ///< Empty until reply().
   };
 
-  [[nodiscard]] bool takesCallers() const { return callers_.size() < kMaxCallers && Clock::now() >= pausedUntil_; }
+  [[nodiscard]] bool takesClients() const { return clients_.size() < kMaxClients && Clock::now() >= pausedUntil_; }
 
-  void admit() {
+  void acceptClient() {
     Descriptor connection(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (!connection && errno != EAGAIN) pausedUntil_ = Clock::now() + kPauseWithoutDescriptors;
     if (connection && StatusSocket::leadsToOwnUser(connection.get()) &&
         send(connection.get(), &ranks_, sizeof ranks_, MSG_NOSIGNAL) == sizeof ranks_) {
-      callers_.push_back({std::move(connection)});
+      clients_.push_back({std::move(connection)});
     }
   }
 
-  /// Returns whether there is more to do.
-  static bool sendSome(Caller& caller) {
-    const ssize_t sent = send(caller.connection.get(), caller.unsent.data(), caller.unsent.size(), MSG_NOSIGNAL);
-    if (sent < 0) return errno == EAGAIN && !caller.deadline.expired();
-    caller.unsent.erase(caller.unsent.begin(), caller.unsent.begin() + sent);
-    return !caller.unsent.empty();
+  /// Returns whether the client should be kept, to be sent more later.
+  static bool sendSome(Client& client) {
+    const ssize_t sent = send(client.connection.get(), client.unsent.data(), client.unsent.size(), MSG_NOSIGNAL);
+    if (sent < 0) return errno == EAGAIN && !client.deadline.expired();
+    client.unsent.erase(client.unsent.begin(), client.unsent.begin() + sent);
+    return !client.unsent.empty();
   }
 
   int32_t ranks_;
   Descriptor listener_;
-  std::list<Caller> callers_;
+  std::list<Client> clients_;
   Clock::time_point pausedUntil_;
 };
 

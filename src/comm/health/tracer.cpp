@@ -18,10 +18,12 @@
 
 namespace braid {
 
-/// A file in the Trace Event Format, which all ranks may share. Each addition leaves it whole JSON.
+/// A file in Chrome's Trace Event Format, which all ranks may share under flock(). Each write replaces the closing
+/// bracket and ends with a new one, so that the file is always valid JSON.
 class Timeline {
  public:
-  /// They are never destroyed: a GPU's marks may come after their communicator's end.
+  /// The process's timeline for that path. Timelines are never destroyed, since a GPU stream's callbacks may come after
+  /// their communicator's end; they are flushed at exit. The key holds the process id for forked children.
   static Timeline& at(const std::string& path) {
     static auto& mutex = *new std::mutex;
     static auto& all = *new std::map<std::pair<pid_t, std::string>, Timeline>;
@@ -50,13 +52,13 @@ class Timeline {
     if (isFull) flush(Seconds(0));
   }
 
-  /// A timeline that cannot be written must not fail the job.
-  void flush(Seconds deadline) noexcept {
+  /// Appends the pending events. A timeline that cannot be written must not fail the job, so errors are only logged.
+  void flush(Seconds lockWait) noexcept {
     const std::scoped_lock lock(mutex_);
     if (pending_.empty()) return;
     try {
       const Descriptor file = openChecked(path_);
-      for (const Deadline wait(deadline); flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;) {
+      for (const Deadline wait(lockWait); flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;) {
         if (wait.expired()) return;
         std::this_thread::sleep_for(std::chrono::milliseconds(1));
       }
@@ -116,7 +118,7 @@ void pushRange(const std::string& /*name*/) {}
 void popRange() {}
 #endif
 
-/// Of the system's clock, which hosts share as far as they are synchronised.
+/// Reads the system clock, so that hosts share one time axis as far as their clocks are synchronised.
 int64_t nanosecondsNow() {
   return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
 }
@@ -132,7 +134,7 @@ std::string escapeForJson(std::string_view words) {
   return escaped;
 }
 
-/// A viewer's process or thread id, which must differ between hosts.
+/// A process or thread id for the trace viewer. It is a hash of the name, since real ids repeat between hosts.
 uint64_t idOf(std::string_view name) { return std::hash<std::string_view>()(name) % INT32_MAX + 1; }
 
 }  // namespace
@@ -140,6 +142,7 @@ uint64_t idOf(std::string_view name) { return std::hash<std::string_view>()(name
 struct Tracer::Span::Event {
   Timeline* timeline;
   std::string fields;
+  /// Released by begin() and acquired by end(), which may run on different threads.
   std::atomic<int64_t> start{0};
 
   void begin() { start.store(nanosecondsNow(), std::memory_order_release); }
@@ -208,12 +211,10 @@ Tracer::Tracer(Timeline* timeline, StreamControl* streams, uint64_t job, int ran
   timeline->add(text(R"({{"ph":"M","name":"thread_name",{},"args":{{"name":"{}"}}}})", track_, thread));
 }
 
-Tracer::~Tracer() {
-  if (timeline_ != nullptr) timeline_->flush(Timeline::kTimeToLock);
-}
+Tracer::~Tracer() { flush(Timeline::kTimeToLock); }
 
-void Tracer::flush() const {
-  if (timeline_ != nullptr) timeline_->flush(Seconds(0));
+void Tracer::flush(Seconds lockWait) const {
+  if (timeline_ != nullptr) timeline_->flush(lockWait);
 }
 
 }  // namespace braid

@@ -1,4 +1,4 @@
-// Marks calls for Nsight, through NVTX, and on the timeline that BRAID_TRACE names.
+// Marks calls for Nsight Systems, as NVTX ranges, and on the timeline file that BRAID_TRACE names.
 #pragma once
 
 #include "executor/executor.hpp"
@@ -36,13 +36,13 @@ class Tracer {
   Tracer& operator=(const Tracer&) = delete;
   ~Tracer();
 
-  /// Writes what has been marked so far, unless another process is writing. Any thread may call it.
-  void flush() const;
+  /// Writes the events so far, unless another process keeps the file locked for `lockWait`. Any thread may call it.
+  void flush(Seconds lockWait) const;
 
  private:
   Timeline* timeline_;
   StreamControl* streams_;  ///< Null on a CPU.
-  std::string track_;
+  std::string track_;       ///< The JSON fields that put an event on this rank's track.
 };
 
 }  // namespace braid

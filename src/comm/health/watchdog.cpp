@@ -10,26 +10,28 @@ namespace {
 using std::chrono::milliseconds;
 
 constexpr milliseconds kSampleInterval{200};
-constexpr milliseconds kHurriedInterval{10};
+constexpr milliseconds kBusyInterval{10};  ///< While reports are being collected.
 
-constexpr size_t kCallsInClaim = 8;
-constexpr size_t kClaimsKept = 64;
-constexpr size_t kCallsInInquiry = 64;
+// Bounds on what a summary or a report holds.
+constexpr size_t kCallsInSummary = 8;
+constexpr size_t kSummariesKept = 64;
+constexpr size_t kCallsInMismatch = 64;
 constexpr size_t kCallsInStatus = 8;
 constexpr size_t kMostWaits = 64;
 constexpr size_t kLongestCause = 2048;
 
-/// A claim reaches every rank, so large jobs are slower to make one.
-double secondsBeforeClaim(int ranks) { return ranks <= 32 ? 0.15 : 1; }
+/// How long a wait lasts before the rank publishes a summary. That goes to every rank, so large jobs wait longer.
+double secondsBeforeSummary(int ranks) { return ranks <= 32 ? 0.15 : 1; }
 
-/// How long a wait stands still before a departed rank's open connection counts as empty. One that left closes its
-/// connections when it has sent all.
+/// How long a wait must stand still before a departed rank's open connection counts as drained. A rank that left in
+/// good order closes its connections once it has sent everything, so it gets the most time.
 Seconds timeToDeliver(DepartureKind how) {
   if (how == DepartureKind::silent) return Seconds(0);
   return Seconds(how == DepartureKind::left ? 10 : 0.7);
 }
 
-/// A connection ends a little before word comes that its rank has left.
+/// A data connection ends a little before the control message that its rank has left. A break is given this long to be
+/// explained in that way.
 constexpr Seconds kTimeForGoodbye{1};
 
 template <class T>
@@ -57,8 +59,8 @@ Watchdog::Watchdog(Health& health, Invitations& invitations, int rank, int ranks
 
 void Watchdog::listenTo(ControlRing& ring) {
   ring_ = &ring;
-  surveys_ = std::make_unique<Surveys>(ring, health_, rank_, ranks_,
-                                       [this](const Question& question, bool now) { return report(question, now); });
+  collector_ = std::make_unique<ReportCollector>(ring, health_, rank_, ranks_,
+                                                 [this](const Query& query, bool now) { return report(query, now); });
 }
 
 void Watchdog::attach(Subject subject) {
@@ -74,7 +76,7 @@ void Watchdog::attach(Subject subject) {
 
 void Watchdog::publishLastCalls() {
   if (!isAttached()) return;
-  publishClaim();
+  publishSummary();
   logCredits(true);
 }
 
@@ -86,28 +88,28 @@ void Watchdog::peerDeparted(int rank, DepartureKind how) {
 
 bool Watchdog::noticed(const ControlMessage& notice) {
   const auto topic = static_cast<Topic>(notice.topic);
-  if (topic == Topic::claim) {
-    if (claims_.size() == kClaimsKept) claims_.pop_front();
-    claims_.push_back(reportIn(notice, ranks_));
+  if (topic == Topic::summary) {
+    if (summaries_.size() == kSummariesKept) summaries_.pop_front();
+    summaries_.push_back(reportIn(notice, ranks_));
     return true;
   }
   if (topic == Topic::invitation) {
     const auto invitation = fixedBody<Invitation>(notice);
-    if (invitation.guests[rank_]) invitations_.add(invitation);
+    if (invitation.members[rank_]) invitations_.add(invitation);
     return true;
   }
-  const auto question = fixedBody<Question>(notice);
-  if (topic != Topic::question || question.purpose > Purpose::status || question.asker != notice.origin) {
+  const auto query = fixedBody<Query>(notice);
+  if (topic != Topic::query || query.purpose > Purpose::status || query.asker != notice.origin) {
     fail(ncclInternalError, "rank {} sent a malformed notice", notice.origin);
   }
-  if (question.purpose == Purpose::stall) {
+  if (query.purpose == Purpose::stall) {
     stallReportedAt_ = Clock::now();
-    stallReportedIn_ = question.call;
+    stallReportedIn_ = query.call;
   }
-  return surveys_->hear(notice.number, question);
+  return collector_->receiveQuery(notice.number, query);
 }
 
-void Watchdog::answered(const ControlMessage& answer) { surveys_->take(answer.number, reportIn(answer, ranks_)); }
+void Watchdog::answered(const ControlMessage& answer) { collector_->take(answer.number, reportIn(answer, ranks_)); }
 
 void Watchdog::watch(std::vector<pollfd>& watched) {
   if (isAttached() && server_) server_->watch(watched);
@@ -116,26 +118,27 @@ void Watchdog::watch(std::vector<pollfd>& watched) {
 milliseconds Watchdog::tick() {
   if (!isAttached()) return kSampleInterval;
   if (Clock::now() >= nextSample_) sample();
-  health_.alertDependents();
+  health_.alertChildren();
   if (!hasFailed()) {
-    checkClaims();
+    checkSummaries();
     explainFault();
   }
   if (server_ && server_->serve()) {
-    surveys_->ask(Purpose::status, 0, [this](const auto& reports) {
+    collector_->ask(Purpose::status, 0, [this](const auto& reports) {
       if (server_) server_->reply(reports);
     });
   }
   settleDepartures();
-  if (surveys_->advance()) return kHurriedInterval;
+  if (collector_->advance()) return kBusyInterval;
   return std::max(std::chrono::ceil<milliseconds>(nextSample_ - Clock::now()), milliseconds(0));
 }
 
-std::optional<RankReport> Watchdog::report(const Question& question, bool now) {
+/// This rank's answer to a query. For a mismatch in a call that it has yet to reach, it declines unless `now` is set.
+std::optional<RankReport> Watchdog::report(const Query& query, bool now) {
   const CallLog log(status());
   const uint64_t last = log.last();
-  const bool isInquiry = question.purpose == Purpose::mismatch;
-  if (isInquiry && last < question.call && !now && health_.isWell()) return std::nullopt;
+  const bool isMismatch = query.purpose == Purpose::mismatch;
+  if (isMismatch && last < query.call && !now && health_.isHealthy()) return std::nullopt;
 
   RankReport own = health_.knownOf(rank_);
   own.head.lastCall = last;
@@ -146,18 +149,18 @@ std::optional<RankReport> Watchdog::report(const Question& question, bool now) {
     own.head.state = health_.isRevoked() ? RankReport::State::revoked : RankReport::State::failed;
     own.cause = std::string_view(error->what()).substr(0, kLongestCause);
   }
-  own.calls = log.upTo(question.call != 0 ? question.call : last, isInquiry ? kCallsInInquiry : kCallsInStatus);
-  if (isInquiry && !own.calls.empty()) {
-    std::ranges::copy(groups_.restOfGroup(own.calls.back()), std::back_inserter(own.calls));
+  own.calls = log.upTo(query.call != 0 ? query.call : last, isMismatch ? kCallsInMismatch : kCallsInStatus);
+  if (isMismatch && !own.calls.empty()) {
+    std::ranges::copy(enqueued_.restOfGroup(own.calls.back()), std::back_inserter(own.calls));
   }
-  // The rank that asks may have had unexpected data from any other.
-  const bool isAsker = question.asker == rank_ && question.purpose != Purpose::status;
-  own.transfers = isAsker     ? transfers_.latest(Status::kLogSize)
-                  : isInquiry ? transfers_.latest(kCallsInInquiry, question.asker)
-                              : transfers_.latest(kCallsInStatus);
+  // The asking rank may have had unexpected data from any other, so it lists its transfers with all of them.
+  const bool isAsker = query.asker == rank_ && query.purpose != Purpose::status;
+  own.transfers = isAsker      ? enqueued_.latestTransfers(Status::kLogSize)
+                  : isMismatch ? enqueued_.latestTransfers(kCallsInMismatch, query.asker)
+                               : enqueued_.latestTransfers(kCallsInStatus);
   own.waits = waits_.current();
   own.waits.resize(std::min(own.waits.size(), kMostWaits));
-  if (question.purpose != Purpose::status) return own;
+  if (query.purpose != Purpose::status) return own;
   const std::vector<PeerTraffic> traffic = subject_.executor->traffic();
   for (size_t peer = 0; peer < traffic.size(); ++peer) {
     const auto& [bytes, waited] = traffic[peer];
@@ -174,22 +177,23 @@ void Watchdog::sample() {
   waits_.sample(status(), ranks_, started > finished && !hasFailed() ? started : 0);
   if (subject_.streams != nullptr) subject_.streams->limitStreamWaits();
   logCredits(false);
-  if (subject_.tracer != nullptr) subject_.tracer->flush();
-  if (!health_.isWell()) return;
+  if (subject_.tracer != nullptr) subject_.tracer->flush(Seconds(0));
+  if (!health_.isHealthy()) return;
   if (subject_.proxy != nullptr) {
     checkProxy();
     checkConnections();
   }
   if (waits_.current().empty() || waits_.current().front().milliseconds == 0) return;
   const Wait& longest = waits_.current().front();
-  if (longest.seconds() >= secondsBeforeClaim(ranks_)) publishClaim();
+  if (longest.seconds() >= secondsBeforeSummary(ranks_)) publishSummary();
   checkAwaitedRanks();
   checkForStall(longest);
 }
 
+/// Looks for deaths that the control connections would not show.
 void Watchdog::checkAwaitedRanks() {
   const int awaited = waits_.current().front().peer;
-  // The ranks that would have noticed a further death may be among the dead.
+  // After one death, the neighbours that would notice the awaited rank's death may be dead too, so connect to it.
   if (vanished_ && awaited >= 0) ring_->reach(awaited);
   for (const auto& [peer, process] : subject_.processes) {
     const bool matters = awaited < 0 || std::ranges::count(waits_.current(), peer, &Wait::peer) > 0;
@@ -200,7 +204,7 @@ void Watchdog::checkAwaitedRanks() {
 void Watchdog::checkForStall(const Wait& longest) {
   const double timeout = timeout_.load(std::memory_order_relaxed);
   if (timeout > 0 && longest.seconds() >= timeout) {
-    surveys_->ask(Purpose::timeout, longest.call, [this, longest, timeout](const auto& reports) {
+    collector_->ask(Purpose::timeout, longest.call, [this, longest, timeout](const auto& reports) {
       health_.conclude({ncclRemoteError, text("timed out after {:g} s (BRAID_TIMEOUT): {}", timeout,
                                               describeStall(reports, rank_, longest))});
     });
@@ -211,11 +215,12 @@ void Watchdog::checkForStall(const Wait& longest) {
   if (stallWarning_ == 0 || longest.seconds() < stallWarning_ || !isNew) return;
   stallReportedAt_ = Clock::now();
   stallReportedIn_ = longest.call;
-  surveys_->ask(Purpose::stall, longest.call, [this, longest](const auto& reports) {
+  collector_->ask(Purpose::stall, longest.call, [this, longest](const auto& reports) {
     log::alert(text("job {:016x} is stalled: {}", subject_.job, describeStall(reports, rank_, longest)));
   });
 }
 
+/// Lets the executor's waits for a departed rank fail, but only once no more of its data can arrive over the network.
 void Watchdog::settleDepartures() {
   std::erase_if(unsettled_, [&](const auto& entry) {
     const int rank = entry.first;
@@ -235,7 +240,7 @@ void Watchdog::settleDepartures() {
 void Watchdog::checkProxy() {
   const Error* failure = subject_.proxy->failure();
   if (failure == nullptr) return;
-  // It may have failed to reach a rank that is gone, which is the better account.
+  // The proxy may have failed because a rank is gone. That is the better explanation, so give it time to arrive.
   if (!proxyFailedAt_) proxyFailedAt_ = Clock::now();
   if (Clock::now() - *proxyFailedAt_ < kTimeForGoodbye) return;
   if (!vanished_) {
@@ -259,6 +264,7 @@ void Watchdog::checkConnections() {
   }
 }
 
+/// The CREDIT subsystem's log: what has changed since the last sample, or with `totals` the sums at the end.
 void Watchdog::logCredits(bool totals) {
   if (!log::enabled(log::kCredit)) return;
   const std::vector<PeerTraffic> traffic = subject_.executor->traffic();
@@ -283,33 +289,34 @@ void Watchdog::logCredits(bool totals) {
 
 // Calls that differ
 
-void Watchdog::publishClaim() {
+void Watchdog::publishSummary() {
   const CallLog log(status());
-  const RankReport claim{.head = {.rank = rank_}, .calls = log.upTo(log.last(), kCallsInClaim)};
-  if (claim.calls.empty()) return;
-  CallDigest history{.digest = claim.calls.back().number};
-  for (const LoggedCall& call : claim.calls) history = history.then(call.signature.hash());
+  const RankReport summary{.head = {.rank = rank_}, .calls = log.upTo(log.last(), kCallsInSummary)};
+  if (summary.calls.empty()) return;
+  CallDigest identity{.digest = summary.calls.back().number};
+  for (const LoggedCall& call : summary.calls) identity = identity.then(call.signature.hash());
   Bytes body;
-  claim.appendTo(body);
-  ring_->publish(static_cast<uint8_t>(Topic::claim), history.digest, body);
+  summary.appendTo(body);
+  ring_->publish(static_cast<uint8_t>(Topic::summary), identity.digest, body);
 }
 
-void Watchdog::checkClaims() {
+void Watchdog::checkSummaries() {
   const CallLog log(status());
-  for (const RankReport& claim : claims_) {
-    for (const auto& [number, signature] : claim.calls) {
+  for (const RankReport& summary : summaries_) {
+    for (const auto& [number, signature] : summary.calls) {
       const auto own = log.find(number);
-      if (own && own->hash() != signature.hash()) inquire(number);
+      if (own && own->hash() != signature.hash()) investigateMismatch(number);
     }
   }
 }
 
+/// Turns the executor's fault, if it has one, into the communicator's error.
 void Watchdog::explainFault() {
   if (loadAcquire(status().hasFault) == 0) return;
   const Fault fault = status().fault;
-  if (fault.kind == FaultKind::mismatch) inquire(fault.call);
-  // A rank may have left because its call was another one.
-  if (surveys_->isUnderWay(Purpose::mismatch)) return;
+  if (fault.kind == FaultKind::mismatch) investigateMismatch(fault.call);
+  // A peer may have left because its call differed. The mismatch is then the error to report.
+  if (collector_->isUnderWay(Purpose::mismatch)) return;
   const auto call = CallLog(status()).find(fault.call);
   const std::string need =
       fault.call == 0 ? "a send or receive" : text("call {}{}", fault.call, call ? ", " + call->toString() : "");
@@ -317,11 +324,11 @@ void Watchdog::explainFault() {
                                           describeDeparture(fault.peer, health_.absenceOf(fault.peer)), rank_, need)});
 }
 
-void Watchdog::inquire(uint64_t call) {
-  surveys_->ask(Purpose::mismatch, call, [this](std::vector<RankReport> reports) {
-    for (const RankReport& claim : claims_) {
-      std::vector<LoggedCall>& calls = reports[claim.head.rank].calls;
-      calls.insert(calls.end(), claim.calls.begin(), claim.calls.end());
+void Watchdog::investigateMismatch(uint64_t call) {
+  collector_->ask(Purpose::mismatch, call, [this](std::vector<RankReport> reports) {
+    for (const RankReport& summary : summaries_) {
+      std::vector<LoggedCall>& calls = reports[summary.head.rank].calls;
+      calls.insert(calls.end(), summary.calls.begin(), summary.calls.end());
     }
     if (const auto difference = describeDifferingCall(reports)) {
       health_.conclude({ncclInvalidUsage, *difference});

@@ -1,13 +1,16 @@
-// Watches over one rank from the control ring's thread, and turns what it sees into errors and reports.
+// Watches one rank from the control ring's thread, and turns what it sees into errors and reports. Five times a second
+// it samples the status page for lasting waits, and checks for stalls, timeouts, broken connections and dead peers. It
+// also explains the executor's faults, and answers other ranks and `braid status`.
 //
-// Ranks whose calls differ may exchange no data at all. So a rank that has waited a while, or that leaves, publishes a
-// claim: its last few calls. Every rank checks claims against its own log, as it comes to those calls, and a conflict
-// starts a survey, as an unexpected header does. Equal claims count as one, so a stall costs one message to each rank.
+// A mismatch between ranks' calls usually shows as an unexpected slot header. But ranks whose calls differ may exchange
+// no data at all. So a rank that has waited a while, or that leaves, publishes a summary: its last few calls. Every
+// rank checks summaries against its own log, as it comes to those calls. A conflict, like an unexpected header, starts
+// a collection of all ranks' reports. Equal summaries count as one notice, so a stall costs one message to each rank.
 #pragma once
 
 #include "comm/health/activity.hpp"
+#include "comm/health/report_collector.hpp"
 #include "comm/health/status_server.hpp"
-#include "comm/health/surveys.hpp"
 #include "comm/health/tracer.hpp"
 #include "comm/init/parent_state.hpp"
 
@@ -15,7 +18,7 @@ namespace braid {
 
 class Watchdog : public ControlRing::Observer {
  public:
-  /// What exists once the ranks have connected. It must outlive the ring.
+  /// The parts that are watched, which exist once the ranks have connected. They must outlive the control ring.
   struct Subject {
     Executor* executor = nullptr;
     StreamControl* streams = nullptr;  ///< Null on a CPU.
@@ -23,25 +26,25 @@ class Watchdog : public ControlRing::Observer {
     const Tracer* tracer = nullptr;
     uint64_t job = 0;
     int device = Device::kCpu;
-    std::map<int, pid_t> processes;  ///< Of the ranks whose ids are certain to mean the same here.
+    /// By rank, for the peers that share memory and a PID namespace with this one.
+    std::map<int, pid_t> processes;
   };
 
   Watchdog(Health& health, Invitations& invitations, int rank, int ranks, const DiagnosticSettings& settings);
 
-  /// Both come once, in this order, and the first before the ring is joined.
+  /// Init calls listenTo() before the ring is joined, and attach() at its end.
   void listenTo(ControlRing& ring);
   void attach(Subject subject);
-  /// Once the ring has ended.
+  /// Closes the status socket. The control ring must have ended.
   void detach() { server_.reset(); }
 
   // Any thread may call these.
   void setTimeout(Seconds limit) { timeout_.store(limit.count(), std::memory_order_relaxed); }
-  /// Leaves this rank's last calls with the others, who cannot ask for them later.
+  /// Publishes this rank's summary before it leaves, since the others cannot ask for its calls later.
   void publishLastCalls();
-  TransferLog& transfers() { return transfers_; }
-  GroupLog& groups() { return groups_; }
+  EnqueueLog& enqueueLog() { return enqueued_; }
 
-  void peerFailed(const Error& error) override { health_.stop(error); }
+  void peerFailed(const Error& error) override { health_.failLocally(error); }
   void peerDeparted(int rank, DepartureKind how) override;
   bool noticed(const ControlMessage& notice) override;
   void answered(const ControlMessage& answer) override;
@@ -52,12 +55,12 @@ class Watchdog : public ControlRing::Observer {
   }
 
  private:
-  using Purpose = Question::Purpose;
+  using Purpose = Query::Purpose;
 
   [[nodiscard]] bool isAttached() const { return attached_.load(std::memory_order_acquire); }
   [[nodiscard]] Status& status() const { return subject_.executor->status(); }
   [[nodiscard]] bool hasFailed() const { return health_.failure().get() != nullptr; }
-  std::optional<RankReport> report(const Question& question, bool now);
+  std::optional<RankReport> report(const Query& query, bool now);
 
   void sample();
   void settleDepartures();
@@ -67,33 +70,33 @@ class Watchdog : public ControlRing::Observer {
   void checkForStall(const Wait& longest);
   void logCredits(bool totals);
 
-  void publishClaim();
-  void checkClaims();
+  void publishSummary();
+  void checkSummaries();
   void explainFault();
-  void inquire(uint64_t call);
+  void investigateMismatch(uint64_t call);
 
   Health& health_;
   Invitations& invitations_;
   const int rank_;
   const int ranks_;
   const double stallWarning_;
-  std::atomic<double> timeout_;
+  std::atomic<double> timeout_;  ///< A lone number, read and written relaxed.
   ControlRing* ring_ = nullptr;
-  std::unique_ptr<Surveys> surveys_;
-  TransferLog transfers_;
-  GroupLog groups_;
+  std::unique_ptr<ReportCollector> collector_;
+  EnqueueLog enqueued_;
 
   Subject subject_;
   std::optional<StatusServer> server_;
-  std::atomic<bool> attached_{false};  ///< Publishes the two above.
+  std::atomic<bool> attached_{false};  ///< Stored with release, to publish the two above to the ring's thread.
 
-  WaitWatch waits_;
+  // Only the control ring's thread uses the members from here to the next blank line.
+  WaitTimer waits_;
   Clock::time_point nextSample_;
-  std::deque<RankReport> claims_;
+  std::deque<RankReport> summaries_;
   std::map<int, Clock::time_point> unsettled_;  ///< Departed ranks whose data may still be on its way, and since when.
-  std::map<int, Clock::time_point> broken_;
+  std::map<int, Clock::time_point> broken_;     ///< Peers whose data connection has broken, and since when.
   std::optional<Clock::time_point> proxyFailedAt_;
-  std::optional<int> vanished_;  ///< The first rank that went without a goodbye.
+  std::optional<int> vanished_;  ///< The first rank that died or fell silent.
   Clock::time_point stallReportedAt_;
   uint64_t stallReportedIn_ = 0;
 

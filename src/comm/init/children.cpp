@@ -33,50 +33,51 @@ std::shared_ptr<Communicator> createChild(const Communicator& parent, int rank, 
 /// Inits a child with the id that `agree` gives. It fails as soon as one of the parent's `members` is gone.
 void initChild(Communicator& parent, Communicator& child, const RankMask& members,
                const std::function<UniqueId()>& agree) {
-  Health::Dependence dependence(parent.health(), child.health(), members);
-  bool hasMet = false;
+  Health::ParentWatch parentWatch(parent.health(), child.health(), members);
+  bool hasJoined = false;
   try {
     child.init(agree(), [&] {
-      hasMet = true;
-      dependence.forgetRanks();
+      hasJoined = true;
+      parentWatch.forgetRanks();
     });
   } catch (const std::exception&) {
-    // The meeting knows only that a rank has not stayed.
-    const Error met = currentError();
-    const Error error = hasMet || met.code() != ncclRemoteError
-                            ? met
-                            : parent.health().lossAmong(members, DepartureKind::died).value_or(met);
-    child.health().stop(error);
+    // The bootstrap root knows only that a rank has disconnected. The parent may know which rank died.
+    const Error thrown = currentError();
+    const Error error = hasJoined || thrown.code() != ncclRemoteError
+                            ? thrown
+                            : parent.health().lossAmong(members, DepartureKind::died).value_or(thrown);
+    child.health().failLocally(error);
     throw Error(error);
   }
 }
 
 // Split
 
-struct Wish {
+struct ColorAndKey {
   int color;
   int key;
 };
 
-/// The parent's ranks that share this one's colour, in the child's order.
-std::vector<int> siblingsOf(int rank, const std::vector<Wish>& wishes) {
+/// The parent's ranks that have the same colour as `rank`, in the child's order.
+std::vector<int> siblingsOf(int rank, const std::vector<ColorAndKey>& all) {
   std::vector<int> siblings;
-  for (int other = 0; other < std::ssize(wishes); ++other) {
-    if (wishes[other].color == wishes[rank].color) siblings.push_back(other);
+  for (int other = 0; other < std::ssize(all); ++other) {
+    if (all[other].color == all[rank].color) siblings.push_back(other);
   }
-  std::ranges::sort(siblings, {}, [&](int other) { return std::tuple(wishes[other].key, other); });
+  std::ranges::sort(siblings, {}, [&](int other) { return std::tuple(all[other].key, other); });
   return siblings;
 }
 
-std::shared_ptr<Communicator> makeChild(Communicator& parent, const Wish& wish, const Config& config) {
-  const std::vector<int> siblings = siblingsOf(parent.rank(), gatherFromParent(parent, wish));
-  const bool joins = wish.color != NCCL_SPLIT_NOCOLOR;
+/// Two all-gathers: the colours and keys, and then the id of the root that each child's first rank has started.
+std::shared_ptr<Communicator> makeChild(Communicator& parent, const ColorAndKey& own, const Config& config) {
+  const std::vector<int> siblings = siblingsOf(parent.rank(), gatherFromParent(parent, own));
+  const bool joins = own.color != NCCL_SPLIT_NOCOLOR;
   const auto ids = gatherFromParent(parent, joins && siblings.front() == parent.rank() ? startRoot() : UniqueId{});
   if (!joins) return nullptr;
   const UniqueId& id = ids[siblings.front()];
   const auto ranks = static_cast<int>(siblings.size());
   const auto rank = static_cast<int>(std::ranges::find(siblings, parent.rank()) - siblings.begin());
-  auto child = createOrCallOff(id, rank, ranks, [&] { return createChild(parent, rank, ranks, config); });
+  auto child = createOrCancelRoot(id, rank, ranks, [&] { return createChild(parent, rank, ranks, config); });
   RankMask members;
   for (const int sibling : siblings) members.set(sibling);
   try {
@@ -90,7 +91,8 @@ std::shared_ptr<Communicator> makeChild(Communicator& parent, const Wish& wish, 
 
 // Shrink
 
-/// How long an invitation for other ranks may stand before it counts as a disagreement, and not as an earlier attempt.
+/// How long an invitation for a different set of ranks may stand before it counts as a disagreement, and not as left
+/// over from an earlier attempt.
 constexpr Seconds kTimeToAgree{3};
 
 std::vector<int> ranksIn(const RankMask& mask, int ranks) {
@@ -101,39 +103,40 @@ std::vector<int> ranksIn(const RankMask& mask, int ranks) {
   return members;
 }
 
-/// Fails the host's meeting too, which would wait for this rank.
-[[noreturn]] void refuse(const Communicator& parent, const Invitation& invitation, const RankMask& guests) {
-  const std::vector<int> invited = ranksIn(invitation.guests, parent.ranks());
+/// Reports that the ranks exclude different ranks. It also cancels the leader's root, which would wait for this rank.
+[[noreturn]] void refuse(const Communicator& parent, const Invitation& invitation, const RankMask& members) {
+  const std::vector<int> invited = ranksIn(invitation.members, parent.ranks());
   const std::string cause = text("the lists of excluded ranks differ: rank {} excludes {}; rank {} excludes {}",
-                                 invited.front(), formatRanks(ranksIn(~invitation.guests, parent.ranks())),
-                                 parent.rank(), formatRanks(ranksIn(~guests, parent.ranks())));
+                                 invited.front(), formatRanks(ranksIn(~invitation.members, parent.ranks())),
+                                 parent.rank(), formatRanks(ranksIn(~members, parent.ranks())));
   const auto place = static_cast<int>(std::ranges::find(invited, parent.rank()) - invited.begin());
   cancelRoot(invitation.id, place, static_cast<int>(invited.size()), {ncclInvalidUsage, cause});
   throw Error(ncclInvalidUsage, cause);
 }
 
-UniqueId awaitInvitation(Communicator& parent, const RankMask& guests, int host, const Deadline& deadline) {
+UniqueId awaitInvitation(Communicator& parent, const RankMask& members, int leader, const Deadline& deadline) {
   for (Deadline agreement(kTimeToAgree);;) {
-    if (const auto id = parent.asParent().invitations.take(guests)) return *id;
-    deadline.check(text("{} to shrink the communicator too", parent.health().describe(host)));
-    const auto other = parent.asParent().invitations.latestFrom(host);
-    if (!other || parent.health().lossAmong(other->guests)) {
+    if (const auto id = parent.asParent().invitations.take(members)) return *id;
+    deadline.check(text("{} to shrink the communicator too", parent.health().describe(leader)));
+    const auto other = parent.asParent().invitations.latestFrom(leader);
+    if (!other || parent.health().lossAmong(other->members)) {
       agreement = Deadline(kTimeToAgree);
     } else if (agreement.expired()) {
-      refuse(parent, *other, guests);
+      refuse(parent, *other, members);
     }
   }
 }
 
-UniqueId agreeOnMeeting(Communicator& parent, const RankMask& guests, Communicator& child) {
-  const std::vector<int> members = ranksIn(guests, parent.ranks());
+UniqueId agreeOnRoot(Communicator& parent, const RankMask& members, Communicator& child) {
+  const std::vector<int> ordered = ranksIn(members, parent.ranks());
   if (child.rank() > 0) {
-    // The excluded ranks may be stopped, and so pass nothing on.
-    if (const auto lock = parent.holdEvenIfFailed()) parent.asParent().ring->reach(members[child.rank() - 1]);
-    return awaitInvitation(parent, guests, members.front(), initDeadline(child.settings(), child.health().failure()));
+    // The excluded ranks may be stopped and so forward nothing. Connecting each member to the one before it gives the
+    // invitation a path.
+    if (const auto lock = parent.holdEvenIfFailed()) parent.asParent().ring->reach(ordered[child.rank() - 1]);
+    return awaitInvitation(parent, members, ordered.front(), initDeadline(child.settings(), child.health().failure()));
   }
   const auto lock = parent.holdEvenIfFailed();
-  const Invitation invitation{guests, startRoot()};
+  const Invitation invitation{members, startRoot()};
   parent.asParent().ring->publish(static_cast<uint8_t>(Topic::invitation), randomValue<uint64_t>(),
                                   bytesOf(invitation));
   return invitation.id;
@@ -141,13 +144,13 @@ UniqueId agreeOnMeeting(Communicator& parent, const RankMask& guests, Communicat
 
 // Grow
 
-struct Growth {
+struct GrowId {
   UniqueId id;
   int32_t hasId = 0;
 };
 
-UniqueId chooseId(const std::vector<Growth>& all) {
-  const auto holder = std::ranges::find(all, 1, &Growth::hasId);
+UniqueId chooseId(const std::vector<GrowId>& all) {
+  const auto holder = std::ranges::find(all, 1, &GrowId::hasId);
   if (holder == all.end()) fail(ncclInvalidArgument, "no rank has an id to grow with; see ncclCommGetUniqueId");
   for (int rank = 0; rank < std::ssize(all); ++rank) {
     if (all[rank].hasId != 0 && all[rank].id.secret != holder->id.secret) {
@@ -157,7 +160,7 @@ UniqueId chooseId(const std::vector<Growth>& all) {
   return holder->id;
 }
 
-UniqueId agreeOnGrowth(Communicator& parent, const Growth& own, int ranks) {
+UniqueId agreeOnGrowth(Communicator& parent, const GrowId& own, int ranks) {
   try {
     return chooseId(gatherFromParent(parent, own));
   } catch (const std::exception&) {
@@ -166,6 +169,7 @@ UniqueId agreeOnGrowth(Communicator& parent, const Growth& own, int ranks) {
   }
 }
 
+/// The common part of shrink and grow, whose child exists before the ranks have agreed on its id.
 Setup childSetup(Communicator& parent, const std::shared_ptr<Communicator>& child, const RankMask& members,
                  std::function<UniqueId()> agree, ncclComm_t* handle) {
   *handle = child->handle();
@@ -181,11 +185,12 @@ Setup childSetup(Communicator& parent, const std::shared_ptr<Communicator>& chil
 
 Setup splitSetup(Communicator& parent, int color, int key, const Config& config, ncclComm_t* handle) {
   *handle = nullptr;
-  const auto run = [&parent, wish = Wish{color, key}, config, handle] {
-    const std::shared_ptr<Communicator> child = makeChild(parent, wish, config);
+  const auto run = [&parent, own = ColorAndKey{color, key}, config, handle] {
+    const std::shared_ptr<Communicator> child = makeChild(parent, own, config);
     if (!child) return;
     try {
-      // Once the parent has been aborted, the caller's variable may be gone.
+      // Once the parent has been aborted, the caller's variable may be gone, so it is written only under the parent's
+      // lock. The store releases, since the caller of a non-blocking split may be polling it.
       const auto lock = parent.holdEvenIfFailed();
       storeRelease(*handle, child->handle());
     } catch (const std::exception&) {
@@ -200,26 +205,26 @@ Setup splitSetup(Communicator& parent, int color, int key, const Config& config,
 }
 
 Setup shrinkSetup(Communicator& parent, std::span<const int> excluded, const Config& config, ncclComm_t* handle) {
-  RankMask guests = ~RankMask() >> (kMaxRanks - parent.ranks());
+  RankMask members = ~RankMask() >> (kMaxRanks - parent.ranks());
   for (const int rank : excluded) {
     if (rank < 0 || rank >= parent.ranks()) {
       fail(ncclInvalidArgument, "excluded rank {} is out of range for {} ranks", rank, parent.ranks());
     }
     if (rank == parent.rank())
       fail(ncclInvalidArgument, "rank {} is excluded, and so takes no part in the shrink", rank);
-    guests.reset(rank);
+    members.reset(rank);
   }
-  const auto rank = static_cast<int>((guests << (kMaxRanks - parent.rank())).count());
-  const auto child = createChild(parent, rank, static_cast<int>(guests.count()), config);
+  const auto rank = static_cast<int>((members << (kMaxRanks - parent.rank())).count());
+  const auto child = createChild(parent, rank, static_cast<int>(members.count()), config);
   return childSetup(
-      parent, child, guests, [&parent, guests, child] { return agreeOnMeeting(parent, guests, *child); }, handle);
+      parent, child, members, [&parent, members, child] { return agreeOnRoot(parent, members, *child); }, handle);
 }
 
 Setup growSetup(Communicator& parent, int ranks, const std::optional<UniqueId>& id, const Config& config,
                 ncclComm_t* handle) {
   const auto child = createChild(parent, parent.rank(), ranks, config);
   const std::optional<UniqueId> made = std::exchange(parent.asParent().idForGrowth, std::nullopt);
-  const Growth own{id.value_or(made.value_or(UniqueId())), id || made ? 1 : 0};
+  const GrowId own{id.value_or(made.value_or(UniqueId())), id || made ? 1 : 0};
   return childSetup(
       parent, child, ~RankMask(), [&parent, own, ranks] { return agreeOnGrowth(parent, own, ranks); }, handle);
 }

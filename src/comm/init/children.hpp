@@ -1,5 +1,8 @@
-// Communicators that lose or gain ranks. Each makes a new communicator and leaves its parent as it was. The new handle
-// is stored at once; under a non-blocking parent, both show ncclInProgress until it is ready.
+// Split, shrink and grow. Each makes a new communicator, the child, and leaves the parent as it was. The child's ranks
+// first agree on a unique id over the parent's control ring, and then run an ordinary init with it.
+//
+// Shrink and grow store the child's handle at once. Under a non-blocking parent, both communicators then show
+// ncclInProgress until the child is ready.
 #pragma once
 
 #include "comm/init/setup.hpp"
@@ -9,10 +12,11 @@ namespace braid {
 /// Stores the handle when the child is ready, or null for NCCL_SPLIT_NOCOLOR.
 Setup splitSetup(Communicator& parent, int color, int key, const Config& config, ncclComm_t* handle);
 
-/// Needs nothing from the excluded ranks, and works on a parent that has failed.
+/// A shrink needs nothing from the excluded ranks, and works on a parent that has failed.
 Setup shrinkSetup(Communicator& parent, std::span<const int> excluded, const Config& config, ncclComm_t* handle);
 
-/// For a rank of the parent. One of them must give the id, or have made it with ncclCommGetUniqueId.
+/// The part of a grow for the parent's ranks; the new ranks run a plain init. One of the parent's ranks must give the
+/// id, or have made it with ncclCommGetUniqueId.
 Setup growSetup(Communicator& parent, int ranks, const std::optional<UniqueId>& id, const Config& config,
                 ncclComm_t* handle);
 

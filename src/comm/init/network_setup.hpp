@@ -1,31 +1,31 @@
-// Prepares a rank's connections to other hosts. None is made before a link is first used.
+// Prepares a rank's connections to other hosts, and builds its proxy. The ranks exchange addresses here, but no
+// connection is made before its link is first used.
 #pragma once
 
 #include "comm/init/routing.hpp"
-#include "comm/init/transport_setup.hpp"
 #include "transport/network/network_proxy.hpp"
 
 namespace braid {
 
 class NetworkSetup {
  public:
-  /// Opens this rank's gate and UCX, and learns the others'. All ranks must call it.
-  NetworkSetup(const TransportSetup& connector, const Routing& routing);
+  /// Opens this rank's TCP listeners and UCX, and all-gathers what each rank has. All ranks must call it.
+  NetworkSetup(const TransportSetup& setup, const Routing& routing);
 
-  /// The slowest that any pair of ranks uses.
+  /// The slowest kind of network that any pair of ranks uses.
   [[nodiscard]] Network network() const { return network_; }
-  /// `remote` is indexed by rank. Returns null if it names nobody.
+  /// `remote` says, by rank, which peers are reached over the network. Returns null if there are none.
   std::shared_ptr<Proxy> makeProxy(const Connections& connections, const std::vector<bool>& remote);
 
  private:
   static constexpr int kMaxThreads = 4;
 
-  struct Offer {
-    std::array<AddressList, kMaxThreads> addressLists{};  ///< One for each thread.
+  struct NetworkFacts {
+    std::array<AddressList, kMaxThreads> addressLists{};  ///< One for each proxy thread.
     int32_t threads = 1;
     bool hasUcx = false;
     bool hasRdma = false;
-    bool hasDeviceSlots = false;
+    bool hasDeviceSlots = false;  ///< Whether the rank can keep network slots in GPU memory.
   };
 
   void openUcx(const Routing& routing);
@@ -33,11 +33,11 @@ class NetworkSetup {
   void placeSlots(ProxyParts& parts) const;
   void logPaths(const ProxyParts& parts) const;
 
-  const TransportSetup& connector_;
+  const TransportSetup& setup_;
   topology::Cores cores_;
   std::vector<std::unique_ptr<Dialer>> dialers_;
   std::unique_ptr<Ucx> ucx_;
-  std::vector<Offer> offers_;
+  std::vector<NetworkFacts> facts_;
   Network network_ = Network::tcp;
 };
 

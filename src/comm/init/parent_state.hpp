@@ -1,4 +1,7 @@
-// How the ranks that remain in a shrink learn where to meet: the lowest of them publishes an invitation.
+// What a communicator keeps only so that it can be split, shrunk or grown.
+//
+// A shrink cannot all-gather over its parent, since the excluded ranks may be dead. Instead the lowest remaining rank,
+// the leader, starts a bootstrap root and publishes its id in an invitation to the other remaining ranks.
 #pragma once
 
 #include "comm/health/health.hpp"
@@ -6,39 +9,39 @@
 namespace braid {
 
 struct Invitation {
-  RankMask guests;
+  RankMask members;
   UniqueId id;
 };
 
-/// Those that include this rank and that it has not yet taken up. Any thread may use it.
+/// The invitations that include this rank and that it has not yet taken. Any thread may use it.
 class Invitations {
  public:
-  /// It replaces an earlier one for the same ranks, whose meeting must have failed.
+  /// A new invitation replaces an earlier one for the same ranks, whose shrink must have failed.
   void add(const Invitation& invitation) {
     const std::scoped_lock lock(mutex_);
-    std::erase_if(open_, [&](const Invitation& earlier) { return earlier.guests == invitation.guests; });
+    std::erase_if(open_, [&](const Invitation& earlier) { return earlier.members == invitation.members; });
     if (open_.size() == kMostKept) open_.pop_front();
     open_.push_back(invitation);
     arrived_.notify_all();
   }
 
-  /// Takes the invitation for exactly these ranks, waiting no longer than a nap.
-  std::optional<UniqueId> take(const RankMask& guests) {
+  /// Takes the invitation for exactly these ranks. It waits only briefly, so that the caller can check its deadline.
+  std::optional<UniqueId> take(const RankMask& members) {
     std::unique_lock lock(mutex_);
-    const auto find = [&] { return std::ranges::find(open_, guests, &Invitation::guests); };
+    const auto find = [&] { return std::ranges::find(open_, members, &Invitation::members); };
     if (!arrived_.wait_for(lock, Deadline::kCheckInterval, [&] { return find() != open_.end(); })) return std::nullopt;
     const UniqueId id = find()->id;
     open_.erase(find());
     return id;
   }
 
-  /// The latest of those that `host` has sent.
-  [[nodiscard]] std::optional<Invitation> latestFrom(int host) const {
+  /// The latest invitation that `leader` has sent.
+  [[nodiscard]] std::optional<Invitation> latestFrom(int leader) const {
     const std::scoped_lock lock(mutex_);
     std::optional<Invitation> latest;
     for (const Invitation& invitation : open_) {
-      // The host is the lowest guest.
-      if (invitation.guests[host] && (invitation.guests << (kMaxRanks - host)).none()) latest = invitation;
+      // The leader is the lowest member.
+      if (invitation.members[leader] && (invitation.members << (kMaxRanks - leader)).none()) latest = invitation;
     }
     return latest;
   }

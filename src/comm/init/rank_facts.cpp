@@ -8,6 +8,7 @@
 namespace braid {
 namespace {
 
+/// In the order of RankFacts::settingHashes.
 constexpr std::array<std::string_view, RankFacts::kSharedSettings> kSharedSettingNames{
     "NCCL_ALGO",           "NCCL_PROTO",         "NCCL_MIN_CTAS",        "NCCL_MAX_CTAS",
     "BRAID_DETERMINISTIC", "NCCL_P2P_DISABLE",   "BRAID_FIRST_SEQUENCE", "NCCL_AGG_CHANNEL_SIZE or NCCL_FLUSH_ENABLE",
@@ -29,7 +30,7 @@ RankFacts RankFacts::ofThisRank(const DeviceFacts& device, const Address& exchan
                   .process = getpid(),
                   .kernel = kernelIdentity(),
                   .network = network,
-                  .neighbourhood = hashOf(std::as_bytes(std::span(settings.network.hostId)), network),
+                  .hostKey = hashOf(std::as_bytes(std::span(settings.network.hostId)), network),
                   .nonce = randomValue<uint64_t>(),
                   .namesTopologyFile = settings.topology.namesFile(),
                   .device = device,

@@ -1,4 +1,3 @@
-// The first rank of each host discovers and searches for all of its ranks, so that they cannot disagree.
 #include "comm/init/routing.hpp"
 
 #include <algorithm>
@@ -21,13 +20,8 @@ bool needsTopology(std::span<const RankFacts> ranks) {
   });
 }
 
-std::vector<std::vector<int32_t>> ranksByHost(std::span<const int> hostOfRank) {
-  std::vector<std::vector<int32_t>> hosts(std::ranges::max(hostOfRank) + 1);
-  for (int rank = 0; rank < std::ssize(hostOfRank); ++rank) hosts[hostOfRank[rank]].push_back(rank);
-  return hosts;
-}
-
-/// Starting NVML takes longer than the rest of an init, and a job makes many communicators.
+/// Caches what NVML says of a GPU. Starting NVML takes longer than the rest of an init, and a job makes many
+/// communicators.
 topology::GpuFacts readGpuOnce(const std::string& library, uint64_t busId) {
   // Never destroyed, since a communicator may be made while the process exits.
   static auto* const mutex = new std::mutex;
@@ -38,67 +32,68 @@ topology::GpuFacts readGpuOnce(const std::string& library, uint64_t busId) {
   return entry->second;
 }
 
-std::vector<topology::GpuFacts> gatherGpus(const RoutingRequest& request) {
-  const DeviceFacts& device = request.ranks[request.rank].device;
-  if (!device.isGpu) return std::vector<topology::GpuFacts>(request.ranks.size());
-  topology::GpuFacts own = readGpuOnce(request.settings.topology.nvmlLibrary, device.busId);
+std::vector<topology::GpuFacts> gatherGpus(const TransportSetup& setup) {
+  const DeviceFacts& device = setup.ranks[setup.rank].device;
+  if (!device.isGpu) return std::vector<topology::GpuFacts>(setup.ranks.size());
+  topology::GpuFacts own = readGpuOnce(setup.settings.topology.nvmlLibrary, device.busId);
   own.sm = device.sm;
   own.gpuDirect = device.gpuDirect ? 1 : 0;
-  return request.ring.allGather(own, request.deadline);
+  return setup.ring.allGather(own, setup.deadline);
 }
 
-std::vector<HostRoutes> gatherRoutes(const RoutingRequest& request, const std::vector<std::vector<int32_t>>& hosts,
+std::vector<HostRoutes> gatherRoutes(const TransportSetup& setup, const std::vector<Wiring::Order>& hosts, int ownHost,
                                      bool hasGpuDirect) {
-  const std::vector<topology::GpuFacts> gpus = gatherGpus(request);
+  const std::vector<topology::GpuFacts> gpus = gatherGpus(setup);
   std::vector<std::byte> own;
-  if (const auto& neighbours = hosts[request.hostOfRank[request.rank]]; request.rank == neighbours.front()) {
+  if (const auto& neighbours = hosts[ownHost]; setup.rank == neighbours.front()) {
     std::vector<topology::RankOnGpu> ranks;
     ranks.reserve(neighbours.size());
     for (const int rank : neighbours) ranks.push_back({rank, gpus[rank]});
-    own = topology::routeHost({.settings = request.settings,
+    own = topology::routeHost({.settings = setup.settings,
                                .ranks = ranks,
-                               .onGpus = request.ranks.front().device.isGpu,
+                               .onGpus = setup.ranks.front().device.isGpu,
                                .hosts = static_cast<int>(hosts.size()),
-                               .host = request.hostOfRank[request.rank],
-                               .writesDumps = request.rank == 0,
+                               .host = ownHost,
+                               .writesDumps = setup.rank == 0,
                                .hasGpuDirect = hasGpuDirect})
               .encode();
   }
-  const auto blobs = request.ring.allGatherBlobs(own, request.deadline);
+  const auto blobs = setup.ring.allGatherBlobs(own, setup.deadline);
   std::vector<HostRoutes> routes;
   routes.reserve(hosts.size());
   for (const auto& ranks : hosts) routes.push_back(HostRoutes::decode(blobs[ranks.front()], ranks.size()));
   return routes;
 }
 
-/// The network beats PCIe only with GPUDirect RDMA, which the hardware may have and UCX still lack.
-bool allHaveGpuDirect(const RoutingRequest& request) {
+/// Inside a host, the network beats PCIe only with GPUDirect RDMA. The hardware may have that while UCX lacks it, so
+/// each rank tries.
+bool allHaveGpuDirect(const TransportSetup& setup) {
   bool has = false;
   try {
-    const Ucx::Request wish{.rdmaPorts = rdmaPorts(request.settings, {}), .wantsGpuMemory = true};
-    has = !wish.rdmaPorts.empty() && Ucx(wish).takesGpuMemory();
+    const Ucx::Request probe{.rdmaPorts = rdmaPorts(setup.settings, {}), .wantsGpuMemory = true};
+    has = !probe.rdmaPorts.empty() && Ucx(probe).takesGpuMemory();
   } catch (const Error& error) {
-    log::info(log::kGraph, "rank {} keeps to PCIe inside its host: {}", request.rank, error.what());
+    log::info(log::kGraph, "rank {} keeps to PCIe inside its host: {}", setup.rank, error.what());
   }
-  return std::ranges::count(request.ring.allGather(uint8_t{has}, request.deadline), 0) == 0;
+  return std::ranges::count(setup.ring.allGather(uint8_t{has}, setup.deadline), 0) == 0;
 }
 
 bool usesNetworkInside(const HostRoutes& routes) {
-  return std::ranges::any_of(routes.gpus, [](const HostRoutes::GpuRoutes& device) {
-    return std::ranges::count(device.media, topology::Medium::network) > 0;
+  return std::ranges::any_of(routes.gpus, [](const HostRoutes::GpuRoutes& gpu) {
+    return std::ranges::count(gpu.media, topology::Medium::network) > 0;
   });
 }
 
-/// Ranks that share a device follow each other.
-std::vector<std::vector<int32_t>> ordersOfRanks(const std::vector<std::vector<int32_t>>& ordersOfDevices,
+/// Expands orders of GPUs into orders of ranks. Ranks that share a GPU follow each other.
+std::vector<std::vector<int32_t>> ordersOfRanks(const std::vector<std::vector<int32_t>>& ordersOfGpus,
                                                 const HostRoutes& routes, const std::vector<int32_t>& ranks) {
   if (!routes.isPlanned) return {ranks};
   std::vector<std::vector<int32_t>> orders;
-  for (const auto& gpus : ordersOfDevices) {
+  for (const auto& gpus : ordersOfGpus) {
     auto& order = orders.emplace_back();
-    for (const int device : gpus) {
+    for (const int gpu : gpus) {
       for (size_t place = 0; place < ranks.size(); ++place) {
-        if (routes.gpuOfRank[place] == device) order.push_back(ranks[place]);
+        if (routes.gpuOfRank[place] == gpu) order.push_back(ranks[place]);
       }
     }
   }
@@ -116,17 +111,18 @@ void takeWorse(topology::Interconnect& worst, const topology::Interconnect& inte
   }
 }
 
-void addOwnPart(const RoutingRequest& request, const HostRoutes& routes, const std::vector<int32_t>& neighbours,
+/// Fills in the fields of `routing` that are this rank's own.
+void addOwnPart(const TransportSetup& setup, const HostRoutes& routes, const std::vector<int32_t>& neighbours,
                 Routing& routing) {
   if (routes.gpus.empty()) return;
   const HostRoutes::GpuRoutes& own =
-      routes.gpus[routes.gpuOfRank[std::ranges::find(neighbours, request.rank) - neighbours.begin()]];
+      routes.gpus[routes.gpuOfRank[std::ranges::find(neighbours, setup.rank) - neighbours.begin()]];
   routing.cores = own.cores;
-  if (!request.settings.topology.ignoreAffinity) routing.cores &= request.ranks[request.rank].cores;
+  if (!setup.settings.topology.ignoreAffinity) routing.cores &= setup.ranks[setup.rank].cores;
   if (!routes.isPlanned) return;
   for (size_t place = 0; place < neighbours.size(); ++place)
     routing.media[neighbours[place]] = own.media[routes.gpuOfRank[place]];
-  // The ports of another machine mean nothing here.
+  // A topology file that stands in for another machine names NICs that do not exist here.
   for (const int net : routes.standsIn ? std::vector<int32_t>() : own.nets)
     routing.nics.push_back(routes.netNames[net]);
   routing.gpuDirect = own.gpuDirect;
@@ -134,14 +130,15 @@ void addOwnPart(const RoutingRequest& request, const HostRoutes& routes, const s
 
 }  // namespace
 
-Routing chooseRouting(const RoutingRequest& request) {
-  if (!needsTopology(request.ranks)) return {};
-  const auto hosts = ranksByHost(request.hostOfRank);
-  std::vector<HostRoutes> routes = gatherRoutes(request, hosts, true);
+Routing chooseRouting(const TransportSetup& setup, std::span<const int> hostOfRank) {
+  if (!needsTopology(setup.ranks)) return {};
+  std::vector<Wiring::Order> hosts;
+  for (const Wiring::Host& host : Wiring::hostsOf(hostOfRank)) hosts.push_back(host.rings.front());
+  const int ownHost = hostOfRank[setup.rank];
+  std::vector<HostRoutes> routes = gatherRoutes(setup, hosts, ownHost, true);
   const auto countsOnGpuDirect = [](const HostRoutes& host) { return !host.standsIn && usesNetworkInside(host); };
-  if (std::ranges::any_of(routes, countsOnGpuDirect) && !allHaveGpuDirect(request))
-    routes = gatherRoutes(request, hosts, false);
-  const int ownHost = request.hostOfRank[request.rank];
+  if (std::ranges::any_of(routes, countsOnGpuDirect) && !allHaveGpuDirect(setup))
+    routes = gatherRoutes(setup, hosts, ownHost, false);
 
   Routing routing;
   if (std::ranges::any_of(routes, &HostRoutes::isPlanned)) {
@@ -155,12 +152,11 @@ Routing chooseRouting(const RoutingRequest& request) {
       if (multiple <= kMaxChannels) routing.channelMultiple = multiple;
       routing.networkInsideHosts |= usesNetworkInside(found);
     }
-    for (const int host : request.hostOfRank) {
+    for (const int host : hostOfRank)
       routing.media.push_back(host == ownHost ? topology::Medium::peerMemory : topology::Medium::network);
-    }
   }
-  addOwnPart(request, routes[ownHost], hosts[ownHost], routing);
-  topology::pinThread(request.ring.threadHandle(), routing.cores);
+  addOwnPart(setup, routes[ownHost], hosts[ownHost], routing);
+  topology::pinThread(setup.ring.threadHandle(), routing.cores);
   return routing;
 }
 

@@ -1,14 +1,15 @@
-// Turns each host's topology into a communicator's rings, trees and choice of transports.
+// Turns each host's topology into a communicator's rings, trees and choice of transports. The first rank of each host
+// discovers the topology and searches it for all of that host's ranks, so that they cannot disagree, and the results
+// are then all-gathered.
 #pragma once
 
-#include "bootstrap/control_ring.hpp"
-#include "comm/init/rank_facts.hpp"
+#include "comm/init/transport_setup.hpp"
 #include "topology/affinity.hpp"
 #include "topology/interconnect.hpp"
 
 namespace braid {
 
-/// Each order lists all the ranks of one host. Channel c takes order c modulo their number.
+/// An order lists all the ranks of one host. Channel c takes order c modulo the number of orders.
 struct HostOrders {
   /// Data flows from first to last, and then to the next host's first, or back to this one's.
   std::vector<std::vector<int32_t>> rings;
@@ -26,21 +27,12 @@ struct Routing {
   // This rank's own:
   std::vector<topology::Medium> media;  ///< By peer; both ends agree. Empty if nothing was searched.
   std::vector<std::string> nics;        ///< Channel c takes NIC c modulo their number. Empty if any will do.
-  bool gpuDirect = true;                ///< Whether those NICs may reach GPU memory.
-  topology::Cores cores;                ///< For Braid's own threads. Empty leaves them alone.
+  bool gpuDirect = true;                ///< Whether those NICs may reach GPU memory (GPUDirect RDMA).
+  topology::Cores cores;                ///< The affinity of Braid's own threads. Empty leaves them alone.
 };
 
-struct RoutingRequest {
-  ControlRing& ring;
-  const Settings& settings;
-  std::span<const RankFacts> ranks;
-  std::span<const int> hostOfRank;  ///< Hosts are numbered from 0, without gaps.
-  int rank;
-  const Deadline& deadline;
-};
-
-/// All ranks must call it. It returns at once, without a word to a peer, if no rank has a topology setting and the
-/// ranks are CPUs or all share one GPU.
-Routing chooseRouting(const RoutingRequest& request);
+/// All ranks must call it. Hosts are numbered from 0, without gaps. It returns at once, without any message to a peer,
+/// if no rank names a topology file and the ranks are CPUs or all share one GPU.
+Routing chooseRouting(const TransportSetup& setup, std::span<const int> hostOfRank);
 
 }  // namespace braid

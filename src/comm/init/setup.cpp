@@ -6,6 +6,7 @@
 namespace braid {
 namespace {
 
+/// Runs the setups side by side, the first on this thread. If any fails, all are undone.
 void runBlocking(const std::vector<const Setup*>& setups) {
   FirstError failure;
   const auto attempt = [&](const Setup* setup) {
@@ -22,6 +23,7 @@ void runBlocking(const std::vector<const Setup*>& setups) {
     attempt(setups.front());
   } catch (const std::exception&) {
     failure.set(currentError());
+    // A thread could not be started, and those that were would wait for its rank for ever.
     for (const Setup* setup : setups) setup->owner->abort();
   }
   for (std::thread& thread : threads) thread.join();
@@ -33,8 +35,8 @@ void runBlocking(const std::vector<const Setup*>& setups) {
 
 }  // namespace
 
-std::shared_ptr<Communicator> createOrCallOff(const UniqueId& id, int rank, int ranks,
-                                              const std::function<std::shared_ptr<Communicator>()>& create) {
+std::shared_ptr<Communicator> createOrCancelRoot(const UniqueId& id, int rank, int ranks,
+                                                 const std::function<std::shared_ptr<Communicator>()>& create) {
   try {
     return create();
   } catch (const std::exception&) {

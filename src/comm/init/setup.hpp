@@ -1,5 +1,6 @@
-// Work that may wait for other ranks, such as an init, a split or a finalize. It runs in the background for a
-// non-blocking communicator, and side by side with the rest of its group otherwise.
+// A setup is work that may wait for other ranks, such as an init, a split or a finalize. For a non-blocking
+// communicator it runs in the background. Otherwise it runs at the end of its group, on a thread of its own if the
+// group has several, since one thread's ranks may wait for each other.
 #pragma once
 
 #include "comm/communicator.hpp"
@@ -7,19 +8,21 @@
 namespace braid {
 
 struct Setup {
-  /// Whose state shows the work's progress and errors.
+  /// The communicator whose state shows the work's progress and errors.
   std::shared_ptr<Communicator> owner;
   std::function<void()> run;
-  /// Called if a blocking setup's group fails, or any setup's group is refused before `run`.
+  /// Takes back a handle that the setup has stored. It is called if a blocking setup's group fails, or if any setup's
+  /// group is refused before `run`.
   std::function<void(const Error& cause, bool hasRun)> undo = [](const Error&, bool) {};
   bool alwaysBlocks = false;
 
   [[nodiscard]] bool blocks() const { return alwaysBlocks || owner->config().blocking; }
 };
 
-/// Returns what `create` does. If that throws, the other ranks fail too, with its cause.
-std::shared_ptr<Communicator> createOrCallOff(const UniqueId& id, int rank, int ranks,
-                                              const std::function<std::shared_ptr<Communicator>()>& create);
+/// Returns what `create` returns. If that throws, the bootstrap root is cancelled, so the other ranks fail with its
+/// cause.
+std::shared_ptr<Communicator> createOrCancelRoot(const UniqueId& id, int rank, int ranks,
+                                                 const std::function<std::shared_ptr<Communicator>()>& create);
 
 /// Stores the handle now, and clears it if a blocking init fails.
 Setup initSetup(const std::shared_ptr<Communicator>& communicator, const UniqueId& id, ncclComm_t* handle);

@@ -9,24 +9,23 @@
 namespace braid {
 namespace {
 
-using RankSet = std::bitset<kMaxRanks>;
-
-/// Hosts, numbered in the order of their first ranks. A rank that cannot reach its host's first one is a host itself.
-std::vector<int32_t> findHosts(const TransportSetup& connector) {
-  const std::span<const RankFacts> ranks = connector.ranks;
-  const uint64_t own = ranks[connector.rank].neighbourhood;
-  const RankFacts& first = *std::ranges::find(ranks, own, &RankFacts::neighbourhood);
-  const Settings& settings = connector.settings;
+/// Returns each rank's host. Hosts are numbered in the order of their first ranks. A rank that cannot reach the Unix
+/// socket of its host's first rank becomes a host of its own.
+std::vector<int32_t> findHosts(const TransportSetup& setup) {
+  const std::span<const RankFacts> ranks = setup.ranks;
+  const uint64_t own = ranks[setup.rank].hostKey;
+  const RankFacts& first = *std::ranges::find(ranks, own, &RankFacts::hostKey);
+  const Settings& settings = setup.settings;
   const bool mayShare = !settings.network.sharedMemoryDisabled || (first.device.isGpu && !settings.p2pDisabled);
   const bool joins =
-      mayShare && (&first == &ranks[connector.rank] || DescriptorExchange::reaches(first.exchange, connector.deadline));
-  const std::vector<uint8_t> joined = connector.ring.allGather(uint8_t{joins}, connector.deadline);
+      mayShare && (&first == &ranks[setup.rank] || DescriptorExchange::reaches(first.exchange, setup.deadline));
+  const std::vector<uint8_t> joined = setup.ring.allGather(uint8_t{joins}, setup.deadline);
 
   std::map<uint64_t, int32_t> known;
   std::vector<int32_t> hostOfRank(ranks.size());
   int32_t hosts = 0;
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
-    hostOfRank[rank] = joined[rank] != 0 ? known.try_emplace(ranks[rank].neighbourhood, hosts).first->second : hosts;
+    hostOfRank[rank] = joined[rank] != 0 ? known.try_emplace(ranks[rank].hostKey, hosts).first->second : hosts;
     if (hostOfRank[rank] == hosts) ++hosts;
   }
   return hostOfRank;
@@ -41,24 +40,24 @@ Wiring wiringOf(const Routing& routing, std::span<const int32_t> hostOfRank) {
 }
 
 /// Gives each pair of a host's ranks the best transport that works between them, if any does.
-class Neighbours {
+class LocalTransports {
  public:
-  Neighbours(const TransportSetup& connector, const Routing& routing, Connections& connections)
-      : connector_(connector),
+  LocalTransports(const TransportSetup& setup, const Routing& routing, Connections& connections)
+      : setup_(setup),
         routing_(routing),
         result_(connections),
         machine_(connections.machine),
         hosts_(Wiring::hostsOf(machine_.hostOfRank)),
         connected_(machine_.ranks) {
-    for (const RankFacts& peer : connector.ranks) addresses_.push_back(peer.exchange);
+    for (const RankFacts& peer : setup.ranks) addresses_.push_back(peer.exchange);
     for (const Wiring::Host& host : hosts_) unconnected_ += host.rings[0].size() * (host.rings[0].size() - 1);
   }
 
   void connect() {
-    auto candidates = connector_.device.transports(connector_.settings, result_.devices);
+    auto candidates = setup_.device.transports(setup_.settings, result_.devices);
     for (size_t i = 0; i < candidates.size() && !isComplete(); ++i) {
       const bool usesHostMemory = i + 1 == candidates.size();
-      if (usesHostMemory && connector_.settings.network.sharedMemoryDisabled) break;
+      if (usesHostMemory && setup_.settings.network.sharedMemoryDisabled) break;
       attempt(std::move(candidates[i]), usesHostMemory);
     }
   }
@@ -66,19 +65,21 @@ class Neighbours {
   [[nodiscard]] bool isComplete() const { return unconnected_ == 0; }
 
  private:
+  /// What a rank says after trying a transport: whose arenas it has mapped, and the slowest fabric among those.
   struct Reach {
-    RankSet attached;
+    RankMask attached;
     Fabric slowest;
   };
 
   [[nodiscard]] bool mayTry(int peer, bool usesHostMemory) const {
     const auto medium = routing_.media.empty() ? topology::Medium::peerMemory : routing_.media[peer];
-    return !connected_[connector_.rank][peer] && medium != topology::Medium::network &&
+    return !connected_[setup_.rank][peer] && medium != topology::Medium::network &&
            (usesHostMemory || medium == topology::Medium::peerMemory);
   }
 
+  /// Tries one transport for all pairs that have none yet. All ranks must call it.
   void attempt(std::unique_ptr<Transport> transport, bool usesHostMemory) {
-    const int rank = connector_.rank;
+    const int rank = setup_.rank;
     const Wiring::Order& host = hosts_[machine_.hostOfRank[rank]].rings[0];
     std::vector<std::byte*> attached(machine_.ranks);
     Reach reach{.slowest = machine_.fabric};
@@ -88,21 +89,21 @@ class Neighbours {
         attached[peer] = transport->attach(peer, arena);
         reach.attached.set(peer);
         const Fabric interconnect = routing_.hosts.empty() || machine_.fabric == Fabric::cpu
-                                        ? connector_.device.fabricTo(result_.devices[peer])
+                                        ? setup_.device.fabricTo(result_.devices[peer])
                                         : searchedFabricTo(peer);
         reach.slowest = std::max({reach.slowest, transport->fabric(), interconnect});
       } catch (const Error& error) {
-        const std::string line = text("rank {} cannot reach {} through {}: {}", rank,
-                                      connector_.ranks[peer].describe(peer), transport->name(), error.what());
+        const std::string line = text("rank {} cannot reach {} through {}: {}", rank, setup_.ranks[peer].describe(peer),
+                                      transport->name(), error.what());
         usesHostMemory ? log::warn("{}", line) : log::info(log::kInit | log::kP2p, "{}", line);
       }
     };
     if (host.size() > 1) {
       const size_t bytes = ArenaLayout(machine_).bytes();
-      connector_.exchange.run(host, addresses_, transport->create(bytes), attach, connector_.deadlineWithPeers);
+      setup_.exchange.run(host, addresses_, transport->create(bytes), attach, setup_.deadlineWithPeers);
       log::info(log::kAlloc, "rank {} has an arena of {} in {}", rank, formatBytes(bytes), transport->name());
     }
-    noteMutual(connector_.ring.allGather(reach, connector_.deadline));
+    noteMutual(setup_.ring.allGather(reach, setup_.deadline));
 
     std::vector<int> reached;
     for (const int peer : host) {
@@ -117,9 +118,9 @@ class Neighbours {
     if (host.size() > 1) result_.transports.push_back(std::move(transport));
   }
 
-  /// Only the links of the rings that were found count, not the worst pair of GPUs.
+  /// After a topology search, only the hardware links that the rings use count, not the worst pair of GPUs.
   [[nodiscard]] Fabric searchedFabricTo(int peer) const {
-    if (connector_.device.fabricTo(result_.devices[peer]) == Fabric::sharedGpu) return Fabric::sharedGpu;
+    if (setup_.device.fabricTo(result_.devices[peer]) == Fabric::sharedGpu) return Fabric::sharedGpu;
     return routing_.interconnect.allNvlink ? Fabric::nvlink : Fabric::pcie;
   }
 
@@ -139,15 +140,15 @@ class Neighbours {
     if (unconnected_ != before && std::exchange(hasPairs_, true)) machine_.uniform = false;
   }
 
-  const TransportSetup& connector_;
+  const TransportSetup& setup_;
   const Routing& routing_;
   Connections& result_;
   Machine& machine_;
   std::vector<Wiring::Host> hosts_;
   std::vector<Address> addresses_;
-  std::vector<RankSet> connected_;
-  size_t unconnected_ = 0;  ///< Ordered pairs.
-  bool hasPairs_ = false;
+  std::vector<RankMask> connected_;
+  size_t unconnected_ = 0;  ///< The ordered pairs within hosts that have no transport yet.
+  bool hasPairs_ = false;   ///< Whether an earlier transport has connected any pair.
 };
 
 }  // namespace
@@ -155,7 +156,7 @@ class Neighbours {
 Connections TransportSetup::connect() const {
   const auto count = static_cast<int>(ranks.size());
   const std::vector<int32_t> hostOfRank = findHosts(*this);
-  const Routing routing = chooseRouting({ring, settings, ranks, hostOfRank, rank, deadline});
+  const Routing routing = chooseRouting(*this, hostOfRank);
   Connections result{.machine = {.fabric = ranks.front().device.isGpu ? Fabric::sharedGpu : Fabric::cpu,
                                  .ranks = count,
                                  .hostOfRank = hostOfRank,
@@ -169,18 +170,14 @@ Connections TransportSetup::connect() const {
                      .arenas = std::vector<ArenaPair>(count)};
   for (const RankFacts& peer : ranks) result.devices.push_back(peer.device);
 
-  if (result.machine.fabric != Fabric::cpu) {
-    std::vector<GpuUse> uses(count);
-    std::ranges::transform(result.devices, uses.begin(), &DeviceFacts::gpu);
-    result.machine.launching = launchingOf(uses);
-  }
+  if (result.machine.fabric != Fabric::cpu) result.machine.launching = launchingOf(gpuUses(ranks));
 
   std::optional<NetworkSetup> network;
   const auto openNetwork = [&] { result.machine.network = network.emplace(*this, routing).network(); };
   if (result.wiring.commSize().hosts > 1 || routing.networkInsideHosts) openNetwork();
   sizeMachine(result.machine, channelLimit(ranks), settings);
 
-  Neighbours neighbours(*this, routing, result);
+  LocalTransports neighbours(*this, routing, result);
   neighbours.connect();
   if (!network && !neighbours.isComplete()) openNetwork();
   if (network) {

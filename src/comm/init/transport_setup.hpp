@@ -1,4 +1,8 @@
-// Gives every pair of ranks the best transport that works between them.
+// Gives every pair of ranks the best transport that works between them, in four stages:
+//
+// First the ranks are sorted into hosts, within which they can pass file descriptors. Next the hosts' topologies give
+// the rings and trees (routing.hpp). Then each host's ranks try the device's transports, best first: each rank makes an
+// arena, the memory for its slots, and its peers map it. Last, all remaining pairs get the network (network_setup.hpp).
 #pragma once
 
 #include "bootstrap/control_ring.hpp"
@@ -15,10 +19,10 @@ struct TransportSetup {
   std::span<const RankFacts> ranks;
   int rank;
   const Deadline& deadline;
-  /// For waits on one peer, which must also end if any rank leaves.
+  /// For waits on a single peer. Unlike `deadline`, it is also cancelled when any rank departs.
   const Deadline& deadlineWithPeers;
 
-  /// All ranks must call it. Two ranks share memory only once each has mapped the other's; else they use the network.
+  /// All ranks must call it. Two ranks share memory only once each has mapped the other's arena.
   [[nodiscard]] Connections connect() const;
 };
 

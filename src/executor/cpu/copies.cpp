@@ -13,8 +13,8 @@ namespace braid::cpu {
 #ifdef __x86_64__
 namespace {
 
-constexpr size_t kLine = 64;
-/// The processor's own prefetching stops at each page, and asks too late for lines in another core's cache.
+/// How far ahead the copies prefetch. The processor's own prefetching stops at each page, and asks too late for lines
+/// in another core's cache.
 constexpr size_t kLookAhead = 2048;
 
 const __m128i* vectorAt(const std::byte* place) { return reinterpret_cast<const __m128i*>(place); }
@@ -23,12 +23,12 @@ __m128i* vectorAt(std::byte* place) { return reinterpret_cast<__m128i*>(place); 
 /// Each line moves in the widest vectors that the caller's target has.
 [[gnu::always_inline]] inline void copyLines(std::byte* to, const std::byte* from, size_t bytes) {
   size_t done = 0;
-  for (; done + kLine <= bytes; done += kLine) {
+  for (; done + kCacheLine <= bytes; done += kCacheLine) {
     if (done + kLookAhead < bytes) {
       __builtin_prefetch(from + done + kLookAhead);
       __builtin_prefetch(to + done + kLookAhead, 1);
     }
-    std::memcpy(to + done, from + done, kLine);
+    std::memcpy(to + done, from + done, kCacheLine);
   }
   std::memcpy(to + done, from + done, bytes - done);
 }
@@ -53,11 +53,11 @@ void copyShared(std::byte* to, const std::byte* from, size_t bytes) {
 }
 
 void copyStreaming(std::byte* to, const std::byte* from, size_t bytes) {
-  size_t done = std::min(bytes, (kLine - reinterpret_cast<uintptr_t>(to) % kLine) % kLine);
+  size_t done = std::min(bytes, (kCacheLine - reinterpret_cast<uintptr_t>(to) % kCacheLine) % kCacheLine);
   std::memcpy(to, from, done);
-  for (; done + kLine <= bytes; done += kLine) {
+  for (; done + kCacheLine <= bytes; done += kCacheLine) {
     if (done + kLookAhead < bytes) _mm_prefetch(from + done + kLookAhead, _MM_HINT_T1);
-    for (size_t i = done; i < done + kLine; i += sizeof(__m128i)) {
+    for (size_t i = done; i < done + kCacheLine; i += sizeof(__m128i)) {
       _mm_stream_si128(vectorAt(to + i), _mm_loadu_si128(vectorAt(from + i)));
     }
   }

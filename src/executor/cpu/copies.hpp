@@ -5,10 +5,13 @@
 
 namespace braid::cpu {
 
-/// For memory that another core has used last, at either end.
+constexpr size_t kCacheLine = 64;
+
+/// Copies with prefetching, for a source or a destination that another core has used last.
 void copyShared(std::byte* to, const std::byte* from, size_t bytes);
 
-/// Copies past the cache, for a destination that this core will not read soon. Later stores do not overtake it.
+/// Copies with streaming (non-temporal) stores, for a destination that this core will not read soon. It ends with a
+/// store fence, so later stores do not overtake it.
 void copyStreaming(std::byte* to, const std::byte* from, size_t bytes);
 
 }  // namespace braid::cpu

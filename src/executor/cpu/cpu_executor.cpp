@@ -1,4 +1,12 @@
-// The calling thread advances every lane of every call in turn, so the calls of a group cannot block each other.
+// A CPU rank's executor and device. The calling thread moves the data, and a call has ended when run() returns.
+//
+// A cursor holds the position of a queue of tasks on one channel: the next step of each lane. The thread goes round all
+// cursors and tries each lane's next step, which never waits (stepper.hpp). So the calls of a group cannot block each
+// other, even across communicators. When a whole pass moves nothing, the thread idles (idler.hpp). Small lone calls
+// skip the cursors (short_calls.hpp).
+//
+// With network links, the calling thread normally also drives the proxy, so that a slot goes to its socket without a
+// change of thread. Under BRAID_ALWAYS_PROXY the proxy's thread does that work, as it does for a GPU.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -19,12 +27,12 @@ class CpuExecutor : public Executor, public P2pEngine {
       : connections_(std::move(connections)),
         driven_(settings.network.alwaysProxies ? nullptr : connections_.proxy.get()),
         ends_(connections_, settings.firstSequence, status_, driven_),
-        doorbell_(connections_.transports.empty() ? reinterpret_cast<std::byte*>(&unheardBell_)
+        doorbell_(connections_.transports.empty() ? reinterpret_cast<std::byte*>(&privateDoorbell_)
                                                   : connections_.transports.front()->arena()) {
     for (int channel = 0; channel < connections_.machine.maxChannels; ++channel) {
       topos_.push_back(connections_.wiring.topo(connections_.rank, channel));
     }
-    strands_.reserve(topos_.size());
+    cursors_.reserve(topos_.size());
     if (!connections_.proxy) return;
     Proxy::Hooks hooks{.delivered = [this] { doorbell_.ring(); }};
     if (driven_ == nullptr) hooks.kernelsRun = [this] { return isInCall_.load(std::memory_order_acquire); };
@@ -38,33 +46,33 @@ class CpuExecutor : public Executor, public P2pEngine {
 
   bool run(const Task& task, cudaStream_t /*stream*/) override {
     if (shortCalls_.takes(task.shape)) {
-      history_ = history_.then(task.hash);
-      status_.logCall(history_.calls, task.signature);
-      return shortCalls_.run({.task = &task, .number = history_.calls, .digest = history_.digest});
+      callDigest_ = callDigest_.then(task.hash);
+      status_.logCall(callDigest_.calls, task.signature);
+      return shortCalls_.run({.task = &task, .number = callDigest_.calls, .digest = callDigest_.digest});
     }
     bool gaveUp = false;
     CpuExecutor* self = this;
-    strands_.clear();
-    addStrands({&task, 1}, gaveUp, strands_);
-    finishStrands(true, {&self, connections_.proxy ? 1U : 0U});
+    cursors_.clear();
+    addCursors({&task, 1}, gaveUp, cursors_);
+    finishCursors(true, {&self, connections_.proxy ? 1U : 0U});
     return !gaveUp;
   }
 
   void runGroup(std::span<Batch> batches) override {
-    strands_.clear();
+    cursors_.clear();
     std::vector<CpuExecutor*> networked;
     for (Batch& batch : batches) {
       auto& owner = static_cast<CpuExecutor&>(*batch.executor);
       if (owner.connections_.proxy) networked.push_back(&owner);
-      owner.stage(batch.schedule);
-      owner.addStrands(batch.schedule.collectives, batch.gaveUp, strands_);
+      owner.stageFusedCalls(batch.schedule);
+      owner.addCursors(batch.schedule.collectives, batch.gaveUp, cursors_);
       for (std::span<const Task> rest = batch.schedule.transfers; !rest.empty();) {
         const size_t length = queueLength(rest);
-        owner.addStrands(rest.first(length), batch.gaveUp, strands_);
+        owner.addCursors(rest.first(length), batch.gaveUp, cursors_);
         rest = rest.subspan(length);
       }
     }
-    finishStrands(batches.size() == 1, networked);
+    finishCursors(batches.size() == 1, networked);
     for (const Batch& batch : batches) {
       if (batch.gaveUp) continue;
       for (const LocalCopy& copy : batch.schedule.copies) std::memmove(copy.to, copy.from, copy.bytes);
@@ -76,27 +84,28 @@ class CpuExecutor : public Executor, public P2pEngine {
   [[nodiscard]] std::vector<PeerTraffic> traffic() const override { return ends_.traffic(); }
 
  private:
+  /// The executors in the current call or group that have network links.
   using Owners = std::span<CpuExecutor* const>;
 
-  /// Tasks that run one after another on one channel.
-  struct Strand {
-    Strand(CpuExecutor* executor, std::span<const Task> queue, bool* flag, int channel, const CallDigest& before)
-        : owner(executor), tasks(queue), gaveUp(flag), context{.channel = channel}, history(before) {}
+  /// A position in a queue of tasks that run one after another on one channel.
+  struct Cursor {
+    Cursor(CpuExecutor* executor, std::span<const Task> queue, bool* flag, int channel, const CallDigest& before)
+        : owner(executor), tasks(queue), gaveUp(flag), context{.channel = channel}, callDigest(before) {}
 
     CpuExecutor* owner;
     std::span<const Task> tasks;
     bool* gaveUp;
     Context context;
-    CallDigest history;
+    CallDigest callDigest;  ///< Counts the collectives up to and including the current task.
     uint64_t steps = 0;
     int lanes = 0;
-    std::array<uint64_t, kMaxLanes> next{};
-    std::array<Step, kMaxLanes> pending;  ///< Kept, since a blocked step is tried many times.
+    std::array<uint64_t, kMaxLanes> next{};  ///< The index of each lane's next step.
+    std::array<Step, kMaxLanes> pending;     ///< That step itself, since a blocked one is tried many times.
   };
 
   void start(const Task& task) override {
-    addStrands({&task, 1}, p2pGaveUp_, carried_);
-    for (Strand& strand : carried_) strand.context.mayStall = false;
+    addCursors({&task, 1}, p2pGaveUp_, p2pCursors_);
+    for (Cursor& cursor : p2pCursors_) cursor.context.mayStall = false;
     p2pIdler_.reset();
   }
 
@@ -105,15 +114,15 @@ class CpuExecutor : public Executor, public P2pEngine {
     const Owners networked(&self, connections_.proxy ? 1 : 0);
     enter(networked);
     bool progressed = false;
-    for (Strand& strand : carried_) progressed |= advance(strand, p2pIdler_.isLong());
-    if (std::erase_if(carried_, [](const Strand& strand) { return strand.tasks.empty(); }) > 0) flush(networked);
+    for (Cursor& cursor : p2pCursors_) progressed |= advance(cursor, p2pIdler_.isLong());
+    if (std::erase_if(p2pCursors_, [](const Cursor& cursor) { return cursor.tasks.empty(); }) > 0) flush(networked);
     pace(p2pIdler_, progressed, networked);
-    if (carried_.empty()) leave(networked);
+    if (p2pCursors_.empty()) leave(networked);
     return !p2pGaveUp_ && loadAcquire(status_.abort) == 0;
   }
 
-  [[nodiscard]] bool isCarrying(const Task& task) const override {
-    return std::ranges::any_of(carried_, [&](const Strand& strand) { return strand.tasks.data() == &task; });
+  [[nodiscard]] bool isInFlight(const Task& task) const override {
+    return std::ranges::any_of(p2pCursors_, [&](const Cursor& cursor) { return cursor.tasks.data() == &task; });
   }
 
   bool hasSendFrom(int peer) override {
@@ -131,88 +140,90 @@ class CpuExecutor : public Executor, public P2pEngine {
     return false;
   }
 
-  void stage(Schedule& schedule) {
+  void stageFusedCalls(Schedule& schedule) {
     if (schedule.fused.empty()) return;
     staging_.resize(std::max(staging_.size(), stagingBytes(schedule)));
     stageFused(schedule, staging_.data());
     for (const LocalCopy& copy : schedule.copiesBefore) std::memcpy(copy.to, copy.from, copy.bytes);
   }
 
-  void addStrands(std::span<const Task> tasks, bool& gaveUp, std::vector<Strand>& strands) {
+  /// Adds a cursor for each channel that the tasks use.
+  void addCursors(std::span<const Task> tasks, bool& gaveUp, std::vector<Cursor>& cursors) {
     int channels = 0;
     for (const Task& task : tasks) channels = std::max(channels, task.firstChannel + task.shape.channels);
     for (int channel = 0; channel < channels; ++channel) {
-      begin(strands.emplace_back(this, tasks, &gaveUp, channel, history_));
+      begin(cursors.emplace_back(this, tasks, &gaveUp, channel, callDigest_));
     }
     if (tasks.empty() || isTransfer(tasks.front().shape.collective)) return;
-    for (const Task& task : tasks) history_ = history_.then(task.hash);
+    for (const Task& task : tasks) callDigest_ = callDigest_.then(task.hash);
   }
 
-  /// Moves on to the first remaining task that has steps on the strand's channel.
-  void begin(Strand& strand) {
-    Context& context = strand.context;
-    for (; !strand.tasks.empty(); strand.tasks = strand.tasks.subspan(1)) {
-      const Task& task = strand.tasks.front();
+  /// Moves on to the first remaining task that has steps on the cursor's channel.
+  void begin(Cursor& cursor) {
+    Context& context = cursor.context;
+    for (; !cursor.tasks.empty(); cursor.tasks = cursor.tasks.subspan(1)) {
+      const Task& task = cursor.tasks.front();
       const bool numbered = !isTransfer(task.shape.collective);
-      if (numbered) strand.history = strand.history.then(task.hash);
+      if (numbered) cursor.callDigest = cursor.callDigest.then(task.hash);
       const int channel = context.channel - task.firstChannel;
       if (channel < 0 || channel >= task.shape.channels) continue;
-      if (channel == 0 && numbered) status_.logCall(strand.history.calls, task.signature);
-      strand.steps = stepCount(task.shape);
-      if (strand.steps == 0) continue;
+      if (channel == 0 && numbered) status_.logCall(cursor.callDigest.calls, task.signature);
+      cursor.steps = stepCount(task.shape);
+      if (cursor.steps == 0) continue;
       context.task = &task;
-      context.number = numbered ? strand.history.calls : 0;
-      context.digest = numbered ? strand.history.digest : task.shape.bytes;
-      strand.lanes = laneCount(task.shape.algorithm);
-      strand.next = {};
-      for (int lane = 0; lane < strand.lanes; ++lane) prepare(strand, lane);
+      context.number = numbered ? cursor.callDigest.calls : 0;
+      context.digest = numbered ? cursor.callDigest.digest : task.shape.bytes;
+      cursor.lanes = laneCount(task.shape.algorithm);
+      cursor.next = {};
+      for (int lane = 0; lane < cursor.lanes; ++lane) prepare(cursor, lane);
       return;
     }
   }
 
-  void prepare(Strand& strand, int lane) const {
-    const Task& task = strand.tasks.front();
-    const int channel = strand.context.channel;
-    // Built in place: a copy would wait for the stores of its small fields.
-    new (&strand.pending[lane])
-        Step(stepAt(task.shape, topos_[channel], {channel - task.firstChannel, lane, strand.next[lane]}));
+  void prepare(Cursor& cursor, int lane) const {
+    const Task& task = cursor.tasks.front();
+    const int channel = cursor.context.channel;
+    // The step is built in place: a copy would stall on the stores of its small fields.
+    new (&cursor.pending[lane])
+        Step(stepAt(task.shape, topos_[channel], {channel - task.firstChannel, lane, cursor.next[lane]}));
   }
 
   /// Tries one step in each lane. Returns whether anything changed.
-  bool advance(Strand& strand, bool thorough) {
+  bool advance(Cursor& cursor, bool thorough) {
     bool progressed = false;
     bool finished = true;
-    for (int lane = 0; lane < strand.lanes; ++lane) {
-      uint64_t& index = strand.next[lane];
-      if (index == strand.steps) continue;
-      const Outcome outcome = stepper_.attempt(strand.pending[lane], strand.context, thorough);
+    for (int lane = 0; lane < cursor.lanes; ++lane) {
+      uint64_t& index = cursor.next[lane];
+      if (index == cursor.steps) continue;
+      const Outcome outcome = attemptStep(cursor.pending[lane], cursor.context, thorough, ends_, workspace_);
       if (outcome == Outcome::done) {
         ++index;
-        if (index < strand.steps) prepare(strand, lane);
+        if (index < cursor.steps) prepare(cursor, lane);
       }
       progressed |= outcome == Outcome::done;
-      finished &= index == strand.steps;
-      *strand.gaveUp |= outcome == Outcome::faulted;
+      finished &= index == cursor.steps;
+      *cursor.gaveUp |= outcome == Outcome::faulted;
     }
     if (finished) {
-      strand.tasks = strand.tasks.subspan(1);
-      begin(strand);
+      cursor.tasks = cursor.tasks.subspan(1);
+      begin(cursor);
     } else if (loadAcquire(status_.abort) != 0) {
-      *strand.gaveUp = true;
+      *cursor.gaveUp = true;
     }
-    return progressed || *strand.gaveUp;
+    return progressed || *cursor.gaveUp;
   }
 
-  void finishStrands(bool oneCommunicator, Owners networked) {
+  /// Advances `cursors_` until all have finished or given up.
+  void finishCursors(bool oneCommunicator, Owners networked) {
     Idler idler(doorbell_, connections_.crowded, oneCommunicator);
     enter(networked);
     for (;;) {
       bool unfinished = false;
       bool progressed = false;
-      for (Strand& strand : strands_) {
-        if (strand.tasks.empty() || *strand.gaveUp) continue;
-        progressed |= strand.owner->advance(strand, idler.isLong());
-        unfinished |= !strand.tasks.empty();
+      for (Cursor& cursor : cursors_) {
+        if (cursor.tasks.empty() || *cursor.gaveUp) continue;
+        progressed |= cursor.owner->advance(cursor, idler.isLong());
+        unfinished |= !cursor.tasks.empty();
       }
       if (!unfinished) break;
       pace(idler, progressed, networked);
@@ -221,40 +232,43 @@ class CpuExecutor : public Executor, public P2pEngine {
     idler.reset();
     flush(networked);
     leave(networked);
-    // What a failed communicator has sent may never have left.
-    for (const Strand& strand : strands_) *strand.gaveUp |= strand.owner->isFlushBroken_;
+    // If the communicator failed during the flush, what it sent may never have left.
+    for (const Cursor& cursor : cursors_) *cursor.gaveUp |= cursor.owner->isFlushBroken_;
   }
 
-  /// After a pass over the strands.
+  /// Follows each pass over the cursors. If the pass moved nothing, it drives the proxies, and idles if they are stuck
+  /// too.
   static void pace(Idler& idler, bool progressed, Owners networked) {
     for (const CpuExecutor* owner : progressed ? Owners() : networked) {
       progressed |= owner->driven_ != nullptr && owner->driven_->drive();
     }
     if (progressed) return idler.reset();
-    for (const CpuExecutor* owner : idler.isDrowsy() ? networked : Owners()) owner->connections_.proxy->handOver();
+    for (const CpuExecutor* owner : idler.willSleep() ? networked : Owners()) owner->connections_.proxy->handOver();
     idler.idle();
   }
 
-  /// A finished send must not be lost if the process then exits.
+  /// Waits until all that was sent has left the process, so that a finished send is not lost if the process then exits.
   static void flush(Owners networked) {
     for (CpuExecutor* owner : networked) {
       if (owner->driven_ == nullptr) continue;
       Idler idler(owner->doorbell_, owner->connections_.crowded, networked.size() == 1);
-      while (!owner->driven_->flush() && (!idler.isDrowsy() || owner->keepsFlushing())) pace(idler, false, networked);
+      while (!owner->driven_->flush() && (!idler.willSleep() || owner->keepsFlushing())) pace(idler, false, networked);
     }
   }
 
-  /// Tells of the wait, so that it can be reported and timed like one for credits.
+  /// Returns whether a lasting flush should go on. It notes the wait in the status page, so that the watchdog reports
+  /// and times it like a wait for credits.
   bool keepsFlushing() {
-    bool isHeard = false;
+    bool anyPeerRemains = false;
     for (const int peer : driven_->backloggedPeers()) {
       status_.noteWait(Link{.peer = static_cast<int16_t>(peer)}, true, 0);
-      isHeard |= !status_.hasDeparted(peer);
+      anyPeerRemains |= !status_.hasDeparted(peer);
     }
     isFlushBroken_ = loadAcquire(status_.abort) != 0;
-    return isHeard && !isFlushBroken_;
+    return anyPeerRemains && !isFlushBroken_;
   }
 
+  /// Keeps the proxy's thread polling until leave(), where that thread does the work.
   static void enter(Owners networked) {
     for (CpuExecutor* owner : networked) {
       if (owner->driven_ != nullptr) continue;
@@ -269,21 +283,21 @@ class CpuExecutor : public Executor, public P2pEngine {
 
   Status status_;
   Connections connections_;
-  Proxy* driven_;  ///< The proxy, if there is one and callers drive it.
-  std::atomic<bool> isInCall_{false};
+  Proxy* driven_;                      ///< The proxy, if there is one and callers drive it.
+  std::atomic<bool> isInCall_{false};  ///< Stored with release; the proxy's thread loads it with acquire.
   bool isFlushBroken_ = false;
   LinkEnds ends_;
-  uint32_t unheardBell_ = 0;  ///< A rank that is alone on its host has no arena.
+  uint32_t privateDoorbell_ = 0;  ///< The doorbell's word if the rank is alone on its host, and so has no arena.
   Doorbell doorbell_;
-  Workbench bench_{connections_.machine};
-  Stepper stepper_{connections_.machine, ends_, bench_};
-  ShortCalls shortCalls_{connections_, ends_, bench_, status_, doorbell_};
+  Workspace workspace_{connections_.machine};
+  ShortCalls shortCalls_{connections_, ends_, workspace_, status_, doorbell_};
   std::vector<ChannelTopology> topos_;
-  std::vector<Strand> strands_;
-  CallDigest history_;
+  std::vector<Cursor> cursors_;
+  CallDigest callDigest_;
   std::vector<std::byte> staging_;
 
-  std::vector<Strand> carried_;
+  // The state of the point-to-point engine.
+  std::vector<Cursor> p2pCursors_;
   bool p2pGaveUp_ = false;
   Idler p2pIdler_{doorbell_, connections_.crowded, true};
 };
@@ -299,7 +313,7 @@ class Cpu : public Device {
             [=](std::byte* block) { operator delete(block, kPage); }};
   }
 
-  /// Pages come as links are first used.
+  /// The mapping reserves nothing, so memory is used only by links that carry data.
   [[nodiscard]] std::shared_ptr<std::byte> slotMemory(size_t bytes, SlotMemory kind) const override {
     if (kind != SlotMemory::host) return nullptr;
     void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -308,7 +322,7 @@ class Cpu : public Device {
     return {static_cast<std::byte*>(start), [bytes](std::byte* block) { munmap(block, bytes); }};
   }
 
-  void noteJob(std::span<const GpuUse> /*peers*/) const override {}  // Cores need no sharing out.
+  void noteJob(std::span<const GpuUse> /*peers*/) const override {}  // Only GPUs are shared out between jobs.
   [[nodiscard]] Fabric fabricTo(const DeviceFacts& /*peer*/) const override { return Fabric::cpu; }
 
   [[nodiscard]] std::vector<std::unique_ptr<Transport>> transports(const Settings& /*settings*/,

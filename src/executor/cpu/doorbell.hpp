@@ -1,4 +1,5 @@
-// Lets a CPU rank sleep until a peer has stored something for it. It lies at the start of the rank's arena.
+// A futex on which a CPU rank sleeps until a peer has stored something for it. The word lies at the start of the rank's
+// arena, and is 1 while the rank wants to be woken.
 #pragma once
 
 #include <linux/futex.h>
@@ -11,8 +12,9 @@
 
 namespace braid::cpu {
 
-/// Ringing takes no fence, which would slow every step. A ring can therefore be missed if it coincides with arm(), so
-/// the sleeper looks at its links again for a while after arming, and never sleeps without a limit.
+/// All accesses are relaxed, since a fence in ring() would slow every step. A ring can therefore be missed if it
+/// coincides with arm(), so the sleeper polls its links again for a while after arming, and never sleeps without a
+/// limit.
 class Doorbell {
  public:
   explicit Doorbell(std::byte* arena) : armed_(reinterpret_cast<uint32_t*>(arena)) {}
@@ -20,7 +22,7 @@ class Doorbell {
   void arm() const { storeRelaxed(*armed_, 1U); }
   void disarm() const { storeRelaxed(*armed_, 0U); }
 
-  /// Returns at once if the bell has rung since arm().
+  /// Returns at once if the doorbell has rung since arm().
   void sleep(std::chrono::nanoseconds limit) const {
     const timespec timeout{0, limit.count()};
     syscall(SYS_futex, armed_, FUTEX_WAIT, 1, &timeout);

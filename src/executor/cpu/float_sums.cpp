@@ -32,7 +32,7 @@ BRAID_AVX2 __m256 replaceNans(__m256 values, uint32_t bits) {
   return _mm256_blendv_ps(values, replacement, _mm256_cmp_ps(values, values, _CMP_UNORD_Q));
 }
 
-/// NaNs are rare, and one comparison finds those of both halves.
+/// Gives every NaN the same bits. NaNs are rare, and one comparison finds those of both halves.
 BRAID_AVX2 Halves replaceNans(const Halves& values, uint32_t bits) {
   if (_mm256_movemask_ps(_mm256_cmp_ps(values.first, values.second, _CMP_UNORD_Q)) == 0) [[likely]]
     return values;
@@ -41,10 +41,10 @@ BRAID_AVX2 Halves replaceNans(const Halves& values, uint32_t bits) {
 
 /// Loads and stores a vector of elements.
 template <class Element>
-struct Lanes;
+struct Vector;
 
 template <>
-struct Lanes<Float32> {
+struct Vector<Float32> {
   BRAID_AVX2 static __m256 load(const std::byte* from) { return _mm256_loadu_ps(reinterpret_cast<const float*>(from)); }
   BRAID_AVX2 static void store(std::byte* to, __m256 values) {
     _mm256_storeu_ps(reinterpret_cast<float*>(to), replaceNans(values, kOneNan<uint32_t>));
@@ -52,7 +52,7 @@ struct Lanes<Float32> {
 };
 
 template <>
-struct Lanes<Float16> {
+struct Vector<Float16> {
   BRAID_AVX2 static Halves load(const std::byte* from) {
     const auto* halves = reinterpret_cast<const __m128i*>(from);
     return {_mm256_cvtph_ps(_mm_loadu_si128(halves)), _mm256_cvtph_ps(_mm_loadu_si128(halves + 1))};
@@ -67,7 +67,7 @@ struct Lanes<Float16> {
 
 /// Even and odd elements are widened where they lie, which needs no shuffle.
 template <>
-struct Lanes<BFloat16> {
+struct Vector<BFloat16> {
   static constexpr uint32_t kUpper = 0xffff0000;
   static constexpr int kOddElements = 0xaa;
 
@@ -82,7 +82,7 @@ struct Lanes<BFloat16> {
     const __m256i odd = _mm256_castps_si256(clean.second);
     const __m256i kept = _mm256_blend_epi16(_mm256_srli_epi32(even, 16), odd, kOddElements);
     const __m256i dropped = _mm256_blend_epi16(even, _mm256_slli_epi32(odd, 16), kOddElements);
-    // To nearest even: the top bit of this mean is the carry out of dropped + 0x7fff + the last kept bit.
+    // Rounds to nearest even: the top bit of this mean is the carry out of dropped + 0x7fff + the last kept bit.
     const __m256i mean = _mm256_avg_epu16(dropped | (kept & _mm256_set1_epi16(1)), _mm256_set1_epi16(0x7ffe));
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_add_epi16(kept, _mm256_srli_epi16(mean, 15)));
   }
@@ -94,6 +94,7 @@ struct Scales {
   float sum = 1;
 };
 
+/// Sums one vector of each source as a pairwise tree, ((0+1)+(2+3))+..., which is the order that the API promises.
 template <class Element, bool kScaled, size_t kCount>
 BRAID_AVX2 auto treeAt(const std::byte* const* sources, size_t offset, float scale) {
   if constexpr (kCount > 1) {
@@ -101,13 +102,13 @@ BRAID_AVX2 auto treeAt(const std::byte* const* sources, size_t offset, float sca
     return treeAt<Element, kScaled, kLeft>(sources, offset, scale) +
            treeAt<Element, kScaled, kCount - kLeft>(sources + kLeft, offset, scale);
   } else if constexpr (kScaled) {
-    return Lanes<Element>::load(*sources + offset) * scale;
+    return Vector<Element>::load(*sources + offset) * scale;
   } else {
-    return Lanes<Element>::load(*sources + offset);
+    return Vector<Element>::load(*sources + offset);
   }
 }
 
-/// `bytes` is whole vectors.
+/// `bytes` must be a whole number of vectors.
 template <class Element, bool kScaled, size_t kCount>
 [[gnu::target("avx2,f16c")]] void sumVectors(const std::byte* const* sources, std::byte* result, size_t bytes,
                                              Scales scales) {
@@ -116,15 +117,15 @@ template <class Element, bool kScaled, size_t kCount>
   for (size_t offset = 0; offset < bytes; offset += kVectorBytes) {
     const auto sum = treeAt<Element, kScaled, kCount>(own.data(), offset, scales.term);
     if constexpr (kScaled) {
-      Lanes<Element>::store(result + offset, sum / scales.sum);
+      Vector<Element>::store(result + offset, sum / scales.sum);
     } else {
-      Lanes<Element>::store(result + offset, sum);
+      Vector<Element>::store(result + offset, sum);
     }
   }
 }
 
 template <class Element>
-BRAID_AVX2 float elementAt(const std::byte* from) {
+BRAID_AVX2 float widenedAt(const std::byte* from) {
   typename Element::Stored bits;
   std::memcpy(&bits, from, sizeof bits);
   if constexpr (std::is_same_v<Element, Float16>) return _cvtsh_ss(bits);
@@ -142,6 +143,7 @@ BRAID_AVX2 void storeElement(std::byte* to, float value) {
   std::memcpy(to, &bits, sizeof bits);
 }
 
+/// The same tree as treeAt(), for the single elements after the last whole vector.
 template <class Element, size_t kCount>
 BRAID_AVX2 float treeOfElements(const std::byte* const* sources, size_t offset, float scale) {
   if constexpr (kCount > 1) {
@@ -149,7 +151,7 @@ BRAID_AVX2 float treeOfElements(const std::byte* const* sources, size_t offset, 
     return treeOfElements<Element, kLeft>(sources, offset, scale) +
            treeOfElements<Element, kCount - kLeft>(sources + kLeft, offset, scale);
   } else {
-    return elementAt<Element>(*sources + offset) * scale;
+    return widenedAt<Element>(*sources + offset) * scale;
   }
 }
 

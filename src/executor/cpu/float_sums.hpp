@@ -1,4 +1,5 @@
-// The commonest reductions, in one pass from the sources to the result. They give the same bits as the general loops.
+// Sums and averages of float32, float16 and bfloat16 in AVX2, in one pass from the sources to the result. These are the
+// commonest reductions. They give the same bits as the general loops of vector_code.cpp.
 #pragma once
 
 #include <span>
@@ -7,8 +8,8 @@
 
 namespace braid::cpu {
 
-/// Needs AVX2. Returns false, having done nothing, unless this is a sum or average of up to 16 sources of float32,
-/// float16 or bfloat16.
+/// The processor must have AVX2. Returns false, having done nothing, for any other reduction or for more than 16
+/// sources.
 bool sumFloats(const Reduction& how, bool finishes, std::span<const std::byte* const> sources, std::byte* result,
                size_t bytes);
 

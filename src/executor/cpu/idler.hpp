@@ -8,7 +8,7 @@
 
 namespace braid::cpu {
 
-/// Between two looks of a spinning wait.
+/// The processor's hint for a spinning wait, to put between two polls.
 inline void relax() {
 #ifdef __x86_64__
   __builtin_ia32_pause();
@@ -19,10 +19,11 @@ inline void relax() {
 
 class Idler {
  public:
-  /// `crowded` says that a peer may need this very core. `hearsAll` says that every awaited peer rings this doorbell,
-  /// which is not so in a group over several communicators.
-  Idler(Doorbell doorbell, bool crowded, bool hearsAll)
-      : doorbell_(doorbell), spinLimit_(crowded ? 0 : kSpins), napLimit_(hearsAll ? kLongNap : kShortNap) {}
+  /// `crowded` says that a peer may need this very core, so that spinning would hold it up. `allPeersRing` says that
+  /// every awaited peer rings this doorbell. That is not so in a group over several communicators, whose sleeps must be
+  /// short.
+  Idler(Doorbell doorbell, bool crowded, bool allPeersRing)
+      : doorbell_(doorbell), spinLimit_(crowded ? 0 : kSpins), sleepLimit_(allPeersRing ? kLongSleep : kShortSleep) {}
   Idler(const Idler&) = delete;
   Idler& operator=(const Idler&) = delete;
   ~Idler() { reset(); }
@@ -31,7 +32,7 @@ class Idler {
   [[nodiscard]] bool isLong() const { return idles_ > spinLimit_; }
 
   /// Whether the next idle() sleeps.
-  [[nodiscard]] bool isDrowsy() const { return armedFor_ == kLooksWhileArmed; }
+  [[nodiscard]] bool willSleep() const { return armedFor_ == kPollsWhileArmed; }
 
   void reset() {
     idles_ = 0;
@@ -45,8 +46,8 @@ class Idler {
       return;
     }
     if (idles_ == spinLimit_ + 1) yieldingSince_ = Clock::now();
-    if (isDrowsy()) {
-      doorbell_.sleep(napLimit_);
+    if (willSleep()) {
+      doorbell_.sleep(sleepLimit_);
       doorbell_.arm();
       armedFor_ = 1;
       return;
@@ -62,17 +63,17 @@ class Idler {
 
  private:
   static constexpr uint64_t kSpins = 500;
-  static constexpr int kLooksWhileArmed = 4;
-  /// Several times what it takes to wake a sleeping core.
+  static constexpr int kPollsWhileArmed = 4;
+  /// How long the rank yields before it sleeps: several times what it takes to wake a sleeping core.
   static constexpr std::chrono::microseconds kYieldTime{500};
-  static constexpr std::chrono::microseconds kShortNap{200};
-  static constexpr std::chrono::microseconds kLongNap{50'000};
+  static constexpr std::chrono::microseconds kShortSleep{200};
+  static constexpr std::chrono::microseconds kLongSleep{50'000};
 
   Doorbell doorbell_;
   uint64_t spinLimit_;
-  std::chrono::microseconds napLimit_;
+  std::chrono::microseconds sleepLimit_;
   uint64_t idles_ = 0;
-  int armedFor_ = 0;
+  int armedFor_ = 0;  ///< The polls since the doorbell was armed; 0 if it is not armed.
   Clock::time_point yieldingSince_;
 };
 

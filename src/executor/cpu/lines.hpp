@@ -1,4 +1,7 @@
-// How a CPU fills and reads a slot under each protocol.
+// How a CPU fills and reads a slot under each protocol. LL and LL128 cut the payload into lines that each carry a flag.
+// An LL line is one 8-byte word, so its relaxed store carries payload and flag together. An LL128 line is a cache line,
+// whose flag is stored with release after its payload and loaded with acquire. Simple has no flags; the slot's header,
+// which the caller stores with release, covers the whole payload.
 #pragma once
 
 #include <algorithm>
@@ -45,7 +48,7 @@ inline void fillSlot(const Link& link, Protocol protocol, const std::byte* paylo
   }
 }
 
-/// Whether every line's flag is up. It reads them all without branching, so that their cache misses overlap.
+/// Whether every line's flag is set. It reads them all without branching, so that their cache misses overlap.
 inline bool linesHaveArrived(const Link& link, Protocol protocol, uint32_t bytes) {
   uint64_t wrong = 0;
   if (protocol == Protocol::ll) {

@@ -68,6 +68,7 @@ bool LinkEnds::readCredit(Link& link) {
 
 Outcome LinkEnds::checkRoom(Link& link, const Context& context, bool thorough) {
   if (link.hasRoom()) return Outcome::done;
+  // The departure is read before the link: all that a peer sent is visible once it counts as departed.
   const bool left = thorough && status_.hasDeparted(link.peer);
   if (readCredit(link)) return Outcome::done;
   if (thorough) status_.noteWait(link, true, context.number);

@@ -1,4 +1,6 @@
-// A CPU rank's links: whether they are ready for a step, why not, and what has gone over them.
+// A CPU rank's ends of its links. LinkEnds says whether they are ready for a step, reports a fault if they never will
+// be, and counts the traffic. Headers and credits are loaded with acquire, to pair with the peers' releases in
+// moves.hpp.
 #pragma once
 
 #include "base/deadline.hpp"
@@ -7,20 +9,22 @@
 
 namespace braid::cpu {
 
+/// Ordered from best to worst, so that a step's outcome is the maximum over its links.
 enum class Outcome : uint8_t { done, blocked, faulted };
 
 /// Where and for which call a step runs.
 struct Context {
   const Task* task = nullptr;
   int channel = 0;
-  uint64_t number = 0;  ///< 0 for a send or receive.
-  uint64_t digest = 0;
-  bool mayStall = true;  ///< False for a receive that was posted ahead, whose waiting is no news.
+  uint64_t number = 0;   ///< 0 for a send or receive.
+  uint64_t digest = 0;   ///< What the slots' headers must carry: the digest of the calls, or a send's size.
+  bool mayStall = true;  ///< False for a tagged message, whose waiting for data is not a stall.
 };
 
 class LinkEnds {
  public:
-  /// `driven` is the proxy if the caller drives it, and null if there is none or its thread does all the work.
+  /// `driven` is the proxy if the calling thread drives it, and null if there is none or its own thread does all the
+  /// work.
   LinkEnds(const Connections& connections, uint64_t firstSequence, Status& status, Proxy* driven);
 
   /// Calls `visit(link, index)` for each of the ports that has a link.
@@ -29,7 +33,7 @@ class LinkEnds {
     const int count = ports.count;
     if (count == 0) return;
     Link* first = firstLinks_[channel][indexOf(ports.route)][indexOf(direction)] + ports.first;
-    // Each rank starts at its own neighbour, so that they do not all reach for one peer's cache lines together.
+    // Each rank starts at its own neighbour, so that the ranks do not all contend for one peer's cache lines at once.
     const int after = rank_ + 1 - ports.first;
     const int start = after > 0 && after < count ? after : 0;
     int i = start;
@@ -39,14 +43,16 @@ class LinkEnds {
     } while (i != start);
   }
 
-  /// `done` if the step can run. With `thorough`, a link that is not ready is a fault if its peer has left.
+  /// Returns `done` if the step can run. With `thorough`, a link that is not ready is noted in the status page as a
+  /// wait, and is a fault if its peer has left.
   Outcome check(const Step& step, const Context& context, bool thorough);
-  /// It also times the wait for a credit.
+  /// Whether the link has a free slot. This also times the wait for a credit.
   bool hasRoom(Link& link) { return link.hasRoom() || readCredit(link); }
   /// Whether a slot waits in one of a route's links on the first channel: at `port`, or at any if that is negative.
   [[nodiscard]] bool hasArrival(Route route, int port);
 
-  /// Flagged lines gain nothing where the reading thread itself fills the slot, and the proxy knows only LL's.
+  /// The protocol that a link really uses. A network link falls back to Simple in two cases: flags gain nothing where
+  /// the reading thread itself fills the slot from a socket, and the proxy's thread does not handle LL128.
   [[nodiscard]] Protocol protocolOn(const Link& link, Protocol wanted) const {
     return link.isNetwork && (driven_ != nullptr || wanted == Protocol::ll128) ? Protocol::simple : wanted;
   }
@@ -54,7 +60,7 @@ class LinkEnds {
 
   void ring(const Link& link) const { peers_[link.peer].doorbell.ring(); }
   void countSent(const Link& link, uint32_t bytes) { add(peers_[link.peer].traffic.bytes, bytes); }
-  /// Any thread may call it.
+  /// Any thread may call it. The counters are read relaxed.
   [[nodiscard]] std::vector<PeerTraffic> traffic() const;
 
  private:
@@ -64,7 +70,7 @@ class LinkEnds {
     Clock::time_point withoutCreditSince;
   };
 
-  /// For a counter with one writer.
+  /// Adds to a counter that has one writer, and so needs only a relaxed load and store.
   static void add(uint64_t& counter, uint64_t amount) { storeRelaxed(counter, loadRelaxed(counter) + amount); }
 
   bool readCredit(Link& link);

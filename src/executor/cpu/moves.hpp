@@ -1,4 +1,6 @@
-// A step's three moves on a CPU, over links that are ready.
+// A step's three moves on a CPU (spread, combine and collect; see algorithm/step.hpp), over links that the caller has
+// found ready. A slot is published by a release store of its header, and freed by a release store of its credit; the
+// peer's doorbell is rung after either.
 #pragma once
 
 #include "algorithm/buffers.hpp"
@@ -11,7 +13,8 @@ namespace braid::cpu {
 
 constexpr size_t kMaxSources = kMaxDirectCpuRanks;
 
-/// Whether the output would only push the slots out of the caches: both a core's own and the one that ranks share.
+/// Whether the output is so large that writing it through the caches would only evict the slots, both from a core's own
+/// cache and from the one that ranks share.
 inline bool outgrowsCaches(const Shape& shape) {
   constexpr uint64_t kForOneRank = kMiB;
   constexpr uint64_t kForAllRanks = 16 * kMiB;
@@ -19,10 +22,10 @@ inline bool outgrowsCaches(const Shape& shape) {
   return bytes >= kForOneRank && bytes >= kForAllRanks / shape.ranks;
 }
 
-/// What moves need beside the links.
-class Workbench {
+/// The buffers and the reduction code that moves need beside the links.
+class Workspace {
  public:
-  explicit Workbench(const Machine& machine) {
+  explicit Workspace(const Machine& machine) {
     size_t largestSlot = 0;
     for (const RouteCapacity& route : machine.routes) {
       stride_ = std::max<size_t>(
@@ -31,12 +34,18 @@ class Workbench {
     }
     unpacked_.resize((kMaxSources + 1) * stride_);
     scaled_.resize(largestSlot);
+    const RouteCapacity& cube = machine.routes[indexOf(Route::cube)];
+    scratchStride_ = std::ranges::max(cube.slotPayload);
+    scratch_ = std::make_unique_for_overwrite<std::byte[]>(scratchStride_ * cube.channels);
   }
 
   [[nodiscard]] const VectorCode& code() const { return code_; }
-  /// For the payload of flagged lines: a place for each source of a combine, and then one for its result.
+  /// Room for the payload of LL or LL128 slots: a place for each source of a combine, and then one for its result.
   std::byte* unpacked(size_t place) { return &unpacked_[place * stride_]; }
+  /// Room for a piece of the input, multiplied by a scaled sum's factor.
   std::byte* scaled() { return scaled_.data(); }
+  /// A channel's work area for Doubling and Halving.
+  std::byte* scratch(int channel) { return &scratch_[channel * scratchStride_]; }
   SlotWriter& writer() { return writer_; }
 
  private:
@@ -45,30 +54,17 @@ class Workbench {
   size_t stride_ = 0;
   std::vector<std::byte> unpacked_;
   std::vector<std::byte> scaled_;
+  size_t scratchStride_ = 0;
+  std::unique_ptr<std::byte[]> scratch_;
 };
 
-/// Links of any kind, under the task's protocol.
-struct AnyLinks {
-  static bool isNetwork(const Link& link) { return link.isNetwork; }
-  static Protocol protocolOn(const LinkEnds& ends, const Link& link, const Task& task) {
-    return ends.protocolOn(link, task.protocol);
-  }
-};
-
-/// Links in shared memory, under a protocol that the compiler knows.
-template <Protocol kProtocol>
-struct SharedLinks {
-  static constexpr bool isNetwork(const Link& /*link*/) { return false; }
-  static constexpr Protocol protocolOn(const LinkEnds& /*ends*/, const Link& /*link*/, const Task& /*task*/) {
-    return kProtocol;
-  }
-};
-
-template <class Links>
+/// Runs moves over links of any kind, under the task's protocol. With kSharedOnly, all links are in shared memory and
+/// use kProtocol, so that the compiler drops the other cases.
+template <bool kSharedOnly = false, Protocol kProtocol = Protocol::simple>
 class Moves {
  public:
-  Moves(LinkEnds& ends, Workbench& bench, const Task& task, const Context& context)
-      : ends_(ends), bench_(bench), task_(task), channel_(context.channel), digest_(context.digest) {}
+  Moves(LinkEnds& ends, Workspace& workspace, const Task& task, const Context& context)
+      : ends_(ends), workspace_(workspace), task_(task), channel_(context.channel), digest_(context.digest) {}
 
   void spread(const Pieces& move) {
     if (move.ports.count == 0) return;
@@ -86,13 +82,13 @@ class Moves {
     std::array<const std::byte*, kMaxSources> sources;  // NOLINT(cppcoreguidelines-pro-type-member-init)
     if (move.input != kNowhere) sources[move.inputPlace(task_.shape.rank)] = readInput(move.input, move.bytes);
     ends_.forEach(move.from, channel_, Direction::in, [&](Link& link, int i) {
-      sources[i] = readSlot(link, protocolOn(link), move.bytes, bench_.unpacked(i));
+      sources[i] = readSlot(link, protocolOn(link), move.bytes, workspace_.unpacked(i));
     });
 
     const std::byte* result = sources[0];
     if (count > 1 && move.bytes > 0) {
       std::byte* place = placeForResult(move);
-      bench_.code().reduce(task_.reduction, move.finishes, {sources.data(), count}, place, move.bytes);
+      workspace_.code().reduce(task_.reduction, move.finishes, {sources.data(), count}, place, move.bytes);
       result = place;
     }
     ends_.forEach(move.to, channel_, Direction::out, [&](Link& link, int) { send(link, result, move.bytes); });
@@ -112,25 +108,29 @@ class Moves {
   }
 
  private:
-  [[nodiscard]] Protocol protocolOn(const Link& link) const { return Links::protocolOn(ends_, link, task_); }
+  static bool isNetwork(const Link& link) { return !kSharedOnly && link.isNetwork; }
+  [[nodiscard]] Protocol protocolOn(const Link& link) const {
+    return kSharedOnly ? kProtocol : ends_.protocolOn(link, task_.protocol);
+  }
 
-  /// One of the destinations, by choice one that a peer is waiting for. A socket can read from anywhere.
+  /// Where a combine reduces into, to save a copy: one of its destinations, preferably a Simple slot that a peer is
+  /// waiting for. A network link's slot is the last choice, since a socket can send from anywhere.
   std::byte* placeForResult(const Combine& move) {
     std::byte* place = move.output != kNowhere ? task_.output + move.output : nullptr;
-    if (place != nullptr && bench_.writer().streams(move.bytes)) return place;
+    if (place != nullptr && workspace_.writer().streams(move.bytes)) return place;
     ends_.forEach(move.to, channel_, Direction::out, [&](const Link& link, int) {
-      if (protocolOn(link) == Protocol::simple && (!Links::isNetwork(link) || place == nullptr)) {
+      if (protocolOn(link) == Protocol::simple && (!isNetwork(link) || place == nullptr)) {
         place = link.area(Protocol::simple);
       }
     });
-    return place != nullptr ? place : bench_.unpacked(kMaxSources);
+    return place != nullptr ? place : workspace_.unpacked(kMaxSources);
   }
 
   const std::byte* readInput(uint64_t offset, uint32_t bytes) {
     if (bytes == 0) return nullptr;
     if (task_.reduction.factor == Factor::none) return task_.input + offset;
-    bench_.code().scale(task_.reduction, task_.input + offset, bench_.scaled(), bytes);
-    return bench_.scaled();
+    workspace_.code().scale(task_.reduction, task_.input + offset, workspace_.scaled(), bytes);
+    return workspace_.scaled();
   }
 
   void writeOutput(uint64_t offset, const std::byte* from, uint32_t bytes) const {
@@ -140,13 +140,13 @@ class Moves {
 
   void send(Link& link, const std::byte* payload, uint32_t bytes) {
     const uint64_t header = headerWord(link.sequence, digest_);
-    if (Links::isNetwork(link) && ends_.driven() != nullptr) {
+    if (isNetwork(link) && ends_.driven() != nullptr) {
       ends_.driven()->send(link, header, {payload, bytes});
     } else if (link.writesLines) {  // The links of a CPU's fan share whole slots, so one of them writes for all.
       uint64_t& headerInSlot = *link.header();
       link.cleanIfDue();
-      fillSlot(link, protocolOn(link), payload, bytes, bench_.writer());
-      if (Links::isNetwork(link)) storeRelaxed(*link.filling(), fillingWord(protocolOn(link), bytes));
+      fillSlot(link, protocolOn(link), payload, bytes, workspace_.writer());
+      if (isNetwork(link)) storeRelaxed(*link.filling(), fillingWord(protocolOn(link), bytes));
       storeRelease(headerInSlot, header);
     }
     ++link.sequence;
@@ -155,17 +155,17 @@ class Moves {
 
   void ringAll(const Ports& ports) {
     ends_.forEach(ports, channel_, Direction::out, [&](const Link& link, int) {
-      if (!Links::isNetwork(link)) ends_.ring(link);
+      if (!isNetwork(link)) ends_.ring(link);
     });
   }
 
   void release(Link& link) {
     storeRelease(*link.credit, ++link.sequence);
-    if (!Links::isNetwork(link)) ends_.ring(link);
+    if (!isNetwork(link)) ends_.ring(link);
   }
 
   LinkEnds& ends_;
-  Workbench& bench_;
+  Workspace& workspace_;
   const Task& task_;
   int channel_;
   uint64_t digest_;

@@ -6,12 +6,12 @@
 
 namespace braid::cpu {
 
-/// Looks for no fault, and gives up after a few microseconds.
+/// Polls `holds` for a few microseconds at most, and checks for no fault.
 template <class Condition>
 bool ShortCalls::holdsSoon(Condition holds) const {
-  constexpr int kLooks = 100;
-  for (int looks = 1; !holds(); ++looks) {
-    if (isCrowded_ || looks == kLooks) return false;
+  constexpr int kPolls = 100;
+  for (int polls = 1; !holds(); ++polls) {
+    if (isCrowded_ || polls == kPolls) return false;
     relax();
   }
   return true;
@@ -23,7 +23,7 @@ bool ShortCalls::hasRoom(const Ports& ports) {
   return all;
 }
 
-/// It reads every link without branching, so that their cache misses overlap.
+/// Reads every link without branching, so that their cache misses overlap.
 template <Protocol kProtocol, class Sizes>
 bool ShortCalls::haveArrived(const Ports& ports, uint64_t digest, Sizes bytesOf) {
   bool all = true;
@@ -34,6 +34,7 @@ bool ShortCalls::haveArrived(const Ports& ports, uint64_t digest, Sizes bytesOf)
   return all;
 }
 
+/// The slow wait, with all checks. Returns false on an abort or a fault.
 [[gnu::noinline]] bool ShortCalls::await(const Step& step, const Context& context) {
   for (Idler idler(doorbell_, isCrowded_, true);; idler.idle()) {
     const Outcome outcome = ends_.check(step, context, idler.isLong());
@@ -42,8 +43,8 @@ bool ShortCalls::haveArrived(const Ports& ports, uint64_t digest, Sizes bytesOf)
   }
 }
 
-/// A peer that has sent for this call has ended all earlier ones on the channel, and so freed their slots. Knowing that
-/// spares both ranks a cache miss on the credit.
+/// Updates the credits without reading them. A peer that has sent data for this call has ended all earlier calls on the
+/// channel, and so has freed their slots. Knowing that spares both ranks a cache miss on the credit.
 void ShortCalls::inferCredits(const Ports& ports) {
   ends_.forEach(ports, 0, Direction::out, [](Link& link, int) { link.creditSeen = link.sequence - 1; });
 }
@@ -54,7 +55,7 @@ bool ShortCalls::runRound(const Step& round, const Context& context) {
   const Combine& combine = round.combine;
   const Pieces& collect = round.collect;
   const uint64_t digest = context.digest;
-  Moves<SharedLinks<kProtocol>> moves(ends_, bench_, *context.task, context);
+  Moves<true, kProtocol> moves(ends_, workspace_, *context.task, context);
 
   if (!holdsSoon([&] { return hasRoom(spread.ports); }) && !await({.spread = spread}, context)) return false;
   moves.spread(spread);
@@ -78,7 +79,7 @@ bool ShortCalls::runRound(const Step& round, const Context& context) {
   return true;
 }
 
-/// With the collective a constant, the round's moves stay in registers and those that it lacks cost nothing.
+/// With the collective as a constant, the round's moves stay in registers, and the moves that it lacks cost nothing.
 template <Protocol kProtocol, class Rounds, Collective kKind>
 [[gnu::flatten]] bool ShortCalls::runAs(const Context& context) {
   const Shape& given = context.task->shape;

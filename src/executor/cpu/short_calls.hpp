@@ -1,5 +1,6 @@
-// Runs a lone direct call of one round from start to end, with no cursor. It fills the same slots as any other way to
-// run the call, and a wait that lasts makes the same checks.
+// The fast path of a small lone call on a CPU: a OneShot or TwoShot call of one round on one channel runs from start to
+// end with no cursor. It fills the same slots as the general path, so ranks need not agree on which they take. Each
+// move first polls briefly without any check for faults; a wait that lasts makes the same checks as the general path.
 #pragma once
 
 #include "executor/cpu/moves.hpp"
@@ -8,9 +9,10 @@ namespace braid::cpu {
 
 class ShortCalls {
  public:
-  ShortCalls(const Connections& connections, LinkEnds& ends, Workbench& bench, const Status& status, Doorbell doorbell)
+  ShortCalls(const Connections& connections, LinkEnds& ends, Workspace& workspace, const Status& status,
+             Doorbell doorbell)
       : ends_(ends),
-        bench_(bench),
+        workspace_(workspace),
         status_(status),
         doorbell_(doorbell),
         isCrowded_(connections.crowded),
@@ -25,7 +27,7 @@ class ShortCalls {
             kind == Collective::broadcast);
   }
 
-  /// Returns false if it gave up.
+  /// Returns false if the call gave up on an abort or a fault.
   [[nodiscard]] bool run(const Context& context);
 
  private:
@@ -44,7 +46,7 @@ class ShortCalls {
   void inferCredits(const Ports& ports);
 
   LinkEnds& ends_;
-  Workbench& bench_;
+  Workspace& workspace_;
   const Status& status_;
   Doorbell doorbell_;
   bool isCrowded_;

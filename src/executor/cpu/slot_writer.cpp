@@ -9,11 +9,11 @@
 namespace braid::cpu {
 namespace {
 
-constexpr size_t kLine = 64;
-/// Streaming slows the readers too. On EPYC a trial gives less than 1.1 within one cache, and over 1.4 between two.
+/// How much faster streaming must be to win a trial, since it also slows the readers. On EPYC the ratio is under 1.1
+/// between cores that share a cache, and over 1.4 between those that do not.
 constexpr double kLeastGain = 1.25;
 
-/// Waits until this core's stores have left it. Only x86 has a second way to copy.
+/// Waits until this core's stores have left it. Only x86 has streaming copies, so only it needs this.
 void drainStores() {
 #ifdef __x86_64__
   __builtin_ia32_mfence();
@@ -22,8 +22,10 @@ void drainStores() {
 
 /// The time that the copy's stores take.
 auto timeOf(decltype(copyShared) copy, std::byte* to, const std::byte* from, size_t bytes) {
-  // Loads, since a prefetch may be dropped and leave the time of reading to count.
-  for (size_t i = 0; i < bytes; i += kLine) std::ignore = +*reinterpret_cast<const volatile unsigned char*>(from + i);
+  // The source is first brought into the cache by loads. A prefetch may be dropped, and reading would then be timed
+  // too.
+  for (size_t i = 0; i < bytes; i += kCacheLine)
+    std::ignore = +*reinterpret_cast<const volatile unsigned char*>(from + i);
   drainStores();
   const auto start = std::chrono::steady_clock::now();
   copy(to, from, bytes);
@@ -39,9 +41,9 @@ void SlotWriter::write(std::byte* slot, const std::byte* payload, size_t bytes) 
 }
 
 void SlotWriter::writeOnTrial(std::byte* slot, const std::byte* payload, size_t bytes) {
-  const size_t half = bytes / 2 / kLine * kLine;
+  const size_t half = bytes / 2 / kCacheLine * kCacheLine;
   const auto cached = timeOf(copyShared, slot, payload, half);
-  // The first stream after cached writes also evicts them, which later ones need not.
+  // The first streaming copy after cached writes also evicts them, which later ones need not, so the second is timed.
   copyStreaming(slot + half, payload + half, bytes - half);
   const auto streamed = timeOf(copyStreaming, slot + half, payload + half, bytes - half);
   votes_ = std::clamp(votes_ + (cached > kLeastGain * streamed ? 1 : -1), 0, kMostVotes);

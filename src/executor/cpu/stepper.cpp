@@ -2,49 +2,58 @@
 
 #include "algorithm/algorithms.hpp"
 #include "algorithm/scratch.hpp"
-#include "executor/cpu/scratch.hpp"
 
 namespace braid::cpu {
+namespace {
 
-Stepper::Stepper(const Machine& machine, LinkEnds& ends, Workbench& bench) : ends_(ends), bench_(bench) {
-  const RouteCapacity& cube = machine.routes[indexOf(Route::cube)];
-  scratchStride_ = std::ranges::max(cube.slotPayload);
-  scratch_ = std::make_unique_for_overwrite<std::byte[]>(scratchStride_ * cube.channels);
-}
-
-Outcome Stepper::attempt(const Step& step, const Context& context, bool thorough) {
-  const Outcome outcome = ends_.check(step, context, thorough);
-  if (outcome != Outcome::done) return outcome;
-  if (usesScratch(context.task->shape.algorithm)) {
-    copyScratch(step, context);
-  } else {
-    move(step, *context.task, context);
-  }
-  return Outcome::done;
-}
-
-void Stepper::move(const Step& step, const Task& task, const Context& context) {
-  Moves<AnyLinks> moves(ends_, bench_, task, context);
-  moves.spread(step.spread);
-  moves.combine(step.combine);
-  moves.collect(step.collect);
-}
-
-void Stepper::copyScratch(const Step& step, const Context& context) {
-  const Task& task = *context.task;
-  std::byte* scratch = &scratch_[context.channel * scratchStride_];
-  if (const Combine& combine = step.combine; combine.scratchCopy != ScratchCopy::none) {
-    const bool loads = combine.scratchCopy == ScratchCopy::load;
-    stage(combine.scratchCopy, task.reduction, (loads ? task.input : scratch) + combine.input,
-          (loads ? scratch : task.output) + combine.output, combine.bytes);
+/// Moves data between the user's buffers and scratch, where narrow floats are widened to fp32. `bytes` counts the
+/// user's bytes.
+void convertScratch(ScratchCopy scratchCopy, const Reduction& how, const std::byte* from, std::byte* to, size_t bytes) {
+  if (wideningOf(how.dataType()) == 1 && how.factor == Factor::none && how.divisor == 1) {
+    std::memcpy(to, from, bytes);
     return;
   }
-  const Task inScratch{.shape = {.rank = task.shape.rank},
-                       .input = scratch,
-                       .output = scratch,
-                       .reduction = partialReduction(task.reduction),
-                       .protocol = task.protocol};
-  move(step, inScratch, context);
+  // The copy of `how` is one that the stores cannot alias.
+  withElement(how.dataType(), [=, own = how]<class Element>(Element) {
+    const size_t count = bytes / sizeof(typename Element::Stored);
+    if (scratchCopy == ScratchCopy::load) {
+      for (size_t i = 0; i < count; ++i) loadScratch<Element>(own, from, to, i);
+    } else {
+      for (size_t i = 0; i < count; ++i) storeScratch<Element>(own, from, to, i);
+    }
+  });
+}
+
+}  // namespace
+
+Outcome attemptStep(const Step& step, const Context& context, bool thorough, LinkEnds& ends, Workspace& workspace) {
+  const Outcome outcome = ends.check(step, context, thorough);
+  if (outcome != Outcome::done) return outcome;
+  const auto runMoves = [&](const Task& operands) {
+    Moves<> moves(ends, workspace, operands, context);
+    moves.spread(step.spread);
+    moves.combine(step.combine);
+    moves.collect(step.collect);
+  };
+  const Task& task = *context.task;
+  if (!usesScratch(task.shape.algorithm)) {
+    runMoves(task);
+    return outcome;
+  }
+  // A step of Doubling or Halving either loads or stores the scratch area, or moves partial sums within it.
+  std::byte* scratch = workspace.scratch(context.channel);
+  if (const Combine& combine = step.combine; combine.scratchCopy != ScratchCopy::none) {
+    const bool loads = combine.scratchCopy == ScratchCopy::load;
+    convertScratch(combine.scratchCopy, task.reduction, (loads ? task.input : scratch) + combine.input,
+                   (loads ? scratch : task.output) + combine.output, combine.bytes);
+  } else {
+    runMoves({.shape = {.rank = task.shape.rank},
+              .input = scratch,
+              .output = scratch,
+              .reduction = partialReduction(task.reduction),
+              .protocol = task.protocol});
+  }
+  return outcome;
 }
 
 }  // namespace braid::cpu

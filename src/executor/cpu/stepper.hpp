@@ -1,25 +1,11 @@
-// Runs single steps on one CPU rank's links, never waiting.
+// Runs single steps on one CPU rank's links, and never waits.
 #pragma once
 
 #include "executor/cpu/moves.hpp"
 
 namespace braid::cpu {
 
-class Stepper {
- public:
-  Stepper(const Machine& machine, LinkEnds& ends, Workbench& bench);
-
-  /// `thorough` is as for LinkEnds::check().
-  Outcome attempt(const Step& step, const Context& context, bool thorough);
-
- private:
-  void move(const Step& step, const Task& task, const Context& context);
-  void copyScratch(const Step& step, const Context& context);
-
-  LinkEnds& ends_;
-  Workbench& bench_;
-  size_t scratchStride_;
-  std::unique_ptr<std::byte[]> scratch_;  ///< For each channel, if there are staged algorithms.
-};
+/// Runs the step if all its links are ready. `thorough` is as for LinkEnds::check().
+Outcome attemptStep(const Step& step, const Context& context, bool thorough, LinkEnds& ends, Workspace& workspace);
 
 }  // namespace braid::cpu

@@ -20,7 +20,7 @@ constexpr size_t kLeaf = 4;
 /// Partial results that a tree over 64 leaves holds at once.
 constexpr size_t kLevels = 7;
 
-/// Converts in the combining loop itself.
+/// Widens each element inside the combining loop itself.
 template <class Element>
 struct InlineConversion {
   using Operand = Element;
@@ -38,7 +38,8 @@ struct InlineConversion {
 };
 
 #ifdef __x86_64__
-/// Compilers do not use the F16C instructions in loops by themselves.
+/// Widens a whole tile of float16 before the combining loop, since compilers do not use the F16C instructions in loops
+/// by themselves.
 struct F16cConversion {
   using Operand = Float32;
 
@@ -74,6 +75,8 @@ BRAID_PORTABLE typename Element::Stored elementAt(const std::byte* source, size_
   return bits;
 }
 
+/// Reduces tile by tile. The sources are combined in leaves of up to four, and the leaves' partial results as a
+/// pairwise tree.
 template <class Element, class Conversion, Fold kFold>
 struct Reducer {
   using Math = Arithmetic<Element>;
@@ -124,7 +127,7 @@ struct Reducer {
         for (size_t i = 0; i < width; ++i)
           leaf[i] = Conversion::read(sources[first + i] + offset, count, &converted[i]);
         combineLeaf(leaf, width, partials[held++].data(), count);
-        // Subtrees of equal size merge as a binary counter carries; after the last leaf, all do.
+        // Subtrees of equal size merge, as a binary counter carries. After the last leaf, all that remain merge.
         const size_t keep = first + width == sources.size() ? 1 : std::popcount(first / kLeaf + 1);
         for (; held > keep; --held) {
           Tile& left = partials[held - 2];

@@ -1,4 +1,5 @@
-// The CPU's inner loops: plain loops, compiled once for each instruction set and chosen at run time.
+// The CPU's reductions: plain loops that the compiler vectorises, built once for each instruction set and chosen at run
+// time.
 #pragma once
 
 #include <span>
@@ -10,14 +11,15 @@ namespace braid::cpu {
 
 struct VectorCode {
   std::string_view name;
-  /// Combines two or more sources as one pairwise tree. The result may be one of the sources.
+  /// Combines two or more sources as one pairwise tree. The result may be one of the sources. `finishes` says that this
+  /// is the last combine of an element, in which an average is divided.
   void (*reduce)(const Reduction& how, bool finishes, std::span<const std::byte* const> sources, std::byte* result,
                  size_t bytes);
   /// Multiplies by the reduction's factor.
   void (*scale)(const Reduction& how, const std::byte* source, std::byte* result, size_t bytes);
 };
 
-/// All that this processor can run, best first. They give the same bits.
+/// The versions that this processor can run, best first. All give the same bits.
 std::span<const VectorCode> vectorCodes();
 
 }  // namespace braid::cpu

@@ -1,4 +1,4 @@
-// Registered buffers and windows. The log's count of zero-copy calls shows which way the calls went.
+// Registered buffers and windows. The log's count of zero-copy calls shows whether a call used zero copy.
 #include <sys/mman.h>
 
 #include <fstream>
@@ -44,7 +44,7 @@ class Heap {
   void* start_ = nullptr;
 };
 
-/// Gives `body` a communicator, and returns how many calls on it went without copies.
+/// Gives `body` a communicator, and returns how many calls on it used zero copy.
 int countZeroCopies(Rank& rank, Environment environment, const std::function<void(ncclComm_t)>& body) {
   const std::string log = "/proc/self/fd/" + std::to_string(memfd_create("log", 0));
   environment.insert({{"NCCL_DEBUG", "INFO"}, {"NCCL_DEBUG_SUBSYS", "INIT,REG"}, {"NCCL_DEBUG_FILE", log}});
@@ -108,7 +108,7 @@ TEST_F(RegistrationGpu, RanksThatDisagreeStillGetTheResult) {
     const int found = countZeroCopies(rank, simple(), [&](ncclComm_t comm) {
       void* handle = heap.registerWith(comm);
       const Placer registered = heap.from(0);
-      // In every fourth call all take part. A root that does not may run ahead of the others.
+      // In every fourth call all ranks use registered buffers. A root that does not may run ahead of the others.
       for (const bool grouped : {false, true}) {
         std::list<Operation> operations;
         for (int i = 0; i < 32; ++i) {
@@ -145,8 +145,8 @@ TEST_F(RegistrationGpu, AnAllToAllInPlaceIsCopied) {
 }
 
 TEST_F(RegistrationGpu, ALargeCallLeavesItsPlanOnlyIfAllRanksRegistered) {
-  // The model is told that Simple is dear, and then that direct calls are too: it plans flagged lines, then a ring.
-  // Five collectives have a ring.
+  // The cost model is told that Simple is slow, and then that the direct algorithms are too, so that it plans LL or
+  // LL128, and then a ring. Five collectives have a ring algorithm.
   for (const auto& model :
        {std::pair("start=1e5,ring_start=1e5", 8), {"start=1e5,short_start=1e5,tiny_start=1e5", 5}}) {
     const char* costs = model.first;
@@ -203,7 +203,7 @@ TEST_F(RegistrationGpu, AGroupsLargeCallsGoWithoutCopiesAmongItsSmallOnes) {
   });
 }
 
-TEST_F(RegistrationGpu, AnOfferEndsOnAnAbortOrADeparture) {
+TEST_F(RegistrationGpu, AWaitForPeersPointersEndsOnAnAbortOrADeparture) {
   for (const bool departs : {false, true}) {
     runJob({Device::gpu, 2}, [&](Rank& rank) {
       const Heap heap;

@@ -1,4 +1,4 @@
-// What only a GPU has: streams and graphs.
+// Tests of what only a GPU communicator has: streams and graphs.
 #include <list>
 #include <thread>
 

@@ -1,4 +1,8 @@
-// Puts tasks on the callers' streams, in an order that is safe for each communicator.
+// A GPU rank's executor. It puts tasks on the callers' streams, in an order that is safe for each communicator.
+// StreamOrder keeps a communicator's calls in order across streams, and launches.hpp turns tasks into kernel launches.
+//
+// A group can hold several ranks on this GPU. Their kernels wait for each other, so the ranks of one job share a
+// launch, and so do all sends and receives.
 #include "executor/cuda/host/cuda_executor.hpp"
 
 #include <algorithm>
@@ -26,9 +30,7 @@ class CudaExecutor : public Executor, public StreamControl {
 
   bool run(const Task& task, cudaStream_t stream) override {
     if (isTransfer(task.shape.collective)) {
-      Batch batch{.executor = this};
-      batch.schedule.transfers.push_back(task);
-      batch.streams.push_back(stream);
+      Batch batch{.executor = this, .schedule = {.transfers = {task}}, .streams = {stream}};
       runGroup({&batch, 1});
       return true;
     }
@@ -63,7 +65,8 @@ class CudaExecutor : public Executor, public StreamControl {
 
   Status& status() override { return *resources_->state().status; }
 
-  /// Kernels never sleep, but a stream at the turnstile must reach its next one to learn the news.
+  /// Kernels never sleep. But a stream that waits at the stream-wait barrier must reach its next kernel to see an abort
+  /// or a departure. The words are only hints here, and so are read relaxed.
   void wake() override {
     const StreamBarrier* streamBarrier = resources_->streamBarrier();
     if (streamBarrier == nullptr) return;
@@ -110,13 +113,15 @@ class CudaExecutor : public Executor, public StreamControl {
   static CudaExecutor& ownerOf(const Batch& batch) { return static_cast<CudaExecutor&>(*batch.executor); }
   static uint64_t jobOf(const Batch& batch) { return ownerOf(batch).resources_->connections().job; }
 
+  /// Orders the next launch on `stream` after this communicator's earlier ones. StreamOrder::leave() must follow it.
   Participant enter(cudaStream_t stream, const Capture& capture) {
     GraphShare* graph = capture ? &shareOf(capture) : nullptr;
     const bool isNetwork = resources_->connections().proxy != nullptr;
     return {resources_.get(), {.onDevice = resources_->order().enter(stream, capture), .onHost = isNetwork}, graph};
   }
 
-  /// The graph owns it, and outlives its own capture.
+  /// The capturing graph's share of this rank's resources. The graph owns the share and outlives its own capture, so
+  /// the reference stays valid.
   GraphShare& shareOf(const Capture& capture) {
     if (const auto known = graphs_[capture.id].lock()) return *known;
     std::erase_if(graphs_, [](const auto& entry) { return entry.second.expired(); });
@@ -125,12 +130,13 @@ class CudaExecutor : public Executor, public StreamControl {
     return *share;
   }
 
+  /// Makes `later` wait for all that `earlier` holds so far.
   void chain(cudaStream_t earlier, cudaStream_t later) const {
     check(driver().cudaEventRecord(junction_.get(), earlier), "join the group's streams");
     check(driver().cudaStreamWaitEvent(later, junction_.get(), cudaEventWaitDefault), "join the group's streams");
   }
 
-  /// Launches on the first of the batches' streams, after all of them and holding up all of them.
+  /// Launches on the first of the batches' streams. The launch waits for all the other streams, and they wait for it.
   void launchTogether(const std::vector<const Batch*>& batches,
                       void (*launch)(std::span<const Participant>, cudaStream_t)) {
     cudaStream_t stream = batches.front()->streams.front();

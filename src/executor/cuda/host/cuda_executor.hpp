@@ -1,3 +1,4 @@
+// Makes a GPU rank's executor, which takes over the rank's connections and its peer service.
 #pragma once
 
 #include "driver/driver.hpp"
