@@ -3,9 +3,7 @@ find_package(nlohmann_json REQUIRED)
 find_package(MPI COMPONENTS C QUIET)
 
 # Parsing and printing need no speed, and their libraries are slow to optimise.
-file(GLOB unhurried CONFIGURE_DEPENDS main.cpp bench/options.cpp bench/report.cpp status/*.cpp topology/*.cpp
-     tune/run_file.cpp)
-set_source_files_properties(${unhurried} PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(bench/options.cpp bench/report.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 # The benchmark opens Braid as it opens any other libnccl, so that neither library's symbols can bind to the other's.
 file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.cpp)
@@ -17,6 +15,8 @@ add_dependencies(braid_bench nccl)
 
 file(GLOB command_sources CONFIGURE_DEPENDS *.cpp status/*.cpp topology/*.cpp tune/*.cpp)
 add_executable(braid ${command_sources} bench/local_ranks.cpp)
+target_compile_options(braid PRIVATE -O0)
+set_source_files_properties(bench/gpu_workspace.cpp tune/fit.cpp tune/least_squares.cpp PROPERTIES COMPILE_OPTIONS -O2)
 target_link_libraries(braid PRIVATE braid_bench braid_topology nlohmann_json::nlohmann_json)
 if(BRAID_HAS_CUDA)
   target_sources(braid PRIVATE bench/gpu_workspace.cpp)

@@ -4,7 +4,7 @@ include(GoogleTest)
 # The pure parts, from inside.
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(unit_tests ${unit_sources} support/numbers.cpp)
-target_link_libraries(unit_tests PRIVATE braid_core)
+target_link_libraries(unit_tests PRIVATE braid_core braid_verifier)
 
 # The library, through its C ABI alone, on CPUs and on the GPU.
 file(GLOB api_sources CONFIGURE_DEPENDS api/*.cpp support/*.cpp)

@@ -60,6 +60,22 @@ inline std::string_view nameOf(Algorithm algorithm) {
   return withAlgorithm(algorithm, [](auto row) { return decltype(row)::kName; });
 }
 
+inline Route routeOf(Algorithm algorithm) {
+  return withAlgorithm(algorithm, [](auto row) { return decltype(row)::kRoute; });
+}
+
+inline TrafficPattern patternOf(Algorithm algorithm) {
+  return withAlgorithm(algorithm, [](auto row) { return decltype(row)::kPattern; });
+}
+
+/// The first round of the first channel, if the algorithm is direct.
+inline Step firstRound(const Shape& shape) {
+  return withAlgorithm(shape.algorithm, [&]<class Row>(Row) {
+    if constexpr (Row::kDirect) return Row::round(shape, 0, 0);
+    return Step{};
+  });
+}
+
 /// Whether every rank talks to every other.
 inline bool isDirect(Algorithm algorithm) {
   return withAlgorithm(algorithm, [](auto row) { return decltype(row)::kDirect; });

@@ -14,7 +14,8 @@ constexpr std::string_view nameOf(Collective kind) {
   return kNames[indexOf(kind)];
 }
 
-/// 0 means that the rank does not use the buffer, whose pointer may then be anything.
+/// How many blocks each buffer holds. 0 means that the rank does not use the buffer, whose pointer may then be
+/// anything.
 struct Blocks {
   int input;
   int output;

@@ -1,13 +1,15 @@
-// Doubling and Halving: at level k a rank meets the one whose number differs in bit k, so a call takes logarithmically
-// many steps. Levels rise from distance 1, which makes a sum the same pairwise tree as in the direct algorithms,
-// whatever the hosts; partial sums stay wide. Neighbouring ranks mostly share a host, so the first levels stay inside
-// it.
+// Recursive doubling and recursive halving. At level k a rank exchanges data with its partner, the rank whose number
+// differs in bit k, so a call takes logarithmically many steps. Levels rise from distance 1, which makes a sum the same
+// pairwise tree as in the direct algorithms, whatever the hosts. Partial sums stay in the wide type (fp32 for the small
+// floats). Neighbouring ranks mostly share a host, so the first levels stay inside it.
 //
-// A round stages one window of the larger buffer. Under Doubling partners swap all that they hold. Under Halving each
-// keeps half, and the halves come together again on the way back, which moves the least data.
+// A round loads one window of the larger buffer into the scratch, works on it there, and stores the result. Under
+// Doubling partners swap all that they hold. Under Halving each keeps half, and the halves are gathered again on the
+// way back down the levels, which moves the least data.
 //
-// That holds at the levels where the last rank's number has a 1. At a 0 some rank would lack a partner, so there all
-// ranks fold: the upper one hands over what it holds, and rests until the way back reaches that level.
+// When the rank count is no power of two, that works only at the levels where the last rank's number has a 1. At a 0
+// some rank would lack a partner, so there every pair folds: the upper rank hands all that it holds to the lower, and
+// is idle until the way back reaches that level.
 #pragma once
 
 #include "algorithm/step.hpp"
@@ -29,20 +31,21 @@ template <bool kHalves>
 struct Butterfly : Traits {
   static constexpr Algorithm kId = kHalves ? Algorithm::halving : Algorithm::doubling;
   static constexpr const char* kName = kHalves ? "Halving" : "Doubling";
+  static constexpr Route kRoute = Route::cube;
   static constexpr bool kUsesScratch = true;
 
   static constexpr bool serves(Collective kind) {
     return reduces(kind) || (!kHalves && (kind == Collective::allGather || kind == Collective::broadcast));
   }
-  static constexpr int parts(Collective /*kind*/, const CommSize& /*extent*/) { return 1; }
+  static constexpr int parts(Collective /*kind*/, const CommSize& /*commSize*/) { return 1; }
   static constexpr Hops hops(Collective /*kind*/, const CommSize& commSize) {
-    return {meetings(commSize.ranks, 0), meetings(commSize.ranks, commSize.localBits)};
+    return {exchanges(commSize.ranks, 0), exchanges(commSize.ranks, commSize.localBits)};
   }
 
   static BRAID_PORTABLE uint64_t steps(const Shape& shape) { return shape.rounds * stepsPerRound(shape); }
 
-  /// A round is a load, a send and a receive for each meeting, and a store.
-  static BRAID_PORTABLE Step step(const Shape& shape, const ChannelTopology& /*seat*/, const Position& at) {
+  /// A round is a load, a send and a receive for each exchange, and a store.
+  static BRAID_PORTABLE Step step(const Shape& shape, const ChannelTopology& /*topo*/, const Position& at) {
     const uint32_t each = stepsPerRound(shape);
     const uint64_t round = at.index / each;
     const auto index = static_cast<int>(at.index - round * each);
@@ -60,7 +63,7 @@ struct Butterfly : Traits {
       int skipped = level - levels;
       for (level = levels - 1; !isRevisited(shape.ranks, level) || skipped-- > 0;) --level;
     }
-    return meet(window, level, rises, sends);
+    return exchange(window, level, rises, sends);
   }
 
  private:
@@ -83,8 +86,8 @@ struct Butterfly : Traits {
       return {begin, bytesBefore((first + count) * shape.bytes, start, bytes) - begin};
     }
 
-    /// What these ranks bring to a call that reduces nothing.
-    [[nodiscard]] BRAID_PORTABLE Range brought(int first, int count) const {
+    /// The window's part that these ranks contribute to an all-gather or a broadcast.
+    [[nodiscard]] BRAID_PORTABLE Range contributed(int first, int count) const {
       if (shape.collective == Collective::allGather) return blocks(first, count);
       return shape.root >= first && shape.root < first + count ? whole() : Range{};
     }
@@ -102,7 +105,7 @@ struct Butterfly : Traits {
     }
 
     [[nodiscard]] BRAID_PORTABLE Combine load() const {
-      const Range part = reduces(shape.collective) ? Range{0, bytes} : brought(shape.rank, 1);
+      const Range part = reduces(shape.collective) ? Range{0, bytes} : contributed(shape.rank, 1);
       if (part.bytes == 0) return {};
       const uint64_t ownBlock = shape.collective == Collective::allGather ? shape.rank * shape.bytes : 0;
       return {.bytes = part.bytes,
@@ -127,24 +130,24 @@ struct Butterfly : Traits {
   static BRAID_PORTABLE constexpr bool folds(int ranks, int level) { return !bit(ranks - 1, level); }
   static BRAID_PORTABLE constexpr bool isRevisited(int ranks, int level) { return kHalves || folds(ranks, level); }
 
-  static BRAID_PORTABLE constexpr int meetings(int ranks, int lowestLevel) {
+  static BRAID_PORTABLE constexpr int exchanges(int ranks, int lowestLevel) {
     int count = 0;
     for (int level = lowestLevel; (1 << level) < ranks; ++level) count += isRevisited(ranks, level) ? 2 : 1;
     return count;
   }
 
-  static BRAID_PORTABLE uint32_t stepsPerRound(const Shape& shape) { return 2 + 2 * meetings(shape.ranks, 0); }
+  static BRAID_PORTABLE uint32_t stepsPerRound(const Shape& shape) { return 2 + 2 * exchanges(shape.ranks, 0); }
 
-  static BRAID_PORTABLE Step meet(const Window& window, int level, bool rises, bool sends) {
+  static BRAID_PORTABLE Step exchange(const Window& window, int level, bool rises, bool sends) {
     const Shape& shape = window.shape;
     const int distance = 1 << level;
     const int partner = shape.rank ^ distance;
-    const bool rests = (shape.rank & ~(shape.ranks - 1) & (distance - 1)) != 0;
+    const bool isIdle = (shape.rank & ~(shape.ranks - 1) & (distance - 1)) != 0;
     const int sender = sends ? shape.rank : partner;
-    if (rests || partner >= shape.ranks || (folds(shape.ranks, level) && bit(sender, level) != rises)) return {};
+    if (isIdle || partner >= shape.ranks || (folds(shape.ranks, level) && bit(sender, level) != rises)) return {};
 
     const bool sums = rises && reduces(shape.collective);
-    const Range range = rises && !sums ? window.brought(sender & ~(distance - 1), distance)
+    const Range range = rises && !sums ? window.contributed(sender & ~(distance - 1), distance)
                                        : window.share(rises ? sender ^ distance : sender, level + 1);
     const Pieces piece{onePort(Route::cube, level), range.bytes, range.offset};
     if (sends) return {.spread = piece};

@@ -1,11 +1,20 @@
-// Hierarchical: direct inside a host, and a ring between hosts for each of a host's ranks, so that all NICs work at
+// Hierarchical: direct inside a host, and between hosts a ring for each of a host's ranks, so that all NICs work at
 // once.
 //
-// A domain is a host's ranks, each at a place. The first `rails` places of every domain are owners, and the owners of
-// one place form a rail: a ring with a stop in each domain. In each turn an owner takes one chunk from every rank of
-// its domain and from the stop before, and passes the result on; finished chunks go round again and to the whole
-// domain. Where each rank has a block, a domain that is larger than the smallest takes several passes, a layer of
-// places each.
+//   domain  a host's ranks, or an even share of them if it has more than kMaxDomainRanks
+//   place   a rank's index in its domain
+//   owner   a rank at one of the first `rails` places, which every domain has
+//   rail    the ring through the owners of one place, one in each domain
+//
+//                 place 0    place 1    place 2
+//   domain 0      owner      owner      rank       within a domain, all ranks reach all owners
+//                   | rail 0   | rail 1
+//   domain 1      owner      owner
+//
+// In each turn an owner reduces one chunk from every rank of its domain with one from the rail's previous owner, and
+// passes the result on along the rail. Finished chunks go round the rail again, and each owner hands them to its whole
+// domain. In an all-gather or reduce-scatter each rank has a block of its own, and a pass handles the blocks of `rails`
+// places, called a layer. A domain that is larger than the smallest so takes several passes in each round.
 #pragma once
 
 #include "algorithm/step.hpp"
@@ -15,6 +24,7 @@ namespace braid {
 struct Hierarchical : Traits {
   static constexpr Algorithm kId = Algorithm::hierarchical;
   static constexpr const char* kName = "Hierarchical";
+  static constexpr Route kRoute = Route::inward;
 
   static constexpr bool serves(Collective kind) {
     return kind == Collective::allReduce || kind == Collective::reduceScatter || kind == Collective::allGather;

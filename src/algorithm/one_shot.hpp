@@ -10,10 +10,11 @@ namespace braid {
 struct OneShot : Direct<OneShot> {
   static constexpr Algorithm kId = Algorithm::oneShot;
   static constexpr const char* kName = "OneShot";
+  static constexpr Route kRoute = Route::mesh;
 
   static constexpr bool serves(Collective kind) { return !isTransfer(kind); }
-  static constexpr int parts(Collective /*kind*/, const CommSize& /*extent*/) { return 1; }
-  static constexpr Hops hops(Collective /*kind*/, const CommSize& /*extent*/) { return {1, 1}; }
+  static constexpr int parts(Collective /*kind*/, const CommSize& /*commSize*/) { return 1; }
+  static constexpr Hops hops(Collective /*kind*/, const CommSize& /*commSize*/) { return {1, 1}; }
   static BRAID_PORTABLE Delays delays(Collective kind) { return {reduces(kind) ? 1 : 0, 1}; }
 
   static BRAID_PORTABLE Step round(const Shape& shape, int channel, uint64_t round) {

@@ -1,7 +1,8 @@
 // Ring: a rank talks only to its two neighbours, so it suits machines whose GPUs are not all well connected.
-// A round is a series of turns. In a reducing lap each chunk travels once around the ring, gathering every rank's
-// contribution; in a copying lap it travels around again and is written everywhere. Reduce-scatter is the first lap,
-// all-gather the second, and all-reduce both. Broadcast and reduce cut the ring at the root into a chain.
+// A round is a series of turns, in each of which a chunk moves one rank on. In a reducing lap each chunk travels once
+// around the ring, gathering every rank's contribution; in a copying lap it travels around again and is written
+// everywhere. Reduce-scatter is the first lap, all-gather the second, and all-reduce both. Broadcast and reduce cut the
+// ring at the root into a chain.
 #pragma once
 
 #include <algorithm>
@@ -13,6 +14,8 @@ namespace braid {
 struct Ring : Traits {
   static constexpr Algorithm kId = Algorithm::ring;
   static constexpr const char* kName = "Ring";
+  static constexpr Route kRoute = Route::ring;
+  static constexpr TrafficPattern kPattern = TrafficPattern::ring;
 
   static constexpr bool serves(Collective kind) {
     return reduces(kind) || kind == Collective::broadcast || kind == Collective::allGather;
@@ -58,7 +61,7 @@ struct Ring : Traits {
     return index < 0 ? index + shape.ranks : index;
   }
 
-  static BRAID_PORTABLE Combine relay(bool isFirst, bool isLast, uint32_t bytes) {
+  static BRAID_PORTABLE Combine passOn(bool isFirst, bool isLast, uint32_t bytes) {
     const Ports neighbour = onePort(Route::ring, 0);
     return {.from = isFirst ? Ports{} : neighbour, .to = isLast ? Ports{} : neighbour, .bytes = bytes};
   }
@@ -67,7 +70,7 @@ struct Ring : Traits {
                                           int turn) {
     const uint64_t offset = roundStart + uint64_t{shape.chunk} * behind(shape, topo, turn + 1);
     const int finishingTurn = shape.ranks - 1;
-    Combine move = relay(turn == 0, turn == 2 * finishingTurn, chunkBytes(shape, offset));
+    Combine move = passOn(turn == 0, turn == 2 * finishingTurn, chunkBytes(shape, offset));
     if (turn <= finishingTurn) move.input = offset;
     if (turn >= finishingTurn) move.output = offset;
     move.finishes = turn == finishingTurn;
@@ -76,7 +79,7 @@ struct Ring : Traits {
 
   static BRAID_PORTABLE Combine lap(const Shape& shape, const ChannelTopology& topo, uint64_t offset, int turn) {
     const bool isLast = turn == shape.ranks - 1;
-    Combine move = relay(turn == 0, isLast, chunkBytes(shape, offset));
+    Combine move = passOn(turn == 0, isLast, chunkBytes(shape, offset));
     if (shape.collective == Collective::reduceScatter) {
       move.input = topo.ring[behind(shape, topo, turn + 1)] * shape.bytes + offset;
       if (isLast) move.output = offset;
@@ -92,12 +95,12 @@ struct Ring : Traits {
     const bool isRoot = shape.rank == shape.root;
     const uint32_t bytes = chunkBytes(shape, offset);
     if (shape.collective == Collective::broadcast) {
-      Combine move = relay(isRoot, topo.ring[behind(shape, topo, shape.ranks - 1)] == shape.root, bytes);
+      Combine move = passOn(isRoot, topo.ring[behind(shape, topo, shape.ranks - 1)] == shape.root, bytes);
       if (isRoot) move.input = offset;
       move.output = offset;
       return move;
     }
-    Combine move = relay(topo.ring[behind(shape, topo, 1)] == shape.root, isRoot, bytes);
+    Combine move = passOn(topo.ring[behind(shape, topo, 1)] == shape.root, isRoot, bytes);
     move.input = offset;
     if (isRoot) move.output = offset;
     move.finishes = isRoot;

@@ -1,5 +1,11 @@
-// The language in which algorithms are written. An algorithm is a pure function from a position to a Step; it knows
-// nothing of CUDA, sockets or flags. All offsets and sizes are in bytes.
+// The language in which algorithms are written. An algorithm is a pure function from a position in a call to a Step; it
+// knows nothing of CUDA, sockets or flags. All offsets and sizes are in bytes.
+//
+//   block   the call's count of elements; a buffer holds one block, or one for each rank (buffers.hpp)
+//   chunk   the part of a block that fits one slot of a link
+//   round   one chunk for each channel, or one for each rank and channel; a call is a series of rounds
+//   step    what a channel does between two waits for its links: up to three moves
+//   lane    a series of a channel's steps that advances independently of the channel's other lanes
 #pragma once
 
 #include "base/portable.hpp"
@@ -34,15 +40,15 @@ BRAID_PORTABLE constexpr bool isTransfer(Collective kind) {
 
 enum class Algorithm : uint8_t { oneShot, twoShot, ring, tree, hierarchical, doubling, halving, pair };
 
-/// A family of links. A rank names a link by route and port.
+/// A family of links. A rank names one of its links by channel, route and port, which is a number within the route.
 enum class Route : uint8_t {
   mesh,     ///< Port r leads to rank r.
   fan,      ///< As mesh, but every send gives all peers the same bytes, so a transport may store them once.
   ring,     ///< Port 0 sends to the next rank and receives from the previous one.
   tree,     ///< Port 0 is the parent; ports 1 and 2 are the children.
   pair,     ///< As mesh, for sends and receives, which are not ordered against collectives.
-  inward,   ///< Port p leads to place p of the rank's domain, and the port after those along its rail. For operands.
-  outward,  ///< As inward, for results.
+  inward,   ///< For Hierarchical's operands. Port p leads to place p of the rank's domain, and the next along its rail.
+  outward,  ///< The same ports as inward, for Hierarchical's results.
   cube      ///< Port k leads to the rank whose number differs in bit k.
 };
 constexpr size_t kRouteCount = 8;
@@ -58,9 +64,9 @@ BRAID_PORTABLE constexpr bool portsAreRanks(Route route) {
 struct CommSize {
   int ranks = 1;
   int hosts = 1;
-  int domains = 1;
+  int domains = 1;    ///< See hierarchical.hpp for domains, rails and layers.
   int rails = 1;      ///< The ranks in the smallest domain.
-  int layers = 1;     ///< How many times as many the largest has, rounded up.
+  int layers = 1;     ///< The ranks in the largest domain divided by `rails`, rounded up.
   int treeDepth = 0;  ///< The most hops from a leaf to the root.
   int localBits = 0;  ///< Ranks that differ only in this many low bits share a host.
 };
@@ -80,13 +86,15 @@ struct Shape {
   int32_t ranks = 0;
   int32_t root = 0;  ///< The peer, for a send or receive.
   uint8_t channels = 0;
-  uint8_t lag = 0;  ///< The steps before a chunk that was sent is needed. Links hold at least twice as many slots.
+  /// The pipeline's depth: how many steps pass between sending a chunk and needing the peer's. To keep that free of
+  /// deadlock, links have at least twice as many slots.
+  uint8_t lag = 0;
   Collective collective = Collective::allReduce;
   Algorithm algorithm = Algorithm::oneShot;
-  uint16_t domains = 1;  ///< These three as in CommSize.
+  uint16_t domains = 1;  ///< This and the next two are copied from CommSize.
   uint8_t rails : 4 = 1;
   uint8_t layers : 4 = 1;
-  uint8_t widening = 1;  ///< Bytes in the scratch and on the wire for each byte of a staged call.
+  uint8_t widening = 1;  ///< Bytes in the scratch and in slots for each byte of the user's; see scratch.hpp.
 };
 
 /// A rank's place in one channel's ring and tree.
@@ -112,7 +120,7 @@ struct Ports {
   int16_t count = 0;
   int8_t own = -1;  ///< The rank's own port, where ports are places in its domain.
 
-  /// Counted from the first; it may lie outside the range.
+  /// The index of the rank's own port, counted from `first`. It may lie outside the range.
   [[nodiscard]] BRAID_PORTABLE int ownIndex(int rank) const { return (portsAreRanks(route) ? rank : own) - first; }
 };
 
@@ -143,8 +151,9 @@ struct Pieces {
 
 constexpr uint64_t kNowhere = UINT64_MAX;
 
-/// A staged algorithm works in a scratch of one chunk for each channel, which its moves address in place of both input
-/// and output. Only a combine that is alone in its step and has no ports reaches the user's buffers; see staging.hpp.
+/// Some algorithms work in a scratch buffer of one chunk for each channel, which their moves address in place of both
+/// input and output. They reach the user's buffers only through a combine that is marked with this, has no ports and is
+/// alone in its step. See scratch.hpp.
 enum class ScratchCopy : uint8_t {
   none,
   load,  ///< From the input to the scratch.
@@ -180,11 +189,23 @@ struct Step {
   Pieces collect;  ///< From links to the output.
 };
 
-/// What an algorithm is, unless it says otherwise.
+/// Which of a machine's bandwidths bounds an algorithm: that between all pairs at once, along its rings, or its trees'.
+enum class TrafficPattern : uint8_t { allPairs, ring, tree };
+
+/// The defaults of what an algorithm says about itself. Each also has these, as tree.hpp shows:
+///
+///   kId, kName   its entry in Algorithm, and its name in NCCL_ALGO
+///   kRoute       the links that a communicator must have to run it
+///   serves()     whether it can run a collective
+///   parts()      how many chunks of the block a channel covers in one round
+///   hops()       its latency, for the cost model
+///   steps()      how many steps each lane of each channel has
+///   step()       the moves of one of them
 struct Traits {
-  static constexpr bool kDirect = false;
-  static constexpr bool kUsesScratch = false;
+  static constexpr bool kDirect = false;       ///< Whether every rank talks to every other; see direct.hpp.
+  static constexpr bool kUsesScratch = false;  ///< See ScratchCopy.
   static constexpr int kLanes = 1;
+  static constexpr TrafficPattern kPattern = TrafficPattern::allPairs;
 };
 
 /// Where a channel's round starts in the block, if a round covers `parts` chunks.

@@ -1,6 +1,7 @@
 // Double binary tree: chunks are reduced on the way up a tree and copied on the way down, in logarithmically many hops.
 // The two ways are separate lanes, so chunks keep rising while earlier ones come down. Even and odd channels use two
 // trees in which no rank, or no host if there are several, is an inner node twice, which evens out the load.
+// wiring.cpp builds the trees.
 #pragma once
 
 #include <bit>
@@ -12,11 +13,13 @@ namespace braid {
 struct Tree : Traits {
   static constexpr Algorithm kId = Algorithm::tree;
   static constexpr const char* kName = "Tree";
+  static constexpr Route kRoute = Route::tree;
+  static constexpr TrafficPattern kPattern = TrafficPattern::tree;
   static constexpr int kLanes = 2;
   static constexpr int kUpLane = 0;
 
   static constexpr bool serves(Collective kind) { return kind == Collective::allReduce; }
-  static constexpr int parts(Collective /*kind*/, const CommSize& /*extent*/) { return 1; }
+  static constexpr int parts(Collective /*kind*/, const CommSize& /*commSize*/) { return 1; }
   static constexpr Hops hops(Collective /*kind*/, const CommSize& commSize) {
     return {2 * commSize.treeDepth, 2 * static_cast<int>(std::bit_width(static_cast<unsigned>(commSize.hosts - 1)))};
   }

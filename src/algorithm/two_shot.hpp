@@ -10,12 +10,13 @@ namespace braid {
 struct TwoShot : Direct<TwoShot> {
   static constexpr Algorithm kId = Algorithm::twoShot;
   static constexpr const char* kName = "TwoShot";
+  static constexpr Route kRoute = Route::mesh;
 
   static constexpr bool serves(Collective kind) {
     return kind == Collective::allReduce || kind == Collective::broadcast || kind == Collective::reduce;
   }
   static constexpr int parts(Collective /*kind*/, const CommSize& commSize) { return commSize.ranks; }
-  static constexpr Hops hops(Collective /*kind*/, const CommSize& /*extent*/) { return {2, 2}; }
+  static constexpr Hops hops(Collective /*kind*/, const CommSize& /*commSize*/) { return {2, 2}; }
   static BRAID_PORTABLE Delays delays(Collective /*kind*/) { return {1, 2}; }
 
   static BRAID_PORTABLE Step round(const Shape& shape, int channel, uint64_t round) {

@@ -18,7 +18,8 @@ int parentOf(int node, int nodes) {
   return above < nodes ? above : node - lowestBit;
 }
 
-/// The second of two trees takes a host's only ring from the middle, and so leaves the host through other NICs.
+/// The order of a host's ranks in a tree. Where the host has no chains and its ring serves, the second tree of a pair
+/// starts in the ring's middle, so that it leaves the host through other NICs.
 Wiring::Order chainOf(const Wiring::Host& host, size_t tree, bool chained) {
   if (!host.chains.empty()) return host.chains[tree % host.chains.size()];
   Wiring::Order order = host.rings[tree % host.rings.size()];
@@ -110,7 +111,8 @@ void Wiring::addTree(const std::vector<Host>& hosts, bool chained) {
     tree[child].parent = parent;
     tree[parent].children.push_back(child);
   };
-  // A node's first two ranks each keep a port for another node.
+  // A rank has at most two children. A node's first two ranks get only one inside it, which leaves room for other
+  // nodes.
   for (const Order& node : nodes) {
     for (size_t i = 1; i < node.size(); ++i) adopt(node[chained || i <= 2 ? i - 1 : (i + 1) / 2], node[i]);
   }

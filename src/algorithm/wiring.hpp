@@ -1,4 +1,5 @@
-// Who is at the other end of each link.
+// Which rank is at the other end of each link. Wiring joins the hosts' own rings and chains, which the topology search
+// found, into the communicator's rings, double binary trees and domains.
 #pragma once
 
 #include <optional>
@@ -33,21 +34,21 @@ class Wiring {
   explicit Wiring(int ranks);
   /// One host with these rings.
   explicit Wiring(std::vector<Order> rings);
-  /// With `chained`, a tree has no branches inside a host, whose ranks are then well connected only along its orders.
+  /// `chained` keeps a tree from branching inside a host, for GPUs that are well connected only along the given orders.
   Wiring(const std::vector<Host>& hosts, bool chained);
   /// Hosts that keep their ranks in rank order. They are numbered from 0, without gaps.
   static std::vector<Host> hostsOf(std::span<const int32_t> hostOfRank);
 
   [[nodiscard]] int ranks() const { return commSize_.ranks; }
   [[nodiscard]] const CommSize& commSize() const { return commSize_; }
-  /// The seat points into this object.
+  /// The result points into this object.
   [[nodiscard]] ChannelTopology topo(int rank, int channel) const;
-  /// How many numbers a seat's ring points to.
+  /// How many numbers ChannelTopology::ring points to.
   [[nodiscard]] size_t tableSize() const { return rings_.front().size(); }
   /// The far end of the link that leaves or enters `near`, if there is such a link.
   [[nodiscard]] std::optional<Terminal> farEnd(const Terminal& near, Direction direction) const;
 
-  /// The most that any rank has.
+  /// The most ports that any rank has on a route.
   static int portCount(Route route, int ranks);
 
  private:

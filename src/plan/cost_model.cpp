@@ -13,17 +13,18 @@ constexpr double kBytesPerMicrosecondPerGbps = 1e3;
 
 /// The block that a profile is taken on, large enough to be halved at every level.
 constexpr uint32_t kSampleBytes = 4096;
-/// A scratch and relayed slots stay in a core's own cache, where a byte costs this much of one that ranks share.
+/// On a CPU, the scratch and network links' slots stay in a core's own cache, where a byte costs this much of one that
+/// ranks share.
 constexpr double kUnsharedCost = 0.45;
 /// A smaller call on CPUs gains nothing from using all of a topology's rings.
 constexpr uint64_t kBytesForAllRings = 64 * kKiB;
 
 /// The slots of all the ranks on a GPU stay in its L2 if they leave half of it to the users' buffers.
 constexpr uint64_t kCachedSlotBytes = 24 * kMiB;
-/// Some are written back to memory well before that.
+/// L2 starts to write slots back to memory well before that, at this many bytes.
 constexpr uint64_t kSpillingSlotBytes = 18 * kMiB;
 
-/// A longer one gains nothing, however many slots a link has.
+/// A deeper pipeline (Shape::lag) gains nothing, however many slots a link has.
 constexpr int kLongestLag = 2;
 
 int linkCount(const Ports& ports, int rank) {
@@ -38,9 +39,9 @@ uint64_t alignChunk(uint64_t bytes) { return roundUp<uint64_t>(bytes, bytes > kK
 
 bool canRun(const Machine& machine, Algorithm algorithm) {
   if (isDirect(algorithm)) return machine.allowsDirect();
-  if (algorithm == Algorithm::hierarchical) return machine.has(Route::inward);
-  if (!usesScratch(algorithm)) return true;
-  return machine.has(Route::cube) && (machine.network != Network::none || !machine.allowsDirect());
+  // Inside one well connected host, a direct algorithm gives the same bits as those with a scratch, and sooner.
+  const bool isOutdone = usesScratch(algorithm) && machine.network == Network::none && machine.allowsDirect();
+  return machine.has(routeOf(algorithm)) && !isOutdone;
 }
 
 CostModel::CostModel(const Machine& machine) : machine_(machine) {
@@ -49,7 +50,7 @@ CostModel::CostModel(const Machine& machine) : machine_(machine) {
   const std::vector<Wiring::Host> hosts = Wiring::hostsOf(machine_.hostOfRank);
   const Wiring wiring(hosts, !machine.interconnect.allowsDirect);
   commSize_ = wiring.commSize();
-  // The root, a leaf and an inner node of a tree, and both ends and the middle of a chain.
+  // Three ranks, or three hosts, have among them a tree's root, leaf and inner node, and a chain's ends and middle.
   constexpr size_t kSamples = 3;
   for (const Wiring::Host& host : std::span(hosts).first(std::min(hosts.size(), kSamples))) {
     std::vector<int32_t>& ranks = sampledHosts_.emplace_back(host.rings.front());
@@ -118,7 +119,7 @@ CostModel::Profile CostModel::measure(const Wiring& wiring, Algorithm algorithm,
                  .blocks = blocksCovered(algorithm, kind, ranks),
                  .hops = hopCount(algorithm, kind, commSize_),
                  .slots = 64};
-  // A lone rank may use no link, yet executors size their own buffers by the slots.
+  // walk() narrows these to the links in use. A one-rank communicator uses none, yet still needs a chunk size.
   for (const RouteCapacity& route : machine_.routes) {
     std::ranges::transform(result.slotPayload, route.slotPayload, result.slotPayload.begin(), std::ranges::max);
   }
@@ -139,6 +140,7 @@ CostModel::Profile CostModel::measure(const Wiring& wiring, Algorithm algorithm,
       const Traffic traffic = walk(wiring, shape, result);
       if (touched(traffic, Protocol::simple) > touched(result.busiest, Protocol::simple)) result.busiest = traffic;
       result.busiest.sent = std::max(result.busiest.sent, traffic.sent);
+      // Rank 0 is the root and stands for itself. The other samples stand for all other ranks.
       const double weight = (rank == 0 ? 1.0 : (ranks - 1.0) / (sampled - 1)) / ranks;
       result.mean.user += weight * traffic.user;
       result.mean.received += weight * traffic.received;
@@ -193,6 +195,7 @@ Choice CostModel::withChannels(Collective kind, uint64_t bytes, Choice choice, i
   const double traffic = static_cast<double>(bytes) * touched(profile(choice.algorithm, kind).busiest, choice.protocol);
   double worthwhile = std::ceil(traffic / constants_->bytesPerChannel[indexOf(choice.protocol)]);
   if (machine_.fabric != Fabric::cpu && commSize_.hosts > 1) worthwhile = fastestChannels(kind, bytes, choice, limit);
+  // A whole multiple of the topology's rings loads them all alike.
   const bool followsRings = !isDirect(choice.algorithm) && !usesScratch(choice.algorithm) && !isTransfer(kind);
   if (followsRings && (machine_.fabric == Fabric::cpu ? bytes >= kBytesForAllRings : worthwhile > 1)) {
     worthwhile = std::ceil(worthwhile / machine_.channelMultiple) * machine_.channelMultiple;
@@ -206,8 +209,11 @@ Shape CostModel::cut(Collective kind, uint64_t bytes, const Choice& choice, uint
   const Profile& round = profile(choice.algorithm, kind);
   uint64_t capacity = round.slotPayload[indexOf(choice.protocol)];
   if (widening > 1) capacity = capacity / widening / 16 * 16;
+  // In a direct all-reduce of two hops every rank fills slots for every other. On a shared GPU those stay in L2 only if
+  // each is used in part.
   if (machine_.fabric == Fabric::sharedGpu && machine_.launching != Launching::timeSliced &&
-      choice.algorithm == Algorithm::twoShot && kind == Collective::allReduce && choice.protocol == Protocol::simple) {
+      isDirect(choice.algorithm) && round.hops.all > 1 && kind == Collective::allReduce &&
+      choice.protocol == Protocol::simple) {
     const uint64_t slots = uint64_t{choice.channels} * round.slots * machine_.ranks * machine_.ranks;
     capacity = std::min(capacity, std::max<uint64_t>(kCachedSlotBytes / slots / (4 * kKiB), 1) * 4 * kKiB);
   }
@@ -229,138 +235,144 @@ Shape CostModel::cut(Collective kind, uint64_t bytes, const Choice& choice, uint
   return shape;
 }
 
-bool CostModel::runsLean(const Choice& choice) const {
-  return machine_.fabric != Fabric::cpu && machine_.launching == Launching::alone &&
-         (choice.isAlone || isDirect(choice.algorithm)) && hasOwnKernel(choice.algorithm, choice.protocol);
-}
-
-double CostModel::movingInSharedMemory(const Profile& round, const Shape& shape, const Choice& choice) const {
+/// The bound that the memory sets where all ranks share it, as on one GPU.
+double CostModel::movingInSharedMemory(const Candidate& call) const {
+  const auto& [round, shape, choice, kernel, isSpecialised, ownSize] = call;
   const FabricConstants& fabric = *constants_;
-  const Protocol protocol = choice.protocol;
-  const double sharers = double(machine_.ranks) / commSize_.hosts * choice.crowd;
+  const size_t protocol = indexOf(choice.protocol);
+  const double sharers = double(machine_.ranks) / commSize_.hosts * choice.concurrent;
   const double size = sharers * static_cast<double>(shape.bytes) / kBytesPerMicrosecondPerGbps;
-  const double traffic = touched(round.mean, protocol);
-  const double bandwidth = fabric.memoryBandwidth[indexOf(protocol)];
+  const double traffic = touched(round.mean, choice.protocol);
+  const double bandwidth = fabric.memoryBandwidth[protocol];
   const double cached = bandwidth > 0 ? size * traffic / bandwidth : 0;
   if (fabric.spillBandwidth == 0) return cached;
 
-  const double links = round.mean.stored[indexOf(protocol)] * round.parts / round.busySteps;
+  // The users' buffers always go to memory, and the slots do once those in use outgrow the cache.
+  const double links = round.mean.stored[protocol] * round.parts / round.busySteps;
   const double slots = std::min<double>(static_cast<double>(shape.rounds) * round.busySteps, round.slots);
-  const double filled = sharers * shape.channels * links * slots * shape.chunk * fabric.inflation[indexOf(protocol)];
+  const double filled = sharers * shape.channels * links * slots * shape.chunk * fabric.inflation[protocol];
   return std::max(cached, size * (filled > kSpillingSlotBytes ? traffic : round.mean.user) / fabric.spillBandwidth);
 }
 
-double CostModel::movingInsideHosts(const Profile& round, double size, const Choice& choice) const {
+/// The bound that the busiest rank's channels and its interconnect set.
+double CostModel::movingInsideHosts(const Candidate& call) const {
+  const auto& [round, shape, choice, kernel, isSpecialised, size] = call;
   const FabricConstants& fabric = *constants_;
   const size_t protocol = indexOf(choice.protocol);
   // One thread serves all the channels of a CPU rank.
   const int workers = machine_.fabric == Fabric::cpu ? 1 : choice.channels;
-  double each = fabric.channelBandwidth[protocol];
-  if (const double lone = isDirect(choice.algorithm) ? fabric.directBandwidth : fabric.ringBandwidth[protocol];
-      lone > 0 && runsLean(choice))
-    each = lone;
+  const double specialised = isDirectKernel(kernel) ? fabric.directBandwidth : fabric.ringBandwidth[protocol];
+  const double each = isSpecialised && specialised > 0 ? specialised : fabric.channelBandwidth[protocol];
   double moving = size * touched(round.busiest, choice.protocol) / (workers * each);
   if (machine_.fabric == Fabric::cpu && (usesScratch(choice.algorithm) || round.rankAway > 0)) {
-    // Only a ring's two ends in a host have relayed bytes, and the ranks between them set its pace.
+    // Only a ring's two ends in a host use network links, and the ranks between them set its pace.
     const double away = std::min(round.rankAway, 2 * round.hostAway * commSize_.hosts / machine_.ranks);
-    const double relayed = away / std::max(round.busiest.sent + round.busiest.received, round.rankAway);
-    moving *= usesScratch(choice.algorithm) ? kUnsharedCost : 1 - relayed * (1 - kUnsharedCost);
+    const double networkShare = away / std::max(round.busiest.sent + round.busiest.received, round.rankAway);
+    moving *= usesScratch(choice.algorithm) ? kUnsharedCost : 1 - networkShare * (1 - kUnsharedCost);
   }
   if (fabric.linkBandwidth == 0) return moving;
 
   const topology::Interconnect& interconnect = machine_.interconnect;
   const double sent = std::max(round.busiest.sent, round.busiest.received);
-  const bool followsRing = choice.algorithm == Algorithm::ring || choice.algorithm == Algorithm::pair;
-  double bandwidth = followsRing ? interconnect.ringBandwidth : interconnect.directBandwidth;
+  const TrafficPattern pattern = patternOf(choice.algorithm);
+  double bandwidth = pattern == TrafficPattern::ring ? interconnect.ringBandwidth : interconnect.directBandwidth;
   // A tree's bandwidth is that of each of its edges, and a rank's bytes are spread over them.
-  if (choice.algorithm == Algorithm::tree) bandwidth = interconnect.treeBandwidth * std::max(sent, 1.0);
-  if (bandwidth == 0) {
-    bandwidth = fabric.linkBandwidth / (followsRing || choice.algorithm == Algorithm::tree ? 1 : fabric.directPenalty);
-  }
+  if (pattern == TrafficPattern::tree) bandwidth = interconnect.treeBandwidth * std::max(sent, 1.0);
+  if (bandwidth == 0)
+    bandwidth = fabric.linkBandwidth / (pattern == TrafficPattern::allPairs ? fabric.directPenalty : 1);
   return std::max(moving, size * sent * fabric.inflation[protocol] / bandwidth);
 }
 
-double CostModel::movingBetweenHosts(const Profile& round, double size, const Choice& choice) const {
+/// The bound that the busiest rank's and the busiest host's network traffic set.
+double CostModel::movingBetweenHosts(const Candidate& call) const {
+  const auto& [round, shape, choice, kernel, isSpecialised, size] = call;
   const NetworkConstants& network = kNetworkConstants[indexOf(machine_.network)];
   // Each of a topology's rings and trees leaves the host through another rank.
-  const bool isTimeSliced = choice.algorithm == Algorithm::ring || choice.algorithm == Algorithm::tree;
-  const int exits = isTimeSliced ? std::min<int>(choice.channels, machine_.channelMultiple) : 1;
-  const double wire =
-      machine_.interconnect.networkBandwidth > 0 ? machine_.interconnect.networkBandwidth : network.hostBandwidth;
+  const bool rotatesExits = patternOf(choice.algorithm) != TrafficPattern::allPairs && !isTransfer(shape.collective);
+  const int exits = rotatesExits ? std::min<int>(choice.channels, machine_.channelMultiple) : 1;
+  const double given = machine_.interconnect.networkBandwidth;
+  const double hostBandwidth = given > 0 ? given : network.hostBandwidth;
   double rankBandwidth = network.rankBandwidth;
   if (!network.takesProcessor) {
-    rankBandwidth = std::max(rankBandwidth, 2 * wire / commSize_.rails);
+    rankBandwidth = std::max(rankBandwidth, 2 * hostBandwidth / commSize_.rails);
   } else if (machine_.fabric != Fabric::cpu) {
     rankBandwidth *= kProxyConstants.threadShare * std::min<int>(choice.channels, kProxyConstants.threads);
   }
-  return size * std::max(round.rankAway / (exits * rankBandwidth), wire > 0 ? round.hostAway / wire : 0);
+  return size *
+         std::max(round.rankAway / (exits * rankBandwidth), hostBandwidth > 0 ? round.hostAway / hostBandwidth : 0);
 }
 
-CostModel::Parts CostModel::insideHosts(const Profile& round, const Shape& shape, const Choice& choice) const {
+CostModel::Parts CostModel::insideHosts(const Candidate& call) const {
   const FabricConstants& fabric = *constants_;
-  const size_t protocol = indexOf(choice.protocol);
-  const bool isLeanRing = runsLean(choice) && choice.algorithm == Algorithm::ring;
-  const double size = static_cast<double>(shape.bytes) / kBytesPerMicrosecondPerGbps;
-  Parts parts{.start = isLeanRing ? fabric.ringStart : fabric.start,
-              .step = (isLeanRing ? fabric.ringStep : fabric.step)[protocol],
-              .latency = round.hops.all * (isLeanRing ? fabric.ringHop : fabric.hop)[protocol],
-              .moving = std::max(movingInsideHosts(round, size, choice), movingInSharedMemory(round, shape, choice))};
-  if (isDirect(choice.algorithm) && choice.protocol == Protocol::simple)
-    parts.latency += round.hops.all * fabric.peerHop * (machine_.ranks - 1);
+  const size_t protocol = indexOf(call.choice.protocol);
+  const int hops = call.round.hops.all;
+  const bool inRingKernel = call.isSpecialised && call.kernel == Kernel::ring;
+  Parts parts{.start = inRingKernel ? fabric.ringStart : fabric.start,
+              .step = (inRingKernel ? fabric.ringStep : fabric.step)[protocol],
+              .latency = hops * (inRingKernel ? fabric.ringHop : fabric.hop)[protocol],
+              .moving = std::max(movingInsideHosts(call), movingInSharedMemory(call))};
+  if (isDirect(call.choice.algorithm) && call.choice.protocol == Protocol::simple)
+    parts.latency += hops * fabric.peerHop * (machine_.ranks - 1);
   return parts;
 }
 
-void CostModel::addNetwork(const Profile& round, const Shape& shape, const Choice& choice, Parts& parts) const {
+void CostModel::addNetwork(const Candidate& call, Parts& parts) const {
+  const auto& [round, shape, choice, kernel, isSpecialised, size] = call;
   const NetworkConstants& network = kNetworkConstants[indexOf(machine_.network)];
   const auto rounds = static_cast<double>(shape.rounds);
-  const double size = static_cast<double>(shape.bytes) / kBytesPerMicrosecondPerGbps;
-  const double away = movingBetweenHosts(round, size, choice);
+  const double away = movingBetweenHosts(call);
   double sent = rounds * round.messages * choice.channels;
   parts.latency += round.hops.betweenHosts * network.latency;
   if (machine_.fabric != Fabric::cpu) {
-    const ProxyConstants& relay = kProxyConstants;
-    const double bandwidth = choice.channels * relay.channelBandwidth[indexOf(choice.protocol)];
-    sent /= network.takesProcessor ? std::min<int>(choice.channels, relay.threads) : 1;
+    const ProxyConstants& proxy = kProxyConstants;
+    const double bandwidth = choice.channels * proxy.channelBandwidth[indexOf(choice.protocol)];
+    sent /= network.takesProcessor ? std::min<int>(choice.channels, proxy.threads) : 1;
     parts.moving = std::max(parts.moving, size * round.rankAway / bandwidth);
-    parts.latency += round.hops.betweenHosts * relay.latency + (choice.channels - 1) * relay.channel;
-    parts.step += relay.step;
+    parts.latency += round.hops.betweenHosts * proxy.latency + (choice.channels - 1) * proxy.channel;
+    parts.step += proxy.step;
   }
-  // The two overlap from the second round on, unless one thread does both.
+  // Moving inside and between hosts overlap from the second round on, unless one thread does both.
   const bool isOneThread = machine_.fabric == Fabric::cpu && network.takesProcessor;
   parts.moving = std::max(parts.moving, away) + std::min(parts.moving, away) / (isOneThread ? 1 : rounds);
   // Messages that follow each other across ranks cost as much as those that one rank sends.
   parts.messages = std::max<double>(sent, round.hops.betweenHosts) * network.message;
 }
 
-double CostModel::overhead(const Profile& round, const Shape& shape, const Choice& choice, const Parts& parts) const {
+double CostModel::overhead(const Candidate& call, const Parts& parts) const {
   const FabricConstants& fabric = *constants_;
-  const double steps = static_cast<double>(shape.rounds) * round.busySteps;
+  const double steps = static_cast<double>(call.shape.rounds) * call.round.busySteps;
   double time = parts.start + steps * parts.step;
-  if (isShort(shape, choice.protocol) || (runsLean(choice) && isDirect(choice.algorithm))) time = fabric.shortStart;
-  if (isTiny(shape, choice.protocol)) time = fabric.tinyStart;
+  if (isDirectKernel(call.kernel) && (call.isSpecialised || call.shape.rounds == 1))
+    time = call.kernel == Kernel::directTiny ? fabric.tinyStart : fabric.shortStart;
   time += fabric.rankStart * (double(machine_.ranks) / commSize_.hosts - 1);
   if (machine_.launching != Launching::timeSliced) return time;
-  constexpr double kTurn = 200;
+  // A stream-wait barrier costs a switch between processes, and a kernel that spins costs its whole time slice.
+  constexpr double kContextSwitch = 200;
   constexpr double kTimeSlice = 2000;
-  return time + (isDirect(choice.algorithm) ? kTurn * static_cast<double>(stepCount(shape))
-                                            : kTimeSlice * (steps + round.hops.all));
+  return time + (isDirect(call.choice.algorithm) ? kContextSwitch * static_cast<double>(stepCount(call.shape))
+                                                 : kTimeSlice * (steps + call.round.hops.all));
 }
 
 double CostModel::microseconds(Collective kind, uint64_t bytes, const Choice& choice) const {
   const Profile& round = profile(choice.algorithm, kind);
   const Shape shape = cut(kind, bytes, choice);
+  const Kernel kernel = chooseKernel(machine_, shape, choice.protocol, choice.isAlone);
+  const bool isSpecialised = machine_.fabric != Fabric::cpu && machine_.launching == Launching::alone &&
+                             (isDirectKernel(kernel) || kernel == Kernel::ring);
+  const Candidate call{round,  shape,         choice,
+                       kernel, isSpecialised, static_cast<double>(bytes) / kBytesPerMicrosecondPerGbps};
   const auto rounds = static_cast<double>(shape.rounds);
-  Parts parts = insideHosts(round, shape, choice);
-  if (machine_.network != Network::none && commSize_.hosts > 1) addNetwork(round, shape, choice, parts);
+  Parts parts = insideHosts(call);
+  if (machine_.network != Network::none && commSize_.hosts > 1) addNetwork(call, parts);
 
-  // Such a round ends before the next begins.
-  if (usesScratch(choice.algorithm) || (runsLean(choice) && isDirect(choice.algorithm))) parts.latency *= rounds;
+  // These two do not pipeline their rounds, so each round pays the latency.
+  if (usesScratch(choice.algorithm) || (isSpecialised && isDirectKernel(kernel))) parts.latency *= rounds;
   // A chain or tree is not full until the first chunk has reached its end.
   const int fillingSteps = isDirect(choice.algorithm) ? 0 : std::max(round.hops.all - round.busySteps, 0);
   double filling = parts.latency + fillingSteps * parts.moving / (rounds * round.busySteps);
-  if (runsLean(choice) && choice.algorithm == Algorithm::ring && hasRoot(kind) && commSize_.hosts == 1)
+  if (isSpecialised && kernel == Kernel::ring && hasRoot(kind) && commSize_.hosts == 1)
     filling *= constants_->ringFilling;
-  return overhead(round, shape, choice, parts) + filling + parts.messages + parts.moving;
+  return overhead(call, parts) + filling + parts.messages + parts.moving;
 }
 
 }  // namespace braid

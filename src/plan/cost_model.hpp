@@ -1,4 +1,11 @@
-// Predicts how long a call takes, from its algorithm's steps and the fabric's constants.
+// Predicts how long a call takes, from its algorithm's steps and the fabric's constants (fabric_constants.hpp). It
+// names no algorithm. At init it walks one round of each on a few sample ranks, and keeps a profile of the bytes that
+// they move. A prediction is then the sum of four parts:
+//
+//   overhead   the kernel's start, and a fixed cost for each step
+//   latency    the hops that the first byte takes, and the time that a chain or tree needs to fill
+//   messages   what the processors spend on each slot that crosses a network
+//   moving     the bytes over the tightest bandwidth: a channel's, the memory's, the interconnect's or the network's
 #pragma once
 
 #include <memory>
@@ -12,11 +19,11 @@ namespace braid {
 struct FabricConstants;
 
 struct Choice {
-  Algorithm algorithm = Algorithm::oneShot;
+  Algorithm algorithm{};
   Protocol protocol = Protocol::simple;
   uint8_t channels = 1;
-  bool isAlone = true;  ///< Whether no other call runs beside it.
-  uint8_t crowd = 1;    ///< How many such calls are likely to share the memory at once.
+  bool isAlone = true;     ///< Whether no other call runs beside it.
+  uint8_t concurrent = 1;  ///< How many such calls of a group are likely to share the memory's bandwidth.
 };
 
 /// Whether the machine has the links that the algorithm needs, and any use for it.
@@ -39,10 +46,10 @@ class CostModel {
  private:
   /// Bytes that a rank moves for each byte of the block.
   struct Traffic {
-    double user = 0;
+    double user = 0;  ///< Read from and written to the user's buffers.
     double received = 0;
     double sent = 0;
-    PerProtocol<double> stored{};  ///< `sent`, less what a shared fan saves.
+    PerProtocol<double> stored{};  ///< `sent`, counting once what a fan stores once for all peers.
     double sentAway = 0;           ///< The part of `sent` that leaves the host.
     double receivedFromAway = 0;
     double messages = 0;  ///< Slots that leave the host in a round.
@@ -54,43 +61,52 @@ class CostModel {
     Traffic mean;
     double rankAway = 0;  ///< The most that a rank moves to and from other hosts.
     double hostAway = 0;  ///< The most that a host moves in one direction.
-    double messages = 0;
-    int busySteps = 0;
-    int parts = 1;
-    int blocks = 1;
+    double messages = 0;  ///< The most slots that a rank sends to other hosts.
+    int busySteps = 0;    ///< The steps in which a rank moves data.
+    int parts = 1;        ///< See partsPerRound().
+    int blocks = 1;       ///< See blocksCovered().
     Hops hops{};
-    int slots = 0;
+    int slots = 0;  ///< The fewest that any of its links has, and below the smallest.
     PerProtocol<uint32_t> slotPayload{};
   };
 
-  /// Of a call's time, in microseconds.
+  /// A call as it would run.
+  struct Candidate {
+    const Profile& round;
+    Shape shape;
+    Choice choice;
+    Kernel kernel;
+    /// Whether the constants of the Direct and Ring kernels apply. Where ranks may share a launch, or are time-sliced,
+    /// the model assumes the slower Collective kernel.
+    bool isSpecialised;
+    double size;  ///< The block's bytes, scaled so that dividing by GB/s gives microseconds.
+  };
+
+  /// The parts of a call's time, in microseconds.
   struct Parts {
     double start;
-    double step;  ///< For each.
+    double step;  ///< What each step costs.
     double latency;
     double moving;
     double messages = 0;
   };
 
-  [[nodiscard]] Parts insideHosts(const Profile& round, const Shape& shape, const Choice& choice) const;
-  void addNetwork(const Profile& round, const Shape& shape, const Choice& choice, Parts& parts) const;
-  /// Of starting the call and taking its steps.
-  [[nodiscard]] double overhead(const Profile& round, const Shape& shape, const Choice& choice,
-                                const Parts& parts) const;
+  [[nodiscard]] Parts insideHosts(const Candidate& call) const;
+  void addNetwork(const Candidate& call, Parts& parts) const;
+  [[nodiscard]] double overhead(const Candidate& call, const Parts& parts) const;
   [[nodiscard]] Profile measure(const Wiring& wiring, Algorithm algorithm, Collective kind) const;
   /// A call of one round on one channel, with no size yet.
   [[nodiscard]] Shape outline(Collective kind, Algorithm algorithm) const;
-  /// Also narrows the profile's slots to those that the rank uses.
+  /// Counts what one rank moves in a round. It also narrows the profile's slots to those that the rank uses.
   Traffic walk(const Wiring& wiring, const Shape& shape, Profile& profile) const;
   [[nodiscard]] int fastestChannels(Collective kind, uint64_t bytes, Choice choice, int limit) const;
-  [[nodiscard]] double movingInsideHosts(const Profile& round, double size, const Choice& choice) const;
-  [[nodiscard]] double movingInSharedMemory(const Profile& round, const Shape& shape, const Choice& choice) const;
-  /// Whether a GPU runs the call in the Direct or the Ring kernel.
-  [[nodiscard]] bool runsLean(const Choice& choice) const;
-  [[nodiscard]] double movingBetweenHosts(const Profile& round, double size, const Choice& choice) const;
+  [[nodiscard]] double movingInsideHosts(const Candidate& call) const;
+  [[nodiscard]] double movingInSharedMemory(const Candidate& call) const;
+  [[nodiscard]] double movingBetweenHosts(const Candidate& call) const;
   [[nodiscard]] const Profile& profile(Algorithm algorithm, Collective kind) const {
     return profiles_[indexOf(algorithm)][indexOf(kind)];
   }
+  /// All the bytes that the rank reads and writes, flags included.
   [[nodiscard]] double touched(const Traffic& traffic, Protocol protocol) const;
 
   Machine machine_;

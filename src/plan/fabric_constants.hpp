@@ -8,24 +8,25 @@
 namespace braid {
 
 struct FabricConstants {
-  double start;       ///< Of any call.
-  double shortStart;  ///< Of the classes in call_class.hpp.
-  double tinyStart;
+  double start;  ///< What any call costs before its first step.
+  double
+      shortStart;  ///< Replaces `start` and `step` for the Direct kernel, and on CPUs for one round under LL or LL128.
+  double tinyStart;  ///< The same for Kernel::directTiny.
   double rankStart;  ///< What each further rank of the host adds to any call.
-  double ringStart;  ///< This and the next five are for a GPU's kernels for lone calls.
+  double ringStart;  ///< The Ring kernel's `start`. The next two are its `hop` and `step`.
   PerProtocol<double> ringHop;
   PerProtocol<double> ringStep;
   double ringFilling;  ///< The share of a chain's time to fill that the calls before and after it do not hide.
-  PerProtocol<double> ringBandwidth;  ///< As channelBandwidth.
-  double directBandwidth;
-  PerProtocol<double> hop;               ///< From a rank's store to its peer's next one.
+  PerProtocol<double> ringBandwidth;     ///< The Ring kernel's channelBandwidth.
+  double directBandwidth;                ///< The Direct kernel's channelBandwidth.
+  PerProtocol<double> hop;               ///< The latency of a hop: from a rank's store to its peer's next one.
   double peerHop;                        ///< What each peer adds to a direct algorithm's hop under Simple.
-  PerProtocol<double> step;              ///< What each step adds beside its bytes, unless the call is short.
+  PerProtocol<double> step;              ///< What each step adds beside its bytes.
   PerProtocol<double> inflation;         ///< Bytes in a slot for each byte of payload.
   PerProtocol<double> channelBandwidth;  ///< Of one channel, counting reads and writes.
   PerProtocol<double> memoryBandwidth;   ///< Of all ranks together, counting reads and writes; 0 if not shared.
   double spillBandwidth;                 ///< The same for users' buffers, and slots that outgrow the cache.
-  double linkBandwidth;                  ///< Of one rank in one direction; 0 if there are no wires.
+  double linkBandwidth;                  ///< Of one rank in one direction; 0 if ranks share their memory.
   double directPenalty;                  ///< What all-to-all traffic costs beside a ring's.
   PerProtocol<double> bytesPerChannel;   ///< Traffic that justifies another channel.
 };
@@ -127,8 +128,9 @@ constexpr FabricConstants kSharedGpuConstants{.start = 1.49,
                                               .directPenalty = 1,
                                               .bytesPerChannel = {8 * kKiB, 16 * kKiB, 32 * kKiB}};
 
-/// Never measured: the shared GPU's constants, less what comes of sharing, with a wire's latency and bandwidth.
-constexpr FabricConstants overWires(double latency, double bandwidth, double directPenalty) {
+/// Never measured: the shared GPU's constants, less what comes of sharing, with an interconnect's latency and
+/// bandwidth.
+constexpr FabricConstants overInterconnect(double latency, double bandwidth, double directPenalty) {
   FabricConstants constants = kSharedGpuConstants;
   for (double& hop : constants.hop) hop += latency;
   constants.ringHop = constants.hop;
@@ -141,14 +143,14 @@ constexpr FabricConstants overWires(double latency, double bandwidth, double dir
 }
 
 /// In the order of Fabric.
-inline constexpr std::array kFabricConstants{kCpuConstants, kSharedGpuConstants, overWires(0.7, 240, 1),
-                                             overWires(1.5, 12, 2)};
+inline constexpr std::array kFabricConstants{kCpuConstants, kSharedGpuConstants, overInterconnect(0.7, 240, 1),
+                                             overInterconnect(1.5, 12, 2)};
 
 struct NetworkConstants {
   double latency;        ///< Of a hop between hosts, beside the time of its message.
   double message;        ///< What a slot costs its two ends' processors.
   double rankBandwidth;  ///< Of one rank, counting both directions.
-  double hostBandwidth;  ///< Of one host in one direction, unless its topology says otherwise; 0 if there is no wire.
+  double hostBandwidth;  ///< Of one host in one direction, unless its topology says otherwise; 0 if nothing limits it.
   bool takesProcessor;   ///< Whether the rank's thread copies the bytes.
 };
 
@@ -158,10 +160,11 @@ inline constexpr std::array kNetworkConstants{NetworkConstants{}, NetworkConstan
                                               NetworkConstants{25, 7, 6, 3, true},
                                               NetworkConstants{3, 0.5, 24, 0, false}};
 
-/// What relayed slots in pinned host memory cost a GPU rank. Fitted to `braid bench --hosts` on one Hopper GPU.
+/// What network links, whose slots lie in pinned host memory, cost a GPU rank. Fitted to `braid bench --hosts` on one
+/// Hopper GPU.
 struct ProxyConstants {
   double latency = 7;  ///< Of a hop: PCIe at both ends, and two proxies.
-  double step = 5;     ///< What each step adds, unless the call is short.
+  double step = 5;     ///< What each step adds, except in the Direct kernel.
   double channel = 3;  ///< What each further channel adds, as a call ends with its slowest.
   PerProtocol<double> channelBandwidth{1.5, 1.5, 8};  ///< Of payload, counting both directions.
   double threadShare = 0.65;  ///< Of a socket's bandwidth that is left when the bytes are in no cache.

@@ -11,7 +11,7 @@ bool isFusable(const Signature& call, const FusionLimits& limits) {
   return call.collective == Collective::allReduce && call.op != Operator::scaledSum && call.bytes() <= limits.callBytes;
 }
 
-/// For each call that leads a bundle, the calls in it.
+/// For each call that is the first of a fused all-reduce, the indices of all its calls.
 std::vector<std::vector<size_t>> chooseFused(std::span<const Call> calls, const FusionLimits& limits) {
   std::map<std::pair<uint8_t, Operator>, std::vector<size_t>> alike;
   for (size_t i = 0; i < calls.size(); ++i) {
@@ -49,19 +49,20 @@ std::vector<FusedAllReduce> fuse(std::vector<Call>& calls, const FusionLimits& l
       if (!absorbed[i]) kept.push_back(calls[i]);
       continue;
     }
-    FusedAllReduce& bundle = fused.emplace_back();
-    bundle.place = kept.size();
-    bundle.alignment = limits.alignment;
+    FusedAllReduce& one = fused.emplace_back();
+    one.place = kept.size();
+    one.alignment = limits.alignment;
     uint64_t counts = 0;
     for (const size_t member : led[i]) {
       const Call& call = calls[member];
       absorbed[member] = true;
-      bundle.calls.push_back({call.input, call.output, call.signature.bytes()});
-      bundle.bytes += roundUp<uint64_t>(call.signature.bytes(), limits.alignment);
+      one.calls.push_back({call.input, call.output, call.signature.bytes()});
+      one.bytes += roundUp<uint64_t>(call.signature.bytes(), limits.alignment);
       counts = scramble(counts + call.signature.count);
     }
     Signature whole = calls[i].signature;
-    whole.count = bundle.bytes / kTypes[whole.type].bytes;
+    whole.count = one.bytes / kTypes[whole.type].bytes;
+    // An all-reduce has no root, so that field lets ranks compare the counts. The low bit marks the call as fused.
     whole.root = static_cast<int32_t>(counts | 1);
     kept.push_back({.signature = whole});
   }
@@ -71,19 +72,19 @@ std::vector<FusedAllReduce> fuse(std::vector<Call>& calls, const FusionLimits& l
 
 size_t stagingBytes(const Schedule& schedule) {
   size_t total = 0;
-  for (const FusedAllReduce& bundle : schedule.fused) total += bundle.bytes;
+  for (const FusedAllReduce& each : schedule.fused) total += each.bytes;
   return total;
 }
 
 void stageFused(Schedule& schedule, std::byte* staging) {
-  for (const FusedAllReduce& bundle : schedule.fused) {
+  for (const FusedAllReduce& each : schedule.fused) {
     Task& task =
-        *std::ranges::find(schedule.collectives, bundle.place, [](const Task& each) { return each.signature.place; });
+        *std::ranges::find(schedule.collectives, each.place, [](const Task& other) { return other.signature.place; });
     task.input = task.output = staging;
-    for (const LocalCopy& call : bundle.calls) {
+    for (const LocalCopy& call : each.calls) {
       schedule.copiesBefore.push_back({call.from, staging, call.bytes});
       schedule.copies.push_back({staging, call.to, call.bytes});
-      staging += roundUp<uint64_t>(call.bytes, bundle.alignment);
+      staging += roundUp<uint64_t>(call.bytes, each.alignment);
     }
   }
 }

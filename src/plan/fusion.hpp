@@ -6,13 +6,14 @@
 namespace braid {
 
 struct FusionLimits {
-  uint64_t callBytes = 0;   ///< The largest call that joins a bundle.
-  uint64_t groupBytes = 0;  ///< Of all of a group's bundles together.
-  size_t fewestCalls = 2;
+  uint64_t callBytes = 0;   ///< The largest call that is fused.
+  uint64_t groupBytes = 0;  ///< The most that a group's fused calls hold together.
+  size_t fewestCalls = 2;   ///< Fewer calls of one type and operator stay apart.
   uint32_t alignment = 16;
 };
 
-/// Replaces each bundle's calls by one, which stands where the first stood and has no buffers until stageFused().
+/// Replaces each set of calls that can be fused by one call, which stands where the first of them stood. It has no
+/// buffers until stageFused().
 std::vector<FusedAllReduce> fuse(std::vector<Call>& calls, const FusionLimits& limits);
 
 size_t stagingBytes(const Schedule& schedule);

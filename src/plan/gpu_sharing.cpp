@@ -22,18 +22,18 @@ Sharing sharingOf(std::span<const GpuUse> ranks, int rank) {
   for (const auto& [gpu, sharers] : ranksByGpu(ranks)) {
     std::multiset<uint64_t> processes;
     for (const int sharer : sharers) processes.insert(ranks[sharer].process);
-    const bool takeTurns = sharers.size() > 1 && std::ranges::adjacent_find(processes) == processes.end() &&
-                           std::ranges::any_of(sharers, [&](int sharer) { return ranks[sharer].isTimeSliced; });
-    sharing.anyTakeTurns |= takeTurns;
+    const bool areTimeSliced = sharers.size() > 1 && std::ranges::adjacent_find(processes) == processes.end() &&
+                               std::ranges::any_of(sharers, [&](int sharer) { return ranks[sharer].isTimeSliced; });
+    sharing.anyTimeSliced |= areTimeSliced;
     if (gpu != ranks[rank].own) continue;
     sharing.threads = static_cast<int>(processes.count(ranks[rank].process));
-    if (takeTurns) sharing.takingTurns = sharers;
+    if (areTimeSliced) sharing.timeSlicedRanks = sharers;
   }
   return sharing;
 }
 
 Launching launchingOf(std::span<const GpuUse> ranks) {
-  if (sharingOf(ranks, 0).anyTakeTurns) return Launching::timeSliced;
+  if (sharingOf(ranks, 0).anyTimeSliced) return Launching::timeSliced;
   std::set<std::pair<uint64_t, uint64_t>> places;
   for (const GpuUse& rank : ranks) places.emplace(rank.own, rank.process);
   return places.size() < ranks.size() ? Launching::together : Launching::alone;

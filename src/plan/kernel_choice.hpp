@@ -1,52 +1,63 @@
-// Calls for which a GPU has leaner kernels. The slots they fill are the same as in any other kernel.
+// The one choice of the GPU kernel that runs a task, and of which tasks share a launch. The cost model prices this
+// choice and the CUDA executor obeys it. All kernels fill the same slots, so the ranks of a call need not choose alike.
 #pragma once
 
 #include <algorithm>
 
-#include "plan/task.hpp"
+#include "plan/machine.hpp"
 
 namespace braid {
 
-/// In the kernels for lone calls, a warp moves at most this many tiles of a slot.
+/// A tile is what a warp moves with one 16-byte access a thread. In the Direct and Ring kernels a warp moves a run of
+/// at most this many consecutive tiles of each slot.
 constexpr int kRunTiles = 4;
+/// The most worker warps in a block of those two kernels.
 constexpr int kDirectWarps = 31;
 constexpr int kRingWarps = 16;
+constexpr uint32_t kLlTilePayload = 256;
 
-/// The most tiles that a flagged slot may have for those kernels. A direct call shares its warps out among the ranks.
+/// The most tiles that a slot may have for those kernels. The Direct kernel shares its warps out among the ranks.
 constexpr int mostDirectTiles(int ranks) { return kRunTiles * std::max(kDirectWarps / ranks, 1); }
 constexpr int kMostRingTiles = kRunTiles * kRingWarps;
 
-inline bool isDirectAndFlagged(Algorithm algorithm, Protocol protocol) {
-  return (algorithm == Algorithm::oneShot || algorithm == Algorithm::twoShot) && protocol != Protocol::simple;
-}
+/// How many tasks fit the arguments of one launch of the Collective and DirectGroup kernels.
+constexpr size_t kMaxCollectiveTasks = 32;
+constexpr size_t kMaxDirectGroupTasks = 16;
 
-/// Whether there is a kernel for such a call when it is alone.
-inline bool hasOwnKernel(Algorithm algorithm, Protocol protocol) {
-  return algorithm == Algorithm::ring || isDirectAndFlagged(algorithm, protocol);
-}
-
-/// A direct call that is over in one round of flagged lines.
-inline bool isShort(const Shape& shape, Protocol protocol) {
-  return shape.rounds == 1 && isDirectAndFlagged(shape.algorithm, protocol);
-}
-
-/// A short call under LL in which a warp has one tile.
-inline bool isTiny(const Shape& shape, Protocol protocol) {
-  constexpr uint32_t kTilePayload = 256;
-  return isShort(shape, protocol) && protocol == Protocol::ll &&
-         ceilDiv(shape.chunk, kTilePayload) * shape.ranks <= kDirectWarps;
-}
-
-/// A thread that drives several GPUs enqueues all of one's launches first, and would wait for ever at a full queue. So
-/// only this many of a group's calls may take launches that others could have shared.
+/// A thread that drives several GPUs enqueues all of one GPU's launches first, and would block for ever if they filled
+/// its launch queue. So only this many of a group's calls may take a launch that others could have shared.
 constexpr size_t kMostCallsApart = 64;
 
-/// A group that is nothing but a few small all-reduces can be gathered: its bundle is a one-shot call under LL in
-/// chunks that are as small, and a kernel reaches the calls' own buffers with no staging.
+/// The limits of the Fused kernel. It runs a group that is nothing but small all-reduces as one one-shot call under LL,
+/// and reads and writes the calls' own buffers, where other fused all-reduces go through a staging buffer.
 constexpr size_t kMaxFusedCalls = 128;
 constexpr int kMaxFusedRanks = 8;
 constexpr uint32_t kMaxFusedChunk = 4096;
 constexpr int kMaxFusedRounds = 2;
-constexpr uint32_t kFusedAlignment = 256;
+
+/// The kernel for a task with this shape, if the rank has its launches to itself. `isAlone` is as in Task, and
+/// `scalesInput` says that the input is multiplied by a factor. A CPU has no kernels, but its cost model tells short
+/// calls from others by this too.
+Kernel chooseKernel(const Machine& machine, const Shape& shape, Protocol protocol, bool isAlone,
+                    bool scalesInput = false);
+
+constexpr bool isDirectKernel(Kernel kernel) { return kernel == Kernel::direct || kernel == Kernel::directTiny; }
+
+/// How many ranks, this one included, the Direct kernel gives warps to: all, or two if the rank has a single peer.
+int directWarpLayers(const Shape& shape);
+
+struct Launch {
+  Kernel kernel;
+  size_t tasks;
+};
+
+/// The launch that runs `tasks[first]`, and how many of the following tasks it takes with it. `members` is how many of
+/// the communicator's ranks share the launch, as when one thread drives several on one GPU.
+Launch nextLaunch(std::span<const Task> tasks, size_t first, size_t members);
+
+/// Whether a group's fused all-reduces go through the staging buffer.
+inline bool needsStaging(const Schedule& schedule, size_t members) {
+  return !schedule.fused.empty() && nextLaunch(schedule.collectives, 0, members).kernel != Kernel::fused;
+}
 
 }  // namespace braid

@@ -1,12 +1,13 @@
 // What the planner knows of a communicator. Every rank derives the same Machine, and so reaches the same plans.
 #pragma once
 
+#include "algorithm/resolve.hpp"
 #include "plan/task.hpp"
 #include "topology/interconnect.hpp"
 
 namespace braid {
 
-/// What carries the traffic between the ranks of a host. Among GPUs, a later one is slower.
+/// What carries the traffic between the ranks of a host. The GPU fabrics are listed from fast to slow.
 enum class Fabric : uint8_t {
   cpu,        ///< Host memory between CPU ranks.
   sharedGpu,  ///< The memory of the one GPU that all ranks use.
@@ -18,7 +19,7 @@ constexpr std::string_view nameOf(Fabric fabric) {
   return std::array{"CPUs", "one shared GPU", "NVLink", "PCIe"}[indexOf(fabric)];
 }
 
-/// What carries it between hosts.
+/// What carries the traffic between hosts.
 enum class Network : uint8_t {
   none,
   loopback,  ///< TCP between hosts that share a kernel, as containers do.
@@ -28,12 +29,11 @@ enum class Network : uint8_t {
 
 /// How the ranks that share a GPU get their kernels onto it.
 enum class Launching : uint8_t {
-  alone,
-  together,   ///< Some are in one process, and may share a launch.
-  timeSliced  ///< Only a direct algorithm can then wait without spinning.
+  alone,      ///< Each rank launches its own kernels, and they run side by side.
+  together,   ///< Some ranks on a GPU are in one process, and may share a launch.
+  timeSliced  ///< Processes share a GPU without MPS. Only a direct algorithm can then wait without spinning.
 };
 
-constexpr int kMaxDirectGpuRanks = 16;
 constexpr int kMaxDirectCpuRanks = 64;
 /// Beyond this, a connection from every rank to every other costs more than it gains.
 constexpr int kMaxDirectNetworkRanks = 16;
@@ -65,7 +65,8 @@ struct Machine {
 
   [[nodiscard]] bool has(Route route) const { return routes[indexOf(route)].channels > 0; }
   [[nodiscard]] bool allowsDirect() const { return uniform && interconnect.allowsDirect && has(Route::mesh); }
-  /// PCIe may split a 128-byte store, so that its flag arrives before its data. A GPU's relayed slots lie across it.
+  /// PCIe may split a 128-byte store, so that its flag arrives before its data. A GPU reaches the slots of its network
+  /// links over PCIe too.
   [[nodiscard]] bool allows(Protocol protocol) const {
     const bool crossesPcie =
         fabric == Fabric::pcie || !interconnect.allNvlink || (network != Network::none && fabric != Fabric::cpu);

@@ -13,7 +13,7 @@
 namespace braid {
 namespace {
 
-/// In a group, a call this large for each of its channels gains nothing from sharing them out.
+/// A call in a group gets a channel for each of these, even beyond its fair share: it keeps such a channel busy anyway.
 constexpr uint64_t kBytesThatFillAChannel = kMiB;
 
 /// Buckets end at 5, 6, 7 and 8 times each power of two.
@@ -51,23 +51,7 @@ Reduction reductionFor(const Call& call, Algorithm algorithm, int ranks) {
   return how;
 }
 
-/// All-to-all, gather and scatter, where there are no direct links.
-void lowerToTransfers(const Call& call, int rank, int ranks, std::vector<Call>& transfers) {
-  const Signature& whole = call.signature;
-  const Blocks blocks = blocksOf(whole.collective, ranks, rank == whole.root);
-  const auto add = [&](Collective direction, int blockCount) {
-    for (int block = 0; block < blockCount; ++block) {
-      Call part{.signature = whole};
-      part.signature.collective = direction;
-      part.signature.root = blockCount == ranks ? block : whole.root;
-      if (direction == Collective::send) part.input = call.input + block * whole.bytes();
-      if (direction == Collective::receive) part.output = call.output + block * whole.bytes();
-      transfers.push_back(part);
-    }
-  };
-  add(Collective::send, blocks.input);
-  add(Collective::receive, blocks.output);
-}
+/// Turns a rank's sends to itself and their receives into local copies, pairing them in order.
 
 void matchOwnTransfers(const std::vector<Call>& sends, const std::vector<Call>& receives, Schedule& schedule) {
   if (sends.size() != receives.size()) {
@@ -98,8 +82,8 @@ Planner::Planner(const Machine& machine, const Settings& settings, int rank)
   }
   for (size_t kind = 0; kind < kCollectiveCount; ++kind)
     latencyBound_[kind] = largestBoundByLatency(static_cast<Collective>(kind));
-  // ScratchCopy adds two copies, which pays while a call's time is mostly latency. Calls that each get a channel run
-  // side by side already.
+  // Fusion adds two copies through the staging buffer, which pays while a call's time is mostly latency. It also takes
+  // more calls than there are channels, since calls that each get a channel run side by side anyway.
   fusion_ = {.callBytes = latencyBound_[indexOf(Collective::allReduce)],
              .groupBytes = settings.fusionDisabled ? 0 : settings.fusionBytes,
              .fewestCalls = size_t(machine.maxChannels) + 1};
@@ -116,6 +100,7 @@ uint64_t Planner::largestBoundByLatency(Collective kind) const {
   const auto timeOf = [&](size_t bucket) {
     return model_.microseconds(kind, largestIn(bucket), table_[rowOf(kind)][bucket]);
   };
+  // A call counts as bound by latency until it takes this many times as long as the smallest.
   constexpr double kLatencies = 3;
   size_t bucket = 0;
   while (bucket + 1 < kBuckets && timeOf(bucket + 1) < kLatencies * timeOf(0)) ++bucket;
@@ -126,13 +111,14 @@ Choice Planner::choose(Collective kind, uint64_t bytes, int channelLimit, int gr
   constexpr std::array kTransferAlgorithms{Algorithm::pair};
   const auto algorithms = isTransfer(kind) ? std::span<const Algorithm>(kTransferAlgorithms)
                                            : std::span<const Algorithm>(enabled_.algorithms[indexOf(kind)]);
-  const auto crowd = static_cast<uint8_t>(std::min(groupSize, machine_.maxChannels / channelLimit));
+  // As many calls run at once as fit the channels.
+  const auto concurrent = static_cast<uint8_t>(std::min(groupSize, machine_.maxChannels / channelLimit));
   Choice best{.isAlone = groupSize == 1};
   double least = std::numeric_limits<double>::infinity();
   for (const Algorithm algorithm : algorithms) {
     for (const Protocol protocol : enabled_.protocols[indexOf(isTransfer(kind) ? Collective::allToAll : kind)]) {
       const Choice choice =
-          model_.withChannels(kind, bytes, {algorithm, protocol, 1, groupSize == 1, crowd}, channelLimit);
+          model_.withChannels(kind, bytes, {algorithm, protocol, 1, groupSize == 1, concurrent}, channelLimit);
       if (const double time = model_.microseconds(kind, bytes, choice); time < least) {
         least = time;
         best = choice;
@@ -160,9 +146,11 @@ Task Planner::build(const Call& call, const Choice& choice) const {
             .signature = signature,
             .hash = signature.hash(),
             .protocol = choice.protocol,
-            .isAlone = choice.isAlone};
+            .isAlone = choice.isAlone,
+            .isSwap = call.isSwap};
   task.shape.rank = rank_;
   task.shape.root = signature.isFused() ? 0 : signature.root;
+  task.kernel = chooseKernel(machine_, task.shape, task.protocol, task.isAlone, task.reduction.factor != Factor::none);
   task.seeksZeroCopy = seeksZeroCopy(signature, choice);
   return task;
 }
@@ -171,27 +159,46 @@ Task Planner::plan(const Call& call) const { return build(call, loneChoice(call.
 
 bool Planner::seeksZeroCopy(const Signature& call, const Choice& choice) const {
   if (!choice.isAlone || isTransfer(call.collective)) return false;
+  // Zero copy is a direct algorithm under Simple without its copies, so it always beats that plan.
   if (choice.protocol == Protocol::simple && isDirect(choice.algorithm)) return true;
-  // Its two meetings cost about as much as the copies of a call that latency no longer rules. Over PCIe the wires set
-  // the pace, and a ring suits them best.
+  // Zero copy costs two barriers, which pay only once a call is bound by bandwidth. Over PCIe the bus sets the pace,
+  // and a ring loads it best. A user who has ruled out the direct algorithms or Simple has ruled out zero copy too.
   const size_t kind = indexOf(call.collective);
   return call.bytes() > latencyBound_[kind] && machine_.fabric != Fabric::pcie &&
          std::ranges::any_of(enabled_.algorithms[kind], isDirect) &&
          std::ranges::count(enabled_.protocols[kind], Protocol::simple) > 0;
 }
 
+void Planner::lowerToTransfers(const Call& call, std::vector<Call>& transfers, Schedule& schedule) const {
+  const Signature& whole = call.signature;
+  const Shape shape{.bytes = whole.bytes(),
+                    .rank = rank_,
+                    .ranks = machine_.ranks,
+                    .root = whole.root,
+                    .collective = whole.collective};
+  for (const BlockTransfer& block : resolveToTransfers(shape, distanceOf(call.input, call.output))) {
+    Call part{whole, block.input != kNowhere ? call.input + block.input : nullptr,
+              block.output != kNowhere ? call.output + block.output : nullptr, Factor::none, block.isSwap};
+    part.signature.collective = block.input != kNowhere ? Collective::send : Collective::receive;
+    part.signature.root = block.peer;
+    if (block.peer != rank_) transfers.push_back(part);
+    if (block.peer == rank_) schedule.copies.push_back({part.input, part.output, shape.bytes});
+  }
+}
+
 Schedule Planner::schedule(std::span<const Call> calls) const {
+  Schedule schedule;
   std::vector<Call> collectives;
   std::vector<Call> transfers;
-  // Lowered collectives go first on each link, wherever a rank puts them among its own sends.
+  // A collective's sends and receives go first on each link, so that ranks agree on their order wherever each of them
+  // put the collective among its own sends.
   for (const Call& call : calls) {
     if (isTransfer(call.signature.collective)) continue;
     collectives.push_back(call);
-    if (!isOneTask(call.signature)) lowerToTransfers(call, rank_, machine_.ranks, transfers);
+    if (!isOneTask(call.signature)) lowerToTransfers(call, transfers, schedule);
   }
   std::ranges::copy_if(calls, std::back_inserter(transfers),
                        [](const Call& call) { return isTransfer(call.signature.collective); });
-  Schedule schedule;
   if (!planWithoutStaging(collectives, schedule)) {
     schedule.fused = fuse(collectives, fusion_);
     planCollectives(std::move(collectives), schedule);
@@ -203,20 +210,22 @@ Schedule Planner::schedule(std::span<const Call> calls) const {
 bool Planner::planWithoutStaging(const std::vector<Call>& calls, Schedule& schedule) const {
   if (fusedChunk_ == 0 || calls.size() < 2 || calls.size() > kMaxFusedCalls) return false;
   const uint64_t most = std::min(fusion_.groupBytes, uint64_t{fusedChunk_} * kMaxFusedRounds * machine_.maxChannels);
-  std::vector<Call> fused = calls;
-  auto lists = fuse(fused, {.callBytes = most, .groupBytes = most, .alignment = kFusedAlignment});
-  if (fused.size() > 1) return false;
+  std::vector<Call> left = calls;
+  auto fused = fuse(left, {.callBytes = most, .groupBytes = most, .alignment = kLlTilePayload});
+  if (left.size() > 1) return false;
 
-  const uint64_t bytes = lists.front().bytes;
+  const uint64_t bytes = fused.front().bytes;
   Choice choice = model_.withChannels(Collective::allReduce, bytes, {Algorithm::oneShot, Protocol::ll, 1, false},
                                       machine_.maxChannels);
   choice.channels = static_cast<uint8_t>(
       std::clamp<uint64_t>(ceilDiv<uint64_t>(bytes, fusedChunk_), choice.channels, machine_.maxChannels));
-  Shape& shape = schedule.collectives.emplace_back(build(fused.front(), choice)).shape;
+  Task& task = schedule.collectives.emplace_back(build(left.front(), choice));
+  Shape& shape = task.shape;
   shape.rounds = ceilDiv(bytes, uint64_t{fusedChunk_} * shape.channels);
-  shape.chunk = roundUp<uint64_t>(ceilDiv(bytes, shape.rounds * shape.channels), kFusedAlignment);
-  schedule.fused = std::move(lists);
-  schedule.fusesWithoutStaging = true;
+  shape.chunk = roundUp<uint64_t>(ceilDiv(bytes, shape.rounds * shape.channels), kLlTilePayload);
+  // Time-sliced ranks keep the kernel that does not spin. Their peers see the same slots either way.
+  if (task.kernel != Kernel::collectiveByStep) task.kernel = Kernel::fused;
+  schedule.fused = std::move(fused);
   return true;
 }
 
@@ -232,10 +241,11 @@ Choice Planner::chooseInGroup(const Signature& call, double groupBytes, bool may
       static_cast<int>(std::clamp<uint64_t>(std::max(fairShare, bytes / kBytesThatFillAChannel), 1, channels));
   const Choice shared = choose(call.collective, bytes, limit, static_cast<int>(call.groupSize));
   if (!mayRunAlone || !isOneTask(call) || bytes <= latencyBound_[indexOf(call.collective)]) return shared;
-  // A GPU has faster kernels for lone calls, which may outweigh running side by side.
+  // A lone call gets all channels and on a GPU a faster kernel. That wins if the calls that would have run side by side
+  // take less time one after another.
   const Choice& lone = loneChoice(call);
   const auto timeOf = [&](const Choice& choice) { return model_.microseconds(call.collective, bytes, choice); };
-  return limit == channels || timeOf(lone) * shared.crowd <= timeOf(shared) ? lone : shared;
+  return limit == channels || timeOf(lone) * shared.concurrent <= timeOf(shared) ? lone : shared;
 }
 
 void Planner::planCollectives(std::vector<Call> calls, Schedule& schedule) const {
@@ -249,7 +259,7 @@ void Planner::planCollectives(std::vector<Call> calls, Schedule& schedule) const
     signature.place = i;
     signature.groupSize = calls.size();
     if (calls.size() == 1) {
-      choice = loneChoice(signature);  // A rank may leave a single call out of any group.
+      choice = loneChoice(signature);  // Other ranks may make this call outside any group, and must plan alike.
     } else if (i == 0 || choice.isAlone || signature.collective != calls[i - 1].signature.collective ||
                signature.bytes() != calls[i - 1].signature.bytes()) {
       choice = chooseInGroup(signature, total, mayRunAlone > 0);
@@ -257,7 +267,7 @@ void Planner::planCollectives(std::vector<Call> calls, Schedule& schedule) const
     }
     schedule.collectives.push_back(build(calls[i], choice));
   }
-  // A GPU has a kernel for each protocol, so neighbours that share one share a launch.
+  // Calls that can share a launch must be adjacent; see nextLaunch(). Lone calls go last.
   std::ranges::stable_sort(schedule.collectives, {}, [](const Task& task) {
     return std::tuple(task.isAlone, task.protocol, !isDirect(task.shape.algorithm));
   });

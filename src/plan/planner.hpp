@@ -1,5 +1,17 @@
-// Turns calls into tasks. A collective's plan depends only on the communicator's collectives in the group, and a
-// send's only on its size, so all ranks reach the same plan without a word.
+// Turns calls into tasks: it chooses each call's algorithm, protocol, channels and kernel, and cuts it into rounds.
+//
+// At init the planner asks the cost model for the fastest choice for each collective and size, and keeps the answers
+// in a table, so that a lone call costs a look-up. A group's calls are planned together, in this order:
+//
+//   1. A collective that no algorithm can run here (all-to-all, gather or scatter without direct links) becomes sends
+//      and receives.
+//   2. Small all-reduces are fused (fusion.hpp).
+//   3. The other collectives share the channels out by size, and run side by side. A large one is planned as a lone
+//      call, and runs after them, if that is predicted to be faster.
+//   4. Sends and receives are sorted into a queue for each peer and direction.
+//
+// A collective's plan depends only on the communicator's collectives in the group, and a send's only on its size. So
+// all ranks reach the same plan without exchanging a word.
 #pragma once
 
 #include <span>
@@ -26,22 +38,26 @@ class Planner {
   /// Plans a group's calls. Throws if its sends to this rank itself do not match its receives.
   [[nodiscard]] Schedule schedule(std::span<const Call> calls) const;
 
-  /// The predicted time.
+  /// The predicted time of a group.
   [[nodiscard]] double microseconds(const Schedule& schedule) const;
-  /// The table for one collective, as in "to 4 KiB OneShot/LL, then TwoShot/Simple".
+  /// The table for one collective, as in "OneShot/LL on up to 2 channels to 4 KiB, then TwoShot/Simple on up to 32
+  /// channels".
   [[nodiscard]] std::string describe(Collective kind) const;
 
  private:
-  /// Sizes share a table entry with those less than a quarter octave away.
+  /// The table has a bucket for each quarter of an octave of sizes. The last one serves all larger sizes too.
   static constexpr size_t kBuckets = size_t{4} * 30;
 
+  /// The fastest choice for a call that has `channelLimit` channels, in a group of `groupSize` collectives.
   [[nodiscard]] Choice choose(Collective kind, uint64_t bytes, int channelLimit, int groupSize) const;
   [[nodiscard]] bool seeksZeroCopy(const Signature& call, const Choice& choice) const;
   [[nodiscard]] Task build(const Call& call, const Choice& choice) const;
+  /// Adds the sends and receives of a collective that is not isOneTask(), and to `schedule` the copy of its own block.
+  void lowerToTransfers(const Call& call, std::vector<Call>& transfers, Schedule& schedule) const;
   [[nodiscard]] uint64_t largestBoundByLatency(Collective kind) const;
   [[nodiscard]] const Choice& loneChoice(const Signature& call) const;
   [[nodiscard]] Choice chooseInGroup(const Signature& call, double groupBytes, bool mayRunAlone) const;
-  /// Returns false, and changes nothing, unless the calls make one gathered bundle.
+  /// Plans the calls for the Fused kernel. Returns false, and changes nothing, unless they all fit it.
   bool planWithoutStaging(const std::vector<Call>& calls, Schedule& schedule) const;
   void planCollectives(std::vector<Call> calls, Schedule& schedule) const;
   void planTransfers(std::span<const Call> calls, Schedule& schedule) const;
@@ -51,7 +67,7 @@ class Planner {
   CostModel model_;
   EnabledAlgorithms enabled_;
   FusionLimits fusion_;
-  uint32_t fusedChunk_ = 0;  ///< The largest; 0 if this communicator gathers nothing.
+  uint32_t fusedChunk_ = 0;  ///< The Fused kernel's largest chunk; 0 if this communicator cannot use that kernel.
   /// The last row serves sends and receives.
   std::array<std::array<Choice, kBuckets>, kCollectiveCount + 1> table_{};
   /// The largest block for which a collective's time is mostly latency.

@@ -19,14 +19,26 @@ constexpr size_t kProtocolCount = 3;
 
 constexpr std::string_view nameOf(Protocol protocol) { return std::array{"LL", "LL128", "Simple"}[indexOf(protocol)]; }
 
+/// The GPU's kernels; kernel_choice.hpp chooses among them, and executor/cuda/kernels has a file for each.
+enum class Kernel : uint8_t {
+  collective,        ///< Runs any collectives.
+  collectiveByStep,  ///< The same kernel, launched once for each step, where ranks are time-sliced.
+  direct,            ///< A direct algorithm under LL or LL128.
+  directTiny,        ///< The same under LL, for one round in which each warp has a single tile.
+  directGroup,       ///< Several of a group's direct calls, side by side. It is a launch's kernel, never a task's.
+  ring,
+  fused,
+  transfer  ///< Sends and receives.
+};
+
 /// The first five are numbered as in ncclRedOp_t.
 enum class Operator : uint8_t { sum, product, max, min, average, scaledSum };
 
 /// What all ranks must agree on in a call. Fields that the collective does not take are zero.
 struct Signature {
   uint64_t count = 0;
-  int32_t root = 0;  ///< The peer, for a send or receive; a hash of the calls' counts, for a bundle.
-  uint32_t place = 0;
+  int32_t root = 0;        ///< The peer, for a send or receive; a hash of the calls' counts, for a fused all-reduce.
+  uint32_t place = 0;      ///< The call's index among the collectives of its group.
   uint32_t groupSize = 1;  ///< How many collectives the group has on this communicator.
   Collective collective = Collective::allReduce;
   uint8_t type = 0;
@@ -52,8 +64,14 @@ struct Call {
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
   Factor factor = Factor::none;  ///< Of a scaled sum.
+  bool isSwap = false;           ///< See BlockTransfer.
   uint64_t factorBits = 0;
 };
+
+/// The `distance` that resolve.hpp takes. Either pointer may be anything if the call does not use it.
+inline int64_t distanceOf(const std::byte* input, const std::byte* output) {
+  return static_cast<int64_t>(reinterpret_cast<uintptr_t>(output) - reinterpret_cast<uintptr_t>(input));
+}
 
 struct Task {
   Shape shape;
@@ -63,12 +81,16 @@ struct Task {
   Signature signature;
   uint64_t hash = 0;  ///< Of the signature.
   Protocol protocol = Protocol::simple;
+  Kernel kernel = Kernel::collective;
   uint8_t firstChannel = 0;
-  bool isAlone = true;         ///< Whether it is planned as a lone call. A GPU then gives it a launch of its own.
-  bool seeksZeroCopy = false;  ///< Whether it is worth leaving its plan for, if all ranks have registered its buffers.
+  /// Whether it is planned as a lone call, which has all channels to itself and on a GPU a launch of its own. A group's
+  /// large calls are planned so too.
+  bool isAlone = true;
+  bool seeksZeroCopy = false;  ///< Whether zero copy replaces this plan if all ranks have registered their buffers.
+  bool isSwap = false;         ///< See BlockTransfer.
 };
 
-/// Within the rank: a send to itself with its receive, or the way of a fused call.
+/// A copy within the rank: a send to itself with its receive, or a fused call's data on its way to or from staging.
 struct LocalCopy {
   const std::byte* from;
   std::byte* to;
@@ -77,8 +99,8 @@ struct LocalCopy {
 
 /// All-reduces that travel as one.
 struct FusedAllReduce {
-  uint32_t place = 0;      ///< In the signature of the task that carries them.
-  uint32_t alignment = 0;  ///< Of each call within it.
+  uint32_t place = 0;      ///< Signature::place of the task that carries them.
+  uint32_t alignment = 0;  ///< Each call starts at a multiple of this within the fused one.
   uint64_t bytes = 0;
   std::vector<LocalCopy> calls;  ///< From each one's input to its output.
 };
@@ -89,8 +111,7 @@ struct Schedule {
   std::vector<Task> transfers;    ///< Those with one peer and direction are adjacent, in the order of the calls.
   std::vector<LocalCopy> copies;  ///< They follow the collectives.
   std::vector<FusedAllReduce> fused;
-  std::vector<LocalCopy> copiesBefore;
-  bool fusesWithoutStaging = false;  ///< See call_class.hpp.
+  std::vector<LocalCopy> copiesBefore;  ///< They come before the collectives, and fill the staging buffer.
 };
 
 /// How many transfers at the front have the first one's peer and direction.

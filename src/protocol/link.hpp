@@ -14,13 +14,13 @@
 
 namespace braid {
 
-/// Payload and total bytes of the unit in which a protocol fills a slot.
+/// The unit in which a protocol fills a slot: its bytes of payload, and its bytes in the slot, flags included.
 struct LineFormat {
   uint32_t payload;
   uint32_t wire;
 };
 
-/// On a GPU the unit is what a warp moves with one 16-byte access a thread.
+/// On a GPU the unit is a tile, which is what a warp moves with one 16-byte access a thread.
 BRAID_PORTABLE constexpr LineFormat gpuFormat(Protocol protocol) {
   if (protocol == Protocol::simple) return {512, 512};
   return {protocol == Protocol::ll ? 256U : 448U, 512};
@@ -39,7 +39,8 @@ BRAID_PORTABLE uint64_t llWord(uint32_t payload, uint64_t sequence) {
 
 constexpr int kHeaderFlagBits = 8;
 
-/// Every use of a slot rewrites its header, so a few bits tell it from the last. A send's digest is its size.
+/// Every use of a slot rewrites its header, so a few bits of the sequence tell one use from the one before. A send's
+/// digest is its size.
 BRAID_PORTABLE uint64_t headerWord(uint64_t sequence, uint64_t digest) {
   return (digest << kHeaderFlagBits) | 0x80 | (sequence & 0x7f);
 }
@@ -64,17 +65,21 @@ struct alignas(16) Link {
   uint16_t llOffset = 0;
   int16_t peer = -1;
   uint8_t slots = 0;
-  /// False where another link of a fan writes the same memory.
+  /// A fan that is stored once has one copy for all its links. These are false for all but the link that writes it.
   bool writesLines = true;
   bool writesBulk = true;
-  /// Whether a proxy carries the slots on. The sender then stores filling(), and fences, before every header.
+  /// Whether a proxy carries the slots to another host. The sender then stores filling(), and fences, before each
+  /// header.
   bool isNetwork = false;
+  /// How many slots of swaps (see BlockTransfer) have gone over the link; it wraps. A swap's receive takes a slot only
+  /// while this count is behind that of the link to the same peer.
+  uint32_t swappedSlots = 0;
 
   [[nodiscard]] BRAID_PORTABLE uint32_t slot() const { return static_cast<uint32_t>(sequence) & (slots - 1); }
   [[nodiscard]] BRAID_PORTABLE std::byte* slotLines() const { return lines + static_cast<size_t>(slot() * lineStride); }
   [[nodiscard]] BRAID_PORTABLE uint64_t* header() const { return reinterpret_cast<uint64_t*>(slotLines()); }
 
-  /// Says how much of a relayed slot is used; see fillingWord().
+  /// Tells the proxy how much of a network link's slot is used; see fillingWord().
   [[nodiscard]] BRAID_PORTABLE uint64_t* filling() const { return header() + 1; }
 
   [[nodiscard]] BRAID_PORTABLE std::byte* area(Protocol protocol) const {
@@ -88,7 +93,8 @@ struct alignas(16) Link {
 
   [[nodiscard]] BRAID_PORTABLE bool hasRoom() const { return sequence - creditSeen < slots; }
 
-  /// Before the first credit comes, the word is zero wherever the sequence started; a true credit is never far ahead.
+  /// Takes a reading of `credit` that may be stale. Until the first credit the word is zero, whatever number the
+  /// sequence started at, so a value that is not within a link's length of the last one is ignored.
   BRAID_PORTABLE void noteCredit(uint64_t seen) {
     if (seen - creditSeen <= slots) creditSeen = seen;
   }

@@ -26,8 +26,9 @@ struct alignas(16) LoggedCall {
   Signature signature;
 };
 
-/// The collectives that a rank has run. Slots' headers carry the digest, which covers every call so far: ranks that
-/// once differed in a call in which neither needed the other find out with the next data between them.
+/// The count of the collectives that a rank has run, and a digest of all their signatures. Slots' headers carry the
+/// digest. Since it covers every call so far, two ranks that differed in a call in which they exchanged no data still
+/// find out, with the next slot between them.
 struct alignas(16) CallDigest {
   uint64_t calls = 0;
   uint64_t digest = 0;
@@ -55,9 +56,11 @@ struct Status {
   alignas(128) std::array<LoggedCall, kLogSize> log{};
   /// The collective for which a stream waits with no kernel running, or 0.
   uint64_t parkedCall = 0;
-  /// Likewise for a receive: one more than its peer, and above that its link's sequence.
+  /// The receive for which a stream waits with no kernel running, or 0: one more than its peer in the low bits, and
+  /// above them its link's sequence.
   uint64_t parkedReceive = 0;
-  /// By peer, for data and then for credits. The host clears each word that it reads, and a lasting wait sets it again.
+  /// The call in which the rank waits for each peer: first for its data, then for its credits. The host clears each
+  /// word that it reads, and a lasting wait sets it again.
   std::array<std::array<uint64_t, 2>, kMaxRanks> waits{};
 
   /// All that a departed rank sent is visible once this is true.

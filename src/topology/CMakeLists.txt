@@ -8,4 +8,3 @@ target_include_directories(braid_topology SYSTEM PRIVATE ${PUGIXML_INCLUDE_DIR})
 target_link_libraries(braid_topology PUBLIC braid_core PRIVATE ${PUGIXML_ARCHIVE} ${CMAKE_DL_LIBS})
 # It runs once a communicator, and higher levels mostly lengthen the build.
 target_compile_options(braid_topology PRIVATE $<$<CONFIG:Release>:-O1>)
-target_link_libraries(nccl PRIVATE braid_topology)

@@ -69,6 +69,26 @@ TEST_P(Hosts, EveryAlgorithmAndProtocol) {
   });
 }
 
+// Beyond 16 ranks on a network there are no direct links, so these collectives run as sends and receives.
+using AsSends = OnEachDevice;
+ON_EACH_DEVICE(AsSends);
+
+TEST_P(AsSends, WorkInPlace) {
+  runJob({GetParam(), 17}, [](Rank& rank) {
+    runWith(rank, onHost(rank, "aaaaaaaaabbbbbbbb"), [&](ncclComm_t comm) {
+      // The larger blocks outgrow a link's slots, so a rank's receive can overtake its send.
+      for (const size_t count : {5, 600'000}) {
+        for (const Kind kind : {Kind::allToAll, Kind::gather, Kind::scatter}) {
+          const Operation operation(rank,
+                                    {.kind = kind, .type = ncclUint8, .count = count, .root = 3, .inPlace = true});
+          ASSERT_OK(operation.enqueue(comm, rank.stream));
+          operation.check();
+        }
+      }
+    });
+  });
+}
+
 TEST_P(Hosts, DeterministicSumsHaveTheBitsOfOneHost) {
   run([](Rank& rank, Environment environment) {
     environment["BRAID_DETERMINISTIC"] = "1";

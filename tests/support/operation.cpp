@@ -38,7 +38,7 @@ Recipe Recipe::random(std::mt19937_64& random, int ranks, size_t bytes, bool pai
   recipe.type = static_cast<ncclDataType_t>(random() % ncclNumTypes);
   recipe.op = static_cast<ncclRedOp_t>(random() % ncclNumOps);
   recipe.root = static_cast<int>(random() % ranks);
-  recipe.inPlace = random() % 3 == 0 && recipe.kind != Kind::allToAll && recipe.kind != Kind::shift;
+  recipe.inPlace = random() % 3 == 0 && recipe.kind != Kind::shift;
   recipe.aligned = random() % 2 == 0;
   recipe.seed = random();
   const size_t blocks = inputHasAllBlocks(recipe.kind) || outputHasAllBlocks(recipe.kind) ? ranks : 1;

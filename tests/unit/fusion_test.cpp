@@ -52,16 +52,16 @@ TEST(Fusion, TheSignatureCoversEveryCount) {
   EXPECT_NE(hashOf({allReduce(4), allReduce(8)}), hashOf({allReduce(12)}));
 }
 
-TEST(Sharing, OnlyProcessesWithOneRankEachTakeTurns) {
+TEST(Sharing, OnlyProcessesWithOneRankEachAreTimeSliced) {
   const auto use = [](uint64_t gpu, uint64_t process) {
     return GpuUse{.own = gpu, .isTimeSliced = true, .process = process};
   };
   const std::vector ranks{use(1, 10), use(2, 11), use(1, 12), use(2, 11), use(3, 13)};
-  EXPECT_THAT(sharingOf(ranks, 2).takingTurns, testing::ElementsAre(0, 2));
-  EXPECT_THAT(sharingOf(ranks, 1).takingTurns, testing::IsEmpty());
+  EXPECT_THAT(sharingOf(ranks, 2).timeSlicedRanks, testing::ElementsAre(0, 2));
+  EXPECT_THAT(sharingOf(ranks, 1).timeSlicedRanks, testing::IsEmpty());
   EXPECT_EQ(sharingOf(ranks, 1).threads, 2);
-  EXPECT_TRUE(sharingOf(ranks, 4).anyTakeTurns);
-  EXPECT_FALSE(sharingOf(std::vector<GpuUse>{{.own = 1, .process = 1}, {.own = 1, .process = 2}}, 0).anyTakeTurns);
+  EXPECT_TRUE(sharingOf(ranks, 4).anyTimeSliced);
+  EXPECT_FALSE(sharingOf(std::vector<GpuUse>{{.own = 1, .process = 1}, {.own = 1, .process = 2}}, 0).anyTimeSliced);
 }
 
 TEST(Spelling, NamesTheNearestSetting) {

@@ -87,7 +87,7 @@ TEST(GpuSharing, DecidesHowKernelsAreLaunched) {
   EXPECT_EQ(launchingOf(std::vector{on(1, 1, false), on(2, 2, false), on(2, 3, false)}), Launching::timeSliced);
 }
 
-TEST(Planner, RanksThatTakeTurnsGetDirectAlgorithms) {
+TEST(Planner, TimeSlicedRanksGetDirectAlgorithms) {
   for (const int ranks : {2, 4, 16}) {
     Machine machine = gpuMachine(ranks);
     machine.launching = Launching::timeSliced;
@@ -130,6 +130,49 @@ TEST(Planner, OnlySoManyOfAGroupsCallsTakeALaunchEach) {
   const std::vector calls(1000, callOf(Collective::broadcast, 32 * kMiB));
   const Schedule schedule = Planner(gpuMachine(4), {}, 0).schedule(calls);
   EXPECT_EQ(std::ranges::count_if(schedule.collectives, &Task::isAlone), kMostCallsApart);
+}
+
+TEST(Planner, ChoosesEachCallsKernel) {
+  const auto kernelOf = [](const Settings& settings, uint64_t bytes, Launching launching = Launching::alone,
+                           Factor factor = Factor::none) {
+    Machine machine = gpuMachine(4);
+    machine.launching = launching;
+    Call call = callOf(Collective::allReduce, bytes);
+    call.factor = factor;
+    return Planner(machine, settings, 1).plan(call).kernel;
+  };
+  EXPECT_EQ(kernelOf({}, 16), Kernel::directTiny);
+  EXPECT_EQ(kernelOf({.algorithms = "TwoShot", .protocols = "LL128"}, kMiB), Kernel::direct);
+  EXPECT_EQ(kernelOf({.algorithms = "TwoShot", .protocols = "Simple"}, kMiB), Kernel::collective);
+  EXPECT_EQ(kernelOf({.algorithms = "Ring"}, kMiB), Kernel::ring);
+  EXPECT_EQ(kernelOf({.algorithms = "Tree"}, kMiB), Kernel::collective);
+  EXPECT_EQ(kernelOf({}, 16, Launching::timeSliced), Kernel::collectiveByStep);
+  EXPECT_EQ(kernelOf({}, 16, Launching::alone, Factor::immediate), Kernel::collective);
+}
+
+TEST(Planner, PacksAGroupIntoLaunches) {
+  using Launches = std::vector<std::pair<Kernel, size_t>>;
+  const auto launchesOf = [](const std::vector<Call>& calls, size_t members, Launching launching = Launching::alone) {
+    Machine machine = gpuMachine(4);
+    machine.launching = launching;
+    const Schedule schedule = Planner(machine, {.fusionBytes = kMiB}, 0).schedule(calls);
+    Launches launches;
+    for (size_t first = 0; first < schedule.collectives.size(); first += launches.back().second) {
+      const Launch launch = nextLaunch(schedule.collectives, first, members);
+      launches.emplace_back(launch.kernel, launch.tasks);
+    }
+    EXPECT_EQ(needsStaging(schedule, members), !schedule.fused.empty() && launches.front().first != Kernel::fused);
+    return launches;
+  };
+  const std::vector gathers(20, callOf(Collective::allGather, 64));
+  EXPECT_EQ(launchesOf(gathers, 1), (Launches{{Kernel::directGroup, 16}, {Kernel::directGroup, 4}}));
+  EXPECT_EQ(launchesOf(gathers, 4),
+            (Launches{{Kernel::collective, 8}, {Kernel::collective, 8}, {Kernel::collective, 4}}));
+  EXPECT_EQ(launchesOf(gathers, 1, Launching::timeSliced), Launches(20, {Kernel::collectiveByStep, 1}));
+  const std::vector sums(20, callOf(Collective::allReduce, 64));
+  EXPECT_EQ(launchesOf(sums, 1), (Launches{{Kernel::fused, 1}}));
+  EXPECT_EQ(launchesOf(sums, 2), (Launches{{Kernel::collective, 1}}));
+  EXPECT_EQ(launchesOf(sums, 1, Launching::timeSliced), (Launches{{Kernel::collectiveByStep, 1}}));
 }
 
 TEST(Planner, SlotsFitTheKernelsForLoneCalls) {

@@ -1,4 +1,4 @@
-#include "algorithm/verifier.hpp"
+#include "algorithm/verifier/verifier.hpp"
 
 #include <gmock/gmock.h>
 
@@ -130,6 +130,115 @@ TEST(Verifier, NoRankIsAnInnerNodeOfBothTrees) {
   }
 }
 
+/// Each direct algorithm's collectives in one form, or in several that the ranks take in turn; out of place and in
+/// place.
+std::vector<SymbolicCall> directCalls(int ranks, const std::vector<Form>& forms, int rounds, std::mt19937_64& random) {
+  std::vector<SymbolicCall> calls = everyCall({ranks}, 2, rounds, 1, random);
+  std::erase_if(calls, [](const SymbolicCall& call) { return !isDirect(call.shape.algorithm); });
+  for (SymbolicCall& call : calls) call.forms = forms;
+  for (size_t i = 0, once = calls.size(); i < once; ++i) calls.emplace_back(SymbolicCall(calls[i])).inPlace = true;
+  std::ranges::shuffle(calls, random);
+  return calls;
+}
+
+void expectFlaw(const SymbolicCall& call, const std::string& flaw, const VerifierOptions& options = {}) {
+  EXPECT_THAT([&] { verify(Wiring(call.shape.ranks), {call}, options); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr(flaw)));
+}
+
+using ResolvedRounds = testing::TestWithParam<int>;
+INSTANTIATE_TEST_SUITE_P(Ranks, ResolvedRounds, testing::Range(1, BRAID_SANITIZED ? 6 : kMaxDirectGpuRanks + 1),
+                         testing::PrintToStringParamName());
+
+TEST_P(ResolvedRounds, OnSlotsAreProvedAloneAndBesideSteps) {
+  std::mt19937_64 random(GetParam());
+  for (const std::vector<Form>& forms : {std::vector{Form::slotRounds}, {Form::steps, Form::slotRounds}}) {
+    for (const int rounds : {1, 5}) {
+      EXPECT_NO_THROW(verify(Wiring(GetParam()), directCalls(GetParam(), forms, rounds, random), {.seed = random()}));
+    }
+  }
+}
+
+TEST_P(ResolvedRounds, OfFusedAllReducesAreProvedWhenSentAhead) {
+  std::vector<SymbolicCall> calls;
+  for (const int rounds : {2, 1, 2, 2}) {
+    calls.push_back(callOf(Algorithm::oneShot, Collective::allReduce, {GetParam()}, 3, rounds, 1));
+    calls.back().forms = {Form::slotRoundsAhead, Form::slotRoundsAhead, Form::steps};
+    calls.back().inPlace = calls.size() > 2;
+  }
+  EXPECT_NO_THROW(verify(Wiring(GetParam()), calls, {.seed = uint64_t(GetParam())}));
+}
+
+TEST_P(ResolvedRounds, OnPeersBuffersAreProved) {
+  const int ranks = GetParam();
+  for (size_t kind = 0; kind < kCollectiveCount; ++kind) {
+    // Slices are multiples of 512 bytes, so these leave some ranks a short one, or none.
+    for (const uint64_t bytes : {16, 528, 2064}) {
+      SymbolicCall call{.shape = {.bytes = bytes,
+                                  .ranks = ranks,
+                                  .root = ranks / 2,
+                                  .channels = 1,
+                                  .collective = static_cast<Collective>(kind)},
+                        .forms = {Form::peerBuffers}};
+      EXPECT_NO_THROW(verify(Wiring(ranks), {call}, {}));
+      call.inPlace = true;
+      if (peerBuffersWorkInPlace(call.shape.collective) || ranks == 1) {
+        EXPECT_NO_THROW(verify(Wiring(ranks), {call}, {}));
+      } else {
+        expectFlaw(call, "race");
+      }
+    }
+  }
+}
+
+SymbolicCall asTransfers(Collective kind, int ranks, bool inPlace) {
+  SymbolicCall call = callOf(Algorithm::pair, kind, {ranks}, 2, 5, 1);
+  call.shape.root = ranks / 2;
+  call.inPlace = inPlace;
+  call.forms = {Form::transfers};
+  return call;
+}
+
+TEST(Verifier, ProvesCollectivesThatRunAsSends) {
+  for (const int ranks : {1, 2, 3, 17, BRAID_SANITIZED ? 4 : 70}) {
+    std::vector<SymbolicCall> calls;
+    for (const Collective kind : {Collective::allToAll, Collective::gather, Collective::scatter}) {
+      for (const bool inPlace : {false, true}) calls.push_back(asTransfers(kind, ranks, inPlace));
+    }
+    EXPECT_NO_THROW(verify(Wiring(ranks), calls, {.seed = uint64_t(ranks)}));
+  }
+}
+
+TEST(Verifier, RejectsBrokenResolvedMoves) {
+  const auto expectRejected = [](Algorithm algorithm, Collective kind, const std::string& flaw, auto sabotage) {
+    SymbolicCall call = callOf(algorithm, kind, {4}, 2, 3, 1);
+    call.forms = {Form::slotRounds};
+    expectFlaw(call, flaw, {.resolveToSlots = [&](const Shape& shape, int64_t distance) {
+                 SlotRound round = resolveToSlots(shape, distance);
+                 sabotage(round);
+                 return round;
+               }});
+  };
+  expectRejected(Algorithm::twoShot, Collective::allReduce, "wrong output",
+                 [](SlotRound& round) { round.shots[1].receives &= ~1U; });
+  expectRejected(Algorithm::oneShot, Collective::allGather, "deadlock",
+                 [](SlotRound& round) { round.shots[0].links &= ~0xffffU; });
+  expectRejected(Algorithm::oneShot, Collective::reduceScatter, "unrelated elements",
+                 [](SlotRound& round) { round.input.stride *= round.own % 2; });
+
+  // Without the order of a swap, a receive overwrites what its rank has yet to send.
+  expectFlaw(asTransfers(Collective::allToAll, 4, true), "wrong output",
+             {.resolveToTransfers = [](const Shape& shape, int64_t distance) {
+               auto transfers = resolveToTransfers(shape, distance);
+               for (BlockTransfer& transfer : transfers) transfer.isSwap = false;
+               return transfers;
+             }});
+  // Sending ahead needs a slot for each round.
+  SymbolicCall fused = callOf(Algorithm::oneShot, Collective::allReduce, {4}, 1, 3, 1);
+  fused.forms = {Form::slotRoundsAhead};
+  expectFlaw(fused, "deadlock");
+}
+
 using Sabotage = std::function<void(Step&, const Shape&, const Position&)>;
 
 void expectRejected(Algorithm algorithm, const std::string& flaw, const Sabotage& sabotage, int lag = 1) {
@@ -140,8 +249,7 @@ void expectRejected(Algorithm algorithm, const std::string& flaw, const Sabotage
     sabotage(step, shape, at);
     return step;
   };
-  EXPECT_THAT([&] { verify(Wiring(4), {call}, {.stepAt = broken}); },
-              testing::ThrowsMessage<Error>(testing::HasSubstr(flaw)));
+  expectFlaw(call, flaw, {.stepAt = broken});
 }
 
 TEST(Verifier, RejectsBrokenSchedules) {

@@ -36,6 +36,15 @@ LinkEnds::LinkEnds(const Connections& connections, uint64_t firstSequence, Statu
   return worst;
 }
 
+bool LinkEnds::claimSwapStep(const Context& context) {
+  const Shape& shape = context.task->shape;
+  const auto& [out, in] = firstLinks_[context.channel][indexOf(Route::pair)];
+  const bool sends = shape.collective == Collective::send;
+  if (!sends && in[shape.root].swappedSlots == out[shape.root].swappedSlots) return false;
+  ++(sends ? out : in)[shape.root].swappedSlots;
+  return true;
+}
+
 bool LinkEnds::hasArrival(Route route, int port) {
   const std::span<const Link> links = table_.ports(route, 0, Direction::in);
   return std::ranges::any_of(port < 0 ? links : links.subspan(port, 1), [](const Link& link) {

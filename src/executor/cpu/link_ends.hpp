@@ -48,6 +48,8 @@ class LinkEnds {
   Outcome check(const Step& step, const Context& context, bool thorough);
   /// Whether the link has a free slot. This also times the wait for a credit.
   bool hasRoom(Link& link) { return link.hasRoom() || readCredit(link); }
+  /// For a step of a swap (see BlockTransfer) whose link is ready. Returns whether it may run, and if so counts it.
+  [[nodiscard]] bool claimSwapStep(const Context& context);
   /// Whether a slot waits in one of a route's links on the first channel: at `port`, or at any if that is negative.
   [[nodiscard]] bool hasArrival(Route route, int port);
 

@@ -29,6 +29,7 @@ void convertScratch(ScratchCopy scratchCopy, const Reduction& how, const std::by
 Outcome attemptStep(const Step& step, const Context& context, bool thorough, LinkEnds& ends, Workspace& workspace) {
   const Outcome outcome = ends.check(step, context, thorough);
   if (outcome != Outcome::done) return outcome;
+  if (context.task->isSwap && !ends.claimSwapStep(context)) return Outcome::blocked;
   const auto runMoves = [&](const Task& operands) {
     Moves<> moves(ends, workspace, operands, context);
     moves.spread(step.spread);

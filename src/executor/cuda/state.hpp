@@ -18,7 +18,7 @@ BRAID_PORTABLE constexpr int mostPortsOf(Route route) {
   return route == Route::pair ? 0 : kMaxDirectGpuRanks;
 }
 
-/// Among a channel's ports.
+/// A route's first index in ChannelState::links.
 BRAID_PORTABLE constexpr int firstPortOf(Route route) {
   int first = 0;
 #ifdef __CUDA_ARCH__
@@ -32,10 +32,10 @@ BRAID_PORTABLE constexpr int firstPortOf(Route route) {
 
 constexpr int kChannelPorts = firstPortOf(static_cast<Route>(kRouteCount));
 
-/// A kernel copies it to shared memory, up to the last port that the communicator has.
+/// One channel's links. The Collective kernel copies it to shared memory, up to the last port that is in use.
 struct ChannelState {
   ChannelTopology topo;
-  std::byte* scratch = nullptr;                          ///< For the staged algorithms.
+  std::byte* scratch = nullptr;                          ///< For the algorithms that use one.
   std::array<std::array<Link, 2>, kChannelPorts> links;  ///< By port and direction.
 };
 
@@ -46,46 +46,46 @@ struct SentToPeer {
 
 /// A rank's answer to a call that seeks zero copy. A refusal has only its first word.
 struct BufferPointers {
-  uint64_t answer;  ///< Twice the call's number, plus 1 if the rank offers its buffers.
-  uint64_t digest;
+  uint64_t answer;   ///< Twice the call's number, plus 1 if the rank offers its buffers.
+  uint64_t digest;   ///< CallDigest::digest, which the peers compare with their own.
   std::byte* input;  ///< As the reader has mapped it.
   std::byte* output;
 
-  /// Shows that words which arrive in any order belong together.
-  [[nodiscard]] BRAID_PORTABLE uint64_t seal() const {
+  /// Shows a reader that the four words, which may arrive in any order, belong together.
+  [[nodiscard]] BRAID_PORTABLE uint64_t checksum() const {
     const auto address = [](const std::byte* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
     return scramble(scramble(scramble(answer) ^ address(input)) ^ address(output)) ^ digest;
   }
 };
 
-/// What one peer has to say to one channel about zero copy. Mailboxes lie at the front of the arena.
+/// What one peer tells one channel about zero copy; see pointer_exchange.cuh. These lie at the front of the arena.
 struct alignas(64) ExchangeSlot {
   BufferPointers pointers;
-  uint64_t seal;
+  uint64_t checksum;
   uint64_t finished;  ///< The last call in which the peer is done with the owner's buffers.
-  uint64_t arrivals;  ///< At a StreamBarrier; in the mailbox that its first sharer has for itself.
+  uint64_t arrivals;  ///< The StreamBarrier's counter, in the slot that the GPU's first rank has for itself.
 };
 
-/// The larger tables, which need no first values.
+/// The larger tables, which are not initialised.
 struct DeviceTables {
-  /// Where a list of sends and receives goes that is too long for a kernel's arguments.
-  alignas(16) std::array<std::byte, 512 * kKiB> stash;
+  /// Where a work list of sends and receives goes that is too long for a kernel's arguments.
+  alignas(16) std::array<std::byte, 512 * kKiB> workList;
   std::array<RegisteredBuffer, kRegisteredBufferRows> registered;
 };
 
 struct DeviceState {
   /// Each channel has its own copy, so that no block reads one that another is changing.
   std::array<CallDigest, kMaxChannels> digests{};
-  uint32_t failed = 0;  ///< Spares later kernels the slow way through host memory.
-  uint32_t faultClaimed = 0;
-  std::array<bool, kMaxChannels> hasLoggedLate{};
-  uint32_t completedBlocks = 0;  ///< See StreamOrder.
+  uint32_t failed = 0;        ///< Set on a fault or an abort, so that later kernels need not read host memory to know.
+  uint32_t faultClaimed = 0;  ///< Set by the thread that reports the first fault.
+  std::array<bool, kMaxChannels> hasLoggedLate{};  ///< See logCall().
+  uint32_t completedBlocks = 0;                    ///< See StreamOrder.
   // PCIe carries no atomic additions, so these are counted here and the results stored in the host's page.
-  uint32_t endingBlocks = 0;
-  uint32_t endedBlocks = 0;
+  uint32_t endingBlocks = 0;  ///< Those of the running launch that have ended.
+  uint32_t endedBlocks = 0;   ///< Those of all launches that have ended.
   uint64_t zeroCopyCalls = 0;
-  bool ranZeroCopy = false;                                       ///< Whether all ranks met the last offer.
-  bool sendsAhead = false;                                        ///< See Sending.
+  bool ranZeroCopy = false;  ///< Whether the last launch of the ZeroCopy kernel ran its call.
+  bool sendsAhead = false;   ///< See Sending.
   std::array<ExchangeSlot*, kMaxDirectGpuRanks> exchangeSlots{};  ///< Each rank's, by channel and sender.
 
   alignas(128) std::array<ChannelState, kMaxChannels> channels;
@@ -109,10 +109,10 @@ struct RankState {
   HostPage* status = nullptr;
 };
 
-/// Where a launch's blocks count themselves out.
+/// Which counters each block of a launch adds to when it ends.
 struct CompletionCounters {
-  bool onDevice = false;
-  bool onHost = false;
+  bool onDevice = false;  ///< DeviceState::completedBlocks, for a call on another stream to wait for.
+  bool onHost = false;    ///< HostPage::endedBlocks, for the proxy.
 
   BRAID_PORTABLE explicit operator bool() const { return onDevice || onHost; }
 };

@@ -8,7 +8,7 @@
 namespace braid {
 namespace {
 
-constexpr uint32_t kLine = 128;
+constexpr uint32_t kSlotAlignment = 128;
 /// A GPU thread waits for two LL words at once, which hold this much payload.
 constexpr uint32_t kLlPack = 8;
 
@@ -56,12 +56,12 @@ NetworkLinks::NetworkLinks(const Machine& machine, const Wiring& wiring, int ran
     PerProtocol<uint32_t> capacity = machine.routes[index].slotPayload;
     capacity[indexOf(Protocol::ll128)] = 0;
     if (!takesLl) capacity[indexOf(Protocol::ll)] = 0;
-    const uint32_t packed = roundUp(capacity[indexOf(Protocol::ll)], kLine);
+    const uint32_t packed = roundUp(capacity[indexOf(Protocol::ll)], kSlotAlignment);
     // A network link has more slots than an algorithm needs, so that credits can wait for data to travel with.
-    Link pattern{.lineStride = kLine + 3 * packed,
-                 .bulkStride = roundUp(capacity[indexOf(Protocol::simple)], kLine),
-                 .ll128Offset = kLine + 2 * packed,
-                 .llOffset = kLine,
+    Link pattern{.lineStride = kSlotAlignment + 3 * packed,
+                 .bulkStride = roundUp(capacity[indexOf(Protocol::simple)], kSlotAlignment),
+                 .ll128Offset = kSlotAlignment + 2 * packed,
+                 .llOffset = kSlotAlignment,
                  .slots = static_cast<uint8_t>(machine.fabric == Fabric::cpu ? 8 : 4),
                  .isNetwork = true};
 
@@ -76,7 +76,7 @@ NetworkLinks::NetworkLinks(const Machine& machine, const Wiring& wiring, int ran
       indices_[index][at] = states_.size();
       pattern.peer = static_cast<int16_t>(far->rank);
       states_.push_back({pattern, *far, lineBytes_, bulkBytes_, capacity});
-      lineBytes_ += kLine + size_t{pattern.lineStride} * pattern.slots;
+      lineBytes_ += kSlotAlignment + size_t{pattern.lineStride} * pattern.slots;
       bulkBytes_ += size_t{pattern.bulkStride} * pattern.slots;
     }
   }
@@ -86,7 +86,7 @@ void NetworkLinks::place(std::byte* lines, std::byte* bulk, uint64_t firstSequen
   for (LinkState& state : states_) {
     Link& link = state.link;
     link.credit = reinterpret_cast<uint64_t*>(lines + state.lineOffset);
-    link.lines = lines + state.lineOffset + kLine;
+    link.lines = lines + state.lineOffset + kSlotAlignment;
     link.bulk = bulk + state.bulkOffset;
     link.sequence = link.creditSeen = firstSequence;
     if (firstSequence != 0) *link.credit = firstSequence;  // Writing 0 would only commit the page.

@@ -1,21 +1,68 @@
-// The instructions that CUDA C++ and libcu++ have no name for.
+// Thin wrappers over the GPU's instructions: those that CUDA C++ and libcu++ lack, or make slower than need be.
 #pragma once
 
 #include <cuda_runtime.h>
 
-#include "base/portable.hpp"
+#include "executor/cuda/kernel_table.hpp"
 
 namespace braid::gpu {
 
-/// Keeps the other case's code out of the way.
+constexpr unsigned kFullMask = 0xffffffff;
+
+/// CUDA's lane index. In Braid the word "lane" is kept for an algorithm's lanes.
+BRAID_DEVICE int threadInWarp() { return static_cast<int>(threadIdx.x % kWarp); }
+/// A mask of the warp's threads that come before this one.
+BRAID_DEVICE unsigned threadsBefore() { return (1U << threadInWarp()) - 1; }
+/// It is broadcast from one thread, so that the compiler knows that it is the same for the warp.
+BRAID_DEVICE int warpIndex() { return __shfl_sync(kFullMask, static_cast<int>(threadIdx.x / kWarp), 0); }
+
+/// The block's one object of this type in shared memory. It is not constructed, which CUDA forbids there.
+template <class T>
+BRAID_DEVICE T& sharedMemory() {
+  __shared__ alignas(16) std::byte raw[sizeof(T)];
+  return *reinterpret_cast<T*>(raw);
+}
+
+/// Programmatic dependent launch (PDL) lets a kernel start while the one before it in the stream is still running. This
+/// waits until that one has ended. Before it, a kernel may read nothing that kernels write.
+BRAID_DEVICE void pdlWaitForPrevious() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
+/// As pdlWaitForPrevious(), but only once an address and a size have been computed. Before the wait that work is free,
+/// and after it every instruction adds to the call's latency. Yet ptxas moves a bare wait as early as it can, so this
+/// one has a condition that depends on both values, and that always holds since a size is not negative.
+BRAID_DEVICE void pdlWaitAfterComputing([[maybe_unused]] const void* address, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  const auto high = static_cast<int>(reinterpret_cast<uintptr_t>(address) >> 32);
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 both; and.b32 both, %0, %1; setp.ge.s32 p, both, 0; @p griddepcontrol.wait; }" ::"r"(
+          high),
+      "r"(bytes)
+      : "memory");
+#endif
+}
+
+/// Lets the next kernel in the stream start under PDL. A block may call it only once it needs nothing more from any
+/// block that has yet to start: on a shared GPU the next kernel could take that block's multiprocessor, and both would
+/// wait for ever.
+BRAID_DEVICE void pdlLaunchNext() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
+/// Moves the other case's code out of the straight line. A small call's time goes largely to fetching instructions.
 BRAID_DEVICE bool isLikely(bool condition) { return __builtin_expect(static_cast<long>(condition), 1) != 0; }
 
-/// Two 8-byte words in one access; each is atomic, relaxed, at system scope.
+/// Stores two 8-byte words in one access. Each word is atomic, relaxed, at system scope.
 BRAID_DEVICE void storePair(void* to, uint64_t low, uint64_t high) {
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(low), "l"(high));
 }
 
-/// Likewise.
+/// Loads two 8-byte words in one access. Each word is atomic, relaxed, at system scope.
 BRAID_DEVICE uint4 loadPair(const void* from) {
   uint64_t low;
   uint64_t high;
@@ -29,11 +76,11 @@ BRAID_DEVICE void storeByte(uint8_t& to, uint32_t value) {
 }
 
 /// Relaxed, at device scope. The warp goes on at once, where libcu++'s fetch_add would wait for an answer.
-BRAID_DEVICE void addInPassing(uint64_t& counter, uint64_t amount) {
+BRAID_DEVICE void addWithoutWaiting(uint64_t& counter, uint64_t amount) {
   asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(&counter), "l"(amount));
 }
 
-/// For a word in shared memory. libcu++ would reach it by a slower, generic address.
+/// An acquire load, at block scope, of a word in shared memory. libcu++ would reach it by a slower, generic address.
 BRAID_DEVICE uint32_t acquireInBlock(const uint32_t& word) {
   uint32_t value;
   asm volatile("ld.acquire.cta.shared.u32 %0, [%1];"
@@ -43,7 +90,7 @@ BRAID_DEVICE uint32_t acquireInBlock(const uint32_t& word) {
   return value;
 }
 
-/// Likewise; relaxed.
+/// A relaxed store, at block scope, of a word in shared memory.
 BRAID_DEVICE void storeInBlock(uint32_t& word, uint32_t value) {
   asm volatile("st.relaxed.cta.shared.u32 [%0], %1;" ::"r"(uint32_t(__cvta_generic_to_shared(&word))), "r"(value)
                : "memory");
@@ -55,13 +102,13 @@ BRAID_DEVICE uint64_t nanoseconds() {
   return now;
 }
 
-/// A barrier for some of a block's warps. Barrier 0 is that of __syncthreads.
+/// A named barrier, for some of a block's warps. Barrier 0 is that of __syncthreads.
 struct Barrier {
   int id;
   int threads;
 
   BRAID_DEVICE void wait() const { asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-  /// Also says whether any thread's `flag` is set.
+  /// Waits, and says whether any thread's `flag` is set.
   [[nodiscard]] BRAID_DEVICE bool waitForAny(bool flag) const {
     uint32_t any;
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; barrier.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
@@ -76,7 +123,18 @@ struct Barrier {
 /// Unlike __syncthreads, it may be reached from different places in the code.
 BRAID_DEVICE Barrier blockBarrier() { return {0, static_cast<int>(blockDim.x)}; }
 
-/// The whole warp must call it.
+/// A binary search: the last of `count` indices whose `startOf` is at most `value`. The first one's must be.
+template <class StartOf>
+BRAID_DEVICE int lastAtOrBefore(int count, uint32_t value, StartOf startOf) {
+  int found = 0;
+  for (int beyond = count; beyond - found > 1;) {
+    const int middle = (found + beyond) / 2;
+    (startOf(middle) <= value ? found : beyond) = middle;
+  }
+  return found;
+}
+
+/// The least of the threads' values. The whole warp must call it.
 BRAID_DEVICE uint32_t leastInWarp(uint32_t value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_min_sync(~0U, value);

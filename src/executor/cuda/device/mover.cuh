@@ -1,195 +1,135 @@
-// The three moves of a step, as the data warps run them. They see only addresses, which a control warp has staged.
+// The three moves of a step, as the worker warps of the Collective and SendRecv kernels run them. The workers know no
+// algorithm: they see only the addresses that a control warp has left in shared memory (step_links.cuh).
 #pragma once
 
+#include "executor/cuda/device/reduce.cuh"
+#include "executor/cuda/device/slot_run.cuh"
 #include "executor/cuda/device/user_run.cuh"
 
 namespace braid::gpu {
 
+/// A slot, and the piece of a user's buffer that is copied to or from it, if any.
+struct SlotPiece {
+  Slot slot;
+  std::byte* user;
+  uint32_t bytes;
+};
+
 template <int kCapacity>
-struct EndList {
-  std::array<End, kCapacity> ends;
+struct PieceList {
+  std::array<SlotPiece, kCapacity> pieces;
   int count;
   uint32_t longest;  ///< No piece has more bytes.
 };
 
-struct StagedCombine {
-  EndList<kMaxDirectGpuRanks> from;  ///< In the order of the reduction; the input's place in it is unused.
-  EndList<kMaxDirectGpuRanks> to;
+/// A Combine, with addresses in place of ports and offsets.
+struct CombineAddresses {
+  PieceList<kMaxDirectGpuRanks> from;  ///< In the order of the reduction. The entry at `inputPlace` is unused.
+  PieceList<kMaxDirectGpuRanks> to;
   std::byte* input;
   std::byte* output;  ///< Null if there is none.
   int bytes;
   int inputPlace;
   bool finishes;
-
   ScratchCopy scratchCopy;
 };
 
-/// The data warps that share a step.
+/// The worker warps that share a step, and this warp's index among them.
 struct WorkerWarps {
   int warp;
   int warps;
 };
 
-/// `kInFlight` is how many 16-byte loads each thread keeps outstanding.
-template <Protocol kProtocol, int kInFlight>
+template <Protocol kProtocol>
 class Mover {
  public:
   BRAID_DEVICE Mover(WorkerWarps workers, const Reduction& how, AbortCheck& abortCheck)
       : workers_(workers), how_(how), abortCheck_(abortCheck) {}
 
   template <int kCapacity>
-  BRAID_DEVICE void spread(const EndList<kCapacity>& list) const {
-    forEachRun(list, workers_.warp, [&](const End& end, int tile) { spreadRun<kInFlight>(end, tile); });
+  BRAID_DEVICE void spread(const PieceList<kCapacity>& list) const {
+    forEachRun(list, workers_.warp, [&](const SlotPiece& piece, int tile) {
+      auto packs = readRun<kProtocol, kInFlight>(piece.user, piece.bytes, tile);
+      scaleInput(packs, how_);
+      sendRun<kProtocol>(piece.slot, tile, bytesFrom(tile, piece.bytes), packs);
+    });
   }
 
   template <int kCapacity>
-  BRAID_DEVICE void collect(const EndList<kCapacity>& list) const {
-    // From the other end of the crew, so that the same warps do not get the odd runs of every move.
-    forEachRun(list, workers_.warps - 1 - workers_.warp,
-               [&](const End& end, int tile) { collectTiles<kInFlight>(end, tile); });
+  BRAID_DEVICE void collect(const PieceList<kCapacity>& list) const {
+    // The runs are dealt from the last warp down, so that the same warps do not get the odd runs of every move.
+    forEachRun(list, workers_.warps - 1 - workers_.warp, [&](const SlotPiece& piece, int tile) {
+      Run<kInFlight> packs;
+      if (receiveRun<kProtocol>(piece.slot, tile, bytesFrom(tile, piece.bytes), abortCheck_, packs))
+        writeRun<kProtocol>(piece.user, piece.bytes, tile, packs);
+    });
   }
 
-  BRAID_DEVICE void combine(const StagedCombine& move) const {
+  BRAID_DEVICE void combine(const CombineAddresses& move) const {
     const int sources = move.from.count;
     if (sources == 0) return;
-    if (sources == 1) return forward<kInFlight>(move);
-    withElement(how_.dataType(), [&]<class Element>(Element) {
-      if constexpr (std::is_same_v<typename Element::Wide, float> && sizeof(typename Element::Stored) > 1) {
-        if (how_.fold == Fold::sum && sources == 2) return sumFew<Element, 2>(move);
-        if (how_.fold == Fold::sum && sources <= 4) return sumFew<Element, 4>(move);
-      }
-      reduceAny<Element>(move);
-    });
+    if (sources == 1) return forward(move);
+    if (!isFloatSum(how_) || sources > 4) return reduceTileByTile(move);
+    sources == 2 ? sumFew<2>(move) : sumFew<4>(move);
   }
 
  private:
   using Format = SlotFormat<kProtocol>;
-  static constexpr int kPackBytes = Format::kPackBytes;
-  /// More sources than this take a second pass, which keeps the tree pairwise up to twice as many.
-  static constexpr int kWidest = 8;
-  static_assert(2 * kWidest >= kMaxDirectGpuRanks);
+  /// How many 16-byte loads each thread keeps outstanding.
+  static constexpr int kInFlight = kProtocol == Protocol::ll ? 2 : 8;
 
-  static constexpr BRAID_PORTABLE int tilesAtOnce(int sources) { return std::max(kInFlight / sources, 1); }
+  static BRAID_DEVICE int bytesFrom(int tile, int bytes) { return bytes - tile * Format::kTilePayload; }
 
-  /// Deals runs of tiles from all pieces to the warps, so that small pieces move side by side.
+  /// Deals the runs of all pieces to the warps, so that small pieces move side by side.
   template <int kCapacity, class Copy>
-  BRAID_DEVICE void forEachRun(const EndList<kCapacity>& list, int firstRun, Copy copy) const {
+  BRAID_DEVICE void forEachRun(const PieceList<kCapacity>& list, int firstRun, Copy copy) const {
     const int count = list.count;
     const int runs = static_cast<int>(ceilDiv<uint32_t>(list.longest, kInFlight * Format::kTilePayload));
     if (count == 0 || runs == 0) return;
-    int piece = 0;
+    int index = 0;
     for (int run = firstRun;; run += workers_.warps) {
-      for (; run >= runs; run -= runs) ++piece;
-      if (piece >= count) return;
-      const End end = list.ends[piece];
-      const int first = run * kInFlight;
-      if (first * Format::kTilePayload < static_cast<int>(end.bytes)) copy(end, first);
+      for (; run >= runs; run -= runs) ++index;
+      if (index >= count) return;
+      const SlotPiece piece = list.pieces[index];
+      if (bytesFrom(run * kInFlight, piece.bytes) > 0) copy(piece, run * kInFlight);
     }
   }
 
+  /// Writes a combine's result to all its destinations.
   template <size_t kTiles>
-  BRAID_DEVICE void scale(std::array<Pack, kTiles>& packs) const {
-    if (how_.factor == Factor::none) return;
-#pragma unroll
-    for (Pack& pack : packs) pack = scaled(pack, how_);
-  }
-
-  template <size_t kTiles>
-  static BRAID_DEVICE void send(const End& end, int bytes, int tile, const std::array<Pack, kTiles>& packs) {
-    if constexpr (kProtocol == Protocol::ll128) __syncwarp();
-#pragma unroll
-    for (int i = 0; i < int{kTiles}; ++i) {
-      if (Format::hasLine(tile + i, bytes)) Format::store(end, tile + i, packs[i]);
-    }
-  }
-
-  /// Fills `packs[tile][source]` from the sources that `wanted` accepts. Returns false if the rank has stopped.
-  template <size_t kTiles, size_t kSources, class Wanted>
-  BRAID_DEVICE bool receive(const End* ends, Wanted wanted, int bytes, int tile,
-                            std::array<std::array<Pack, kSources>, kTiles>& packs) const {
-    const auto forEachLine = [&](auto visit) {
-#pragma unroll
-      for (int source = 0; source < int{kSources}; ++source) {
-#pragma unroll
-        for (int i = 0; i < int{kTiles}; ++i) {
-          if (wanted(source) && Format::hasLine(tile + i, bytes)) visit(packs[i][source], ends[source], tile + i);
-        }
-      }
-    };
-    if constexpr (kProtocol == Protocol::ll128) __syncwarp();
-    const bool arrived = Format::await(abortCheck_, LineWait::kAnySender, [&] {
-      bool full = true;
-      forEachLine([](Pack& line, const End& end, int at) { line = Format::load(end.slot, at); });
-      forEachLine([&](const Pack& line, const End& end, int) { full &= Format::isFull(line, end.sequence); });
-      return full;
-    });
-#pragma unroll
-    for (auto& row : packs) {
-#pragma unroll
-      for (Pack& line : row) line = Format::packIn(line);
-    }
-    return arrived;
-  }
-
-  template <size_t kTiles>
-  BRAID_DEVICE bool receiveOne(const End& end, int bytes, int tile, std::array<Pack, kTiles>& packs) const {
-    std::array<std::array<Pack, 1>, kTiles> received{};
-    const bool arrived = receive(&end, [](int) { return true; }, bytes, tile, received);
-#pragma unroll
-    for (size_t i = 0; i < kTiles; ++i) packs[i] = received[i][0];
-    return arrived;
-  }
-
-  template <size_t kTiles>
-  static BRAID_DEVICE void deliver(const StagedCombine& move, int tile, const std::array<Pack, kTiles>& packs) {
+  static BRAID_DEVICE void deliver(const CombineAddresses& move, int tile, const Run<kTiles>& packs) {
 #pragma unroll 1
-    for (int i = 0; i < move.to.count; ++i) send(End{move.to.ends[i]}, move.bytes, tile, packs);
+    for (int i = 0; i < move.to.count; ++i)
+      sendRun<kProtocol>(move.to.pieces[i].slot, tile, bytesFrom(tile, move.bytes), packs);
     if (move.output != nullptr) writeRun<kProtocol>(move.output, move.bytes, tile, packs);
   }
 
-  template <int kTiles>
-  BRAID_DEVICE void spreadRun(const End& end, int tile) const {
-    auto packs = readRun<kProtocol, kTiles>(end.user, end.bytes, tile);
-    scale(packs);
-    send(end, end.bytes, tile, packs);
-  }
-
-  template <int kTiles>
-  BRAID_DEVICE void collectTiles(const End& end, int tile) const {
-    std::array<Pack, kTiles> packs;
-    if (receiveOne(end, end.bytes, tile, packs)) writeRun<kProtocol>(end.user, end.bytes, tile, packs);
-  }
-
   /// A combine with one source, which passes on its bits unchanged.
-  template <int kTiles>
-  BRAID_DEVICE void forward(const StagedCombine& move) const {
-    for (int tile = workers_.warp * kTiles; tile * Format::kTilePayload < move.bytes; tile += workers_.warps * kTiles) {
-      std::array<Pack, kTiles> packs;
+  BRAID_DEVICE void forward(const CombineAddresses& move) const {
+    for (int tile = workers_.warp * kInFlight; bytesFrom(tile, move.bytes) > 0; tile += workers_.warps * kInFlight) {
+      Run<kInFlight> packs;
       if (move.inputPlace == 0) {
-        packs = readRun<kProtocol, kTiles>(move.input, move.bytes, tile);
-        scale(packs);
-      } else if (!receiveOne(End{move.from.ends[0]}, move.bytes, tile, packs)) {
+        packs = readRun<kProtocol, kInFlight>(move.input, move.bytes, tile);
+        scaleInput(packs, how_);
+      } else if (!receiveRun<kProtocol>(move.from.pieces[0].slot, tile, bytesFrom(tile, move.bytes), abortCheck_,
+                                        packs)) {
         return;
       }
       deliver(move, tile, packs);
     }
   }
 
-  /// Receives the sources from `first` on, with the input in its place among them.
-  template <size_t kTiles, size_t kSources>
-  BRAID_DEVICE bool gather(const StagedCombine& move, int first, int tile,
-                           std::array<std::array<Pack, kSources>, kTiles>& packs) const {
+  /// Loads the sources from `first` on. `readOwn()` gives the input, which takes its place among them. Returns false if
+  /// the rank has stopped.
+  template <size_t kSources, size_t kTiles, class ReadOwn>
+  BRAID_DEVICE bool loadSources(const CombineAddresses& move, int first, int tile, ReadOwn readOwn,
+                                Operands<kSources, kTiles>& packs) const {
     const int sources = move.from.count - first;
     const int inputPlace = move.inputPlace - first;
-    const bool hasInput = inputPlace >= 0 && inputPlace < int{kSources};
-    const auto readOwn = [&] { return readRun<kProtocol, kTiles>(move.input, hasInput ? move.bytes : 0, tile); };
+    const auto slotOf = [&](int source) { return move.from.pieces[first + source].slot; };
     const auto isLink = [&](int source) { return source < sources && source != inputPlace; };
-    // Whichever may wait for its loads comes second.
-    std::array<Pack, kTiles> own;
-    if constexpr (Format::kFlagged) own = readOwn();
-    if (!receive(&move.from.ends[first], isLink, move.bytes, tile, packs)) return false;
-    if constexpr (!Format::kFlagged) own = readOwn();
-    scale(own);
+    if (!receiveRuns<kProtocol>(slotOf, isLink, tile, bytesFrom(tile, move.bytes), abortCheck_, packs)) return false;
+    const Run<kTiles> own = readOwn();
 #pragma unroll
     for (int i = 0; i < int{kTiles}; ++i) {
 #pragma unroll
@@ -200,39 +140,44 @@ class Mover {
     return true;
   }
 
-  /// Sums of few sources, the common case, with as many loads in flight as the others have.
-  template <class Element, int kSources>
-  BRAID_DEVICE void sumFew(const StagedCombine& move) const {
-    using Packs = PackMath<Element, kPackBytes>;
-    constexpr int kTiles = tilesAtOnce(kSources);
-    const auto headroom = Arithmetic<Element>::headroom(how_);
-    for (int tile = workers_.warp * kTiles; tile * Format::kTilePayload < move.bytes; tile += workers_.warps * kTiles) {
-      std::array<std::array<Pack, kSources>, kTiles> packs{};
-      if (!gather(move, 0, tile, packs)) return;
-      std::array<Pack, kTiles> sums;
-#pragma unroll
-      for (int i = 0; i < kTiles; ++i) {
-        const int sources = kSources == 2 ? 2 : move.from.count;
-        sums[i] = Packs::finish(Packs::template fold<Fold::sum>(packs[i], sources, headroom, how_), move.finishes,
-                                headroom, how_);
-      }
-      deliver(move, tile, sums);
+  template <int kTiles>
+  static BRAID_DEVICE Run<kTiles> readInput(const CombineAddresses& move, int tile) {
+    return readRun<kProtocol, kTiles>(move.input, move.inputPlace >= 0 ? move.bytes : 0, tile);
+  }
+
+  /// A float sum of few sources, the common case. It takes several tiles at once, to keep as many loads in flight as
+  /// the other moves do.
+  template <int kSources>
+  BRAID_DEVICE void sumFew(const CombineAddresses& move) const {
+    constexpr int kTiles = std::max(kInFlight / kSources, 1);
+    const Averaging averaging = Averaging::of(how_, move.finishes);
+    for (int tile = workers_.warp * kTiles; bytesFrom(tile, move.bytes) > 0; tile += workers_.warps * kTiles) {
+      // Whatever may wait for its loads comes second. A flag poll always does, and so does reading an unaligned input.
+      Run<kTiles> own;
+      if constexpr (Format::kFlagged) own = readInput<kTiles>(move, tile);
+      const auto readOwn = [&] {
+        if constexpr (!Format::kFlagged) own = readInput<kTiles>(move, tile);
+        scaleInput(own, how_);
+        return own;
+      };
+      Operands<kSources, kTiles> packs;
+      if (!loadSources(move, 0, tile, readOwn, packs)) return;
+      deliver(move, tile, sumFloats<kProtocol>(packs, move.from.count, how_, averaging));
     }
   }
 
-  template <class Element>
-  BRAID_DEVICE void reduceAny(const StagedCombine& move) const {
-    using Packs = PackMath<Element, kPackBytes>;
-    const auto headroom = Arithmetic<Element>::headroom(how_);
-    for (int tile = workers_.warp; tile * Format::kTilePayload < move.bytes; tile += workers_.warps) {
-      typename Packs::Values total{};
-#pragma unroll 1
-      for (int first = 0; first < move.from.count; first += kWidest) {
-        std::array<std::array<Pack, kWidest>, 1> packs{};
-        if (!gather(move, first, tile, packs)) return;
-        Packs::foldInto(total, first == 0, packs[0], move.from.count - first, headroom, how_);
-      }
-      deliver(move, tile, std::array{Packs::finish(total, move.finishes, headroom, how_)});
+  BRAID_DEVICE void reduceTileByTile(const CombineAddresses& move) const {
+    for (int tile = workers_.warp; bytesFrom(tile, move.bytes) > 0; tile += workers_.warps) {
+      Run<1> own = readInput<1>(move, tile);
+      scaleInput(own, how_);
+      bool arrived = true;
+      const Pack result = reduceAny<Format::kPackBytes>(move.from.count, move.finishes, how_, [&](int first) {
+        Operands<kMostSourcesAtOnce, 1> packs;
+        arrived &= loadSources(move, first, tile, [&] { return own; }, packs);
+        return packs[0];
+      });
+      if (!arrived) return;
+      deliver(move, tile, Run<1>{result});
     }
   }
 

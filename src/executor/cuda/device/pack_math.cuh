@@ -1,4 +1,4 @@
-// Arithmetic on the elements of a pack.
+// Arithmetic on the elements of a pack, for one element type. Kernels reach it through reduce.cuh.
 #pragma once
 
 #include "executor/cuda/device/slot_format.cuh"
@@ -57,12 +57,12 @@ struct PackMath {
     return terms[0];
   }
 
-  template <Fold kFold, size_t kWidth>
-  static BRAID_DEVICE Values fold(const std::array<Pack, kWidth>& packs, int count, Wide headroom,
-                                  const Reduction& how) {
+  template <size_t kWidth>
+  static BRAID_DEVICE Values sum(const std::array<Pack, kWidth>& packs, int count, Wide headroom,
+                                 const Reduction& how) {
     Values result;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) result[i] = foldAt<kFold>(i, packs, count, headroom, how);
+    for (int i = 0; i < kCount; ++i) result[i] = foldAt<Fold::sum>(i, packs, count, headroom, how);
     return result;
   }
 
@@ -97,37 +97,16 @@ struct PackMath {
     }
   }
 
+  /// Rounds the wide values to a pack. If they are final, it first divides an average.
   static BRAID_DEVICE Pack finish(const Values& values, bool isFinal, Wide headroom, const Reduction& how) {
     if (isFinal && how.divisor > 1) return averaged(values, headroom, how);
     return build([&](int i) { return Element::narrow(values[i]); });
   }
 
-  /// Out of line, since a division is long.
+  /// It is out of line, since a division is long.
   static __device__ __noinline__ Pack averaged(Values sums, Wide headroom, Reduction how) {
     return build([&](int i) { return Element::narrow(Math::divided(sums[i], headroom, how)); });
   }
 };
-
-/// Training sums floats of 16 and 32 bits, so only they earn code of their own.
-BRAID_DEVICE bool isFloatSum(const Reduction& how) {
-  constexpr uint32_t kTypes = 1 << ncclFloat32 | 1 << ncclFloat16 | 1 << ncclBfloat16;
-  return how.fold == Fold::sum && (kTypes >> how.type & 1) != 0;
-}
-
-/// As withElement, if isFloatSum().
-template <class Visit>
-BRAID_DEVICE auto withFloat(const Reduction& how, Visit visit) {
-  if (how.type == ncclFloat32) return visit(Float32{});
-  return how.type == ncclBfloat16 ? visit(BFloat16{}) : visit(Float16{});
-}
-
-/// Out of line: few calls scale their input, and every place that reads one would hold a copy.
-inline __device__ __noinline__ Pack scaled(Pack pack, Reduction how) {
-  return withElement(how.dataType(), [&]<class Element>(Element) {
-    using Packs = PackMath<Element, sizeof(Pack)>;
-    const auto factor = Arithmetic<Element>::factorOf(how);
-    return Packs::build([&](int i) { return Arithmetic<Element>::scaled(Packs::at(pack, i), factor); });
-  });
-}
 
 }  // namespace braid::gpu

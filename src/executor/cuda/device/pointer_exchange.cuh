@@ -1,85 +1,90 @@
-// How a block and its peers on the same channel begin and end a call that goes without copies.
+// The two barriers of a zero-copy call, between a block and the blocks of the same channel on all peers.
 //
-// Every rank that has not failed answers every call that seeks zero copy, and only a rank that offers its buffers waits
-// for the others' answers. Once all have offered, none can pass the call alone; so an answer to a later call means a
-// refusal.
+// The first exchanges pointers. Every rank that has not failed answers every call that seeks zero copy: it offers its
+// registered buffers, here, or it refuses, in its planned kernel (refuseZeroCopy). Only a rank that offers waits for
+// the others' answers, so a call on ordinary buffers loses no time. A peer's answer may have been overwritten by its
+// answer to a later call. That counts as a refusal: had the peer offered, it would still be waiting in this call.
+//
+// The second barrier ends the call, once no peer reads or writes this rank's buffers any more.
 #pragma once
 
 #include "executor/cuda/device/link_end.cuh"
-#include "executor/cuda/device/zero_copy_mode.cuh"
 
 namespace braid::gpu {
 
 /// All ranks' buffers for a call, by rank, as this one has mapped them.
-struct SharedBuffers {
+struct PeerBuffers {
   std::array<std::byte*, kMaxDirectGpuRanks> inputs;
   std::array<std::byte*, kMaxDirectGpuRanks> outputs;
 };
 
-/// For a whole warp. Each thread deals with the rank whose number is its lane.
+/// A whole warp uses it. Thread r deals with rank r.
 class PointerExchange {
  public:
-  /// It reads nothing that a kernel writes.
-  BRAID_DEVICE PointerExchange(const ZeroCopyRank& offer, int ranks, AbortCheck& abortCheck)
+  /// It reads nothing that a kernel writes, so it may run before pdlWaitForPrevious().
+  BRAID_DEVICE PointerExchange(const ZeroCopyRank& rank, int ranks, AbortCheck& abortCheck)
       : abortCheck_(abortCheck),
         isRank_(threadInWarp() < ranks),
-        hasPeer_(isRank_ && threadInWarp() != offer.own),
-        pointers_{.input = offer.input, .output = offer.output} {
+        hasPeer_(isRank_ && threadInWarp() != rank.own),
+        pointers_{.input = rank.input, .output = rank.output} {
     if (!hasPeer_) return;
-    inbox_ = exchangeSlotOf(*offer.rank.device, offer.own, threadInWarp());
-    outbox_ = exchangeSlotOf(*offer.rank.device, threadInWarp(), offer.own);
-    pointers_.input += offer.inputRow->shifts[threadInWarp()];
-    pointers_.output += offer.outputRow->shifts[threadInWarp()];
+    inbox_ = exchangeSlotOf(*rank.state.device, rank.own, threadInWarp());
+    outbox_ = exchangeSlotOf(*rank.state.device, threadInWarp(), rank.own);
+    pointers_.input += rank.inputBuffer->shifts[threadInWarp()];
+    pointers_.output += rank.outputBuffer->shifts[threadInWarp()];
   }
 
-  /// The seal spares a fence. The input needs none either, since the kernels that wrote it have ended.
-  BRAID_DEVICE void offer(const Caller& caller) {
-    caller_ = caller;
-    pointers_.answer = 2 * caller.calls + 1;
-    pointers_.digest = caller.digest;
+  /// The stores are relaxed: the checksum tells a reader when all have arrived, which spares a fence. The input buffer
+  /// needs none either, since the kernels that wrote it have ended.
+  BRAID_DEVICE void offer(const CallDigest& call) {
+    call_ = call;
+    pointers_.answer = 2 * call.calls + 1;
+    pointers_.digest = call.digest;
     if (!hasPeer_) return;
     storeRelaxed(outbox_->pointers.input, pointers_.input);
     storeRelaxed(outbox_->pointers.output, pointers_.output);
     storeRelaxed(outbox_->pointers.digest, pointers_.digest);
-    storeRelaxed(outbox_->seal, pointers_.seal());
+    storeRelaxed(outbox_->checksum, pointers_.checksum());
     storeRelaxed(outbox_->pointers.answer, pointers_.answer);
   }
 
-  /// Whether all ranks offer, and then their buffers. All ranks and channels get the same result, unless one stops.
-  BRAID_DEVICE bool awaitOffers(SharedBuffers& buffers) {
+  /// Returns whether all ranks offer, and if so fills `buffers`. All ranks and channels get the same result, unless one
+  /// stops.
+  BRAID_DEVICE bool awaitOffers(PeerBuffers& buffers) {
     __syncwarp();
     if (!__all_sync(kFullMask, !hasPeer_ || awaitOffer())) return false;
     if (isRank_) {
       buffers.inputs[threadInWarp()] = pointers_.input;
       buffers.outputs[threadInWarp()] = pointers_.output;
     }
-    const bool differs = pointers_.digest != caller_.digest;
+    const bool differs = pointers_.digest != call_.digest;
     if (!isLikely(!differs)) {
-      raiseFault(abortCheck_.rank, {caller_.calls, headerWord(0, caller_.digest), headerWord(0, pointers_.digest),
+      raiseFault(abortCheck_.rank, {call_.calls, headerWord(0, call_.digest), headerWord(0, pointers_.digest),
                                     threadInWarp(), FaultKind::mismatch});
     }
     return !__any_sync(kFullMask, differs);
   }
 
-  /// Call it after a barrier that follows the block's last move. Like a credit, reads alone need no fence.
+  /// Call it after a barrier that follows the block's last move. A block that only read its peers' buffers needs no
+  /// fence, for the same reason that a credit needs none.
   BRAID_DEVICE void finish(bool wroteToPeers) const {
     if (!hasPeer_) return;
     if (wroteToPeers) fenceData();
-    storeRelaxed(outbox_->finished, caller_.calls);
-    await([&] { return loadAcquire(inbox_->finished) >= caller_.calls; });
+    storeRelaxed(outbox_->finished, call_.calls);
+    await([&] { return loadAcquire(inbox_->finished) >= call_.calls; });
   }
 
  private:
-  /// Replaces the letter with the peer's, and returns whether that offers too.
+  /// Replaces `pointers_` with the peer's answer, and returns whether that is an offer.
   BRAID_DEVICE bool awaitOffer() {
     const uint64_t offer = pointers_.answer;
     const bool answered = await([&] {
       pointers_.input = loadRelaxed(inbox_->pointers.input);
       pointers_.output = loadRelaxed(inbox_->pointers.output);
       pointers_.digest = loadRelaxed(inbox_->pointers.digest);
-      const uint64_t seal = loadRelaxed(inbox_->seal);
+      const uint64_t checksum = loadRelaxed(inbox_->checksum);
       pointers_.answer = loadAcquire(inbox_->pointers.answer);
-      return pointers_.answer == offer ? seal == pointers_.seal() : pointers_.answer >= offer - 1;
+      return pointers_.answer == offer ? checksum == pointers_.checksum() : pointers_.answer >= offer - 1;
     });
     return answered && pointers_.answer == offer;
   }
@@ -88,12 +93,12 @@ class PointerExchange {
   template <class IsThere>
   BRAID_DEVICE bool await(IsThere isThere) const {
     const RankState& rank = abortCheck_.rank;
-    return awaitPeer(abortCheck_, [&](bool thorough) {
-      const bool left = thorough && rank.status->hasDeparted(threadInWarp());
-      if (isThere()) return Look::ready;
-      if (left) raiseFault(rank, {caller_.calls, 0, 0, threadInWarp(), FaultKind::peerLeft});
-      if (thorough) rank.status->noteWait({.peer = static_cast<int16_t>(threadInWarp())}, false, caller_.calls);
-      return left ? Look::faulted : Look::waiting;
+    return awaitPeer(abortCheck_, [&](bool checksHost) {
+      const bool left = checksHost && rank.status->hasDeparted(threadInWarp());
+      if (isThere()) return Poll::ready;
+      if (left) raiseFault(rank, {call_.calls, 0, 0, threadInWarp(), FaultKind::peerLeft});
+      if (checksHost) rank.status->noteWait({.peer = static_cast<int16_t>(threadInWarp())}, false, call_.calls);
+      return left ? Poll::faulted : Poll::waiting;
     });
   }
 
@@ -101,7 +106,7 @@ class PointerExchange {
   bool isRank_;
   bool hasPeer_;
   BufferPointers pointers_;
-  Caller caller_;
+  CallDigest call_;
   const ExchangeSlot* inbox_ = nullptr;
   ExchangeSlot* outbox_ = nullptr;
 };

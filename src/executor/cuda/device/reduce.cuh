@@ -1,76 +1,88 @@
-// Reduces operands that lie in shared memory, one after another at a fixed distance.
+// The reductions that all kernels share, and the only places that switch on element type and operator. Each switch is
+// the same for the whole warp, and leaves the code for users' buffers outside, so that is compiled once for all types.
+//
+// Sources are combined as one pairwise tree, ((0+1)+(2+3))+..., in the element's wide type, and rounded once.
 #pragma once
+
+#include <climits>
 
 #include "executor/cuda/device/pack_math.cuh"
 
 namespace braid::gpu {
 
-template <int kPackBytes>
-BRAID_DEVICE Pack loadStaged(const std::byte* from) {
-  if constexpr (kPackBytes == sizeof(Pack)) return *reinterpret_cast<const Pack*>(from);
-  const uint2 half = *reinterpret_cast<const uint2*>(from);
-  return {half.x, half.y, 0, 0};
+/// Kernels keep at most this many sources in registers. More take a second pass, and the tree is still pairwise.
+constexpr int kMostSourcesAtOnce = 8;
+static_assert(2 * kMostSourcesAtOnce >= kMaxDirectGpuRanks);
+
+/// Whether sumFloats() serves. Training sums floats of 16 and 32 bits, so only those earn unrolled code.
+BRAID_DEVICE bool isFloatSum(const Reduction& how) {
+  constexpr uint32_t kTypes = 1 << ncclFloat32 | 1 << ncclFloat16 | 1 << ncclBfloat16;
+  return how.fold == Fold::sum && (kTypes >> how.type & 1) != 0;
 }
 
-template <int kPackBytes>
-BRAID_DEVICE void storeStaged(std::byte* to, Pack pack) {
-  if constexpr (kPackBytes == sizeof(Pack)) {
-    *reinterpret_cast<Pack*>(to) = pack;
-  } else {
-    *reinterpret_cast<uint2*>(to) = {pack.x, pack.y};
+/// How a float sum becomes an average; see Arithmetic::headroom(). By default it stays a sum.
+struct Averaging {
+  float headroom = 1;
+  bool divides = false;
+
+  static BRAID_DEVICE Averaging of(const Reduction& how, bool finishes) {
+    return {Arithmetic<Float32>::headroom(how), finishes};
   }
-}
+};
 
-template <int kPackBytes, int kWidth>
-BRAID_DEVICE std::array<Pack, kWidth> loadOperands(const std::byte* first, uint32_t stride, int count,
-                                                   uint32_t filler) {
-  std::array<Pack, kWidth> packs;
+/// Sums the first `count` sources of each tile. It skips the tiles that lie beyond a payload of `bytes`.
+template <Protocol kProtocol, size_t kSources, size_t kTiles>
+BRAID_DEVICE Run<kTiles> sumFloats(const Operands<kSources, kTiles>& operands, int count, const Reduction& how,
+                                   Averaging averaging = {}, int bytes = INT_MAX) {
+  Run<kTiles> sums;
 #pragma unroll
-  for (int i = 0; i < kWidth; ++i) {
-    packs[i] = i < count ? loadStaged<kPackBytes>(first + i * stride) : Pack{filler, filler, filler, filler};
-  }
-  return packs;
+  for (size_t tile = 0; tile < kTiles; ++tile) sums[tile] = operands[tile].back();
+  const auto sumAs = [&]<class Element>(Element) {
+    using Packs = PackMath<Element, SlotFormat<kProtocol>::kPackBytes>;
+#pragma unroll
+    for (int tile = 0; tile < int{kTiles}; ++tile) {
+      if (tile > 0 && tile * SlotFormat<kProtocol>::kTilePayload >= bytes) break;
+      const auto sum = Packs::sum(operands[tile], kSources == 2 ? 2 : count, averaging.headroom, how);
+      sums[tile] = Packs::finish(sum, averaging.divides, averaging.headroom, how);
+    }
+  };
+  how.type == ncclFloat32 ? sumAs(Float32{}) : how.type == ncclBfloat16 ? sumAs(BFloat16{}) : sumAs(Float16{});
+  return sums;
 }
 
-/// Any reduction, of 8 bytes, which takes few registers. Out of line, since most calls are float sums.
-inline __device__ __noinline__ uint2 reduceHalf(const std::byte* first, uint32_t stride, int count, Reduction how) {
-  const Pack result = withElement(how.dataType(), [&]<class Element>(Element) {
-    using Packs = PackMath<Element, sizeof(uint2)>;
-    constexpr int kWidest = kMaxDirectGpuRanks / 2;
+/// Reduces one pack from each of `count` sources, for any type and operator. `load(first)` gives an array with the
+/// packs of the sources from `first` on, and is called again if there are more than it holds. It is compiled once for
+/// each type, so it should be short. With `finishes`, an average is divided.
+template <int kPackBytes, class Load>
+BRAID_DEVICE Pack reduceAny(int count, bool finishes, const Reduction& how, Load load) {
+  constexpr int kAtOnce = std::tuple_size_v<decltype(load(0))>;
+  return withElement(how.dataType(), [&]<class Element>(Element) {
+    using Packs = PackMath<Element, kPackBytes>;
     const auto headroom = Arithmetic<Element>::headroom(how);
     typename Packs::Values total{};
 #pragma unroll 1
-    for (int done = 0; done < count; done += kWidest) {
-      const auto packs = loadOperands<sizeof(uint2), kWidest>(first + done * stride, stride, count - done, 0);
-      Packs::foldInto(total, done == 0, packs, count - done, headroom, how);
-    }
-    return Packs::finish(total, true, headroom, how);
+    for (int first = 0; first < count; first += kAtOnce)
+      Packs::foldInto(total, first == 0, load(first), count - first, headroom, how);
+    return Packs::finish(total, finishes, headroom, how);
   });
-  return {result.x, result.y};
 }
 
-template <int kPackBytes>
-BRAID_DEVICE Pack reduceStaged(const std::byte* first, uint32_t stride, int count, const Reduction& how) {
-  const auto sum = [&](auto width) {
-    // Adding -0 changes no number.
-    const uint32_t zeros = how.type == ncclFloat32 ? 0x80000000 : 0x80008000;
-    const auto packs = loadOperands<kPackBytes, width()>(first, stride, count, zeros);
-    return withFloat(how, [&]<class Element>(Element) {
-      using Packs = PackMath<Element, kPackBytes>;
-      // An average over a power of two needs no division.
-      const float share = how.divisor > 1 ? 1.0F / width() : 1;
-      return Packs::finish(Packs::template fold<Fold::sum>(packs, width(), share, how), false, share, how);
-    });
-  };
-  if (isLikely(isFloatSum(how) && (how.divisor == 1 || (count & (count - 1)) == 0))) {
-    if (count == 2) return sum(std::integral_constant<int, 2>{});
-    if (count > 2 && count <= 4) return sum(std::integral_constant<int, 4>{});
-    if (count > 4 && count <= 8) return sum(std::integral_constant<int, 8>{});
-  }
-  if (count == 1) return loadStaged<kPackBytes>(first);
-  const uint2 low = reduceHalf(first, stride, count, how);
-  const uint2 high = kPackBytes > sizeof low ? reduceHalf(first + sizeof low, stride, count, how) : uint2{};
-  return {low.x, low.y, high.x, high.y};
+/// Multiplies a pack by the call's factor. It is out of line, since few calls have one, and every place that reads an
+/// input would otherwise hold a copy.
+inline __device__ __noinline__ Pack scaled(Pack pack, Reduction how) {
+  return withElement(how.dataType(), [&]<class Element>(Element) {
+    using Packs = PackMath<Element, sizeof(Pack)>;
+    const auto factor = Arithmetic<Element>::factorOf(how);
+    return Packs::build([&](int i) { return Arithmetic<Element>::scaled(Packs::at(pack, i), factor); });
+  });
+}
+
+/// Applies the factor of a PreMulSum, or of a ring's or tree's average, to a run of the rank's own input.
+template <size_t kTiles>
+BRAID_DEVICE void scaleInput(Run<kTiles>& packs, const Reduction& how) {
+  if (isLikely(how.factor == Factor::none)) return;
+#pragma unroll
+  for (Pack& pack : packs) pack = scaled(pack, how);
 }
 
 }  // namespace braid::gpu

@@ -1,12 +1,12 @@
-// The loads and stores of the staged algorithms, between a user's buffer and a channel's scratch.
+// The copies between a user's buffer and a channel's scratch, for the algorithms that have one (algorithm/scratch.hpp).
 #pragma once
 
 #include "algorithm/scratch.hpp"
-#include "executor/cuda/device/abort_check.cuh"
+#include "executor/cuda/device/instructions.cuh"
 
 namespace braid::gpu {
 
-/// `thread` counts among the `threads` that share the move. Out of line, since few calls are staged.
+/// `thread` counts among the `threads` that share the move. It is out of line, since few calls use a scratch.
 inline __device__ __noinline__ void copyScratch(ScratchCopy scratchCopy, Reduction how, const std::byte* from,
                                                 std::byte* to, int bytes, int thread, int threads) {
   withElement(how.dataType(), [&]<class Element>(Element) {

@@ -1,8 +1,7 @@
-// A warp's run of tiles in a piece of a user's buffer, at any alignment. These accesses stream through L2, so that they
-// do not push the slots out of it.
+// How a worker warp reads and writes its run of tiles in a piece of a user's buffer, at any alignment. The accesses are
+// marked as streaming (ld.cs, st.cs), so that they do not push the slots out of L2.
 #pragma once
 
-#include "executor/cuda/device/pack_math.cuh"
 #include "executor/cuda/device/shifted_run.cuh"
 
 namespace braid::gpu {
@@ -20,13 +19,13 @@ BRAID_DEVICE void withUnit(const void* start, int bytes, Visit visit) {
   isAligned<2>(start, bytes) ? visit(uint16_t{}) : visit(uint8_t{});
 }
 
-/// For `goesOn`, see readShifted().
+/// Reads the run that starts at `tile` of the piece. For `mayOverread`, see readShifted().
 template <Protocol kProtocol, int kTiles>
-BRAID_DEVICE std::array<Pack, kTiles> readRun(const std::byte* piece, int pieceBytes, int tile, bool goesOn = false) {
+BRAID_DEVICE Run<kTiles> readRun(const std::byte* piece, int pieceBytes, int tile, bool mayOverread = false) {
   using Format = SlotFormat<kProtocol>;
   const std::byte* start = Format::packAt(piece, tile);
   const int bytes = Format::bytesFromPack(pieceBytes - tile * Format::kTilePayload);
-  std::array<Pack, kTiles> packs{};
+  Run<kTiles> packs{};
   if constexpr (kProtocol == Protocol::ll) {
     withUnit(piece, pieceBytes, [&]<class Unit>(Unit) {
 #pragma unroll
@@ -41,7 +40,7 @@ BRAID_DEVICE std::array<Pack, kTiles> readRun(const std::byte* piece, int pieceB
     });
   } else {
     if (!isLikely(isAligned<sizeof(Pack)>(piece, pieceBytes)) && pieceBytes > 0) {
-      return readShifted<kProtocol, kTiles>(piece, pieceBytes, tile, goesOn);
+      return readShifted<kProtocol, kTiles>(piece, pieceBytes, tile, mayOverread);
     }
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
@@ -53,7 +52,7 @@ BRAID_DEVICE std::array<Pack, kTiles> readRun(const std::byte* piece, int pieceB
 }
 
 template <Protocol kProtocol, size_t kTiles>
-BRAID_DEVICE void writeRun(std::byte* piece, int pieceBytes, int tile, const std::array<Pack, kTiles>& packs) {
+BRAID_DEVICE void writeRun(std::byte* piece, int pieceBytes, int tile, const Run<kTiles>& packs) {
   using Format = SlotFormat<kProtocol>;
   std::byte* start = Format::packAt(piece, tile);
   const int bytes = Format::bytesFromPack(pieceBytes - tile * Format::kTilePayload);

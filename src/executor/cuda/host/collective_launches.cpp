@@ -1,3 +1,4 @@
+// The launches of collectives, and the arguments of the Collective kernel.
 #include <algorithm>
 
 #include "algorithm/algorithms.hpp"
@@ -8,6 +9,7 @@
 namespace braid::gpu {
 namespace {
 
+/// The members of a launch run one list of tasks, so their calls are compared here and not by their headers.
 void requireSameCalls(std::span<const Participant> ranks) {
   const auto describe = [](const Participant& rank, size_t i) {
     const auto& tasks = rank.schedule->collectives;
@@ -24,6 +26,7 @@ void requireSameCalls(std::span<const Participant> ranks) {
   }
 }
 
+/// Each launch of a process's ranks on one GPU needs a hardware queue of its own, as all must run at once.
 void requireQueues(std::span<const Participant> ranks) {
   const Sharing& sharing = ranks.front().resources->sharing();
   if (sharing.threads - std::ssize(ranks) < hardwareQueues()) return;
@@ -33,120 +36,75 @@ void requireQueues(std::span<const Participant> ranks) {
        sharing.threads, hardwareQueues());
 }
 
-Job jobOf(const Task& task) {
-  Job job{task, task.reduction};
-  if (usesScratch(task.shape.algorithm)) job.task.reduction = partialReduction(task.reduction);
-  return job;
-}
-
-/// `tasksOf(rank)` gives each rank's tasks, which have one protocol.
+/// The Collective kernel's arguments. `tasksOf(rank)` gives each rank's tasks, which have one protocol.
 template <class TasksOf>
 CollectiveArguments argumentsFor(std::span<const Participant> ranks, TasksOf tasksOf) {
   CollectiveArguments arguments{.tasksEach = static_cast<int>(tasksOf(ranks.front()).size()),
                                 .ports = ranks.front().resources->ports()};
-  auto* job = arguments.jobs.begin();
+  auto* entry = arguments.tasks.begin();
   for (size_t member = 0; member < ranks.size(); ++member) {
     arguments.members[member] = ranks[member].resources->state();
     arguments.completions[member] = ranks[member].completion;
-    job = std::ranges::transform(tasksOf(ranks[member]), job, jobOf).out;
+    for (const Task& task : tasksOf(ranks[member])) {
+      *entry = {task, task.reduction};
+      if (usesScratch(task.shape.algorithm)) entry->task.reduction = partialReduction(task.reduction);
+      ++entry;
+    }
   }
   return arguments;
 }
 
-void launch(std::span<const Participant> ranks, const CollectiveArguments& arguments, cudaStream_t stream) {
+void launchCollectiveKernel(std::span<const Participant> ranks, const CollectiveArguments& arguments,
+                            cudaStream_t stream) {
+  // A launch that follows a stream barrier must not start before it.
   Grid grid{.members = static_cast<int>(ranks.size()), .usesPdl = arguments.steps.first == 0};
-  for (const Job& job : std::span(arguments.jobs).first(arguments.tasksEach))
-    grid.blocks = std::max(grid.blocks, job.task.firstChannel + job.task.shape.channels);
-  launchFor(ranks, ranks.front().resources->runtime().collectiveKernel(arguments.jobs.front().task.protocol), grid,
-            &arguments, stream);
+  for (const auto& [task, whole] : std::span(arguments.tasks).first(arguments.tasksEach))
+    grid.blocks = std::max(grid.blocks, task.firstChannel + task.shape.channels);
+  launchFor(ranks, under(arguments.tasks.front().task.protocol, KernelId::Collective_LL), grid, &arguments, stream);
 }
 
-void launchFused(const Participant& rank, cudaStream_t stream) {
-  const Task& task = rank.schedule->collectives.front();
-  const FusedAllReduce& bundle = rank.schedule->fused.front();
-  FusedArguments arguments{.rank = rank.resources->state(),
-                           .bytes = static_cast<uint32_t>(task.shape.bytes),
-                           .chunk = task.shape.chunk,
-                           .rounds = static_cast<int>(task.shape.rounds),
-                           .ranks = task.shape.ranks,
-                           .completion = rank.completion,
-                           .reduction = task.reduction,
-                           .hash = task.hash,
-                           .signature = task.signature};
-  uint64_t tile = 0;
-  for (const LocalCopy& call : bundle.calls) {
-    arguments.firstTiles[arguments.count] = static_cast<uint16_t>(tile);
-    arguments.calls[arguments.count++] = call;
-    tile += ceilDiv<uint64_t>(call.bytes, kFusedAlignment);
-  }
-  const auto warps = 1 + task.shape.chunk / kFusedAlignment;
-  launchFor({&rank, 1}, rank.resources->runtime().fusedKernel(),
-            {.blocks = task.shape.channels, .threads = kWarp * warps}, &arguments, stream);
-}
-
-/// A step of a direct algorithm needs only the peers' earlier steps.
-bool isTimeSliced(const Participant& rank, const Task& task) {
-  return rank.resources->streamBarrier() != nullptr && isDirect(task.shape.algorithm);
-}
-
-void launchTimeSliced(const Participant& rank, const Task& task, cudaStream_t stream) {
-  const Runtime& runtime = rank.resources->runtime();
-  CollectiveArguments arguments = argumentsFor({&rank, 1}, [&](const Participant&) { return std::span(&task, 1); });
-  const uint64_t steps = stepCount(task.shape);
+void launchByStep(const Participant& rank, CollectiveArguments arguments, cudaStream_t stream) {
+  const Resources& own = *rank.resources;
+  const uint64_t steps = stepCount(arguments.tasks.front().task.shape);
   for (uint64_t step = 0; step < steps; ++step) {
-    if (step > 0) rank.resources->streamBarrier()->pass(runtime, rank.resources->state(), stream);
+    // A rank that has its GPU to itself has no barrier, even if other ranks of its communicator are time-sliced.
+    if (step > 0 && own.streamBarrier() != nullptr) own.streamBarrier()->pass(own.runtime(), own.state(), stream);
     arguments.steps = {step, step + 1 < steps ? step + 1 : StepRange{}.end};
-    launch({&rank, 1}, arguments, stream);
+    launchCollectiveKernel({&rank, 1}, arguments, stream);
   }
 }
 
-/// `taskOf(rank)` gives each rank's task, as a span of one.
-template <class TaskOf>
-void launchAlone(std::span<const Participant> ranks, TaskOf taskOf, cudaStream_t stream) {
-  const Task& task = taskOf(ranks.front()).front();
-  if (isTimeSliced(ranks.front(), task)) return launchTimeSliced(ranks.front(), task, stream);
-  ZeroCopyLaunch offers;
-  for (const Participant& rank : ranks) offers.add(rank, taskOf(rank).front());
-  offers.launch(ranks, task, stream);
-  if (ranks.size() == 1 && task.isAlone && hasLoneKernel(task)) {
-    launchLoneCall(ranks.front(), task, offers.mode(), stream);
+/// Makes one of the plan's launches, after the ZeroCopy kernel if that may run the call instead. `tasksOf(rank)` gives
+/// each rank's tasks in it.
+template <class TasksOf>
+void launchKernel(Kernel kernel, std::span<const Participant> ranks, TasksOf tasksOf, cudaStream_t stream) {
+  const Participant& first = ranks.front();
+  const Task& task = tasksOf(first).front();
+  ZeroCopyLaunch zeroCopy;
+  for (const Participant& rank : ranks) zeroCopy.add(rank, tasksOf(rank).front());
+  zeroCopy.launch(ranks, task, stream);
+  if (isDirectKernel(kernel)) {
+    launchDirect(first, task, zeroCopy.mode(), stream);
+  } else if (kernel == Kernel::ring) {
+    launchRing(first, task, zeroCopy.mode(), stream);
+  } else if (kernel == Kernel::directGroup) {
+    launchDirectGroup(first, tasksOf(first), stream);
+  } else if (kernel == Kernel::fused) {
+    launchFused(first, task, stream);
   } else {
-    CollectiveArguments arguments = argumentsFor(ranks, taskOf);
-    arguments.zeroCopy = offers.mode();
-    launch(ranks, arguments, stream);
+    CollectiveArguments arguments = argumentsFor(ranks, tasksOf);
+    arguments.zeroCopy = zeroCopy.mode();
+    kernel == Kernel::collectiveByStep ? launchByStep(first, arguments, stream)
+                                       : launchCollectiveKernel(ranks, arguments, stream);
   }
-  offers.markUse(stream);
-}
-
-/// Launches the tasks from `first` on that fit one kernel, and returns the index of the next.
-size_t launchSome(std::span<const Participant> ranks, size_t first, cudaStream_t stream) {
-  const Participant& leader = ranks.front();
-  const auto rest = std::span(leader.schedule->collectives).subspan(first);
-  const bool hasOwnLaunch = ranks.size() == 1 && leader.resources->streamBarrier() == nullptr;
-  const size_t fewest = first < kMostCallsApart ? 1 : DirectGroupArguments::kMaxCalls;
-  if (const size_t count = hasOwnLaunch ? directCallsSideBySide(rest) : 0; count >= fewest) {
-    launchDirectGroup(leader, rest.first(count), stream);
-    return first + count;
-  }
-  const auto sharesLaunch = [&](const Task& task) {
-    return !task.isAlone && !isTimeSliced(leader, task) && task.protocol == rest.front().protocol;
-  };
-  const size_t most =
-      sharesLaunch(rest.front()) ? std::min(rest.size(), CollectiveArguments::kMaxTasks / ranks.size()) : 1;
-  size_t count = 1;
-  while (count < most && sharesLaunch(rest[count])) ++count;
-  const auto tasksOf = [&](const Participant& rank) {
-    return std::span(rank.schedule->collectives).subspan(first, count);
-  };
-  count == 1 ? launchAlone(ranks, tasksOf, stream) : launch(ranks, argumentsFor(ranks, tasksOf), stream);
-  return first + count;
+  zeroCopy.markUse(stream);
 }
 
 }  // namespace
 
 void launchCollective(const Participant& rank, const Task& task, cudaStream_t stream) {
   requireQueues({&rank, 1});
-  launchAlone({&rank, 1}, [&](const Participant&) { return std::span(&task, 1); }, stream);
+  launchKernel(task.kernel, {&rank, 1}, [&](const Participant&) { return std::span(&task, 1); }, stream);
 }
 
 void launchCollectives(std::span<const Participant> ranks, cudaStream_t stream) {
@@ -155,9 +113,16 @@ void launchCollectives(std::span<const Participant> ranks, cudaStream_t stream) 
   }
   requireQueues(ranks);
   requireSameCalls(ranks);
-  if (ranks.front().schedule->fusesWithoutStaging) return launchFused(ranks.front(), stream);
   launchCopiesBefore(ranks, stream);
-  for (size_t next = 0; next < ranks.front().schedule->collectives.size();) next = launchSome(ranks, next, stream);
+  const std::vector<Task>& tasks = ranks.front().schedule->collectives;
+  for (size_t first = 0; first < tasks.size();) {
+    const Launch next = nextLaunch(tasks, first, ranks.size());
+    const auto tasksOf = [&](const Participant& rank) {
+      return std::span(rank.schedule->collectives).subspan(first, next.tasks);
+    };
+    launchKernel(next.kernel, ranks, tasksOf, stream);
+    first += next.tasks;
+  }
 }
 
 }  // namespace braid::gpu

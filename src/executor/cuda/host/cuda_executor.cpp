@@ -47,11 +47,10 @@ class CudaExecutor : public Executor, public StreamControl {
     std::vector<const Batch*> transferring;
     for (Batch& batch : batches) {
       Resources& owner = *ownerOf(batch).resources_;
-      const auto isSibling = [&](const Batch& other) { return jobOf(other) == jobOf(batch); };
-      // That kernel neither shares a launch nor takes turns. Peers see the same slots either way.
-      batch.schedule.fusesWithoutStaging &=
-          owner.streamBarrier() == nullptr && std::ranges::count_if(batches, isSibling) == 1;
-      if (!batch.schedule.fused.empty() && !batch.schedule.fusesWithoutStaging)
+      const auto sharesLaunch = [&](const Batch& other) {
+        return jobOf(other) == jobOf(batch) && !other.schedule.collectives.empty();
+      };
+      if (needsStaging(batch.schedule, std::ranges::count_if(batches, sharesLaunch)))
         stageFused(batch.schedule, owner.staging());
       if (!batch.schedule.transfers.empty() || !batch.schedule.copies.empty()) transferring.push_back(&batch);
       if (batch.schedule.collectives.empty()) continue;

@@ -1,11 +1,12 @@
-// Packs tasks into kernel launches. The context must be current.
+// Turns tasks into kernel launches. The plan has chosen the kernels (plan/kernel_choice.hpp); these functions fill in
+// their arguments and grids. The CUDA context must be current.
 #pragma once
 
 #include "executor/cuda/host/graph_share.hpp"
 
 namespace braid::gpu {
 
-/// A rank whose turn on the stream has come.
+/// A rank in a launch. Its StreamOrder has been entered on the launch's stream.
 struct Participant {
   Resources* resources;
   CompletionCounters completion;
@@ -13,10 +14,10 @@ struct Participant {
   const Schedule* schedule = nullptr;
 };
 
-/// Launches a kernel whose blocks count themselves out as each rank's `retirement` says.
-inline void launchFor(std::span<const Participant> ranks, CUfunction kernel, const Grid& grid, const void* arguments,
+/// Launches a kernel whose blocks add to each rank's completion counters, and tells those who wait for the counters.
+inline void launchFor(std::span<const Participant> ranks, KernelId kernel, const Grid& grid, const void* arguments,
                       cudaStream_t stream) {
-  // Beforehand, since under CUDA_LAUNCH_BLOCKING the launch returns only once the proxy has done its part.
+  // The proxy is told first, since under CUDA_LAUNCH_BLOCKING the launch returns only once the proxy has done its part.
   for (const Participant& rank : ranks) {
     if (!rank.completion.onHost) continue;
     rank.graph != nullptr ? rank.graph->expect(grid.blocks) : rank.resources->tellProxy(grid.blocks);
@@ -27,19 +28,18 @@ inline void launchFor(std::span<const Participant> ranks, CUfunction kernel, con
   }
 }
 
-/// One launch, unless it offers its buffers or processes take turns on the GPU.
+/// A collective outside any group. It takes one launch, unless it offers its buffers for zero copy or is time-sliced.
 void launchCollective(const Participant& rank, const Task& task, cudaStream_t stream);
-/// Whether launchLoneCall() can run it.
-bool hasLoneKernel(const Task& task);
-void launchLoneCall(const Participant& rank, const Task& task, ZeroCopyMode zeroCopy, cudaStream_t stream);
-/// How many of a group's tasks at the front launchDirectGroup() can run.
-size_t directCallsSideBySide(std::span<const Task> tasks);
-void launchDirectGroup(const Participant& rank, std::span<const Task> tasks, cudaStream_t stream);
-/// The collectives of ranks of one communicator, in as few launches as fit.
+/// The collectives in the schedules of some ranks of one communicator, after the copies that stage fused ones.
 void launchCollectives(std::span<const Participant> ranks, cudaStream_t stream);
-/// The sends, receives and local copies of ranks of any communicators, in one kernel.
+/// The sends, receives and local copies in the schedules of ranks of any communicators, in one kernel.
 void launchTransfers(std::span<const Participant> ranks, cudaStream_t stream);
-/// The copies that gather fused calls, if there are any.
+
+// The parts of launchCollectives() that lie in other files.
 void launchCopiesBefore(std::span<const Participant> ranks, cudaStream_t stream);
+void launchDirect(const Participant& rank, const Task& task, ZeroCopyMode zeroCopy, cudaStream_t stream);
+void launchDirectGroup(const Participant& rank, std::span<const Task> tasks, cudaStream_t stream);
+void launchRing(const Participant& rank, const Task& task, ZeroCopyMode zeroCopy, cudaStream_t stream);
+void launchFused(const Participant& rank, const Task& task, cudaStream_t stream);
 
 }  // namespace braid::gpu

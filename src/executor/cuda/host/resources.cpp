@@ -56,7 +56,7 @@ void Resources::startPeerService(std::shared_ptr<PeerService> service, const Set
     service->stop();
     return;
   }
-  if (const auto& timeSliced = sharing_.takingTurns; !timeSliced.empty()) {
+  if (const auto& timeSliced = sharing_.timeSlicedRanks; !timeSliced.empty()) {
     streamBarrier_ = std::make_unique<StreamBarrier>(rank, timeSliced, services[timeSliced.front()]);
     if (rank == timeSliced.front())
       log::info(log::kInit, "ranks {} are time-sliced on their GPU; MPS would be faster", formatRanks(timeSliced));

@@ -35,7 +35,7 @@ class Resources {
   [[nodiscard]] const std::shared_ptr<GpuRegistry>& registry() const { return registry_; }
   /// The registry if calls may run with zero copy, and else null. All ranks agree on which.
   [[nodiscard]] const GpuRegistry* registryForCalls() const {
-    return connections_.machine.ranks > 1 && !sharing_.anyTakeTurns ? registry_.get() : nullptr;
+    return connections_.machine.ranks > 1 && !sharing_.anyTimeSliced ? registry_.get() : nullptr;
   }
   TrafficReader& traffic() { return traffic_; }
   StreamOrder& order() { return order_; }

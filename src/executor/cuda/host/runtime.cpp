@@ -5,9 +5,15 @@
 #include <map>
 
 namespace braid::gpu {
+
+// To host code a kernel is a function with the same name, whose address identifies it to CUDA.
+#define BRAID_DECLARE(name, Arguments, sharedBytes) extern "C" void ncclDevKernel_Braid_##name(Arguments);
+BRAID_KERNELS(BRAID_DECLARE)
+#undef BRAID_DECLARE
+
 namespace {
 
-CUfunction load(const void* symbol, int sharedBytes = 0) {
+CUfunction load(const void* symbol, int sharedBytes) {
   cudaFuncAttributes attributes{};
   check(driver().cudaFuncGetAttributes(&attributes, symbol), "load Braid's kernels (see CMAKE_CUDA_ARCHITECTURES)");
   if (sharedBytes > 0) {
@@ -44,33 +50,22 @@ Runtime& Runtime::of(const Context& context) {
   return known.runtimes.try_emplace(id, context).first->second;
 }
 
-Runtime::Runtime(const Context& context)
-    : collective_{load(gpu::collectiveKernel<Protocol::ll>()), load(gpu::collectiveKernel<Protocol::ll128>()),
-                  load(gpu::collectiveKernel<Protocol::simple>())},
-      direct_{load(gpu::directKernel<Protocol::ll, kRunTiles>(), kMostStageBytes),
-              load(gpu::directKernel<Protocol::ll128, kRunTiles>(), kMostStageBytes)},
-      directGroup_{load(gpu::directGroupKernel<Protocol::ll>(), kMostStageBytes),
-                   load(gpu::directGroupKernel<Protocol::ll128>(), kMostStageBytes)},
-      tiny_(load(gpu::directKernel<Protocol::ll, 1>())),
-      ring_{load(gpu::ringKernel<Protocol::ll>()), load(gpu::ringKernel<Protocol::ll128>()),
-            load(gpu::ringKernel<Protocol::simple>())},
-      zeroCopy_(load(gpu::zeroCopyKernel())),
-      fused_(load(gpu::fusedKernel())),
-      transfer_(load(gpu::transferKernel())),
-      stash_(load(gpu::stashKernel())),
-      arrival_(load(gpu::arrivalKernel())),
-      inquiry_(load(gpu::inquiryKernel())),
-      survey_(load(gpu::surveyKernel())) {
-  // Code built for an older GPU lacks the wait that makes an early start safe, even when it runs on a newer one.
+#define BRAID_LOAD(name, Arguments, sharedBytes) \
+  load(reinterpret_cast<const void*>(ncclDevKernel_Braid_##name), sharedBytes),
+
+Runtime::Runtime(const Context& context) : kernels_{BRAID_KERNELS(BRAID_LOAD)} {
+  // Code built for a GPU before Hopper lacks the wait that makes programmatic dependent launch safe, even when it runs
+  // on a newer one.
   cudaFuncAttributes attributes{};
-  check(driver().cudaFuncGetAttributes(&attributes, gpu::stashKernel()), "inspect a kernel");
+  check(driver().cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(ncclDevKernel_Braid_SendRecv)),
+        "inspect a kernel");
   supportsPdl_ = attributes.ptxVersion >= 90 && context.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9;
 }
 
-void Runtime::launch(CUfunction kernel, const Grid& grid, const void* arguments, cudaStream_t stream) const {
-  CUlaunchAttribute overlap{};
-  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  overlap.value.programmaticStreamSerializationAllowed = 1;
+void Runtime::launch(KernelId kernel, const Grid& grid, const void* arguments, cudaStream_t stream) const {
+  CUlaunchAttribute pdl{};
+  pdl.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+  pdl.value.programmaticStreamSerializationAllowed = 1;
   const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(grid.blocks),
                               .gridDimY = static_cast<unsigned>(grid.members),
                               .gridDimZ = 1,
@@ -79,10 +74,10 @@ void Runtime::launch(CUfunction kernel, const Grid& grid, const void* arguments,
                               .blockDimZ = 1,
                               .sharedMemBytes = grid.sharedBytes,
                               .hStream = stream,
-                              .attrs = &overlap,
+                              .attrs = &pdl,
                               .numAttrs = supportsPdl_ && grid.usesPdl ? 1U : 0U};
   void* parameter = const_cast<void*>(arguments);
-  check(driver().cuLaunchKernelEx(&config, kernel, &parameter, nullptr), "launch a kernel");
+  check(driver().cuLaunchKernelEx(&config, kernels_[indexOf(kernel)], &parameter, nullptr), "launch a kernel");
 }
 
 RankMemory Runtime::takeMemory() {

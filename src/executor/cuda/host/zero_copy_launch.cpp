@@ -10,12 +10,12 @@ bool suitsZeroCopy(const Task& task) {
   const uintptr_t bits =
       reinterpret_cast<uintptr_t>(task.input) | reinterpret_cast<uintptr_t>(task.output) | task.shape.bytes;
   if (bits % 16 != 0 || task.signature.op == Operator::scaledSum) return false;
-  // In place, it would overwrite blocks that peers still read.
-  return task.shape.collective != Collective::allToAll || task.input != task.output;
+  return peerBuffersWorkInPlace(task.shape.collective) || task.input != task.output;
 }
 
-/// A ring's plan scales an average's terms first, where zero copy divides their sum.
-Reduction reductionAtOnce(const Task& task) {
+/// The call's reduction as a direct algorithm has it. A ring's plan scales an average's inputs, where zero copy divides
+/// their sum.
+Reduction directReduction(const Task& task) {
   Reduction how = task.reduction;
   if (task.signature.op == Operator::average) {
     how.factor = Factor::none;
@@ -24,8 +24,8 @@ Reduction reductionAtOnce(const Task& task) {
   return how;
 }
 
-/// Any row will do for a buffer that the call does not use.
-const RegisteredBuffer* rowOf(const Participant& rank, const std::shared_ptr<Registration>& registration) {
+/// The registration's entry in GPU memory. For a buffer that the call does not use, any entry will do.
+const RegisteredBuffer* entryOf(const Participant& rank, const std::shared_ptr<Registration>& registration) {
   return rank.resources->tables()->registered.data() + (registration ? registration->entry : 0);
 }
 
@@ -39,8 +39,8 @@ std::optional<ZeroCopyLaunch::Member> ZeroCopyLaunch::memberOf(const Participant
   const auto input = registry.find(task.input, blocks.input * shape.bytes);
   const auto output = registry.find(task.output, blocks.output * shape.bytes);
   if ((blocks.input > 0 && !input) || (blocks.output > 0 && !output)) return std::nullopt;
-  return Member{{rank.resources->state(), const_cast<std::byte*>(task.input), task.output, rowOf(rank, input),
-                 rowOf(rank, output), shape.rank, rank.completion},
+  return Member{{rank.resources->state(), const_cast<std::byte*>(task.input), task.output, entryOf(rank, input),
+                 entryOf(rank, output), shape.rank, rank.completion, resolveToPeerBuffers(shape)},
                 rank.graph,
                 {input, output != input ? output : nullptr}};
 }
@@ -53,9 +53,9 @@ void ZeroCopyLaunch::add(const Participant& rank, const Task& task) {
 }
 
 void ZeroCopyLaunch::launchKernel(std::span<const Participant> ranks, const Task& task, cudaStream_t stream) const {
-  ZeroCopyArguments arguments{task.shape, reductionAtOnce(task), task.signature, task.hash};
-  std::ranges::transform(members_, arguments.offers.begin(), &Member::offer);
-  launchFor(ranks, ranks.front().resources->runtime().zeroCopyKernel(),
+  ZeroCopyArguments arguments{task.shape.ranks, directReduction(task), task.signature, task.hash};
+  std::ranges::transform(members_, arguments.members.begin(), &Member::arguments);
+  launchFor(ranks, KernelId::ZeroCopy,
             {.blocks = task.shape.channels, .members = static_cast<int>(ranks.size()), .threads = kZeroCopyThreads},
             &arguments, stream);
 }

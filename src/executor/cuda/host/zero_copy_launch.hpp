@@ -1,4 +1,4 @@
-// Whether the ranks of a launch offer a call's buffers for zero copy, and the kernel that does.
+// Decides whether the members of a launch offer a call's buffers for zero copy, and launches the ZeroCopy kernel if so.
 #pragma once
 
 #include <optional>
@@ -9,21 +9,22 @@ namespace braid::gpu {
 
 class ZeroCopyLaunch {
  public:
-  /// For each of the launch's ranks in turn. If one of them cannot offer, all refuse.
+  /// Call it for each of the launch's ranks in turn. If one of them cannot offer, all refuse.
   void add(const Participant& rank, const Task& task);
 
   [[nodiscard]] ZeroCopyMode mode() const { return mode_; }
 
-  /// Goes before the call's planned kernel, and does nothing unless the ranks offer.
+  /// It goes before the call's planned kernel, and does nothing unless the ranks offer.
   void launch(std::span<const Participant> ranks, const Task& task, cudaStream_t stream) const {
     if (mode_ == ZeroCopyMode::hasOffered) launchKernel(ranks, task, stream);
   }
-  /// Goes after that kernel, since an event between the two would keep them from overlapping.
+  /// Keeps the registrations mapped while the call may use them. It goes after the planned kernel, since an event
+  /// between the two kernels would rule out programmatic dependent launch.
   void markUse(cudaStream_t stream) const;
 
  private:
   struct Member {
-    ZeroCopyRank offer;
+    ZeroCopyRank arguments;
     GraphShare* graph;
     std::array<std::shared_ptr<Registration>, 2> registrations;  ///< Null if unused, or if the first serves for both.
   };

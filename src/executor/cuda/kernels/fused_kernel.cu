@@ -1,155 +1,152 @@
-// Runs a gathered bundle: a one-shot all-reduce under LL that reads and writes the fused calls' own buffers. Each call
-// starts on a tile, so a warp's tile lies within one. All rounds are sent before the first is awaited.
-#include "executor/cuda/device/control.cuh"
+// The Fused kernel runs a group of small all-reduces as one call under LL, with no staging buffer. The calls count as
+// laid end to end, each starting on a tile, and the kernel runs the resolved round (SlotRound) of an all-reduce of that
+// whole. It takes only a round of one shot in which all ranks get the same piece, which the planner sees to.
+//
+// A block runs one channel, for at most two rounds. Warp 0 is the control warp, with a thread for each link
+// (ControlThread). Each other warp has one tile of each round's chunk, and looks up which call that tile lies in:
+//
+//   calls     | call 0            | call 1  | call 2                      |
+//   tiles     | warp 1  | warp 2  | warp 3  | warp 4  | warp 1  | warp 2  | ...
+//             | block 0, round 0                      | block 1, round 0
+//
+// A worker sends its tiles to all peers, and then reduces the peers' tiles with its own in registers. Both rounds are
+// sent before the first is awaited, so that they cost one hop together.
+#include "executor/cuda/device/link_end.cuh"
+#include "executor/cuda/device/reduce.cuh"
+#include "executor/cuda/device/slot_run.cuh"
+#include "executor/cuda/device/user_run.cuh"
 
 namespace braid::gpu {
-namespace {
+namespace fused {
 
-using Format = SlotFormat<Protocol::ll>;
-static_assert(Format::kTilePayload == kFusedAlignment && kMaxFusedRounds == 2);
+constexpr Protocol kLl = Protocol::ll;
+constexpr int kTilePayload = SlotFormat<kLl>::kTilePayload;
+static_assert(kMaxFusedRounds == 2 && kMaxFusedRanks <= kMostSourcesAtOnce);
 
-using Ends = std::array<End, kMaxFusedRanks>;
-using Packs = std::array<Pack, kMaxFusedRanks>;
-/// The block's slots, by direction and round.
-using Slots = std::array<std::array<Ends, kMaxFusedRounds>, 2>;
+using PeerSlots = std::array<Slot, kMaxFusedRanks>;
 
+struct BlockMemory {
+  std::array<std::array<PeerSlots, kMaxFusedRounds>, 2> slots;  ///< By direction and round.
+  AbortCheck abortCheck;
+};
+
+/// The workers arrive at it once they have sent, and the control warp then posts the headers.
 BRAID_DEVICE Barrier sentBarrier() { return {1, static_cast<int>(blockDim.x)}; }
 
-/// A port with no slot gives `own`. Returns false if the rank has stopped.
-BRAID_DEVICE bool receivePacks(const Ends& ends, int tile, Pack own, AbortCheck& abortCheck, Packs& packs) {
-  const bool arrived = Format::await(abortCheck, LineWait::kAnySender, [&] {
-    bool full = true;
-#pragma unroll
-    for (int i = 0; i < kMaxFusedRanks; ++i) {
-      if (ends[i].slot != nullptr) packs[i] = Format::load(ends[i].slot, tile);
-    }
-#pragma unroll
-    for (int i = 0; i < kMaxFusedRanks; ++i)
-      full &= ends[i].slot == nullptr || Format::isFull(packs[i], ends[i].sequence);
-    return full;
-  });
-#pragma unroll
-  for (int i = 0; i < kMaxFusedRanks; ++i) packs[i] = select(ends[i].slot == nullptr, own, Format::packIn(packs[i]));
-  return arrived;
-}
+BRAID_DEVICE uint64_t roundIndex(int round) { return round * gridDim.x + blockIdx.x; }
 
-BRAID_DEVICE Pack reducePacks(const Packs& packs, int count, const Reduction& how) {
-  return withElement(how.dataType(), [&]<class Element>(Element) {
-    using Math = PackMath<Element, Format::kPackBytes>;
-    const auto headroom = Arithmetic<Element>::headroom(how);
-    typename Math::Values total{};
-    Math::foldInto(total, true, packs, count, headroom, how);
-    return Math::finish(total, true, headroom, how);
-  });
-}
-
-/// A tile's part of one call.
+/// A tile's part of one of the calls.
 struct Part {
-  std::byte* input = nullptr;
+  const std::byte* input = nullptr;
   std::byte* output = nullptr;
   int bytes = 0;
 };
 
-BRAID_DEVICE Part partOf(const FusedArguments& bundle, int round, int tile) {
-  const uint32_t offset = (round * gridDim.x + blockIdx.x) * bundle.chunk + tile * Format::kTilePayload;
-  if (offset >= bundle.bytes) return {};
-  int found = 0;
-  for (int beyond = bundle.count; beyond - found > 1;) {
-    const int middle = (found + beyond) / 2;
-    (bundle.firstTiles[middle] <= offset / Format::kTilePayload ? found : beyond) = middle;
-  }
-  const LocalCopy& call = bundle.calls[found];
-  const uint32_t within = offset - bundle.firstTiles[found] * Format::kTilePayload;
-  return {const_cast<std::byte*>(call.from) + within, call.to + within,
-          static_cast<int>(bytesBefore(call.bytes, within, Format::kTilePayload))};
+BRAID_DEVICE Part partOf(const FusedArguments& fused, int round, int tile) {
+  const auto offset = static_cast<uint32_t>(fused.round.offsetOf(roundIndex(round))) + tile * kTilePayload;
+  if (offset >= fused.round.bytes) return {};
+  const int found = lastAtOrBefore(fused.count, offset / kTilePayload, [&](int i) { return fused.firstTiles[i]; });
+  const LocalCopy& call = fused.calls[found];
+  const uint32_t within = offset - fused.firstTiles[found] * kTilePayload;
+  return {call.from + within, call.to + within, static_cast<int>(bytesBefore(call.bytes, within, kTilePayload))};
 }
 
-BRAID_DEVICE void move(const FusedArguments& bundle, int tile, const Slots& slots, AbortCheck& abortCheck) {
-  const std::array parts{partOf(bundle, 0, tile), partOf(bundle, 1, tile)};
+/// Tiles travel whole, padding and all, since a peer that goes through its staging buffer waits for all of them.
+BRAID_DEVICE void work(const FusedArguments& fused, int tile, BlockMemory& memory) {
+  const std::array parts{partOf(fused, 0, tile), partOf(fused, 1, tile)};
+
   pdlWaitForPrevious();
-  const auto read = [](const Part& part) { return readRun<Protocol::ll, 1>(part.input, part.bytes, 0)[0]; };
+  const auto read = [](const Part& part) { return readRun<kLl, 1>(part.input, part.bytes, 0); };
   const std::array own{read(parts[0]), read(parts[1])};
   if (blockBarrier().waitForAny(false)) return;
 #pragma unroll
   for (int round = 0; round < kMaxFusedRounds; ++round) {
-    for (int peer = 0; peer < bundle.ranks && parts[round].bytes > 0; ++peer) {
-      const End end = slots[indexOf(Direction::out)][round][peer];
-      if (end.slot != nullptr) Format::store(end, tile, own[round]);
+    for (uint32_t peer = 0; peer < fused.ranks && parts[round].bytes > 0; ++peer) {
+      const Slot slot = memory.slots[indexOf(Direction::out)][round][peer];
+      if (slot.area != nullptr) sendRun<kLl>(slot, tile, kTilePayload, own[round]);
     }
   }
   __syncwarp();
   sentBarrier().arrive();
 #pragma unroll 1
   for (int round = 0; round < kMaxFusedRounds; ++round) {
+    // Indexing `parts` or `own` by the round would move them out of registers.
     std::byte* output = round == 0 ? parts[0].output : parts[1].output;
     const int bytes = round == 0 ? parts[0].bytes : parts[1].bytes;
-    const Ends ends = slots[indexOf(Direction::in)][round];
-    Packs packs{};
-    if (bytes == 0 || !receivePacks(ends, tile, select(round == 0, own[0], own[1]), abortCheck, packs)) break;
-    writeRun<Protocol::ll>(output, bytes, 0, std::array{reducePacks(packs, bundle.ranks, bundle.reduction)});
+    const Pack ownPack = select(round == 0, own[0][0], own[1][0]);
+    const PeerSlots slots = memory.slots[indexOf(Direction::in)][round];
+    const auto isLink = [&](int source) { return slots[source].area != nullptr; };
+    Operands<kMaxFusedRanks, 1> packs;
+    if (bytes == 0 || !receiveRuns<kLl>([&](int source) { return slots[source]; }, isLink, tile, kTilePayload,
+                                        memory.abortCheck, packs))
+      break;
+#pragma unroll
+    for (int source = 0; source < kMaxFusedRanks; ++source)
+      packs[0][source] = select(isLink(source), packs[0][source], ownPack);
+    const int sources = min(int{fused.round.sources}, kMaxFusedRanks);
+    const Reduction& how = fused.reduction;
+    const Run<1> result =
+        isLikely(isFloatSum(how))
+            ? sumFloats<kLl>(packs, sources, how, Averaging::of(how, true))
+            : Run<1>{reduceAny<SlotFormat<kLl>::kPackBytes>(sources, true, how, [&](int) { return packs[0]; })};
+    writeRun<kLl>(output, bytes, 0, result);
   }
   __syncwarp();
   blockBarrier().wait();
 }
 
-BRAID_DEVICE void control(const FusedArguments& bundle, Slots& slots, AbortCheck& abortCheck) {
-  DeviceState& device = *bundle.rank.device;
-  const bool sends = Duties::sends();
-  const int peer = threadInWarp() % kMaxDirectGpuRanks;
-  const size_t direction = indexOf(sends ? Direction::out : Direction::in);
-  Link& home = device.channels[blockIdx.x].links[firstPortOf(Route::fan) + peer][direction];
-  pdlWaitForPrevious();
-  LinkEnd port{home, sends};
-  const uint64_t first = port.link.sequence;
-  const Caller caller = device.digests[blockIdx.x].then(bundle.hash);
-  const uint32_t failed = device.failed;
-  if (threadInWarp() == 0) abortCheck = {bundle.rank, failed};
-  if (threadInWarp() == 0 && blockIdx.x == 0) logCall(bundle.rank, caller.calls, bundle.signature, failed != 0);
+BRAID_DEVICE void control(const FusedArguments& fused, BlockMemory& memory) {
+  DeviceState& device = *fused.rank.device;
+  AbortCheck& abortCheck = memory.abortCheck;
+  const bool sends = ControlThread::sends();
+  const int peer = ControlThread::port();
+  Link* home = ControlThread::linkIn(fused, 0);
+  LinkEnd end;
+  const CallStart start = beginCall(fused.rank, abortCheck, [&] { end = LinkEnd::of(home, sends); });
+  const CallDigest digest = start.before.then(fused.hash);
+  logCall(fused.rank, digest, fused.signature, start.hasFailed);
   __syncwarp();
-  const auto forEachRound = [&](auto visit) {
-    for (int round = 0; round < bundle.rounds; ++round) {
-      port.link.sequence = first + round;
-      port.bytes = bytesBefore(bundle.bytes, (round * gridDim.x + blockIdx.x) * bundle.chunk, bundle.chunk);
+  const auto forEachRound = [&, first = end.link.sequence](auto visit) {
+    for (int round = 0; round < static_cast<int>(fused.rounds); ++round) {
+      end.link.sequence = first + round;
+      end.bytes = fused.round.bytesTo(peer, 0, fused.round.bytesLeftAt(roundIndex(round)));
       visit(round);
     }
     __syncwarp();
   };
 
   forEachRound([&](int round) {
-    if (sends) port.await<Protocol::ll>(abortCheck, caller);
-    if (peer >= kMaxFusedRanks) return;
-    slots[direction][round][peer] = {port.exists() ? port.link.area(Protocol::ll) : nullptr, port.link.sequence};
+    if (sends) end.await<kLl>(abortCheck, digest);
+    if (peer < kMaxFusedRanks)
+      memory.slots[indexOf(sends ? Direction::out : Direction::in)][round][peer] = end.slot(kLl);
   });
   if (blockBarrier().waitForAny(abortCheck.hasStopped())) return;
-  storeDigest(device, caller);
+  storeDigest(device, digest);
   __syncwarp();
   sentBarrier().wait();
   forEachRound([&](int) {
-    if (sends) port.signal(caller, Protocol::ll).postHeader(Protocol::ll);
-    port.countBytes(device);
+    if (sends) end.signal(digest, kLl).postHeader(kLl);
+    end.countBytes(device);
   });
   forEachRound([&](int) {
-    if (!sends) port.await<Protocol::ll>(abortCheck, caller);
+    if (!sends) end.await<kLl>(abortCheck, digest);
   });
-  port.advance(&home);
+  end.advance();
   __syncwarp();
   blockBarrier().wait();
-  if (!sends && !abortCheck.hasStopped()) port.signal(caller, Protocol::ll).post();
+  // A credit is a count, so the last round's stands for both.
+  if (!sends && !abortCheck.hasStopped()) end.signal(digest, kLl).post();
 }
 
-__global__ void __launch_bounds__(kFusedThreads, 1) runBundle(const __grid_constant__ FusedArguments arguments) {
-  __shared__ Slots slots;
-  __shared__ alignas(AbortCheck) std::byte raw[sizeof(AbortCheck)];  // Shared memory can have no constructor.
-  auto& abortCheck = *reinterpret_cast<AbortCheck*>(raw);
+}  // namespace fused
+
+BRAID_KERNEL(Fused_LL, kFusedThreads) {
+  auto& memory = sharedMemory<fused::BlockMemory>();
   const int warp = warpIndex();
-  if (warp > 0) return move(arguments, warp - 1, slots, abortCheck);
-  control(arguments, slots, abortCheck);
+  if (warp > 0) return fused::work(arguments, warp - 1, memory);
+  fused::control(arguments, memory);
   __syncwarp();
   if (threadIdx.x == 0) countCompletion(arguments.rank, arguments.completion);
 }
-
-}  // namespace
-
-const void* fusedKernel() { return reinterpret_cast<const void*>(runBundle); }
 
 }  // namespace braid::gpu

@@ -38,11 +38,11 @@ void StreamBarrier::share(const Socket& peer) const {
 void StreamBarrier::pass(const Runtime& runtime, const RankState& rank, cudaStream_t stream) const {
   ArrivalArguments arguments{rank, onGpu_, rank_};
   for (const int member : members_) arguments.sharers |= 1U << member;
-  runtime.launch(runtime.arrivalKernel(), {.threads = 1}, &arguments, stream);
+  runtime.launch(KernelId::BarrierArrive, {.threads = 1}, &arguments, stream);
   awaitDoorbell(onGpu_->doorbells[rank_][rank_].rung, stream);
 }
 
-void StreamBarrier::awaitSends(const Runtime& runtime, InquiryArguments arguments, std::vector<Sender> senders,
+void StreamBarrier::awaitSends(const Runtime& runtime, SenderCheckArguments arguments, std::vector<Sender> senders,
                                cudaStream_t stream) const {
   uint32_t* edges = senders.size() > 1 ? &onGpu_->groupEdges[rank_] : nullptr;
   std::erase_if(senders, [&](const Sender& sender) { return !isMember(sender.rank); });
@@ -52,11 +52,11 @@ void StreamBarrier::awaitSends(const Runtime& runtime, InquiryArguments argument
     arguments.doorbell = &onGpu_->doorbells[rank_][sender.rank].rung;
     arguments.link = sender.link;
     arguments.groupEdges = &sender == &senders.front() ? edges : nullptr;
-    runtime.launch(runtime.inquiryKernel(), {.threads = 1}, &arguments, stream);
+    runtime.launch(KernelId::BarrierCheckSender, {.threads = 1}, &arguments, stream);
     awaitDoorbell(*arguments.doorbell, stream);
     arguments.link = nullptr;
     arguments.groupEdges = &sender == &senders.back() ? edges : nullptr;
-    runtime.launch(runtime.inquiryKernel(), {.threads = 1, .usesPdl = false}, &arguments, stream);
+    runtime.launch(KernelId::BarrierCheckSender, {.threads = 1, .usesPdl = false}, &arguments, stream);
   }
 }
 

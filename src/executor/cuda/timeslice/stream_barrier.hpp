@@ -39,7 +39,7 @@ class StreamBarrier {
   };
 
   /// Enqueues a wait for the next slot from each sender that is a member, one sender after another.
-  void awaitSends(const Runtime& runtime, InquiryArguments arguments, std::vector<Sender> senders,
+  void awaitSends(const Runtime& runtime, SenderCheckArguments arguments, std::vector<Sender> senders,
                   cudaStream_t stream) const;
   /// The doorbell that a send to `peer` must ring, as a GPU address; null if the peer is not a member.
   [[nodiscard]] uint8_t* doorbellOf(int peer) const;

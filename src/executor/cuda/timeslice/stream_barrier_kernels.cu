@@ -1,18 +1,18 @@
-// What a rank does before its stream waits at a StreamBarrier.
+// The small kernels that run before a stream waits for a doorbell; stream_barrier.hpp explains the scheme.
 #include "executor/cuda/device/abort_check.cuh"
 
 namespace braid::gpu {
-namespace {
 
-__global__ void arrive(const __grid_constant__ ArrivalArguments arguments) {
+/// One thread counts this rank's arrival at the barrier. The last rank to arrive rings all doorbells.
+BRAID_KERNEL(BarrierArrive, 1) {
   DoorbellPage& page = *arguments.page;
+  DeviceState& device = *arguments.rank.device;
   pdlWaitForPrevious();
-  storeRelaxed(arguments.rank.status->parkedCall, arguments.rank.device->digests[0].calls + 1);
-  // No bell rings again before this rank has arrived, so clearing it loses nothing.
+  storeRelaxed(arguments.rank.status->parkedCall, device.digests[0].calls + 1);
+  // No doorbell rings again before this rank has arrived, so clearing it loses nothing.
   storeByte(page.doorbells[arguments.own][arguments.own].rung, 0);
   const int first = __ffs(static_cast<int>(arguments.sharers)) - 1;
-  cuda::atomic_ref<uint64_t, cuda::thread_scope_system> count(
-      arguments.rank.device->exchangeSlots[first][first].arrivals);
+  cuda::atomic_ref<uint64_t, cuda::thread_scope_system> count(device.exchangeSlots[first][first].arrivals);
   const uint64_t arrivals = count.fetch_add(1, cuda::memory_order_acq_rel) + 1;
   if (arrivals % __popc(arguments.sharers) != 0) return;
   for (int rank = 0; rank < kMaxDirectGpuRanks; ++rank) {
@@ -20,8 +20,11 @@ __global__ void arrive(const __grid_constant__ ArrivalArguments arguments) {
   }
 }
 
-/// A sender stores its header and then rings, so either this finds the header or that ring comes after the clearing.
-__global__ void inquire(const __grid_constant__ InquiryArguments arguments) {
+/// One thread clears a sender's doorbell, and rings it again itself if the sender's slot has come already.
+///
+/// No ring can be lost. The sender stores its header, fences and rings; this clears, fences and reads the header. So
+/// either this finds the header, or the sender's ring comes after the clearing.
+BRAID_KERNEL(BarrierCheckSender, 1) {
   pdlWaitForPrevious();
   Status& status = *arguments.rank.status;
   if (uint32_t* edges = arguments.groupEdges) storeRelaxed(*edges, loadRelaxed(*edges) + 1);
@@ -34,9 +37,10 @@ __global__ void inquire(const __grid_constant__ InquiryArguments arguments) {
   status.parkReceive(link);
 }
 
-/// The room that it finds stays, since only this stream fills these links.
-__global__ void survey(const __grid_constant__ SurveyArguments arguments) {
-  const SurveyArguments::Need need = arguments.needs[warpIndex()];
+/// Finds out whether all of a group's sends fit their links without waiting for credits. A warp checks one peer's
+/// links. The room that it finds stays, since only this stream fills those links.
+BRAID_KERNEL(BarrierCheckRoom, kMaxDirectGpuRanks* kWarp) {
+  const RoomCheckArguments::Need need = arguments.needs[warpIndex()];
   pdlWaitForPrevious();
   bool hasRoom = true;
   for (uint32_t channel = threadInWarp(); channel < need.channels; channel += kWarp) {
@@ -48,11 +52,5 @@ __global__ void survey(const __grid_constant__ SurveyArguments arguments) {
   const bool allHaveRoom = __syncthreads_and(hasRoom ? 1 : 0) != 0;
   if (threadIdx.x == 0) arguments.rank.device->sendsAhead = allHaveRoom;
 }
-
-}  // namespace
-
-const void* surveyKernel() { return reinterpret_cast<const void*>(survey); }
-const void* inquiryKernel() { return reinterpret_cast<const void*>(inquire); }
-const void* arrivalKernel() { return reinterpret_cast<const void*>(arrive); }
 
 }  // namespace braid::gpu

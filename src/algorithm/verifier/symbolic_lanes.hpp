@@ -1,0 +1,46 @@
+// The verifier's view of a call. Whatever its form, a channel of a rank runs lanes of steps, and a step is a list of
+// moves between operands.
+#pragma once
+
+#include "algorithm/verifier/verifier.hpp"
+
+namespace braid::symbolic {
+
+struct Operand {
+  enum class Kind : uint8_t { input, output, scratch, slot };
+
+  Kind kind;
+  int rank;
+  uint64_t offset = 0;  ///< For a slot, the port.
+  Route route = Route::mesh;
+};
+
+/// Reduces its sources in order, and writes the result to all its destinations.
+struct Move {
+  std::vector<Operand> from;
+  std::vector<Operand> to;
+  uint64_t bytes;
+  bool finishes = false;
+};
+
+/// The moves of a step may run in any order or at once.
+using Moves = std::vector<Move>;
+
+struct Lane {
+  uint64_t steps;
+  std::function<Moves(uint64_t)> movesAt;
+  int follows = -1;  ///< The lane that must have run each step before this one may run its step of the same number.
+};
+
+/// One channel of one rank, in one call.
+struct Site {
+  const Shape& shape;
+  ChannelTopology topo;
+  int channel;
+  int64_t distance;  ///< From the rank's input to its output.
+};
+
+/// The lanes refer to `site.shape` and `options`.
+std::vector<Lane> lanesOf(Form form, const Site& site, const VerifierOptions& options);
+
+}  // namespace braid::symbolic

@@ -1,3 +1,0 @@
-#include "executor/cuda/kernels/collective_kernel.cuh"
-
-template const void* braid::gpu::collectiveKernel<braid::Protocol::simple>();

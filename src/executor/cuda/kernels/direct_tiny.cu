@@ -1,3 +1,0 @@
-#include "executor/cuda/kernels/direct_kernel.cuh"
-
-template const void* braid::gpu::directKernel<braid::Protocol::ll, 1>();

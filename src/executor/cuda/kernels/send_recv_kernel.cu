@@ -1,0 +1,251 @@
+// The SendRecv kernel runs all of a group's sends, receives and local copies on one GPU, whatever their communicators.
+//
+// The transfers with one peer in one direction form a queue, and each channel of a queue has its own link. A block has
+// two halves that work independently, each with a control warp and eight worker warps:
+//
+//   control warp   thread i follows one channel of one queue, and polls its link
+//   worker warps   move one slot for each thread whose link is ready (mover.cuh); before that, the local copies
+//
+// A control thread never waits for its link, and whichever links are ready move together. So no order of sends and
+// receives can block another.
+#include "algorithm/pair.hpp"
+#include "executor/cuda/device/link_end.cuh"
+#include "executor/cuda/device/mover.cuh"
+
+namespace braid::gpu {
+namespace sendrecv {
+
+constexpr int kHalves = TransferArguments::kHalves;
+constexpr int kWarpsInHalf = kBlockThreads / kWarp / kHalves;
+
+/// The four arrays of the launch's work list.
+struct WorkList {
+  const TransferQueue* queues;
+  const LocalCopy* copies;
+  const Transfer* transfers;
+  const Completion* completions;
+
+  BRAID_DEVICE explicit WorkList(const TransferArguments& arguments)
+      : queues(reinterpret_cast<const TransferQueue*>(arguments.uploadedList != nullptr ? arguments.uploadedList
+                                                                                        : arguments.list.data())),
+        copies(reinterpret_cast<const LocalCopy*>(queues + arguments.queues)),
+        transfers(reinterpret_cast<const Transfer*>(copies + arguments.copies)),
+        completions(reinterpret_cast<const Completion*>(transfers + arguments.transfers)) {}
+};
+
+/// What a control warp gives its workers to move next.
+struct PreparedStep {
+  PieceList<kWarp> sends;
+  PieceList<kWarp> receives;
+  AbortCheck abortCheck;
+  Protocol protocol;
+};
+
+/// A control thread's progress through one queue, on one channel's link.
+class QueueCursor {
+ public:
+  /// `index` counts the links of all queues. A thread whose index lies beyond them is done from the start.
+  BRAID_DEVICE QueueCursor(const TransferArguments& arguments, uint32_t index) {
+    if (index >= arguments.links) return;
+    const WorkList list(arguments);
+    const TransferQueue& queue =
+        list.queues[lastAtOrBefore(arguments.queues, index, [&](int i) { return list.queues[i].firstLink; })];
+    rank_ = queue.rank;
+    channel_ = static_cast<int>(index - queue.firstLink);
+    end_ = LinkEnd::of(queue.links + channel_, queue.sends);
+    swapsSent_ = &queue.sendLinks[channel_].swappedSlots;
+    doorbell_ = channel_ == 0 ? queue.doorbell : nullptr;
+    current_ = list.transfers + queue.firstTransfer;
+    const bool goesInOtherLaunch = queue.sends && arguments.sending != Sending::always &&
+                                   rank_.device->sendsAhead != (arguments.sending == Sending::ifAhead);
+    last_ = rank_.device->failed != 0 || goesInOtherLaunch ? current_ : current_ + queue.transfers;
+    skipUnused();
+  }
+
+  [[nodiscard]] BRAID_DEVICE bool isDone() const { return current_ == last_; }
+  [[nodiscard]] BRAID_DEVICE bool sends() const { return end_.sends; }
+  [[nodiscard]] BRAID_DEVICE Protocol protocol() const { return transfer_.protocol; }
+  [[nodiscard]] BRAID_DEVICE const RankState& rank() const { return rank_; }
+
+  BRAID_DEVICE bool isReady(bool checksHost) {
+    if (isDone()) return false;
+    const Poll state = end_.poll<true>(rank_, digest(), checksHost);
+    if (state == Poll::faulted || (checksHost && mustStop(rank_))) abandon();
+    if (state != Poll::ready || isDone()) return false;
+    return sends() || !transfer_.isSwap || loadRelaxed(*swapsSent_) != end_.link.swappedSlots;
+  }
+
+  /// The slot that isReady(), with its piece of the user's buffer.
+  BRAID_DEVICE SlotPiece beginStep() {
+    if (sends()) end_.link.cleanIfDue();
+    const Shape shape{.bytes = transfer_.bytes,
+                      .chunk = transfer_.chunk,
+                      .channels = transfer_.channels,
+                      .collective = Collective::send};
+    // A receive has the same pieces as its send.
+    const Pieces piece = Pair::step(shape, {}, {channel_, 0, round_}).spread;
+    end_.bytes = piece.bytes;
+    return {end_.slot(protocol()), transfer_.buffer + piece.offset, piece.bytes};
+  }
+
+  BRAID_DEVICE void finishStep() {
+    const Signal signal = end_.signal(digest(), protocol());
+    sends() ? signal.postHeader(protocol()) : signal.post();
+    if (doorbell_ != nullptr && round_ == 0) {
+      // This pairs with the fence in the BarrierCheckSender kernel, which says why.
+      cuda::atomic_thread_fence(cuda::memory_order_seq_cst, cuda::thread_scope_system);
+      storeByte(*doorbell_, 1);
+    }
+    // Like a credit, this needs no fence: the workers have stored all that they loaded from the chunk.
+    if (transfer_.isSwap) storeRelaxed(end_.home->swappedSlots, ++end_.link.swappedSlots);
+    end_.advance();
+    end_.countBytes(*rank_.device);
+    ++end_.link.sequence;
+    if (++round_ < transfer_.rounds) return;
+    round_ = 0;
+    ++current_;
+    skipUnused();
+  }
+
+  BRAID_DEVICE void abandon() { current_ = last_; }
+
+ private:
+  [[nodiscard]] BRAID_DEVICE CallDigest digest() const { return {0, transfer_.bytes}; }
+
+  /// Passes over the transfers that are too small to use this channel.
+  BRAID_DEVICE void skipUnused() {
+    while (!isDone() && current_->channels <= channel_) ++current_;
+    if (!isDone()) transfer_ = *current_;
+  }
+
+  RankState rank_;
+  LinkEnd end_;
+  const uint32_t* swapsSent_ = nullptr;  ///< Link::swappedSlots of the link to the same peer.
+  uint8_t* doorbell_ = nullptr;
+  const Transfer* current_ = nullptr;
+  const Transfer* last_ = nullptr;  ///< One past the queue's last transfer.
+  Transfer transfer_{};
+  uint64_t round_ = 0;
+  int channel_ = 0;
+};
+
+/// The whole warp calls it, and lists the pieces of the threads that are `included`.
+BRAID_DEVICE void fillList(PieceList<kWarp>& list, bool included, const SlotPiece& piece) {
+  const unsigned mask = __ballot_sync(kFullMask, included);
+  const uint32_t longest = ~leastInWarp(included ? ~piece.bytes : ~0U);
+  if (included) list.pieces[__popc(mask & threadsBefore())] = piece;
+  if (threadInWarp() != 0) return;
+  list.count = __popc(mask);
+  list.longest = longest;
+}
+
+/// The barrier is passed twice in a step: to start the workers, with a flag that says whether there is a step, and to
+/// wait for them.
+BRAID_DEVICE void control(QueueCursor cursor, PreparedStep& step, Barrier barrier) {
+  for (ControlPollInterval interval; __any_sync(kFullMask, !cursor.isDone());) {
+    const bool ready = cursor.isReady(interval.isDue());
+    const unsigned readyMask = __ballot_sync(kFullMask, ready);
+    if (readyMask == 0) continue;
+    // A step has one protocol, and one rank whose abort can end it. So it takes the ready links that are like the
+    // first.
+    const int first = __ffs(static_cast<int>(readyMask)) - 1;
+    const uint64_t kind = reinterpret_cast<uintptr_t>(cursor.rank().device) | indexOf(cursor.protocol());
+    const bool moves = __shfl_sync(kFullMask, kind, first) == kind && ready;
+    const SlotPiece piece = moves ? cursor.beginStep() : SlotPiece{};
+    fillList(step.sends, moves && cursor.sends(), piece);
+    fillList(step.receives, moves && !cursor.sends(), piece);
+    if (threadInWarp() == first) {
+      step.abortCheck = {cursor.rank(), 0};
+      step.protocol = cursor.protocol();
+    }
+    __syncwarp();
+    (void)barrier.waitForAny(true);
+    barrier.wait();
+    if (moves) step.abortCheck.hasStopped() ? cursor.abandon() : cursor.finishStep();
+    __syncwarp();
+  }
+  (void)barrier.waitForAny(false);
+}
+
+template <Protocol kProtocol>
+BRAID_DEVICE void moveAs(PreparedStep& step, WorkerWarps workers) {
+  const Reduction none;
+  const Mover<kProtocol> mover(workers, none, step.abortCheck);
+  mover.spread(step.sends);
+  mover.collect(step.receives);
+}
+
+BRAID_DEVICE void work(PreparedStep& step, WorkerWarps workers, Barrier barrier) {
+  while (barrier.waitForAny(false)) {
+    if (step.protocol == Protocol::ll) {
+      moveAs<Protocol::ll>(step, workers);
+    } else if (step.protocol == Protocol::ll128) {
+      moveAs<Protocol::ll128>(step, workers);
+    } else {
+      moveAs<Protocol::simple>(step, workers);
+    }
+    barrier.wait();
+  }
+}
+
+BRAID_DEVICE void copyLocally(const LocalCopy copy, WorkerWarps workers) {
+  constexpr int kTiles = 8;
+  constexpr uint32_t kRun = kTiles * SlotFormat<Protocol::simple>::kTilePayload;
+  for (uint64_t offset = uint64_t{kRun} * workers.warp; offset < copy.bytes; offset += uint64_t{kRun} * workers.warps) {
+    const auto bytes = static_cast<int>(bytesBefore(copy.bytes, offset, kRun));
+    const auto packs = readRun<Protocol::simple, kTiles>(copy.from + offset, bytes, 0);
+    writeRun<Protocol::simple>(copy.to + offset, bytes, 0, packs);
+  }
+}
+
+/// `grid` spans the workers of all blocks. They split into equal sets that share out the small copies, and then take
+/// each large one together.
+BRAID_DEVICE void copyAll(const TransferArguments& arguments, const LocalCopy* copies, WorkerWarps grid) {
+  const auto small = static_cast<int>(arguments.smallCopies);
+  const int each = max(grid.warps / max(small, 1), 1);
+  const int sets = grid.warps / each;
+  const int own = grid.warp / each;
+  const auto next = [&](int i) { return i >= small ? i + 1 : min(i + sets, small); };
+  for (int i = own < sets ? min(own, small) : small; i < static_cast<int>(arguments.copies); i = next(i)) {
+    copyLocally(copies[i], i < small ? WorkerWarps{grid.warp % each, each} : grid);
+  }
+}
+
+BRAID_DEVICE void run(const TransferArguments& arguments) {
+  const int halfInBlock = warpIndex() / kWarpsInHalf;
+  const int role = warpIndex() % kWarpsInHalf;
+  auto& step = sharedMemory<std::array<PreparedStep, kHalves>>()[halfInBlock];
+  const Barrier barrier{1 + halfInBlock, kWarpsInHalf * kWarp};
+  const auto halves = static_cast<int>(kHalves * gridDim.x);
+  const auto half = static_cast<int>(halfInBlock * gridDim.x + blockIdx.x);
+  const WorkList list(arguments);
+
+  pdlWaitForPrevious();
+  constexpr int kWorkers = kWarpsInHalf - 1;
+  if (role == kWorkers) {
+    control(QueueCursor(arguments, half + threadInWarp() * halves), step, barrier);
+  } else {
+    // Copies are dealt from the last half down, as that is the least likely to have a link waiting for its workers.
+    copyAll(arguments, list.copies, {(halves - 1 - half) * kWorkers + role, halves * kWorkers});
+    work(step, {role, kWorkers}, barrier);
+  }
+  __syncthreads();
+  for (uint32_t i = threadIdx.x; i < arguments.completions; i += blockDim.x) {
+    countCompletion(list.completions[i].rank, list.completions[i].where);
+  }
+}
+
+}  // namespace sendrecv
+
+BRAID_KERNEL(SendRecv, kBlockThreads) { sendrecv::run(arguments); }
+
+/// Writes its argument to GPU memory. Unlike a copy from the host, it needs no buffer that a graph would have to own.
+BRAID_KERNEL(SendRecvUpload, kBlockThreads) {
+  const auto* from = reinterpret_cast<const uint4*>(arguments.bytes.data());
+  pdlWaitForPrevious();
+  for (unsigned i = threadIdx.x; i < sizeof arguments.bytes / sizeof(uint4); i += blockDim.x) {
+    reinterpret_cast<uint4*>(arguments.to)[i] = from[i];
+  }
+}
+
+}  // namespace braid::gpu

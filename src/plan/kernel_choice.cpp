@@ -1,0 +1,58 @@
+#include "plan/kernel_choice.hpp"
+
+#include "algorithm/algorithms.hpp"
+
+namespace braid {
+namespace {
+
+/// How many tasks at the front are direct calls of one protocol on different channels.
+size_t directCallsSideBySide(std::span<const Task> tasks) {
+  size_t count = 0;
+  for (int freeChannel = 0; count < std::min(tasks.size(), kMaxDirectGroupTasks); ++count) {
+    const Task& task = tasks[count];
+    if (task.isAlone || !isDirectKernel(task.kernel)) break;
+    if (task.protocol != tasks.front().protocol || task.firstChannel < freeChannel) break;
+    freeChannel = task.firstChannel + task.shape.channels;
+  }
+  return count;
+}
+
+}  // namespace
+
+Kernel chooseKernel(const Machine& machine, const Shape& shape, Protocol protocol, bool isAlone, bool scalesInput) {
+  if (isTransfer(shape.collective)) return Kernel::transfer;
+  if (shape.algorithm == Ring::kId && isAlone && shape.ranks > 1) return Kernel::ring;
+  if (!isDirect(shape.algorithm)) return Kernel::collective;
+  // A step of a direct algorithm needs only the peers' earlier steps, so a barrier between steps spares all spinning.
+  // The barrier lies in memory that the ranks share.
+  if (machine.launching == Launching::timeSliced && machine.network == Network::none) return Kernel::collectiveByStep;
+  if (protocol == Protocol::simple || scalesInput || shape.rounds > UINT32_MAX) return Kernel::collective;
+  const bool isTiny = protocol == Protocol::ll && shape.rounds == 1 &&
+                      ceilDiv(shape.chunk, kLlTilePayload) * directWarpLayers(shape) <= kDirectWarps;
+  return isTiny ? Kernel::directTiny : Kernel::direct;
+}
+
+int directWarpLayers(const Shape& shape) {
+  const auto [spread, combine, collect] = firstRound(shape);
+  const int widest = std::max({spread.ports.count, combine.from.count, combine.to.count, collect.ports.count});
+  return std::min(widest + 1, shape.ranks);
+}
+
+Launch nextLaunch(std::span<const Task> tasks, size_t first, size_t members) {
+  const std::span<const Task> rest = tasks.subspan(first);
+  // Only the Collective kernel runs several ranks.
+  const auto kernelOf = [&](const Task& task) { return members > 1 ? Kernel::collective : task.kernel; };
+  const auto takesOwnLaunch = [&](const Task& task) {
+    return task.isAlone || kernelOf(task) == Kernel::collectiveByStep || kernelOf(task) == Kernel::fused;
+  };
+  if (takesOwnLaunch(rest.front())) return {kernelOf(rest.front()), 1};
+
+  const size_t sideBySide = members > 1 ? 0 : directCallsSideBySide(rest);
+  if (sideBySide >= (first < kMostCallsApart ? 1 : kMaxDirectGroupTasks)) return {Kernel::directGroup, sideBySide};
+  const size_t most = std::min(rest.size(), kMaxCollectiveTasks / members);
+  size_t count = 1;
+  while (count < most && !takesOwnLaunch(rest[count]) && rest[count].protocol == rest.front().protocol) ++count;
+  return {Kernel::collective, count};
+}
+
+}  // namespace braid
