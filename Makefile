@@ -10,15 +10,21 @@ all: configure
 
 # The library and the command, without the tests.
 program: configure
+	@echo "== Compiling the library, its GPU kernels and the braid command on $$(nproc) cores."
+	@echo "== From nothing that takes about 7 CPU-minutes, and one step can take a minute."
 	cmake --build --preset $(PRESET) --parallel $$(nproc) --target braid
 
 configure:
 	cmake --preset $(PRESET) $(CMAKE_FLAGS)
 
 setup:
+	@echo "== Looking for missing packages"
 	scripts/install-packages
 
+# A first build is quickest with each folder compiled as one file.
+demo: CMAKE_FLAGS += -DBRAID_UNITY=ON
 demo: setup program
+	@echo "== Running a checked all-reduce on 4 ranks"
 	$(BUILD)/bin/braid bench --ranks 4 --factor 8 --max-bytes 16M
 
 test: setup all

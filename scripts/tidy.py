@@ -71,10 +71,17 @@ def count_clean(files: list[Path], flags: Sequence[str]) -> int:
     return clean
 
 
+def sources_in(file: Path) -> list[Path]:
+    """Under BRAID_UNITY the build compiles generated files, each of which includes a folder's sources."""
+    if file.parent.name != "Unity":
+        return [file]
+    return [Path(name) for name in re.findall(r'^#include "(.*)"$', file.read_text(), re.MULTILINE)]
+
+
 def main() -> int:
     build = Path(sys.argv[1]).resolve()
     entries = json.loads((build / "compile_commands.json").read_text())
-    commands = {Path(each["file"]): each["command"] for each in entries}
+    commands = {file: each["command"] for each in entries for file in sources_in(Path(each["file"]))}
     wanted = {Path(name).resolve() for name in sys.argv[2:]}
     files = [file for file in commands if not file.is_relative_to(build) and (not wanted or file in wanted)]
 
