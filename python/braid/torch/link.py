@@ -1,4 +1,4 @@
-"""A process group's communicators, from their meeting through PyTorch's store to the end of the process."""
+"""A process group's communicators, from their rendezvous through PyTorch's store to the end of the process."""
 
 import atexit
 import math
