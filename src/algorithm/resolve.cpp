@@ -61,7 +61,9 @@ SlotRound resolveToSlots(const Shape& shape, int64_t distance) {
   const CommSize commSize{shape.ranks};
   const auto parts = static_cast<uint32_t>(partsPerRound(shape.algorithm, shape.collective, commSize));
   const bool hasSecondShot = hopCount(shape.algorithm, shape.collective, commSize).all > 1;
+  // Whether what the first shot brings goes to the combine, and not straight to the output.
   const bool combinesPieces = hasSecondShot || combine.from.count > 1;
+  // A plain copy of the rank's own piece is left out if that is in place already.
   const bool readsOwn = combine.input != kNowhere && (combinesPieces || combine.input != combine.output + distance);
 
   const auto shot = [own = 1U << shape.rank](const Ports& to, const Ports& from, bool copiesOwn) {
@@ -70,6 +72,7 @@ SlotRound resolveToSlots(const Shape& shape, int64_t distance) {
     return SlotRound::Shot{receivers | senders << kMaxDirectGpuRanks, receivers | (copiesOwn ? own : 0),
                            senders | (copiesOwn ? own : 0), to.count > 0 ? to.route : from.route};
   };
+  // A spread or collect locates every rank's piece. Without one, only the combine uses that buffer.
   const auto buffer = [](const Pieces& pieces, uint64_t ownOffset) {
     if (pieces.ports.count > 0) return SlotRound::Buffer{pieces.offset, pieces.stride};
     return SlotRound::Buffer{ownOffset != kNowhere ? ownOffset : 0};
@@ -83,9 +86,11 @@ SlotRound resolveToSlots(const Shape& shape, int64_t distance) {
                   .roundBytes = shape.chunk * parts,
                   .own = static_cast<uint32_t>(shape.rank),
                   .hasSecondShot = hasSecondShot};
+  // A one-shot broadcast or all-gather has no spread: its combine copies the input to the peers and to the output.
   round.shots[0] = shot(hasSecondShot || spread.ports.count > 0 ? spread.ports : combine.to,
                         combinesPieces ? combine.from : collect.ports, readsOwn);
   if (hasSecondShot) round.shots[1] = shot(combine.to, collect.ports, combine.output != kNowhere);
+  // A two-shot reduce sends its result to all, but only the root reads it.
   if (collect.bytes == 0) round.shots[1].receives = 0;
   if (combinesPieces) {
     round.sources = std::popcount(round.shots[0].receives);

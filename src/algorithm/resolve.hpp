@@ -1,5 +1,8 @@
 // Resolves a direct algorithm's round to moves between operands. A round (one_shot.hpp, two_shot.hpp) is the only
-// statement of who needs which bytes. The three functions here restate nothing of a collective: each rewrites the round
+// statement of who needs which bytes. It has up to three moves: a spread sends pieces of the input to peers, a combine
+// reduces what it reads and passes the result on, and a collect writes peers' pieces to the output (step.hpp).
+//
+// The three functions here restate nothing of a collective: each rewrites the round
 // for another kind of operand, the executors run what they give, and the verifier proves it.
 //
 //   resolveToSlots        the rank's buffers and its links' slots     the Direct and Fused kernels
@@ -49,7 +52,7 @@ struct SlotRound {
   std::array<Shot, 2> shots;
   Buffer input;
   Buffer output;
-  uint64_t bytes = 0;        ///< Of the call's block.
+  uint64_t bytes = 0;        ///< The call's count times its element size, which is called its block (step.hpp).
   uint32_t chunk = 0;        ///< The size of a piece that the block's end does not cut short.
   uint32_t ownerStride = 0;  ///< From one rank's chunk of a round to the next rank's; 0 if a round is a single chunk.
   uint32_t roundBytes = 0;   ///< How much of the block one channel covers in a round.

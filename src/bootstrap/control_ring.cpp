@@ -154,6 +154,7 @@ void ControlRing::learnAddresses(int origin, const Bytes& block) {
 void ControlRing::throwIfPeerGone(const BruckAllGather& gather) const {
   for (const Departure& reported : departures_) {
     const auto& [departure, since, tried] = peers_[reported.rank];
+    // A rank that left after completing this all-gather has sent all that it had to.
     if (!isGone(departure.how()) || departure.finishedGathers > finishedGathers_) continue;
     const bool isAwaited = departure.rank == ahead(gather.awaitedDistance());
     const bool left = departure.how() == DepartureKind::left;
@@ -301,7 +302,7 @@ void ControlRing::forwardNotice(const ControlMessage& notice, int source) {
 
 void ControlRing::announceRevoked() {
   const std::scoped_lock lock(mutex_);
-  recordDeparture({0, rank_, static_cast<uint32_t>(DepartureKind::revoked)});
+  recordDeparture({.rank = rank_, .kind = static_cast<uint32_t>(DepartureKind::revoked)});
   broadcastDepartures();
 }
 
@@ -314,12 +315,13 @@ void ControlRing::announceDeath(int peer) {
 
 void ControlRing::lost(int peer, DepartureKind how, std::string_view tried) {
   if (isGone(peers_[peer].departure.how())) return;
-  recordDeparture({0, peer, static_cast<uint32_t>(how)});
+  recordDeparture({.rank = peer, .kind = static_cast<uint32_t>(how)});
   if (finishedGathers_ == 0) peers_[peer].tried = tried;
 }
 
 void ControlRing::recordDeparture(const Departure& departure) {
   PeerRecord& peer = peers_[departure.rank];
+  // DepartureKind rises with how much is known, so a report replaces only a vaguer one.
   if (departure.kind <= peer.departure.kind) return;
   peer.departure = departure;
   peer.since = Clock::now();

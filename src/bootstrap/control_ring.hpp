@@ -16,8 +16,10 @@
 //
 // Besides all-gathers, the ring carries:
 // - the first failure, which every rank forwards on all its connections;
-// - departures (a rank has revoked, left, died or fallen silent), forwarded in batches;
-// - notices, which are broadcasts on behalf of the ring's user, and answers, which retrace a notice's path.
+// - departures, forwarded in batches: a rank has called ncclCommRevoke, destroyed or aborted its communicator, or died,
+//   or its host has stopped answering;
+// - notices, which are broadcasts on behalf of the ring's user, such as the watchdog's request for all ranks' reports,
+//   and answers, which retrace a notice's path.
 //
 // When ranks depart, each rank dials the next ones that remain. Every new connection is sent again whatever the peer
 // may have missed, so receivers ignore duplicates.
@@ -94,11 +96,12 @@ class ControlRing : ControlConnections::Handler {
   void announceRevoked();
   /// Reports a death that the caller has found by other means than the control connections.
   void announceDeath(int peer);
-  /// Broadcasts a notice. Of several notices with the same id, each rank receives only the first.
+  /// Broadcasts a notice. `topic` is the user's, and tells the receivers how to read `body`. Of several notices with
+  /// the same id, each rank receives only the first.
   void publish(uint8_t topic, uint64_t id, std::span<const std::byte> body);
   /// Sends `body` to the origin of a notice, back along the path by which the notice came.
   void answer(uint64_t notice, std::span<const std::byte> body);
-  /// Connects to a rank that need not be a neighbour.
+  /// Connects to a rank that need not be a neighbour. A shrink uses it to get notices past stopped ranks.
   void reach(int peer);
 
   /// Ends the thread's sleep, so that Observer::tick() is called at once.
@@ -122,7 +125,7 @@ class ControlRing : ControlConnections::Handler {
 
   void serve();
   void serveOnce(std::chrono::milliseconds limit);
-  /// Passes a failure, notice or answer to the observer. Unlike the functions below, it is called without the lock.
+  /// Passes a failure, notice or answer to the observer. It must be called without the lock.
   void deliver(int peer, const ControlMessage& message);
   void announceLeaving();
 

@@ -260,7 +260,8 @@ AddressList checkIn(const UniqueId& id, int rank, int ranks, const AddressList& 
     reply = RootClient(id, {.rank = rank, .ranks = ranks, .addresses = addresses}, deadline).awaitOutcome();
   } catch (const Error& error) {
     if (error.code() != ncclRemoteError || id.root.isFixed()) throw;
-    fail(ncclRemoteError, "{}. An id serves one communicator, while its maker lives", error.what());
+    fail(ncclRemoteError, "{}. An id serves only one communicator, and only while the process that made it lives",
+         error.what());
   }
   if (reply.code == ncclSuccess) return reply.successor;
   RootServer::ofThisProcess().linger(id.secret);

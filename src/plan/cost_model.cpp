@@ -356,7 +356,9 @@ double CostModel::overhead(const Candidate& call, const Parts& parts) const {
 double CostModel::microseconds(Collective kind, uint64_t bytes, const Choice& choice) const {
   const Profile& round = profile(choice.algorithm, kind);
   const Shape shape = cut(kind, bytes, choice);
-  const Kernel kernel = chooseKernel(machine_, shape, choice.protocol, choice.isAlone);
+  // All ranks must reach the same estimate, so it leaves out what may differ between them. Time slices are in
+  // overhead().
+  const Kernel kernel = chooseKernel(shape, choice.protocol, {.isAlone = choice.isAlone});
   const bool isSpecialised = machine_.fabric != Fabric::cpu && machine_.launching == Launching::alone &&
                              (isDirectKernel(kernel) || kernel == Kernel::ring);
   const Candidate call{round,  shape,         choice,

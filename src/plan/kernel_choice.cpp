@@ -19,20 +19,21 @@ size_t directCallsSideBySide(std::span<const Task> tasks) {
 
 }  // namespace
 
-Kernel chooseKernel(const Machine& machine, const Shape& shape, Protocol protocol, bool isAlone, bool scalesInput) {
+Kernel chooseKernel(const Shape& shape, Protocol protocol, const Circumstances& call) {
   if (isTransfer(shape.collective)) return Kernel::transfer;
-  if (shape.algorithm == Ring::kId && isAlone && shape.ranks > 1) return Kernel::ring;
+  if (shape.algorithm == Ring::kId && call.isAlone && shape.ranks > 1) return Kernel::ring;
   if (!isDirect(shape.algorithm)) return Kernel::collective;
-  // A step of a direct algorithm needs only the peers' earlier steps, so a barrier between steps spares all spinning.
-  // The barrier lies in memory that the ranks share.
-  if (machine.launching == Launching::timeSliced && machine.network == Network::none) return Kernel::collectiveByStep;
-  if (protocol == Protocol::simple || scalesInput || shape.rounds > UINT32_MAX) return Kernel::collective;
+  // Processes that share a GPU without MPS are time-sliced, and a kernel that spins wastes its slice. A step of a
+  // direct algorithm needs only the peers' earlier steps, so it gets a launch of its own, and the stream waits for the
+  // peers between launches.
+  if (call.hasStreamBarrier) return Kernel::collectiveByStep;
+  if (protocol == Protocol::simple || call.scalesInput || shape.rounds > UINT32_MAX) return Kernel::collective;
   const bool isTiny = protocol == Protocol::ll && shape.rounds == 1 &&
-                      ceilDiv(shape.chunk, kLlTilePayload) * directWarpLayers(shape) <= kDirectWarps;
+                      ceilDiv(shape.chunk, kLlTilePayload) * directWarpRows(shape) <= kDirectWarps;
   return isTiny ? Kernel::directTiny : Kernel::direct;
 }
 
-int directWarpLayers(const Shape& shape) {
+int directWarpRows(const Shape& shape) {
   const auto [spread, combine, collect] = firstRound(shape);
   const int widest = std::max({spread.ports.count, combine.from.count, combine.to.count, collect.ports.count});
   return std::min(widest + 1, shape.ranks);
@@ -48,6 +49,7 @@ Launch nextLaunch(std::span<const Task> tasks, size_t first, size_t members) {
   if (takesOwnLaunch(rest.front())) return {kernelOf(rest.front()), 1};
 
   const size_t sideBySide = members > 1 ? 0 : directCallsSideBySide(rest);
+  // Far into a long group, a launch with few calls is not worth its place in the launch queue.
   if (sideBySide >= (first < kMostCallsApart ? 1 : kMaxDirectGroupTasks)) return {Kernel::directGroup, sideBySide};
   const size_t most = std::min(rest.size(), kMaxCollectiveTasks / members);
   size_t count = 1;

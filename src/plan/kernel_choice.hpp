@@ -1,5 +1,8 @@
 // The one choice of the GPU kernel that runs a task, and of which tasks share a launch. The cost model prices this
-// choice and the CUDA executor obeys it. All kernels fill the same slots, so the ranks of a call need not choose alike.
+// choice and the CUDA executor obeys it. chooseKernel() decides for each call, except that the planner gives the Fused
+// kernel a whole group that fits the limits below; nextLaunch() then packs a group's tasks into launches.
+//
+// All kernels fill the same slots, so the ranks of a call need not choose alike.
 #pragma once
 
 #include <algorithm>
@@ -14,6 +17,7 @@ constexpr int kRunTiles = 4;
 /// The most worker warps in a block of those two kernels.
 constexpr int kDirectWarps = 31;
 constexpr int kRingWarps = 16;
+/// Half of a tile's 512 bytes are flags under LL.
 constexpr uint32_t kLlTilePayload = 256;
 
 /// The most tiles that a slot may have for those kernels. The Direct kernel shares its warps out among the ranks.
@@ -25,7 +29,8 @@ constexpr size_t kMaxCollectiveTasks = 32;
 constexpr size_t kMaxDirectGroupTasks = 16;
 
 /// A thread that drives several GPUs enqueues all of one GPU's launches first, and would block for ever if they filled
-/// its launch queue. So only this many of a group's calls may take a launch that others could have shared.
+/// its launch queue. So only this many of a group's calls are planned as lone calls, and only among this many
+/// at its front does the DirectGroup kernel get launches that are not full.
 constexpr size_t kMostCallsApart = 64;
 
 /// The limits of the Fused kernel. It runs a group that is nothing but small all-reduces as one one-shot call under LL,
@@ -35,16 +40,21 @@ constexpr int kMaxFusedRanks = 8;
 constexpr uint32_t kMaxFusedChunk = 4096;
 constexpr int kMaxFusedRounds = 2;
 
-/// The kernel for a task with this shape, if the rank has its launches to itself. `isAlone` is as in Task, and
-/// `scalesInput` says that the input is multiplied by a factor. A CPU has no kernels, but its cost model tells short
+/// What decides a call's kernel, beside its shape and protocol.
+struct Circumstances {
+  bool isAlone = true;            ///< Whether no other call runs beside it.
+  bool scalesInput = false;       ///< Whether its input is multiplied by a factor.
+  bool hasStreamBarrier = false;  ///< Whether its rank is time-sliced, and can wait for its peers between launches.
+};
+
+/// The kernel for a task, unless several ranks share its launch. A CPU has no kernels, but its cost model tells short
 /// calls from others by this too.
-Kernel chooseKernel(const Machine& machine, const Shape& shape, Protocol protocol, bool isAlone,
-                    bool scalesInput = false);
+Kernel chooseKernel(const Shape& shape, Protocol protocol, const Circumstances& call);
 
 constexpr bool isDirectKernel(Kernel kernel) { return kernel == Kernel::direct || kernel == Kernel::directTiny; }
 
 /// How many ranks, this one included, the Direct kernel gives warps to: all, or two if the rank has a single peer.
-int directWarpLayers(const Shape& shape);
+int directWarpRows(const Shape& shape);
 
 struct Launch {
   Kernel kernel;

@@ -52,7 +52,6 @@ Reduction reductionFor(const Call& call, Algorithm algorithm, int ranks) {
 }
 
 /// Turns a rank's sends to itself and their receives into local copies, pairing them in order.
-
 void matchOwnTransfers(const std::vector<Call>& sends, const std::vector<Call>& receives, Schedule& schedule) {
   if (sends.size() != receives.size()) {
     fail(ncclInvalidUsage, "a rank's sends to itself need their receives in the same group: it has {} and {}",
@@ -72,8 +71,12 @@ void matchOwnTransfers(const std::vector<Call>& sends, const std::vector<Call>& 
 
 }  // namespace
 
-Planner::Planner(const Machine& machine, const Settings& settings, int rank)
-    : machine_(machine), rank_(rank), model_(machine), enabled_(enabledAlgorithms(machine, settings)) {
+Planner::Planner(const Machine& machine, const Settings& settings, int rank, bool isTimeSliced)
+    : machine_(machine),
+      rank_(rank),
+      hasStreamBarrier_(isTimeSliced && machine.network == Network::none),
+      model_(machine),
+      enabled_(enabledAlgorithms(machine, settings)) {
   for (size_t row = 0; row < table_.size(); ++row) {
     const auto kind = static_cast<Collective>(row);
     const int limit = isTransfer(kind) ? machine.routes[indexOf(Route::pair)].channels : machine.maxChannels;
@@ -117,8 +120,8 @@ Choice Planner::choose(Collective kind, uint64_t bytes, int channelLimit, int gr
   double least = std::numeric_limits<double>::infinity();
   for (const Algorithm algorithm : algorithms) {
     for (const Protocol protocol : enabled_.protocols[indexOf(isTransfer(kind) ? Collective::allToAll : kind)]) {
-      const Choice choice =
-          model_.withChannels(kind, bytes, {algorithm, protocol, 1, groupSize == 1, concurrent}, channelLimit);
+      const Choice tried{algorithm, protocol, /*channels=*/1, /*isAlone=*/groupSize == 1, concurrent};
+      const Choice choice = model_.withChannels(kind, bytes, tried, channelLimit);
       if (const double time = model_.microseconds(kind, bytes, choice); time < least) {
         least = time;
         best = choice;
@@ -149,8 +152,9 @@ Task Planner::build(const Call& call, const Choice& choice) const {
             .isAlone = choice.isAlone,
             .isSwap = call.isSwap};
   task.shape.rank = rank_;
-  task.shape.root = signature.isFused() ? 0 : signature.root;
-  task.kernel = chooseKernel(machine_, task.shape, task.protocol, task.isAlone, task.reduction.factor != Factor::none);
+  task.shape.root = signature.isFused() ? 0 : signature.root;  // A fused call has a hash of its counts there.
+  task.kernel =
+      chooseKernel(task.shape, task.protocol, {task.isAlone, task.reduction.factor != Factor::none, hasStreamBarrier_});
   task.seeksZeroCopy = seeksZeroCopy(signature, choice);
   return task;
 }
@@ -199,7 +203,7 @@ Schedule Planner::schedule(std::span<const Call> calls) const {
   }
   std::ranges::copy_if(calls, std::back_inserter(transfers),
                        [](const Call& call) { return isTransfer(call.signature.collective); });
-  if (!planWithoutStaging(collectives, schedule)) {
+  if (!planForFusedKernel(collectives, schedule)) {
     schedule.fused = fuse(collectives, fusion_);
     planCollectives(std::move(collectives), schedule);
   }
@@ -207,7 +211,7 @@ Schedule Planner::schedule(std::span<const Call> calls) const {
   return schedule;
 }
 
-bool Planner::planWithoutStaging(const std::vector<Call>& calls, Schedule& schedule) const {
+bool Planner::planForFusedKernel(const std::vector<Call>& calls, Schedule& schedule) const {
   if (fusedChunk_ == 0 || calls.size() < 2 || calls.size() > kMaxFusedCalls) return false;
   const uint64_t most = std::min(fusion_.groupBytes, uint64_t{fusedChunk_} * kMaxFusedRounds * machine_.maxChannels);
   std::vector<Call> left = calls;
@@ -215,7 +219,8 @@ bool Planner::planWithoutStaging(const std::vector<Call>& calls, Schedule& sched
   if (left.size() > 1) return false;
 
   const uint64_t bytes = fused.front().bytes;
-  Choice choice = model_.withChannels(Collective::allReduce, bytes, {Algorithm::oneShot, Protocol::ll, 1, false},
+  Choice choice = model_.withChannels(Collective::allReduce, bytes,
+                                      {.algorithm = Algorithm::oneShot, .protocol = Protocol::ll, .isAlone = false},
                                       machine_.maxChannels);
   choice.channels = static_cast<uint8_t>(
       std::clamp<uint64_t>(ceilDiv<uint64_t>(bytes, fusedChunk_), choice.channels, machine_.maxChannels));
@@ -224,7 +229,7 @@ bool Planner::planWithoutStaging(const std::vector<Call>& calls, Schedule& sched
   shape.rounds = ceilDiv(bytes, uint64_t{fusedChunk_} * shape.channels);
   shape.chunk = roundUp<uint64_t>(ceilDiv(bytes, shape.rounds * shape.channels), kLlTilePayload);
   // Time-sliced ranks keep the kernel that does not spin. Their peers see the same slots either way.
-  if (task.kernel != Kernel::collectiveByStep) task.kernel = Kernel::fused;
+  if (!hasStreamBarrier_) task.kernel = Kernel::fused;
   schedule.fused = std::move(fused);
   return true;
 }
@@ -311,13 +316,11 @@ double Planner::microseconds(const Schedule& schedule) const {
     std::ranges::fill(channels, std::ranges::max(channels) + timeOf(task));
   }
   double longestQueue = 0;
-  for (std::span<const Task> rest = schedule.transfers; !rest.empty();) {
-    const size_t length = queueLength(rest);
-    double queue = 0;
-    for (const Task& task : rest.first(length)) queue += timeOf(task);
-    longestQueue = std::max(longestQueue, queue);
-    rest = rest.subspan(length);
-  }
+  forEachQueue(schedule.transfers, [&](std::span<const Task> queue) {
+    double time = 0;
+    for (const Task& task : queue) time += timeOf(task);
+    longestQueue = std::max(longestQueue, time);
+  });
   return std::ranges::max(busy) + longestQueue;
 }
 

@@ -5,7 +5,8 @@
 //
 //   1. A collective that no algorithm can run here (all-to-all, gather or scatter without direct links) becomes sends
 //      and receives.
-//   2. Small all-reduces are fused (fusion.hpp).
+//   2. If the group is nothing but small all-reduces, they become one task for a GPU's Fused kernel, and step 3 is
+//      skipped. Otherwise small all-reduces are fused through a staging buffer, where that pays (fusion.hpp).
 //   3. The other collectives share the channels out by size, and run side by side. A large one is planned as a lone
 //      call, and runs after them, if that is predicted to be faster.
 //   4. Sends and receives are sorted into a queue for each peer and direction.
@@ -24,11 +25,13 @@ namespace braid {
 
 class Planner {
  public:
-  Planner(const Machine& machine, const Settings& settings, int rank);
+  /// `isTimeSliced` says that this rank shares its GPU with other processes, without MPS.
+  Planner(const Machine& machine, const Settings& settings, int rank, bool isTimeSliced = false);
 
   [[nodiscard]] const Machine& machine() const { return machine_; }
 
-  /// Whether the call runs as one task. The others need schedule().
+  /// Whether the call runs as one task. The others need schedule(): a send or receive whose peer (in `root`) is this
+  /// rank, and a collective that runs as sends.
   [[nodiscard]] bool isOneTask(const Signature& call) const {
     return isTransfer(call.collective) ? call.root != rank_ : !enabled_.algorithms[indexOf(call.collective)].empty();
   }
@@ -58,12 +61,13 @@ class Planner {
   [[nodiscard]] const Choice& loneChoice(const Signature& call) const;
   [[nodiscard]] Choice chooseInGroup(const Signature& call, double groupBytes, bool mayRunAlone) const;
   /// Plans the calls for the Fused kernel. Returns false, and changes nothing, unless they all fit it.
-  bool planWithoutStaging(const std::vector<Call>& calls, Schedule& schedule) const;
+  bool planForFusedKernel(const std::vector<Call>& calls, Schedule& schedule) const;
   void planCollectives(std::vector<Call> calls, Schedule& schedule) const;
   void planTransfers(std::span<const Call> calls, Schedule& schedule) const;
 
   Machine machine_;
   int rank_;
+  bool hasStreamBarrier_;  ///< The barrier lies in shared memory, so a communicator with a network has none.
   CostModel model_;
   EnabledAlgorithms enabled_;
   FusionLimits fusion_;

@@ -1,6 +1,7 @@
 // A Call is what the user asked for; a Task is that call with its plan, ready for an executor.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <span>
 #include <string>
@@ -114,15 +115,16 @@ struct Schedule {
   std::vector<LocalCopy> copiesBefore;  ///< They come before the collectives, and fill the staging buffer.
 };
 
-/// How many transfers at the front have the first one's peer and direction.
-inline size_t queueLength(std::span<const Task> transfers) {
-  const Shape& first = transfers.front().shape;
-  size_t length = 1;
-  while (length < transfers.size() && transfers[length].shape.collective == first.collective &&
-         transfers[length].shape.root == first.root) {
-    ++length;
+/// Calls `visit` with each queue of a schedule's transfers: the span of those with one peer and direction.
+template <class Visit>
+void forEachQueue(std::span<const Task> transfers, Visit visit) {
+  while (!transfers.empty()) {
+    const auto end = std::ranges::find_if(transfers, [&first = transfers.front().shape](const Task& task) {
+      return task.shape.collective != first.collective || task.shape.root != first.root;
+    });
+    visit(std::span(transfers.begin(), end));
+    transfers = {end, transfers.end()};
   }
-  return length;
 }
 
 }  // namespace braid

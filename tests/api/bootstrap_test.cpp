@@ -63,7 +63,7 @@ TEST(Bootstrap, AnIdServesOnce) {
     ncclComm_t comm = nullptr;
     ASSERT_OK(ncclCommInitRank(&comm, 1, id, 0));
     EXPECT_OK(ncclCommDestroy(comm));
-    EXPECT_ERROR(ncclCommInitRank(&comm, 1, id, 0), ncclRemoteError, "An id serves one communicator");
+    EXPECT_ERROR(ncclCommInitRank(&comm, 1, id, 0), ncclRemoteError, "An id serves only one communicator");
     EXPECT_ERROR(ncclCommInitRank(&comm, 1, ncclUniqueId{}, 0), ncclInvalidArgument, "not made by ncclGetUniqueId");
     EXPECT_ERROR(ncclGetUniqueId(nullptr), ncclInvalidArgument, "uniqueId is NULL");
     EXPECT_ERROR(ncclCommInitAll(&comm, 0, nullptr), ncclInvalidArgument, "ndev is 0");

@@ -139,7 +139,7 @@ TEST(Planner, ChoosesEachCallsKernel) {
     machine.launching = launching;
     Call call = callOf(Collective::allReduce, bytes);
     call.factor = factor;
-    return Planner(machine, settings, 1).plan(call).kernel;
+    return Planner(machine, settings, 1, launching == Launching::timeSliced).plan(call).kernel;
   };
   EXPECT_EQ(kernelOf({}, 16), Kernel::directTiny);
   EXPECT_EQ(kernelOf({.algorithms = "TwoShot", .protocols = "LL128"}, kMiB), Kernel::direct);
@@ -150,12 +150,20 @@ TEST(Planner, ChoosesEachCallsKernel) {
   EXPECT_EQ(kernelOf({}, 16, Launching::alone, Factor::immediate), Kernel::collective);
 }
 
+TEST(Planner, ARankWithItsOwnGpuSharesLaunchesBesideTimeSlicedPeers) {
+  Machine machine = gpuMachine(4);
+  machine.launching = Launching::timeSliced;
+  const Schedule schedule = Planner(machine, {}, 0).schedule(std::vector(2000, callOf(Collective::allGather, 64)));
+  EXPECT_EQ(nextLaunch(schedule.collectives, 0, 1).tasks, kMaxDirectGroupTasks);
+}
+
 TEST(Planner, PacksAGroupIntoLaunches) {
   using Launches = std::vector<std::pair<Kernel, size_t>>;
   const auto launchesOf = [](const std::vector<Call>& calls, size_t members, Launching launching = Launching::alone) {
     Machine machine = gpuMachine(4);
     machine.launching = launching;
-    const Schedule schedule = Planner(machine, {.fusionBytes = kMiB}, 0).schedule(calls);
+    const Schedule schedule =
+        Planner(machine, {.fusionBytes = kMiB}, 0, launching == Launching::timeSliced).schedule(calls);
     Launches launches;
     for (size_t first = 0; first < schedule.collectives.size(); first += launches.back().second) {
       const Launch launch = nextLaunch(schedule.collectives, first, members);

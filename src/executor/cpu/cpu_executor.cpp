@@ -66,11 +66,8 @@ class CpuExecutor : public Executor, public P2pEngine {
       if (owner.connections_.proxy) networked.push_back(&owner);
       owner.stageFusedCalls(batch.schedule);
       owner.addCursors(batch.schedule.collectives, batch.gaveUp, cursors_);
-      for (std::span<const Task> rest = batch.schedule.transfers; !rest.empty();) {
-        const size_t length = queueLength(rest);
-        owner.addCursors(rest.first(length), batch.gaveUp, cursors_);
-        rest = rest.subspan(length);
-      }
+      forEachQueue(batch.schedule.transfers,
+                   [&](std::span<const Task> queue) { owner.addCursors(queue, batch.gaveUp, cursors_); });
     }
     finishCursors(batches.size() == 1, networked);
     for (const Batch& batch : batches) {

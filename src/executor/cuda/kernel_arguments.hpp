@@ -39,7 +39,7 @@ struct ResolvedCall {
   CompletionCounters completion;
 };
 
-/// The worker warps form layers of `runs` warps: the first for the rank's own piece, and then one for each peer.
+/// The worker warps form rows of `runs` warps: the first for the rank's own piece, and then one for each peer.
 struct DirectArguments : ResolvedCall {
   static constexpr int kInverseBits = 16;
 
@@ -49,7 +49,7 @@ struct DirectArguments : ResolvedCall {
   uint8_t pdlShot;
   const std::byte* input;
   std::byte* output;
-  uint32_t peerStep;  ///< From one layer's rank to the next layer's.
+  uint32_t peerStep;  ///< From one row's rank to the next row's.
   uint32_t runs;
   uint32_t inverseRuns;  ///< 2^kInverseBits / runs, rounded up, which spares a division.
   int runTiles;

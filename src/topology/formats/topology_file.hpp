@@ -10,9 +10,9 @@
 namespace braid::topology {
 
 /// The GT/s of each PCIe generation, from the first.
-constexpr std::array kPcieRates{2.5, 5.0, 8.0, 16.0, 32.0, 64.0};
+inline constexpr std::array kPcieRates{2.5, 5.0, 8.0, 16.0, 32.0, 64.0};
 /// The attributes of <pci> that identify a model, in the order in which Node::model packs them.
-constexpr std::array kPciIdKeys{"vendor", "device", "subsystem_vendor", "subsystem_device"};
+inline constexpr std::array kPciIdKeys{"vendor", "device", "subsystem_vendor", "subsystem_device"};
 
 /// Returns nothing unless all of `digits` is a number. `format` is the last argument of std::from_chars.
 template <class Number>

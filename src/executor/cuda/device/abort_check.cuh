@@ -80,7 +80,7 @@ class FlagWait {
 
   /// Call it after each poll that found a flag missing.
   BRAID_DEVICE bool givesUp() {
-    if (!isLikely(!interval_.isDue())) {
+    if (isRare(interval_.isDue())) {
       const RankState& rank = abortCheck_.rank;
       // The sender may have left after storing the payload. Only a poll made after the news shows that it did not.
       if (hasLeft_) abortCheck_.stopForLossOf(sender_);

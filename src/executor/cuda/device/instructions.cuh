@@ -54,8 +54,10 @@ BRAID_DEVICE void pdlLaunchNext() {
 #endif
 }
 
-/// Moves the other case's code out of the straight line. A small call's time goes largely to fetching instructions.
+/// These move the unlikely case's code out of the straight line. A small call's time goes largely to fetching
+/// instructions.
 BRAID_DEVICE bool isLikely(bool condition) { return __builtin_expect(static_cast<long>(condition), 1) != 0; }
+BRAID_DEVICE bool isRare(bool condition) { return !isLikely(!condition); }
 
 /// Stores two 8-byte words in one access. Each word is atomic, relaxed, at system scope.
 BRAID_DEVICE void storePair(void* to, uint64_t low, uint64_t high) {

@@ -1,4 +1,5 @@
-// A slot's life cycle, as the control thread at one end of a link goes through it. Every kernel uses these four steps:
+// A slot's life cycle, as the control thread at one end of a link goes through it. The kernels differ in when
+// they take each of these four steps, and the Ring kernel polls and advances 32 slots at once:
 //
 //                sender                                 receiver
 //   await()      wait for a credit: the slot is free    wait for the header, and compare its digest with the own call's
@@ -98,7 +99,9 @@ struct LinkEnd {
     return Poll::faulted;
   }
 
-  /// Only Simple needs to acquire: under the other protocols each flag arrives in one store with its payload.
+  /// Waits until poll() is ready. A sender then also refreshes the slot's LL flags if they are about to wrap; see
+  /// Link::isDueForCleaning(). Only Simple needs to acquire: under the other protocols each flag arrives in one store
+  /// with its payload.
   template <Protocol kProtocol>
   BRAID_DEVICE void await(AbortCheck& abortCheck, const CallDigest& call) {
     if (!exists()) return;

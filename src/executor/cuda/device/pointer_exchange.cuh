@@ -58,7 +58,7 @@ class PointerExchange {
       buffers.outputs[threadInWarp()] = pointers_.output;
     }
     const bool differs = pointers_.digest != call_.digest;
-    if (!isLikely(!differs)) {
+    if (isRare(differs)) {
       raiseFault(abortCheck_.rank, {call_.calls, headerWord(0, call_.digest), headerWord(0, pointers_.digest),
                                     threadInWarp(), FaultKind::mismatch});
     }

@@ -1,4 +1,4 @@
-// The reductions that all kernels share, and the only places that switch on element type and operator. Each switch is
+// The reductions that all kernels share, with their switches on element type and operator. Each switch is
 // the same for the whole warp, and leaves the code for users' buffers outside, so that is compiled once for all types.
 //
 // Sources are combined as one pairwise tree, ((0+1)+(2+3))+..., in the element's wide type, and rounded once.

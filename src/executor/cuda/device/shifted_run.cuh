@@ -107,24 +107,15 @@ BRAID_DEVICE void writeShifted(std::byte* piece, int pieceBytes, int tile, Run<k
   const int head = min(static_cast<int>(-reinterpret_cast<uintptr_t>(start) % kVectorBytes), bytes);
   Pack* to = reinterpret_cast<Pack*>(start + head);
   const int wholeVectors = (bytes - head) / kVectorBytes;
-  const bool isFull = bytes == kCount * Format::kTilePayload;
-  if (!isFull) {
-    const uint8_t headByte = byteOfVector(packs[0], 0, thread % kVectorBytes);
-    if (thread < head) __stcs(reinterpret_cast<uint8_t*>(start) + thread, headByte);
-  }
+  const uint8_t headByte = byteOfVector(packs[0], 0, thread % kVectorBytes);
+  if (thread < head) __stcs(reinterpret_cast<uint8_t*>(start) + thread, headByte);
 
   shiftDown<kProtocol, kCount>(packs, head);
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     if (!Format::holdsFlag() && i * kPerTile + index < wholeVectors) __stcs(to + i * kPerTile + index, packs[i]);
   }
-  if (isFull) {
-    // The last vector now holds the bytes after the whole vectors, and then those before them.
-    const uint8_t byte = byteOfVector(packs[kCount - 1], Format::threadOfPack(kPerTile - 1), thread % kVectorBytes);
-    const int at = thread - (kVectorBytes - head);
-    if (head > 0 && thread < kVectorBytes) __stcs(reinterpret_cast<uint8_t*>(start) + (at < 0 ? bytes + at : at), byte);
-    return;
-  }
+
   Pack last{};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) last = select(i == wholeVectors / kPerTile, packs[i], last);

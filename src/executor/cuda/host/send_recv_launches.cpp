@@ -16,11 +16,7 @@ constexpr uint64_t kSmallCopyBytes = 32 * kKiB;
 class WorkListBuilder {
  public:
   void add(const Participant& rank, std::span<const Task> transfers, std::span<const LocalCopy> copies) {
-    for (std::span<const Task> rest = transfers; !rest.empty();) {
-      const auto queue = rest.first(queueLength(rest));
-      addQueue(*rank.resources, queue);
-      rest = rest.subspan(queue.size());
-    }
+    forEachQueue(transfers, [&](std::span<const Task> queue) { addQueue(*rank.resources, queue); });
     for (const LocalCopy& copy : copies) {
       copies_.push_back(copy);
       if (copy.bytes <= kSmallCopyBytes) std::swap(copies_[smallCopies_++], copies_.back());
@@ -149,10 +145,9 @@ Sending awaitSenders(const Participant& rank, cudaStream_t stream) {
   if (own.streamBarrier() == nullptr) return Sending::always;
   std::vector<std::span<const Task>> sends;
   std::vector<std::span<const Task>> receives;
-  for (std::span<const Task> rest = rank.schedule->transfers; !rest.empty();) {
-    auto& queues = rest.front().shape.collective == Collective::send ? sends : receives;
-    rest = rest.subspan(queues.emplace_back(rest.first(queueLength(rest))).size());
-  }
+  forEachQueue(rank.schedule->transfers, [&](std::span<const Task> queue) {
+    (queue.front().shape.collective == Collective::send ? sends : receives).push_back(queue);
+  });
   const uint64_t slots = own.connections().machine.routes[indexOf(Route::pair)].slots;
   const auto fits = [&](std::span<const Task> queue) { return slotsFilledBy(queue) <= slots; };
   if (receives.empty() || !std::ranges::all_of(sends, fits)) return Sending::always;

@@ -33,8 +33,8 @@ ResolvedCall resolveCall(const Participant& rank, const Task& task) {
 
 /// Fills the arguments, and returns the call's grid.
 Grid describeDirect(const Participant& rank, const Task& task, ZeroCopyMode zeroCopy, DirectArguments& call) {
-  const auto layers = static_cast<uint32_t>(directWarpLayers(task.shape));
-  const Runs runs(tilesOf(task), kDirectWarps / layers);
+  const auto rows = static_cast<uint32_t>(directWarpRows(task.shape));
+  const Runs runs(tilesOf(task), kDirectWarps / rows);
   call = {resolveCall(rank, task), zeroCopy, rank.completion.onHost};
   const SlotRound& round = call.round;
   // A rank that hears from all peers in the first shot knows by then that they have all started.
@@ -42,13 +42,13 @@ Grid describeDirect(const Participant& rank, const Task& task, ZeroCopyMode zero
   call.input = task.input;
   call.output = task.output;
   const uint32_t firstPeer = std::countr_zero(round.shots[0].links) % kMaxDirectGpuRanks;
-  call.peerStep = layers < call.ranks ? (firstPeer + call.ranks - round.own) % call.ranks : 1;
+  call.peerStep = rows < call.ranks ? (firstPeer + call.ranks - round.own) % call.ranks : 1;
   call.runs = runs.count;
   call.inverseRuns = ceilDiv(1U << DirectArguments::kInverseBits, runs.count);
   call.runTiles = runs.tilesEach;
   call.operandStride = roundUp<uint32_t>(round.chunk, sizeof(uint4));
   return {.blocks = task.shape.channels,
-          .threads = kWarp * (1 + runs.count * layers),
+          .threads = kWarp * (1 + runs.count * rows),
           .sharedBytes = round.sources > 0 ? call.ranks * call.operandStride : 0};
 }
 

@@ -1,6 +1,10 @@
-// The Collective kernel runs any collectives of one protocol, by computing their algorithms' steps. A block runs one
-// channel of one rank, and goes through the launch's tasks in order. Each lane of the algorithm gets an equal share of
-// the block's 18 warps, in three roles that work on consecutive steps at once:
+// The Collective kernel runs any collectives of one protocol, by computing their algorithms' steps
+// (algorithm/step.hpp). A thread block runs one channel, blockIdx.x, of one rank, and goes through the launch's tasks
+// in order. When one host thread drives several ranks on a GPU they share the launch, and blockIdx.y says which of
+// these members the block serves.
+//
+// An algorithm has one lane, or two that advance independently, as a tree's ways up and down do. Each lane gets an
+// equal share of the block's 18 warps, in three roles that work on consecutive steps at once:
 //
 //   wait warp      computes step n + 1, writes its addresses to shared memory, and waits for its links
 //   worker warps   move the data of step n (mover.cuh)
@@ -9,6 +13,9 @@
 // Two barriers pass a step along. `ready` lets the workers start, once the wait warp has prepared the step and the post
 // warp has taken the last one's signals. `moved` lets the post warp go on, once the workers have finished and the wait
 // warp has checked the step's headers.
+//
+// A step has three moves, so each thread of the wait and post warps serves up to two links, called early and late: a
+// sender's for the spread and then the combine, and a receiver's for the combine and then the collect.
 #include "algorithm/algorithms.hpp"
 #include "executor/cuda/device/scratch.cuh"
 #include "executor/cuda/device/step_links.cuh"
@@ -76,6 +83,8 @@ class LaneWarps {
     }
   }
 
+  /// `whole` differs from the task's reduction only for an algorithm with a scratch. Its moves there combine partial
+  /// results, and its copies into and out of the scratch need the call's own type and operator.
   BRAID_DEVICE void work(WorkerWarps workers, const Reduction& whole) const {
     const Mover<kProtocol> mover(workers, task_.reduction, memory_.abortCheck);
     for (unsigned index = 0;; ++index) {
@@ -162,7 +171,8 @@ BRAID_DEVICE void run(const CollectiveArguments& arguments) {
   const CallStart start = beginCall(rank, memory.abortCheck, [&] {
     copyChannel(memory.channel, rank.device->channels[blockIdx.x], arguments.ports);
   });
-  // A later launch of a time-sliced call: the stream has passed its barrier.
+  // Without MPS a call is one launch for each step, and between them the stream waits for the peers. The status page
+  // names the call during such a wait, for stall reports, and this launch shows that the wait is over.
   if (arguments.steps.first > 0 && threadIdx.x == 0 && blockIdx.x == 0)
     storeRelaxed(rank.status->parkedCall, uint64_t{0});
   bool hadStopped = __syncthreads_or(start.hasFailed) != 0;
@@ -191,6 +201,7 @@ BRAID_DEVICE void run(const CollectiveArguments& arguments) {
   }
 
   copyChannel(rank.device->channels[blockIdx.x], memory.channel, arguments.ports);
+  // Any one warp could store the digest. This one is no worker, and so has had least to do.
   if (warp == kWorkerWarps && arguments.steps.endsCall()) storeDigest(*rank.device, digest);
   countCompletionAfter(blockBarrier(), rank, arguments.completions[blockIdx.y]);
 }

@@ -1,9 +1,19 @@
-// The Direct kernels run a direct algorithm under LL or LL128. Up to a few MiB a call's time goes to instructions more
-// than to bytes, so they compute no steps: the host has resolved the round (SlotRound, in algorithm/resolve.hpp).
+// The Direct kernels run a direct algorithm, in which every rank talks to every other, under LL or LL128. Up to a few
+// MiB a call's time goes to instructions more than to bytes, so they compute no steps: the host has resolved the
+// algorithm's round (SlotRound, in algorithm/resolve.hpp). The terms, which the glossary in docs/architecture.md has
+// too:
 //
-// A block runs one channel. Warp 0 is the control warp, with a thread for each link (ControlThread): it waits for
-// credits, posts and checks headers, and returns credits. The worker warps form a layer for each rank, and a layer's
-// warps split that rank's piece into runs of up to kRunTiles tiles. With three ranks and two runs to a piece:
+//   slot     an entry of the FIFO from one rank to another; its header carries a digest of the sender's calls, which
+//   the
+//            receiver compares with its own to catch mismatched calls, and a credit hands it back (link_end.cuh)
+//   piece    what one rank sends to one peer in a round; it fits one slot
+//   shot     one exchange of pieces with all peers; OneShot has one in each round, and TwoShot two
+//   tile     what a warp moves with one 16-byte access a thread; a thread's share of it is a pack (slot_format.cuh)
+//   run      the consecutive tiles of a piece that one warp moves, at most kRunTiles
+//
+// A thread block runs one channel. Warp 0 is the control warp, with a thread for each link (ControlThread): it waits
+// for credits, posts and checks headers, and returns credits. The worker warps form a row for the rank's own piece and
+// one for each peer that it talks to, and a row has a warp for each run. With three ranks and two runs to a piece:
 //
 //                tiles 0-3   tiles 4-7
 //   own piece    warp 1      warp 2       input --------------------------------> shared memory -+
@@ -13,8 +23,11 @@
 // All workers share the reduction, tile by tile. A second shot sends its result on in the same way. A round with no
 // reduction writes what arrives straight to the output.
 //
-// The block's barriers in a round are: slots are free; payload is sent (only with network links); the shot has arrived.
-// The last two repeat for a second shot. All but the middle one also tell every warp whether any has stopped.
+// All warps meet at these barriers in a round, the last two once for each shot:
+//
+//   1. The slots are free. The control warp votes true to go on; if no vote is true, the rank has stopped.
+//   2. The payload is sent. Only a communicator with network links has this one.
+//   3. The peers' pieces have arrived. Any warp that has stopped votes true.
 #include "executor/cuda/device/link_end.cuh"
 #include "executor/cuda/device/reduce.cuh"
 #include "executor/cuda/device/slot_run.cuh"
@@ -124,6 +137,7 @@ class ControlWarp {
     return !__any_sync(kFullMask, memory_.abortCheck.hasStopped());
   }
 
+  /// A worker that finds its peer gone has no registers to spare for raising the fault, and leaves that to this warp.
   BRAID_DEVICE void reportLoss() const {
     if (const int lost = memory_.abortCheck.lostPeer(); lost >= 0 && threadInWarp() == 0)
       raiseFault(call_.rank, {digest_.calls, 0, 0, lost, FaultKind::peerLeft});
@@ -166,6 +180,7 @@ class ControlWarp {
       end.await<kProtocol>(memory_.abortCheck, digest_);
     }
     __syncwarp();
+    // Once every peer's header has come, all their blocks are running, and the next kernel cannot crowd them out.
     if (isLast(round) && kShot == call_.pdlShot) pdlLaunchNext();
     if (barrierOf(grid_).waitForAny(memory_.abortCheck.hasStopped())) return false;
     if (!sends()) signal.post();
@@ -227,7 +242,7 @@ BRAID_DEVICE Pack reduceOperands(std::byte* first, uint32_t stride, int count, c
   const auto sum = [&](auto width) {
     // Adding -0 changes no number, so padding with it makes the count a constant.
     const uint32_t zeros = how.type == ncclFloat32 ? 0x80000000 : 0x80008000;
-    // An average over a power of two needs no division.
+    // An average over a power of two needs no division: multiplying each term by 1 / width is exact.
     const Averaging averaging{.headroom = how.divisor > 1 ? 1.0F / width() : 1};
     const Operands<width(), 1> packs{loadOperands<kPackBytes, width()>(first, stride, count, zeros)};
     return sumFloats<kProtocol>(packs, width(), how, averaging)[0];
@@ -255,9 +270,9 @@ class WorkerWarp {
         warp_(warp),
         at_(round_.offsetOf(roundIndex(grid, round))),
         left_(round_.bytesLeftAt(roundIndex(grid, round))) {
-    const uint32_t layer = warp * call.inverseRuns >> DirectArguments::kInverseBits;
-    firstTile_ = static_cast<int>(warp - layer * call.runs) * runTiles();
-    peer_ = round_.own + layer * call.peerStep;
+    const uint32_t row = warp * call.inverseRuns >> DirectArguments::kInverseBits;  // This is warp / call.runs.
+    firstTile_ = static_cast<int>(warp - row * call.runs) * runTiles();
+    peer_ = round_.own + row * call.peerStep;  // The step is 1, unless the rank has a single peer.
     if (peer_ >= call.ranks) peer_ -= call.ranks;
   }
 
@@ -293,13 +308,13 @@ class WorkerWarp {
   using Format = SlotFormat<kProtocol>;
   static constexpr int kPackBytes = Format::kPackBytes;
 
-  /// Sends `packs` to the peer, and replaces them with the peer's. The layer of the rank's own piece keeps them.
+  /// Sends `packs` to the peer, and replaces them with the peer's. The row of the rank's own piece keeps them.
   BRAID_DEVICE bool shoot(int shot, int sent, int received, Run<kTiles>& packs) const {
     const bool isOwn = peer_ == round_.own;
     const Slot out = memory_.slots[shot][0][peer_];
     const Slot in = memory_.slots[shot][1][peer_];
     sendRun<kProtocol>(out, firstTile_, isOwn ? 0 : sent, packs);
-    if (!isLikely(!call_.hasNetworkLinks)) barrierOf(grid_).wait();
+    if (isRare(call_.hasNetworkLinks)) barrierOf(grid_).wait();
     return isOwn || received == 0 ||
            receiveRun<kProtocol>(in, firstTile_, received, memory_.abortCheck, packs, static_cast<int>(peer_));
   }
@@ -384,6 +399,7 @@ BRAID_DEVICE void runRounds(const DirectArguments& call, Grid grid) {
 
 template <Protocol kProtocol, int kTiles>
 BRAID_DEVICE void runLoneCall(const DirectArguments& call) {
+  // If all ranks' buffers were registered, the ZeroCopy kernel before this one has run the call already.
   if (!ranZeroCopy(call.rank, call.zeroCopy)) runRounds<kProtocol, kTiles>(call, WholeGrid{});
   countCompletionAfter(blockBarrier(), call.rank, call.completion);
 }
@@ -397,6 +413,7 @@ BRAID_DEVICE void runGroup(const DirectGroupArguments& group) {
   if (grid.blocks() > 0) {
     runRounds<kProtocol, kRunTiles>(call, grid);
   } else {
+    // No call uses this block's channel, but its digest must still count them all.
     const CallStart start = beginCall(call.rank, sharedMemory<BlockMemory>().abortCheck, [] {});
     __syncwarp();
     storeDigest(*call.rank.device, grid.withCalls(start.before, 0, group.count));

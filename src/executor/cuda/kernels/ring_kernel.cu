@@ -130,7 +130,7 @@ class ControlWarp {
     uint32_t freed = 0;
 
     for (ControlPollInterval interval; freed < steps;) {
-      // A step further ahead than the link has slots cannot have its header yet.
+      // A step uses at most one slot, so only the next `slots` steps are worth polling for their headers.
       const bool isNear = step < freed + in_.link.slots;
       const uint64_t credit = loadRelaxed(*out_.link.credit);
       uint64_t header = 0;
@@ -144,7 +144,7 @@ class ControlWarp {
       hasHeader_ |= header == expected;
       out_.link.noteCredit(credit);
       if (!hasRoom_ && out_.link.hasRoom()) {
-        if (!isLikely(!out_.link.isDueForCleaning())) {
+        if (isRare(out_.link.isDueForCleaning())) {
           out_.link.cleanIfDue();
           fenceBlock();
         }
@@ -162,14 +162,16 @@ class ControlWarp {
       if (std::exchange(freed, checked) != checked) interval = {};
 
       const bool checksHost = __any_sync(kFullMask, interval.isDue());
+      // The thread of the step that the workers wait at times its wait for a credit, and stops the clock when it comes.
       if (hasRoom_ ? out_.blockedSince != 0 : step == passed) out_.timeCreditWait(device_, checksHost);
-      if (!isLikely(!checksHost) && !keepsWaiting(step == freed && step < steps, step == passed)) return false;
+      if (isRare(checksHost) && !keepsWaiting(step == freed && step < steps, step == passed)) return false;
     }
     out_.countBytes(device_);
     return true;
   }
 
-  /// The abort check. Only the first step that waits for a header, and the first that waits for room, look for faults.
+  /// The abort check. Two threads look for faults: that of the oldest step not yet freed, if it lacks its header, and
+  /// that of the step which the workers have reached, if it lacks room.
   BRAID_DEVICE bool keepsWaiting(bool awaitsHeader, bool awaitsRoom) {
     const auto hasFaulted = [&](LinkEnd end) { return end.poll<false>(call_.rank, digest_, true) == Poll::faulted; };
     const bool stops = (awaitsHeader && !hasHeader_ && hasFaulted(in_)) ||
@@ -213,8 +215,8 @@ class WorkerWarp {
         stopped = !move(step);
         if (stopped) break;
         __syncwarp();
-        // The payload must precede the header under Simple, and also if a proxy carries the slot, as that goes by the
-        // header alone.
+        // The payload must precede the header under Simple, and also if a proxy may carry the slot, as that
+        // goes by the header alone. `completion.onHost` is set exactly when the rank has a proxy.
         if (!Format::kFlagged || call_.completion.onHost) fenceBlock();
         if (threadInWarp() == 0) storeInBlock(memory_.passed[warp_], step + 1);
       }
