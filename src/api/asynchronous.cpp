@@ -72,7 +72,7 @@ void refuseGroup(braidRequest_t* handle) {
 
 void submitMessage(TaggedMessages::Operation operation, ncclComm_t comm, braidRequest_t* handle) {
   refuseGroup(handle);
-  Communicator& communicator = Communicator::from(comm);
+  Communicator& communicator = Communicator::forUse(comm);
   if (operation.peer < (operation.sends ? 0 : TaggedMessages::kAnyPeer) || operation.peer >= communicator.ranks()) {
     fail(ncclInvalidArgument, "peer {} is out of range for {} ranks", operation.peer, communicator.ranks());
   }

@@ -137,7 +137,7 @@ BRAID_PNCCL_ALIAS(ncclCommInitAll);
 
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm, ncclConfig_t* config) {
   return guarded(__func__, [&] {
-    Communicator& parent = Communicator::from(comm);
+    Communicator& parent = Communicator::forUse(comm);
     required(newcomm, "newcomm") = nullptr;
     return group::submit(splitSetup(parent, color, key, childConfig(parent, config), newcomm));
   });
@@ -147,7 +147,7 @@ BRAID_PNCCL_ALIAS(ncclCommSplit);
 ncclResult_t ncclCommShrink(ncclComm_t comm, int* excludeRanksList, int excludeRanksCount, ncclComm_t* newcomm,
                             ncclConfig_t* config, int shrinkFlags) {
   return guarded(__func__, [&] {
-    Communicator& parent = Communicator::from(comm);
+    Communicator& parent = Communicator::forUse(comm);
     const auto keeper = parent.shared_from_this();  // Another thread may abort the parent meanwhile.
     required(newcomm, "newcomm") = nullptr;
     required(excludeRanksList, "excludeRanksList");
@@ -174,7 +174,7 @@ BRAID_PNCCL_ALIAS(ncclCommShrink);
 ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* uniqueId) {
   return guarded(__func__, [&] {
     ncclUniqueId& result = required(uniqueId, "uniqueId");
-    Communicator& parent = Communicator::from(comm);
+    Communicator& parent = Communicator::forUse(comm);
     result = parent.asParent().idForGrowth.emplace(startRoot()).pack();
   });
 }
@@ -185,7 +185,7 @@ ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId* uniqu
   return guarded(__func__, [&] {
     if (comm == nullptr)
       return initRank(newcomm, nRanks, UniqueId::unpack(required(uniqueId, "uniqueId")), rank, {}, config);
-    Communicator& parent = Communicator::from(comm);
+    Communicator& parent = Communicator::forUse(comm);
     required(newcomm, "newcomm") = nullptr;
     parent.lifeCycle().requireInitialized(parent.health().failure());
     if (rank != -1) fail(ncclInvalidArgument, "rank is {}; the parent's ranks keep their numbers, and pass -1", rank);
@@ -202,7 +202,7 @@ BRAID_PNCCL_ALIAS(ncclCommGrow);
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags) {
   return guarded(__func__, [&] {
     if (comm == nullptr) return false;
-    const auto communicator = Communicator::from(comm).shared_from_this();
+    const auto communicator = Communicator::forUse(comm).shared_from_this();
     if (revokeFlags != NCCL_REVOKE_DEFAULT) fail(ncclInvalidArgument, "revokeFlags is {}; it must be 0", revokeFlags);
     return group::submit({communicator, communicator->revoke()});
   });
@@ -212,7 +212,7 @@ BRAID_PNCCL_ALIAS(ncclCommRevoke);
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   return guarded(__func__, [&] {
     if (comm == nullptr) return false;
-    Communicator& communicator = Communicator::from(comm);
+    Communicator& communicator = Communicator::forUse(comm);
     return group::submit({communicator.shared_from_this(), communicator.finalize()});
   });
 }

@@ -61,7 +61,7 @@ void* addTo(Communicator& communicator, void* start, size_t bytes, bool isWindow
 }
 
 void removeFrom(ncclComm_t comm, void* handle) {
-  const auto registry = registryOf(Communicator::from(comm));
+  const auto registry = registryOf(Communicator::forUse(comm));
   if (handle == nullptr || (registry && registry->remove(handle))) return;
   fail(ncclInvalidArgument, "{} is not a registration of this communicator", handle);
 }
@@ -99,7 +99,7 @@ BRAID_PNCCL_ALIAS(ncclMemFree);
 
 ncclResult_t ncclCommRegister(ncclComm_t comm, void* buff, size_t size, void** handle) {
   return guarded(__func__, [&] {
-    auto& communicator = Communicator::from(comm);
+    auto& communicator = Communicator::forUse(comm);
     required(handle, "the place for the handle") = nullptr;
     *handle = addTo(communicator, buff, size, false);
   });
@@ -113,7 +113,7 @@ BRAID_PNCCL_ALIAS(ncclCommDeregister);
 
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t size, ncclWindow_t* win, int /*winFlags*/) {
   return guarded(__func__, [&] {
-    auto& communicator = Communicator::from(comm);
+    auto& communicator = Communicator::forUse(comm);
     required(win, "the place for the handle") = nullptr;
     *win = static_cast<ncclWindow_t>(addTo(communicator, buff, size, true));
     awaitWindows(communicator);

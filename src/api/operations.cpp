@@ -79,7 +79,7 @@ void checkSimInfo(const ncclSimInfo_t* given) {
 
 ncclResult_t submit(const char* function, const Arguments& given, ncclComm_t comm, cudaStream_t stream) {
   return guarded(function, [&] {
-    Communicator& communicator = Communicator::from(comm);
+    Communicator& communicator = Communicator::forUse(comm);
     const Call call = check(given, communicator);
     // As in NCCL, an empty collective is dropped, while an empty send must still be matched by its receive.
     if (given.count > 0 || isTransfer(given.collective)) group::submit(communicator, call, stream);

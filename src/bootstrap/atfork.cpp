@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include <array>
-#include <atomic>
+
 #include <bit>
 #include <cstdint>
 
@@ -26,6 +26,7 @@ uint64_t bitOf(int descriptor) { return uint64_t{1} << (descriptor % kWordBits);
 /// Runs in the child. Descriptors are replaced and not closed, because the child has copies of the Socket objects,
 /// whose destructors would otherwise close unrelated files that had reused the numbers.
 void replaceInChild() {
+  forkDepth.fetch_add(1, std::memory_order_relaxed);
   const int words = wordsInUse.load(std::memory_order_relaxed);
   const int devNull = open("/dev/null", O_RDWR | O_CLOEXEC);
   if (devNull < 0) return;

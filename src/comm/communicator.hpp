@@ -14,6 +14,7 @@
 // effect: it sets an error in Health, the holder's wait ends on that error, and only then does the teardown get in.
 #pragma once
 
+#include "bootstrap/atfork.hpp"
 #include "comm/background_jobs.hpp"
 #include "comm/dispatcher.hpp"
 #include "comm/health/watchdog.hpp"
@@ -61,6 +62,14 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
     auto* communicator = reinterpret_cast<Communicator*>(handle);
     if (communicator == nullptr || !communicator->lifeCycle_.isLive()) rejectHandle(handle);
     return *communicator;
+  }
+  /// As from(), for work that involves the peers. A forked child shares its parent's slots, so its data would enter the
+  /// peers' next call.
+  static Communicator& forUse(ncclComm_t handle) {
+    Communicator& communicator = from(handle);
+    if (communicator.forkDepth_ == forkDepth.load(std::memory_order_relaxed)) return communicator;
+    fail(ncclInvalidUsage, "the communicator belongs to process {}, and a forked child cannot use it",
+         communicator.process_);
   }
   ncclComm_t handle() { return reinterpret_cast<ncclComm_t>(this); }
 
@@ -121,6 +130,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   LifeCycle lifeCycle_;  ///< First, so that checking a foreign handle reads little of what it points to.
   const int rank_;
   const int ranks_;
+  const unsigned forkDepth_ = forkDepth.load(std::memory_order_relaxed);
   const pid_t process_ = getpid();  ///< A forked child has a copy of the communicator, but none of its threads.
   const Settings settings_;
   const Config config_;

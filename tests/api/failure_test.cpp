@@ -457,6 +457,25 @@ TEST(Abort, ACallThatComesJustAfterIsRefused) {
   });
 }
 
+TEST(Fork, AChildsCallsAreRefusedAndReachNoPeer) {
+  runConnected({.ranks = 2}, [](Rank& rank, ncclComm_t comm) {
+    if (const pid_t child = rank.rank == 0 ? fork() : -1; child == 0) {
+      int number = 1000;
+      ncclComm_t split = nullptr;
+      const bool isRefused = ncclSend(&number, 1, ncclInt, 1, comm, nullptr) == ncclInvalidUsage &&
+                             ncclBroadcast(&number, &number, 1, ncclInt, 0, comm, nullptr) == ncclInvalidUsage &&
+                             ncclCommSplit(comm, 0, 0, &split, nullptr) == ncclInvalidUsage &&
+                             std::string_view(ncclGetLastError(nullptr)).find("forked child") != std::string_view::npos;
+      _exit(isRefused && ncclCommCount(comm, &number) == ncclSuccess && number == 2 ? 0 : 1);
+    } else if (child > 0) {
+      int status = 1;
+      waitpid(child, &status, 0);
+      EXPECT_EQ(status, 0);
+    }
+    expectWorking(rank, comm);
+  });
+}
+
 TEST(Abort, InAForkedChildItLeavesTheParentAlone) {
   runConnected({.ranks = 2}, [](Rank& rank, ncclComm_t comm) {
     const pid_t child = fork();
