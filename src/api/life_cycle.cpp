@@ -213,7 +213,8 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   return guarded(__func__, [&] {
     if (comm == nullptr) return false;
     Communicator& communicator = Communicator::forUse(comm);
-    return group::submit({communicator.shared_from_this(), communicator.finalize()});
+    return group::submit(
+        {.owner = communicator.shared_from_this(), .run = communicator.finalize(), .followsCalls = true});
   });
 }
 BRAID_PNCCL_ALIAS(ncclCommFinalize);

@@ -71,15 +71,17 @@ void runQueues(std::vector<Queue>& queues) {
   }
 }
 
-/// Does the work of a group that has ended. `handleCalls` gets the queued calls once the setups have run.
+/// Does the work of a group that has ended. `handleCalls` gets the queued calls, after the setups that precede them.
 bool finish(Group& group, const std::function<void(std::vector<Queue>&)>& handleCalls = runQueues) {
   bool inProgress = false;
   if (group.error) {
     for (const Setup& setup : group.setups) setup.undo(*group.error, false);
   } else {
     try {
-      inProgress = runSetups(group.setups);
+      const auto late = std::ranges::stable_partition(group.setups, std::logical_not(), &Setup::followsCalls);
+      inProgress = runSetups({group.setups.begin(), late.begin()});
       handleCalls(group.queues);
+      inProgress |= runSetups(late);
     } catch (const std::exception&) {
       group.error = currentError();
     }
@@ -159,7 +161,7 @@ void submit(Communicator& communicator, const Call& call, cudaStream_t stream) {
 }
 
 bool submit(Setup setup) {
-  if (current == nullptr) return runSetups({setup});
+  if (current == nullptr) return runSetups({&setup, 1});
   return !current->setups.emplace_back(std::move(setup)).blocks();
 }
 

@@ -110,6 +110,41 @@ TEST_P(LifeCycle, SplitOrdersByKeyAndLeavesOutTheColourless) {
   });
 }
 
+TEST_P(LifeCycle, AGroupsSplitsOfOneParentRunInOrder) {
+  runConnected({GetParam(), 4}, [](Rank& rank, ncclComm_t comm) {
+    for (int attempt = 0; attempt < (rank.onGpu || BRAID_SANITIZED ? 3 : 20); ++attempt) {
+      ncclComm_t row = nullptr;
+      ncclComm_t column = nullptr;
+      ASSERT_OK(ncclGroupStart());
+      ASSERT_OK(ncclCommSplit(comm, rank.rank / 2, 0, &row, nullptr));
+      ASSERT_OK(ncclCommSplit(comm, rank.rank % 2, 0, &column, nullptr));
+      ASSERT_OK(ncclGroupEnd());
+      const auto membersOf = [&](ncclComm_t child) {
+        const Array<int32_t> own(rank, 1, rank.rank);
+        const Array<int32_t> all(rank, 4, -1);
+        EXPECT_OK(ncclAllGather(own.data(), all.data(), 1, ncclInt32, child, rank.stream));
+        EXPECT_OK(ncclCommDestroy(child));
+        return all.values();
+      };
+      EXPECT_THAT(membersOf(row), testing::ElementsAre(rank.rank & 2, rank.rank | 1, -1, -1));
+      EXPECT_THAT(membersOf(column), testing::ElementsAre(rank.rank & 1, rank.rank | 2, -1, -1));
+    }
+  });
+}
+
+TEST_P(LifeCycle, AGroupsFinalizeFollowsItsCollective) {
+  runConnected({GetParam(), 2}, [](Rank& rank, ncclComm_t comm) {
+    const Array<int32_t> numbers(rank, 4, 1);
+    ASSERT_OK(ncclGroupStart());
+    ASSERT_OK(ncclAllReduce(numbers.data(), numbers.data(), 4, ncclInt32, ncclSum, comm, rank.stream));
+    ASSERT_OK(ncclCommFinalize(comm));
+    ASSERT_OK(ncclGroupEnd());
+    EXPECT_THAT(numbers.values(), testing::Each(2));
+    EXPECT_ERROR(ncclAllReduce(numbers.data(), numbers.data(), 4, ncclInt32, ncclSum, comm, rank.stream),
+                 ncclInvalidUsage, "finalized");
+  });
+}
+
 TEST_P(LifeCycle, ScalableInitTakesSeveralIds) {
   runJob({GetParam(), 3}, [](Rank& rank) {
     std::array ids{rank.freshId(), rank.freshId()};

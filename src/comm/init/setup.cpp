@@ -6,21 +6,26 @@
 namespace braid {
 namespace {
 
-/// Runs the setups side by side, the first on this thread. If any fails, all are undone.
+/// Gives each owner a thread, the first this one. Two splits of one parent must not run side by side: their all-gathers
+/// would pair up differently on different ranks. If any setup fails, all are undone.
 void runBlocking(const std::vector<const Setup*>& setups) {
   FirstError failure;
-  const auto attempt = [&](const Setup* setup) {
-    try {
-      setup->run();
-    } catch (const std::exception&) {
-      failure.set(currentError());
+  const auto attemptAllOf = [&](const Setup* first) {
+    for (const Setup* setup : setups) {
+      try {
+        if (setup->owner == first->owner) setup->run();
+      } catch (const std::exception&) {
+        failure.set(currentError());
+      }
     }
   };
   std::vector<std::thread> threads;
   try {
-    for (size_t i = 1; i < setups.size(); ++i)
-      threads.push_back(startThread("braid-setup", [&, i] { attempt(setups[i]); }));
-    attempt(setups.front());
+    for (const Setup* setup : std::span(setups).subspan(1)) {
+      const bool isOwnersFirst = *std::ranges::find(setups, setup->owner, &Setup::owner) == setup;
+      if (isOwnersFirst) threads.push_back(startThread("braid-setup", [&, setup] { attemptAllOf(setup); }));
+    }
+    attemptAllOf(setups.front());
   } catch (const std::exception&) {
     failure.set(currentError());
     // A thread could not be started, and those that were would wait for its rank for ever.
@@ -55,7 +60,7 @@ Setup initSetup(const std::shared_ptr<Communicator>& communicator, const UniqueI
           }};
 }
 
-bool runSetups(const std::vector<Setup>& setups) {
+bool runSetups(std::span<const Setup> setups) {
   std::vector<const Setup*> blocking;
   for (const Setup& setup : setups) {
     if (setup.blocks()) {

@@ -1,6 +1,7 @@
 // A setup is work that may wait for other ranks, such as an init, a split or a finalize. For a non-blocking
-// communicator it runs in the background. Otherwise it runs at the end of its group, on a thread of its own if the
-// group has several, since one thread's ranks may wait for each other.
+// communicator it runs in the background. Otherwise it runs at the end of its group. Either way one communicator's
+// setups run in the order of the calls, and different communicators' side by side, since one thread's ranks may wait
+// for each other.
 #pragma once
 
 #include "comm/communicator.hpp"
@@ -15,6 +16,7 @@ struct Setup {
   /// group is refused before `run`.
   std::function<void(const Error& cause, bool hasRun)> undo = [](const Error&, bool) {};
   bool alwaysBlocks = false;
+  bool followsCalls = false;  ///< Whether it runs after its group's collectives and transfers, and not before.
 
   [[nodiscard]] bool blocks() const { return alwaysBlocks || owner->config().blocking; }
 };
@@ -28,6 +30,6 @@ std::shared_ptr<Communicator> createOrCancelRoot(const UniqueId& id, int rank, i
 Setup initSetup(const std::shared_ptr<Communicator>& communicator, const UniqueId& id, ncclComm_t* handle);
 
 /// Returns whether some of the work goes on in the background.
-bool runSetups(const std::vector<Setup>& setups);
+bool runSetups(std::span<const Setup> setups);
 
 }  // namespace braid
