@@ -152,7 +152,7 @@ Task Planner::build(const Call& call, const Choice& choice) const {
             .isAlone = choice.isAlone,
             .isSwap = call.isSwap};
   task.shape.rank = rank_;
-  task.shape.root = signature.isFused() ? 0 : signature.root;  // A fused call has a hash of its counts there.
+  task.shape.root = signature.collective == Collective::allReduce ? 0 : signature.root;  // See Signature::root.
   task.kernel =
       chooseKernel(task.shape, task.protocol, {task.isAlone, task.reduction.factor != Factor::none, hasStreamBarrier_});
   task.seeksZeroCopy = seeksZeroCopy(signature, choice);

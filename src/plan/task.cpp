@@ -12,6 +12,7 @@ std::string Signature::toString() const {
   if (hasRoot(collective)) described += text(", root={}", root);
   if (isTransfer(collective)) described += text(", peer={}", root);
   described += ")";
+  if (collective == Collective::allReduce && root == kAgreement) described += " made by Braid for asynchronous calls";
   if (isFused()) described += text(" fused from small calls whose counts hash to {:08x}", uint32_t(root));
   if (groupSize > 1) described += text(" as number {} of {} in a group", place + 1, groupSize);
   return described;

@@ -37,9 +37,13 @@ enum class Operator : uint8_t { sum, product, max, min, average, scaledSum };
 
 /// What all ranks must agree on in a call. Fields that the collective does not take are zero.
 struct Signature {
+  /// The `root` of the all-reduce that Braid itself makes between asynchronous calls, so that it cannot pass for a
+  /// user's.
+  static constexpr int32_t kAgreement = 2;
+
   uint64_t count = 0;
-  int32_t root = 0;        ///< The peer, for a send or receive; a hash of the calls' counts, for a fused all-reduce.
-  uint32_t place = 0;      ///< The call's index among the collectives of its group.
+  int32_t root = 0;    ///< The peer, for a send or receive; an odd hash of the calls' counts, for a fused all-reduce.
+  uint32_t place = 0;  ///< The call's index among the collectives of its group.
   uint32_t groupSize = 1;  ///< How many collectives the group has on this communicator.
   Collective collective = Collective::allReduce;
   uint8_t type = 0;
@@ -48,7 +52,7 @@ struct Signature {
   [[nodiscard]] ncclDataType_t dataType() const { return static_cast<ncclDataType_t>(type); }
   [[nodiscard]] uint64_t bytes() const { return count * kTypes[type].bytes; }
 
-  [[nodiscard]] bool isFused() const { return collective == Collective::allReduce && root != 0; }
+  [[nodiscard]] bool isFused() const { return collective == Collective::allReduce && root % 2 != 0; }
 
   [[nodiscard]] uint64_t hash() const {
     const uint64_t kinds = (indexOf(collective) << 16) | (uint64_t{type} << 8) | indexOf(op);

@@ -116,6 +116,49 @@ TEST(Asynchronous, CallsRunInOrderWhileTheCallerDoesOtherThings) {
   });
 }
 
+TEST(Asynchronous, MessagesOnSomeRanksChangeNoCollective) {
+  runRanks(3, [](Rank& rank, Communicator& comm) {
+    for (int round = 0; round < 40; ++round) {
+      Ints sum{1};
+      Ints message{rank.rank == 0 ? round : -1};
+      const bool sendsLater = round % 2 == 1;
+      Group group;
+      comm.all_reduce(sum);
+      if (rank.rank == 0 && !sendsLater) comm.send(message, 1);
+      if (rank.rank == 1) comm.recv(message, 0);
+      group.end_async().wait();
+      if (rank.rank == 0 && sendsLater) comm.send(message, 1);
+      EXPECT_EQ(sum[0], 3);
+      EXPECT_EQ(message[0], rank.rank < 2 ? round : -1);
+      // This looks just like the library's own agreement.
+      std::vector<uint32_t> least{7};
+      comm.all_reduce(least, ncclMin);
+      EXPECT_EQ(least[0], 7);
+    }
+  });
+}
+
+TEST(Asynchronous, TheLibrarysAgreementCannotPassForAUsersCall) {
+  runJob({.ranks = 2}, [](Rank& rank) {
+    ncclComm_t comm = rank.connect();
+    uint32_t number = 7;
+    const auto least = [&] { return ncclAllReduce(&number, &number, 1, ncclUint32, ncclMin, comm, nullptr); };
+    if (rank.rank == 0) {
+      ASSERT_OK(ncclGroupStart());
+      ASSERT_OK(least());
+      EXPECT_NE(braidGroupEndAsync(nullptr), ncclSuccess);
+    } else {
+      // Rank 1 wrongly makes its calls synchronously, so its second one meets rank 0's agreement.
+      least();
+      EXPECT_NE(least(), ncclSuccess);
+    }
+    EXPECT_THAT(ncclGetLastError(nullptr), HasSubstr("made by Braid for asynchronous calls"));
+    EXPECT_EQ(number, 7);
+    rank.barrier();
+    EXPECT_OK(ncclCommAbort(comm));
+  });
+}
+
 TEST(Asynchronous, TimingNeverChangesAResult) {
   const auto body = [](Rank& rank, Communicator& comm) {
     std::mt19937 alike(1);

@@ -41,16 +41,16 @@ CallQueue::CallQueue(Communicator& communicator)
       delay_(communicator.settings().fusionMicroseconds) {}
 
 std::shared_ptr<Request> CallQueue::submit(std::vector<Call> calls, bool awaited) {
-  Entry entry{std::move(calls), std::make_shared<Request>(), awaited ? Clock::time_point{} : Clock::now()};
+  const uint64_t bytes = smallBytesOf(calls);
+  Entry entry{std::move(calls), std::make_shared<Request>(), awaited ? Clock::time_point{} : Clock::now(), bytes};
   const Lock lock(mutex_);
   requireOpen();
-  const bool small = isSmall(entry);
-  const uint64_t bytes = small ? entry.calls.front().signature.bytes() : 0;
+  const bool isFusable = entry.isFusable();
   // While a leader waits for followers, the progress thread needs waking only if this call should end that wait.
-  if (!awaited && (entries_.empty() || !small || smallBytes_ + bytes >= batchBytes_)) wakeThread();
+  if (!awaited && (entries_.empty() || !isFusable || smallBytes_ + bytes >= batchBytes_)) wakeThread();
   entries_.push_back(std::move(entry));
   smallBytes_ += bytes;
-  otherEntries_ += small ? 0 : 1;
+  otherEntries_ += isFusable ? 0 : 1;
   return entries_.back().request;
 }
 
@@ -69,10 +69,11 @@ void CallQueue::close() {
   end(entries_.size(), Error(ncclInvalidUsage, "the communicator ended before the call had run"));
 }
 
-bool CallQueue::isSmall(const Entry& entry) const {
-  if (entry.calls.size() != 1) return false;
-  const Signature& signature = entry.calls.front().signature;
-  return signature.collective == Collective::allReduce && 2 * signature.bytes() <= batchBytes_;
+uint64_t CallQueue::smallBytesOf(std::span<const Call> calls) const {
+  const auto isCollective = [](const Call& call) { return !isTransfer(call.signature.collective); };
+  if (std::ranges::count_if(calls, isCollective) != 1) return 0;
+  const Signature& signature = std::ranges::find_if(calls, isCollective)->signature;
+  return signature.collective == Collective::allReduce && 2 * signature.bytes() <= batchBytes_ ? signature.bytes() : 0;
 }
 
 bool CallQueue::isWorthDelaying() const {
@@ -91,7 +92,7 @@ bool CallQueue::peerIsWaiting() {
 
 Clock::duration CallQueue::makeProgress(Lock& lock) {
   const Entry& first = entries_.front();
-  const bool small = isSmall(first);
+  const bool small = first.smallBytes > 0;
   if (!small || backoffLeft_ > 0) {
     backoffLeft_ -= small ? 1 : 0;
     end(1, run(first.calls, lock));
@@ -109,7 +110,7 @@ uint32_t CallQueue::countFollowers() const {
   DisjointRanges ranges;
   uint64_t total = 0;
   uint32_t count = 0;
-  for (auto entry = std::next(entries_.begin()); entry != entries_.end() && isSmall(*entry); ++entry, ++count) {
+  for (auto entry = std::next(entries_.begin()); entry != entries_.end() && entry->isFusable(); ++entry, ++count) {
     const Call& call = entry->calls.front();
     const uint64_t bytes = call.signature.bytes();
     total += bytes;
@@ -121,12 +122,17 @@ uint32_t CallQueue::countFollowers() const {
 
 /// Runs the leader, the agreement, and then the batch of followers.
 void CallQueue::lead(Lock& lock) {
-  std::optional<Error> error = run(entries_.front().calls, lock);
-  uint32_t followers = countFollowers();
+  const Entry& leader = entries_.front();
+  uint32_t followers = 0;
   auto* const count = reinterpret_cast<std::byte*>(&followers);
   const Call agreement{
-      .signature = {.count = 1, .type = ncclUint32, .op = Operator::min}, .input = count, .output = count};
-  if (!error) error = run({&agreement, 1}, lock);
+      {.count = 1, .root = Signature::kAgreement, .type = ncclUint32, .op = Operator::min}, count, count};
+  // The agreement must not wait for the leader's sends and receives: a peer may begin its side of them only after it.
+  std::optional<Error> error = run(leader.calls, lock, leader.isFusable() ? nullptr : &agreement);
+  if (!error && leader.isFusable()) {
+    followers = countFollowers();
+    error = run({&agreement, 1}, lock);
+  }
   // The leader's request ends only after the agreement. Otherwise the program could take its result and leave while the
   // other ranks still need this one to agree.
   end(1, error);
@@ -141,12 +147,14 @@ void CallQueue::lead(Lock& lock) {
   end(followers, run(batch, lock));
 }
 
-std::optional<Error> CallQueue::run(std::span<const Call> calls, Lock& lock) {
+std::optional<Error> CallQueue::run(std::span<const Call> calls, Lock& lock, const Call* then) {
   std::optional<Error> error;
   lock.unlock();
   try {
     const auto held = communicator_.hold();
     Batch batch = communicator_.dispatcher().batchOf(calls);
+    if (then != nullptr)
+      batch.schedule.collectives.push_back(communicator_.dispatcher().batchOf({then, 1}).schedule.collectives.front());
     executor_.runGroup({&batch, 1});
     if (batch.gaveUp) communicator_.health().throwIfFailed();
   } catch (const std::exception&) {
@@ -159,11 +167,8 @@ std::optional<Error> CallQueue::run(std::span<const Call> calls, Lock& lock) {
 void CallQueue::end(size_t count, const std::optional<Error>& error) {
   for (; count > 0; --count) {
     const Entry& entry = entries_.front();
-    if (isSmall(entry)) {
-      smallBytes_ -= entry.calls.front().signature.bytes();
-    } else {
-      --otherEntries_;
-    }
+    smallBytes_ -= entry.smallBytes;
+    otherEntries_ -= entry.isFusable() ? 0 : 1;
     entry.request->end(error);
     entries_.pop_front();
   }

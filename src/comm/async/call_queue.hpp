@@ -3,7 +3,8 @@
 // Small all-reduces that queue up are fused. How many have queued up differs between ranks, so the first one, the
 // leader, runs alone and is checked as any call is. The ranks then make an agreement: a tiny all-reduce that finds the
 // least number of followers that all of them have queued. Those run as one group. Whether a call leads depends only on
-// the calls and on earlier agreements, never on timing, so all ranks make the same agreements.
+// the collectives and on earlier agreements. It never depends on timing, or on the sends and receives in its group,
+// which differ between ranks. So all ranks make the same agreements.
 #pragma once
 
 #include <deque>
@@ -28,26 +29,30 @@ class CallQueue final : public AsyncQueue {
     std::vector<Call> calls;
     std::shared_ptr<Request> request;
     Clock::time_point submitted;
+    uint64_t smallBytes;  ///< The size of its only collective, if that is a small all-reduce; otherwise 0.
+
+    [[nodiscard]] bool isFusable() const { return smallBytes > 0 && calls.size() == 1; }
   };
 
   Clock::duration makeProgress(Lock& lock) override;
   [[nodiscard]] bool progressIsBrief() const override { return false; }
   [[nodiscard]] bool hasWork() const override { return !entries_.empty(); }
 
-  [[nodiscard]] bool isSmall(const Entry& entry) const;
+  [[nodiscard]] uint64_t smallBytesOf(std::span<const Call> calls) const;
   [[nodiscard]] bool isWorthDelaying() const;
   [[nodiscard]] uint32_t countFollowers() const;
   bool peerIsWaiting();
   void lead(Lock& lock);
-  std::optional<Error> run(std::span<const Call> calls, Lock& lock);
+  /// `then` is a lone collective that runs after the group's, while the group's sends and receives go on.
+  std::optional<Error> run(std::span<const Call> calls, Lock& lock, const Call* then = nullptr);
   void end(size_t count, const std::optional<Error>& error);
 
   const uint64_t batchBytes_;              ///< The most bytes in a batch; 0 if nothing is fused.
   const std::chrono::microseconds delay_;  ///< How long a leader waits for followers.
 
   std::deque<Entry> entries_;  ///< Oldest first. An entry stays until it has ended.
-  uint64_t smallBytes_ = 0;    ///< Of the entries that can be fused.
-  size_t otherEntries_ = 0;    ///< The number of those that cannot.
+  uint64_t smallBytes_ = 0;    ///< Of all the entries.
+  size_t otherEntries_ = 0;    ///< The number of entries that cannot be fused.
 
   /// An agreement costs an extra all-reduce. After agreements that gained nothing, the queue backs off exponentially:
   /// the next `backoffLeft_` small all-reduces run without one.
