@@ -80,8 +80,7 @@ void launchKernel(Kernel kernel, std::span<const Participant> ranks, TasksOf tas
   const Participant& first = ranks.front();
   const Task& task = tasksOf(first).front();
   ZeroCopyLaunch zeroCopy;
-  for (const Participant& rank : ranks) zeroCopy.add(rank, tasksOf(rank).front());
-  zeroCopy.launch(ranks, task, stream);
+  for (const Participant& rank : ranks) zeroCopy.add(ranks, rank, tasksOf(rank).front(), stream);
   if (isDirectKernel(kernel)) {
     launchDirect(first, task, zeroCopy.mode(), stream);
   } else if (kernel == Kernel::ring) {

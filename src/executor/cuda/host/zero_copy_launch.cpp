@@ -31,45 +31,38 @@ const RegisteredBuffer* entryOf(const Participant& rank, const std::shared_ptr<R
 
 }  // namespace
 
-std::optional<ZeroCopyLaunch::Member> ZeroCopyLaunch::memberOf(const Participant& rank, const Task& task) {
-  if (!suitsZeroCopy(task)) return std::nullopt;
-  const GpuRegistry& registry = *rank.resources->registryForCalls();
+void ZeroCopyLaunch::add(std::span<const Participant> ranks, const Participant& rank, const Task& task,
+                         cudaStream_t stream) {
+  const GpuRegistry* registry = task.seeksZeroCopy ? rank.resources->registryForCalls() : nullptr;
+  if (registry == nullptr || mode_ == ZeroCopyMode::refuses) return;
+  mode_ = ZeroCopyMode::refuses;
+  if (!suitsZeroCopy(task)) return;
   const Shape& shape = task.shape;
   const Blocks blocks = blocksOf(shape.collective, shape.ranks, shape.rank == shape.root);
-  const auto input = registry.find(task.input, blocks.input * shape.bytes);
-  const auto output = registry.find(task.output, blocks.output * shape.bytes);
-  if ((blocks.input > 0 && !input) || (blocks.output > 0 && !output)) return std::nullopt;
-  return Member{{rank.resources->state(), const_cast<std::byte*>(task.input), task.output, entryOf(rank, input),
-                 entryOf(rank, output), shape.rank, rank.completion, resolveToPeerBuffers(shape)},
-                rank.graph,
-                {input, output != input ? output : nullptr}};
-}
+  const auto input = registry->find(task.input, blocks.input * shape.bytes);
+  const auto output = registry->find(task.output, blocks.output * shape.bytes);
+  if ((blocks.input > 0 && !input) || (blocks.output > 0 && !output)) return;
 
-void ZeroCopyLaunch::add(const Participant& rank, const Task& task) {
-  if (!task.seeksZeroCopy || rank.resources->registryForCalls() == nullptr || mode_ == ZeroCopyMode::refuses) return;
-  std::optional<Member> member = memberOf(rank, task);
-  mode_ = member ? ZeroCopyMode::hasOffered : ZeroCopyMode::refuses;
-  if (member) members_.push_back(std::move(*member));
-}
-
-void ZeroCopyLaunch::launchKernel(std::span<const Participant> ranks, const Task& task, cudaStream_t stream) const {
-  ZeroCopyArguments arguments{task.shape.ranks, directReduction(task), task.signature, task.hash};
-  std::ranges::transform(members_, arguments.members.begin(), &Member::arguments);
+  mode_ = ZeroCopyMode::hasOffered;
+  members_.push_back({rank.resources->state(), const_cast<std::byte*>(task.input), task.output, entryOf(rank, input),
+                      entryOf(rank, output), shape.rank, rank.completion, resolveToPeerBuffers(shape)});
+  if (input) uses_.emplace_back(input, rank.graph);
+  if (output && output != input) uses_.emplace_back(output, rank.graph);
+  if (members_.size() < ranks.size()) return;
+  ZeroCopyArguments arguments{shape.ranks, directReduction(task), task.signature, task.hash};
+  std::ranges::copy(members_, arguments.members.begin());
   launchFor(ranks, KernelId::ZeroCopy,
-            {.blocks = task.shape.channels, .members = static_cast<int>(ranks.size()), .threads = kZeroCopyThreads},
+            {.blocks = shape.channels, .members = static_cast<int>(ranks.size()), .threads = kZeroCopyThreads},
             &arguments, stream);
 }
 
 void ZeroCopyLaunch::markUse(cudaStream_t stream) const {
   if (mode_ != ZeroCopyMode::hasOffered) return;
-  for (const Member& member : members_) {
-    for (const auto& registration : member.registrations) {
-      if (!registration) continue;
-      if (member.graph != nullptr) {
-        member.graph->keep(registration);
-      } else {
-        check(driver().cudaEventRecord(registration->lastCall.get(), stream), "record an event");
-      }
+  for (const auto& [registration, graph] : uses_) {
+    if (graph != nullptr) {
+      graph->keep(registration);
+    } else {
+      check(driver().cudaEventRecord(registration->lastCall.get(), stream), "record an event");
     }
   }
 }
