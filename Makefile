@@ -21,7 +21,7 @@ setup:
 	@echo "== Looking for missing packages"
 	scripts/install-packages
 
-# A first build is quickest with each folder compiled as one file.
+# A first build is quickest with each layer compiled as one file.
 demo: CMAKE_FLAGS += -DBRAID_UNITY=ON
 demo: setup program
 	@echo "== Running a checked all-reduce on 4 ranks"

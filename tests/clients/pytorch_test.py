@@ -102,6 +102,22 @@ def test_a_captured_all_reduce():
         assert (value == SIZE * sum(range(step, step + SIZE))).all()
 
 
+def test_the_profiler_counts_our_kernels_as_communication():
+    small, large = torch.ones(8, device=DEVICE), torch.ones(1 << 22, device=DEVICE)
+    received = torch.empty(SIZE * 8, device=DEVICE)
+    sent = torch.ones_like(received)
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        dist.all_reduce(small)
+        dist.all_reduce(large)
+        dist.all_to_all_single(received, sent)
+        torch.cuda.synchronize()
+    on_gpu = {event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA}
+    kernels = {name for name in on_gpu if not name.startswith(("nccl:", "Memcpy", "Memset"))}
+    assert len(kernels) >= 2, on_gpu
+    assert all(name.startswith("nccl") and "Kernel" in name and "Braid" in name for name in kernels), kernels
+
+
 def main():
     log = CallLog()
     if "--two-hosts" in sys.argv:
