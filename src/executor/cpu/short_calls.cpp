@@ -1,7 +1,5 @@
 #include "executor/cpu/short_calls.hpp"
 
-#include "algorithm/one_shot.hpp"
-#include "algorithm/two_shot.hpp"
 #include "executor/cpu/idler.hpp"
 
 namespace braid::cpu {
@@ -92,20 +90,18 @@ template <Protocol kProtocol, class Rounds, Collective kKind>
   return runRound<kProtocol>(Rounds::round(shape, 0, 0), context);
 }
 
+/// The commonest calls get code of their own.
 template <Protocol kProtocol>
 bool ShortCalls::runUnder(const Context& context) {
+  using enum Collective;
   const Shape& shape = context.task->shape;
-  if (shape.algorithm == Algorithm::twoShot) return runAs<kProtocol, TwoShot, Collective::allReduce>(context);
-  switch (shape.collective) {
-    case Collective::allReduce:
-      return runAs<kProtocol, OneShot, Collective::allReduce>(context);
-    case Collective::allGather:
-      return runAs<kProtocol, OneShot, Collective::allGather>(context);
-    case Collective::reduceScatter:
-      return runAs<kProtocol, OneShot, Collective::reduceScatter>(context);
-    default:
-      return runAs<kProtocol, OneShot, Collective::broadcast>(context);
-  }
+  const bool isOneShot = shape.algorithm == OneShot::kId;
+  if (shape.collective == allReduce)
+    return isOneShot ? runAs<kProtocol, OneShot, allReduce>(context) : runAs<kProtocol, TwoShot, allReduce>(context);
+  if (shape.collective == allGather) return runAs<kProtocol, OneShot, allGather>(context);
+  if (shape.collective == reduceScatter) return runAs<kProtocol, OneShot, reduceScatter>(context);
+  if (shape.collective == broadcast && isOneShot) return runAs<kProtocol, OneShot, broadcast>(context);
+  return runRound<kProtocol>(firstRound(shape), context);
 }
 
 bool ShortCalls::run(const Context& context) {

@@ -3,6 +3,7 @@
 // move first polls briefly without any check for faults; a wait that lasts makes the same checks as the general path.
 #pragma once
 
+#include "algorithm/algorithms.hpp"
 #include "executor/cpu/moves.hpp"
 
 namespace braid::cpu {
@@ -19,12 +20,7 @@ class ShortCalls {
         sharesMemoryWithAll_(!connections.proxy) {}
 
   [[nodiscard]] bool takes(const Shape& shape) const {
-    const Collective kind = shape.collective;
-    if (!sharesMemoryWithAll_ || shape.rounds != 1 || shape.channels != 1) return false;
-    if (shape.algorithm == Algorithm::twoShot) return kind == Collective::allReduce;
-    return shape.algorithm == Algorithm::oneShot &&
-           (kind == Collective::allReduce || kind == Collective::allGather || kind == Collective::reduceScatter ||
-            kind == Collective::broadcast);
+    return sharesMemoryWithAll_ && shape.rounds == 1 && shape.channels == 1 && isDirect(shape.algorithm);
   }
 
   /// Returns false if the call gave up on an abort or a fault.

@@ -24,37 +24,41 @@ void convertScratch(ScratchCopy scratchCopy, const Reduction& how, const std::by
   });
 }
 
+void runMoves(const Step& step, const Task& task, const Context& context, LinkEnds& ends, Workspace& workspace) {
+  Moves<> moves(ends, workspace, task, context);
+  moves.spread(step.spread);
+  moves.combine(step.combine);
+  moves.collect(step.collect);
+}
+
+/// A step of Doubling or Halving either loads or stores the scratch area, or moves partial sums within it. This is out
+/// of line to keep its stack frame off the path of all other steps.
+[[gnu::noinline]] void runInScratch(const Step& step, const Context& context, LinkEnds& ends, Workspace& workspace) {
+  const Task& task = *context.task;
+  std::byte* scratch = workspace.scratch(context.channel);
+  if (const Combine& combine = step.combine; combine.scratchCopy != ScratchCopy::none) {
+    const bool loads = combine.scratchCopy == ScratchCopy::load;
+    return convertScratch(combine.scratchCopy, task.reduction, (loads ? task.input : scratch) + combine.input,
+                          (loads ? scratch : task.output) + combine.output, combine.bytes);
+  }
+  const Task inScratch{.shape = {.rank = task.shape.rank},
+                       .input = scratch,
+                       .output = scratch,
+                       .reduction = partialReduction(task.reduction),
+                       .protocol = task.protocol};
+  runMoves(step, inScratch, context, ends, workspace);
+}
+
 }  // namespace
 
 Outcome attemptStep(const Step& step, const Context& context, bool thorough, LinkEnds& ends, Workspace& workspace) {
   const Outcome outcome = ends.check(step, context, thorough);
   if (outcome != Outcome::done) return outcome;
-  if (context.task->isSwap && !ends.claimSwapStep(context)) return Outcome::blocked;
-  const auto runMoves = [&](const Task& operands) {
-    Moves<> moves(ends, workspace, operands, context);
-    moves.spread(step.spread);
-    moves.combine(step.combine);
-    moves.collect(step.collect);
-  };
   const Task& task = *context.task;
-  if (!usesScratch(task.shape.algorithm)) {
-    runMoves(task);
-    return outcome;
-  }
-  // A step of Doubling or Halving either loads or stores the scratch area, or moves partial sums within it.
-  std::byte* scratch = workspace.scratch(context.channel);
-  if (const Combine& combine = step.combine; combine.scratchCopy != ScratchCopy::none) {
-    const bool loads = combine.scratchCopy == ScratchCopy::load;
-    convertScratch(combine.scratchCopy, task.reduction, (loads ? task.input : scratch) + combine.input,
-                   (loads ? scratch : task.output) + combine.output, combine.bytes);
-  } else {
-    runMoves({.shape = {.rank = task.shape.rank},
-              .input = scratch,
-              .output = scratch,
-              .reduction = partialReduction(task.reduction),
-              .protocol = task.protocol});
-  }
-  return outcome;
+  if (task.isSwap && !ends.claimSwapStep(context)) return Outcome::blocked;
+  usesScratch(task.shape.algorithm) ? runInScratch(step, context, ends, workspace)
+                                    : runMoves(step, task, context, ends, workspace);
+  return Outcome::done;
 }
 
 }  // namespace braid::cpu
