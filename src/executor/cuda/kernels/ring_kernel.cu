@@ -35,6 +35,7 @@ struct BlockMemory {
   uint32_t opened;                          ///< How many of the steps may run.
   std::array<uint32_t, kRingWarps> passed;  ///< How many of them each worker has run.
   AbortCheck abortCheck;
+  ChannelTopology topo;  ///< The control warp would spill if it kept this in registers between batches.
 };
 
 /// Any reduction of two packs. It is out of line, since most calls are float sums.
@@ -57,24 +58,24 @@ class ControlWarp {
   BRAID_DEVICE void run() {
     ChannelState& channel = device_.channels[blockIdx.x];
     auto& homes = channel.links[firstPortOf(Route::ring)];
-    ChannelTopology topo;
     Link out;
     Link in;
-    const auto [before, hasFailed] = beginCall(call_.rank, memory_.abortCheck, [&] {
-      topo = channel.topo;
+    const CallStart start = beginCall(call_.rank, memory_.abortCheck, [&] {
       out = homes[indexOf(Direction::out)];
       in = homes[indexOf(Direction::in)];
+      memory_.topo = channel.topo;
     });
-    digest_ = before.then(task_.hash);
+    digest_ = start.before.then(task_.hash);
     refuseZeroCopy(call_.zeroCopy, device_, digest_, task_.shape.rank, task_.shape.ranks);
 
     for (uint64_t first = 0; first < call_.steps; first += kWarp) {
+      const ChannelTopology topo = memory_.topo;
       const Combine move =
           Ring::step(task_.shape, topo, {static_cast<int>(blockIdx.x), 0, first + threadInWarp()}).combine;
       out_ = takeSlot(out, move.to.count > 0, true, move.bytes);
       in_ = takeSlot(in, move.from.count > 0, false, 0);
       prepare(move);
-      const bool stopped = blockBarrier().waitForAny(hasFailed);
+      const bool stopped = blockBarrier().waitForAny(memory_.abortCheck.hasStopped());
       if (first == 0) {
         logCall(call_.rank, digest_, task_.signature, stopped);
         storeDigest(device_, digest_);
