@@ -186,8 +186,9 @@ class RootClient {
     } catch (const Error& error) {
       const bool mayOpenYet = id_.root.isFixed() && request_.timedOut == 0;
       if (error.code() == ncclRemoteError && mayOpenYet) return std::nullopt;
-      // The root that was rejecting this rank may have timed out too, and closed its listener.
-      if (rejectionDeadline_ && request_.timedOut != 0) failRejected();
+      // The root that was rejecting this rank may have timed out too, and closed its listener. Or this rank's own time
+      // ran out in the middle of this attempt. Either way the rejection is the cause.
+      if (rejectionDeadline_ && deadline_.expired()) failRejected();
       throw;
     }
     for (pollfd answer = socket.readable(); poll(&answer, 1, Deadline::kCheckInterval.count()) <= 0;) {
