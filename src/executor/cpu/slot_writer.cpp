@@ -10,8 +10,14 @@ namespace braid::cpu {
 namespace {
 
 /// How much faster streaming must be to win a trial, since it also slows the readers. On EPYC the ratio is under 1.1
-/// between cores that share a cache, and over 1.4 between those that do not.
-constexpr double kLeastGain = 1.25;
+/// between cores that share a cache, and over 1.4 between those that do not. On a Xeon whose cores share a cache,
+/// the writer alone can gain more than 1.25 while the whole call takes up to 1.7 times as long.
+double leastGain() {
+#ifdef __x86_64__
+  if (__builtin_cpu_is("intel")) return 2.0;
+#endif
+  return 1.25;
+}
 
 /// Waits until this core's stores have left it. Only x86 has streaming copies, so only it needs this.
 void drainStores() {
@@ -46,7 +52,7 @@ void SlotWriter::writeOnTrial(std::byte* slot, const std::byte* payload, size_t 
   // The first streaming copy after cached writes also evicts them, which later ones need not, so the second is timed.
   copyStreaming(slot + half, payload + half, bytes - half);
   const auto streamed = timeOf(copyStreaming, slot + half, payload + half, bytes - half);
-  votes_ = std::clamp(votes_ + (cached > kLeastGain * streamed ? 1 : -1), 0, kMostVotes);
+  votes_ = std::clamp(votes_ + (cached > leastGain() * streamed ? 1 : -1), 0, kMostVotes);
 }
 
 }  // namespace braid::cpu
