@@ -1,10 +1,23 @@
 #include "driver/driver.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "base/error.hpp"
 
 namespace braid::gpu {
+namespace {
+
+/// Empty if the thread has no context, or one that has ended. cuCtxGetId alone would tell the first by failing, which
+/// compute-sanitizer reports as an error of the program.
+std::optional<unsigned long long> currentContextId() {
+  CUcontext handle = nullptr;
+  unsigned long long id = 0;
+  if (driver().cuCtxGetCurrent(&handle) != CUDA_SUCCESS || handle == nullptr) return std::nullopt;
+  return driver().cuCtxGetId(handle, &id) == CUDA_SUCCESS ? std::optional(id) : std::nullopt;
+}
+
+}  // namespace
 
 void failCuda(cudaError_t result, std::string_view action) {
   fail(ncclUnhandledCudaError, "cannot {}: {}", action, driver().cudaGetErrorString(result));
@@ -30,8 +43,7 @@ Context Context::of(int ordinal) {
   check(driver().lookupResult, "open the CUDA driver");
   if (const char* name = driver().missingFunction)
     fail(ncclUnhandledCudaError, "the CUDA driver is too old: it lacks {}; {}", name, describeVersions());
-  unsigned long long id = 0;
-  if (driver().cuCtxGetId(nullptr, &id) == CUDA_SUCCESS) {
+  if (currentContextId()) {
     if (const Context callers = current(); callers.ordinal == ordinal) return callers;
   }
   Context context{ordinal};
@@ -75,8 +87,7 @@ int Context::multiprocessors() const {
 }
 
 ContextScope::ContextScope(const Context& context) {
-  unsigned long long current = 0;
-  if (driver().cuCtxGetId(nullptr, &current) == CUDA_SUCCESS && current == context.id) return;
+  if (currentContextId() == context.id) return;
   if (!context.isAlive()) {
     fail(ncclUnhandledCudaError,
          "the communicator's CUDA context on GPU {} has ended, by a reset of the GPU or with the process",

@@ -5,9 +5,11 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 LEAST_PASSED = 141  # So that a run which skips the tests for several GPUs does not pass.
+SHARDS = max(1, len(os.sched_getaffinity(0)) // 3)
 
 
 def run(options, tests, **environment):
@@ -20,10 +22,14 @@ def run(options, tests, **environment):
     if not totals:
         sys.exit(output)
     failed = set(re.findall(r"^(?:FAIL|ERROR): (test\w+) \(", output, re.MULTILINE))
+    if failed:
+        print(output, file=sys.stderr)
     return int(totals[-1][0]) - int(totals[-1][1] or 0) - len(failed), failed
 
 
-passed, failed = run([], [])
+with ThreadPoolExecutor(SHARDS) as pool:
+    results = list(pool.map(lambda shard: run([], [], SHARD=f"{shard}/{SHARDS}"), range(SHARDS)))
+passed, failed = sum(count for count, _ in results), {name for _, names in results for name in names}
 if failed:
     # With these settings NCCL lets three ranks share a GPU.
     names = [f"Upstream.{name}" for name in failed]

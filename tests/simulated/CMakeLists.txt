@@ -24,11 +24,18 @@ target_compile_options(simulated_gpu PRIVATE -O2 -fvisibility=hidden)
 # A caller that saw the switch's code would take the registers that it does not name to be preserved.
 set_source_files_properties(gpu/fiber.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
+# For runs over a real GPU: the library's loader of CUDA under another name, and NVLS without multicast.
+add_library(real_gpu OBJECT ${PROJECT_SOURCE_DIR}/src/driver/load_driver.cpp real_gpu/nvls_stand_ins.cu)
+target_include_directories(real_gpu PRIVATE real_gpu/stand_ins ..)
+target_link_libraries(real_gpu PRIVATE braid_core CUDA::toolkit)
+target_compile_definitions(real_gpu PRIVATE loadDriver=loadRealDriver)
+
 # The library's own object files, with the simulated driver in place of the one that loads CUDA.
 file(GLOB driver_sources CONFIGURE_DEPENDS driver/*.cpp)
 add_library(nccl_simulated SHARED ${driver_sources} "$<FILTER:$<TARGET_OBJECTS:nccl>,EXCLUDE,/load_driver\\.cpp\\.o$>")
 target_include_directories(nccl_simulated PUBLIC ..)
-target_link_libraries(nccl_simulated PRIVATE simulated_kernels simulated_gpu braid_plugins braid_control CUDA::cudart_static)
+target_link_libraries(nccl_simulated PRIVATE simulated_kernels simulated_gpu real_gpu braid_plugins braid_control
+                                             CUDA::cudart_static)
 target_link_options(nccl_simulated PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
                                            LINKER:-z,nodelete LINKER:-z,defs LINKER:-Bsymbolic)
 target_compile_options(nccl_simulated PRIVATE -O0)
@@ -43,8 +50,6 @@ file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
 add_executable(simulated_tests ${test_sources} ../support/job.cpp ../support/memory.cpp ../support/numbers.cpp
                                ../support/normed_sum.cpp ../support/operation.cpp)
 target_link_libraries(simulated_tests PRIVATE simulated_runtime braid_topology)
-target_compile_definitions(simulated_tests PRIVATE FAKE_NVML="$<TARGET_FILE:fake_nvml>"
-                                                   STRICT_PLUGIN="$<TARGET_FILE:nccl-net-strict12>")
 add_dependencies(simulated_tests fake_nvml nccl-net-strict12)
 add_test_program(simulated_tests)
 target_compile_options(simulated_tests PRIVATE -O0)

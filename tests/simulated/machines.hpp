@@ -15,6 +15,9 @@ namespace braid::test {
 
 using gpu::driver;
 
+/// With SIMULATED_TEST_REAL_GPU set, the kernels that would run on the CPU run on this machine's GPU.
+inline bool isOverRealGpu() { return std::getenv("SIMULATED_TEST_REAL_GPU") != nullptr; }
+
 enum class Processes : uint8_t { seeAllGpus, seeOneGpu };
 
 class OnSimulatedGpus : public testing::Test, public MadeUpSysfs {
@@ -23,7 +26,7 @@ class OnSimulatedGpus : public testing::Test, public MadeUpSysfs {
   std::string describe(const std::string& variant) {
     Settings settings;
     settings.topology.systemRoot = root_;
-    settings.topology.nvmlLibrary = FAKE_NVML;
+    settings.topology.nvmlLibrary = builtLibrary("fake_nvml");
     setenv("FAKE_NVML_MACHINE", variant.c_str(), 1);
     put(variant + ".xml", topology::formatTopology(topology::describeMachine(settings).system));
     unsetenv("FAKE_NVML_MACHINE");
@@ -44,15 +47,26 @@ class OnSimulatedGpus : public testing::Test, public MadeUpSysfs {
   /// as on a real machine. Time grows with the number of blocks, which NCCL_MAX_CTAS limits.
   void runKernels(const std::string& variant, JobOptions job, const std::function<void(Rank&)>& body) {
     job.device = Device::gpu;
+    if (isOverRealGpu()) job.environment.merge(toShareRealGpu(job));
     job.environment.insert({{"SIMULATED_CUDA_KERNELS", "run"}, {"CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7"}});
     runOn(variant, job, body);
+  }
+
+  /// One or two processes may drive all 8 GPUs. Each GPU's kernels need a hardware queue, of which MPS has few in all.
+  static Environment toShareRealGpu(const JobOptions& job) {
+    const int processes = job.asThreads ? 1 : job.ranks;
+    const char* real = std::getenv("CUDA_VISIBLE_DEVICES");
+    return {{"SIMULATED_CUDA_KERNELS", "gpu"},
+            {"SIMULATED_CUDA_REAL_GPU", real != nullptr ? real : "0"},
+            {"SIMULATED_CUDA_SHARES", std::to_string(job.ranks <= 2 ? 8 : job.ranks)},
+            {"CUDA_DEVICE_MAX_CONNECTIONS", std::to_string(std::max(32 / processes, 2))}};
   }
 
   void runOn(const std::string& variant, JobOptions job, const std::function<void(Rank&)>& body) {
     job.environment.insert({{"BRAID_DEVICE", "auto"},
                             {"SIMULATED_CUDA_MACHINE", describe(variant)},
                             {"BRAID_SYSTEM_ROOT", root_},
-                            {"BRAID_NVML_LIBRARY", FAKE_NVML},
+                            {"BRAID_NVML_LIBRARY", builtLibrary("fake_nvml")},
                             {"FAKE_NVML_MACHINE", variant},
                             {"NCCL_DEBUG", "INFO"},
                             {"NCCL_DEBUG_SUBSYS", "ALL"},

@@ -112,7 +112,7 @@ class SimulatedHosts : public OnSimulatedGpus {
 
   /// The plugin's NICs are not beside the GPUs, hence the level.
   void runOverPlugin(const char* quirks, const char* faults = "") {
-    runOnTwo({{"NCCL_NET_PLUGIN", STRICT_PLUGIN},
+    runOnTwo({{"NCCL_NET_PLUGIN", builtLibrary("nccl-net-strict12")},
               {"BRAID_TEST_PLUGIN", quirks},
               {"NCCL_NET_GDR_LEVEL", "SYS"},
               {kFaults, faults}});

@@ -19,6 +19,7 @@ void runEverySize(const Rank& rank, ncclComm_t comm, uint64_t seed) {
   runAndCheck(rank, comm, everyKind(seed, rank.size, kSmallBytes), Issue::oneByOne);
   runAndCheck(rank, comm, everyKind(seed, rank.size, kMiddlingBytes), Issue::asGroup);
   runAndCheck(rank, comm, everyKind(seed, rank.size, kLargeBytes), Issue::oneByOne);
+  if (isOverRealGpu()) runAndCheck(rank, comm, everyKind(seed, rank.size, 8 * kLargeBytes), Issue::oneByOne);
 }
 
 struct Server {
@@ -26,15 +27,22 @@ struct Server {
   const char* variant;
   Environment environment;
   const char* fabric;
+  int hosts = 1;
 };
 
 class KernelsOnAServer : public OnSimulatedGpus, public testing::WithParamInterface<Server> {
  protected:
   void runAs(JobOptions job, const std::function<void(Rank&)>& body) {
     job.environment = GetParam().environment;
-    job.environment["NCCL_MAX_CTAS"] = "2";
+    if (!isOverRealGpu()) job.environment["NCCL_MAX_CTAS"] = "2";
+    job.environmentOf = [more = job.environmentOf, processes = job.ranks](int process) {
+      Environment environment = more ? more(process) : Environment();
+      environment["NCCL_HOSTID"] = std::to_string(process * GetParam().hosts / processes);
+      return environment;
+    };
     runKernels(GetParam().variant, job, body);
     EXPECT_THAT(linesWith(text("8 ranks on {},", GetParam().fabric)), testing::SizeIs(1));
+    EXPECT_EQ(linesWith("through TCP").empty(), GetParam().hosts == 1);
   }
 };
 
@@ -42,7 +50,8 @@ INSTANTIATE_TEST_SUITE_P(
     , KernelsOnAServer,
     testing::Values(Server{"NvSwitch", "switched", {}, "NVLink"}, Server{"Mesh", "mesh", {}, "PCIe"},
                     Server{"PcieWithP2p", "pcie", {{"NCCL_P2P_LEVEL", "SYS"}}, "PCIe"},
-                    Server{"PcieWithoutP2p", "pcie", {{"SIMULATED_CUDA_FAULTS", "no-p2p"}}, "PCIe"}),
+                    Server{"PcieWithoutP2p", "pcie", {{"SIMULATED_CUDA_FAULTS", "no-p2p"}}, "PCIe"},
+                    Server{"TwoHosts", "switched", {}, "NVLink", 2}),
     [](const auto& each) { return each.param.name; });
 
 TEST_P(KernelsOnAServer, AProcessForEachGpu) {
@@ -60,21 +69,30 @@ TEST_P(KernelsOnAServer, EachProcessSeesOneGpu) {
 }
 
 TEST_P(KernelsOnAServer, OneThreadDrivesAll) {
-  runAs({.ranks = 1}, [](Rank& rank) {
+  runAs({.ranks = GetParam().hosts}, [](Rank& rank) {
     constexpr int kGpus = 8;
+    const int first = rank.rank * kGpus / rank.size;
+    const int end = first + kGpus / rank.size;
     std::array<ncclComm_t, kGpus> comms{};
     std::array<cudaStream_t, kGpus> streams{};
     std::array<std::list<Operation>, kGpus> operations;
-    // It ends on GPU 0, where the rank began.
     const auto onEachGpu = [&](const std::function<void(int)>& body) {
-      for (int gpu = kGpus - 1; gpu >= 0; --gpu) {
+      for (int gpu = end - 1; gpu >= first; --gpu) {
         simulated::setDevice(gpu);
         if (streams[gpu] == nullptr) cudaStreamCreateWithFlags(&streams[gpu], cudaStreamNonBlocking);
         rank.stream = streams[gpu];
         body(gpu);
       }
     };
-    ASSERT_OK(ncclCommInitAll(comms.data(), kGpus, nullptr));
+    cudaStream_t ranksOwn = rank.stream;
+    if (rank.size == 1) {
+      ASSERT_OK(ncclCommInitAll(comms.data(), kGpus, nullptr));
+    } else {
+      const ncclUniqueId id = rank.freshId();
+      ncclGroupStart();
+      onEachGpu([&](int gpu) { EXPECT_OK(ncclCommInitRank(&comms[gpu], kGpus, id, gpu)); });
+      ASSERT_OK(ncclGroupEnd());
+    }
     onEachGpu([&](int gpu) {
       for (const Recipe& recipe : everyKind(3, kGpus, kMiddlingBytes))
         operations[gpu].emplace_back(rank, gpu, kGpus, recipe);
@@ -88,7 +106,9 @@ TEST_P(KernelsOnAServer, OneThreadDrivesAll) {
       for (const Operation& operation : operations[gpu]) operation.check();
       operations[gpu].clear();
     });
-    for (ncclComm_t comm : comms) EXPECT_OK(ncclCommDestroy(comm));
+    onEachGpu([&](int gpu) { EXPECT_OK(ncclCommDestroy(comms[gpu])); });
+    simulated::setDevice(rank.rank);
+    rank.stream = ranksOwn;
   });
 }
 

@@ -2,8 +2,11 @@
 // itself.
 //
 //   SIMULATED_CUDA_MACHINE  The topology file whose GPUs it presents. Without one there is no driver.
-//   SIMULATED_CUDA_KERNELS  With "run", the kernels' own source runs on the CPU (gpu/builtins.hpp). Otherwise kernels
-//                           are only recorded, and every stream is always idle.
+//   SIMULATED_CUDA_KERNELS  With "run", the kernels' own source runs on the CPU (gpu/builtins.hpp). With "gpu", one
+//                           real GPU holds the memory and runs the kernels. Otherwise kernels are only recorded, and
+//                           every stream is always idle.
+//   SIMULATED_CUDA_REAL_GPU That GPU, as CUDA_VISIBLE_DEVICES would name it. The default is the first.
+//   SIMULATED_CUDA_SHARES   How many simulated GPUs divide its multiprocessors.
 //   SIMULATED_CUDA_MULTIPROCESSORS  How many each GPU has, in place of its real number.
 //   CUDA_VISIBLE_DEVICES    The GPUs that this process sees, as indices in that file, with commas between them.
 //   NCCL_HOSTID             Gives each host's GPUs their own UUIDs.

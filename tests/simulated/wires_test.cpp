@@ -56,7 +56,7 @@ TEST_F(SimulatedWires, ChainsThatSpareTheirRoot) {
       .ranks = 8,
       .environment = {{"NCCL_ALGO", "Hierarchical"},
                       {"NCCL_MAX_CTAS", "1"},
-                      {"NCCL_NET_PLUGIN", STRICT_PLUGIN},
+                      {"NCCL_NET_PLUGIN", builtLibrary("nccl-net-strict12")},
                       {"NCCL_TOPO_FILE", root_ + "/slow.xml"},
                       {"CUDA_VISIBLE_DEVICES", "0,1,4,5"}},
       .environmentOf = [](int rank) { return Environment{{"NCCL_HOSTID", std::to_string(rank / 4)}}; }};

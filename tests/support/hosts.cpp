@@ -60,10 +60,7 @@ bool hasUcx() {
 #endif
 }
 
-std::string strictPlugin(int version) {
-  const std::filesystem::path folder = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
-  return folder / "lib" / ("libnccl-net-strict" + std::to_string(version) + ".so");
-}
+std::string strictPlugin(int version) { return builtLibrary("nccl-net-strict" + std::to_string(version)); }
 
 std::string pluginUnderTest() {
   const char* library = std::getenv("BRAID_TEST_NET_PLUGIN");

@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <csignal>
+#include <filesystem>
 #include <thread>
 
 #if BRAID_HAS_CUDA
@@ -201,6 +202,10 @@ void runConnected(const JobOptions& options, const std::function<void(Rank&, ncc
     body(rank, comm);
     EXPECT_OK(testing::Test::HasFailure() ? ncclCommAbort(comm) : ncclCommDestroy(comm));
   });
+}
+
+std::string builtLibrary(const std::string& name) {
+  return std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path() / "lib" / ("lib" + name + ".so");
 }
 
 void requireDevice(Device device) {

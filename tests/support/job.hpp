@@ -72,6 +72,9 @@ void runJob(const JobOptions& options, const std::function<void(Rank&)>& body);
 /// Gives the body a communicator, and destroys it afterwards.
 void runConnected(const JobOptions& options, const std::function<void(Rank&, ncclComm_t)>& body);
 
+/// The path of libNAME.so in the build that this program is of, wherever that has been copied.
+std::string builtLibrary(const std::string& name);
+
 /// Skips GPU tests where there is no GPU, unless BRAID_TEST_NEEDS_GPU is set: then they fail.
 void requireDevice(Device device);
 

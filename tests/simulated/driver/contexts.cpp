@@ -85,9 +85,9 @@ void addContextFunctions(gpu::Driver& table) {
   SIMULATE(cuCtxGetCurrent,
            [](CUcontext* current) { *current = contextStack.empty() ? nullptr : handleOf(contextStack.back()); });
   SIMULATE(cuCtxGetDevice, [](int* ordinal) { *ordinal = currentContext().ordinal; });
-  // This is how a caller asks whether there is a live context, so neither failure is a misuse.
+  // This is how a caller asks whether a context is alive, so that failure is no misuse.
   SIMULATE(cuCtxGetId, [](CUcontext handle, unsigned long long* id) {
-    if (handle == nullptr && contextStack.empty()) throw Refusal{CUDA_ERROR_INVALID_CONTEXT};
+    require(handle != nullptr || !contextStack.empty(), "no context is current", CUDA_ERROR_INVALID_CONTEXT);
     const Context& context = handle == nullptr ? *contextStack.back() : contextAt(handle);
     if (context.id == 0) throw Refusal{CUDA_ERROR_CONTEXT_IS_DESTROYED};
     *id = context.id;

@@ -1,11 +1,9 @@
 // Fabric handles. One names a descriptor in the exporting process, so it is valid only while the exporter holds the
 // memory.
-#include <fcntl.h>
-
 #include <bit>
 #include <cstdlib>
 
-#include "base/text.hpp"
+#include "simulated/driver/backend.hpp"
 #include "simulated/driver/state.hpp"
 
 namespace braid::simulated {
@@ -45,7 +43,7 @@ FromFabric importFromFabric(const CUmemFabricHandle& handle) {
   requireImexChannel();
   const bool isRemote = exported.host != hashOfVariable("NCCL_HOSTID");
   if (isRemote && hasFault("no-imex-daemon")) throw Refusal{CUDA_ERROR_INVALID_HANDLE};
-  Descriptor file(open(text("/proc/{}/fd/{}", exported.process, exported.file).c_str(), O_RDWR | O_CLOEXEC));
+  Descriptor file = backend().borrow(exported.process, exported.file);
   require(static_cast<bool>(file), "the exporter has released the memory", CUDA_ERROR_INVALID_HANDLE);
   return {std::move(file), isRemote};
 }

@@ -1,5 +1,6 @@
 // Loading and launching kernels.
 #include "executor/cuda/kernel_table.hpp"
+#include "simulated/driver/backend.hpp"
 #include "simulated/driver/objects.hpp"
 
 #define BRAID_DECLARE(name, Arguments, sharedBytes) extern "C" void ncclDevKernel_Braid_##name(braid::gpu::Arguments);
@@ -61,6 +62,7 @@ void launchKernel(const CUlaunchConfig* config, CUfunction function, void** argu
                         .arguments = {argument, argument + bytes}};
   for (const CUlaunchAttribute& attribute : std::span(config->attrs, config->numAttrs)) {
     launch.usesPdl |= attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN) launch.syncDomain = attribute.value.memSyncDomain;
     if (attribute.id != CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT) continue;
     lasting<Record>().launchEvents.push_back(attribute.value.launchCompletionEvent.event);
     gpu::driver().cudaEventRecord(attribute.value.launchCompletionEvent.event, config->hStream);
@@ -71,6 +73,13 @@ void launchKernel(const CUlaunchConfig* config, CUfunction function, void** argu
 }
 
 }  // namespace
+
+const void* symbolOf(std::string_view name) {
+#define BRAID_FIND(kernel, Arguments, sharedBytes) \
+  if (name == #kernel) return reinterpret_cast<const void*>(ncclDevKernel_Braid_##kernel);
+  BRAID_KERNELS(BRAID_FIND)
+  return nullptr;
+}
 
 int launch(const std::string& kernel, dim3 blocks, dim3 threads, std::span<const std::byte> arguments,
            cudaStream_t stream) {
@@ -85,7 +94,7 @@ void addKernelFunctions(gpu::Driver& table) {
   SIMULATE(cudaFuncGetAttributes, [](cudaFuncAttributes* attributes, const void* symbol) {
     loadKernel(symbol);
     attributes->binaryVersion = 10 * majorVersion();
-    attributes->ptxVersion = std::min(attributes->binaryVersion, BRAID_SIMULATED_ARCH / 10);
+    attributes->ptxVersion = std::min(attributes->binaryVersion, backend().ptxVersion());
   });
   SIMULATE(cudaFuncSetAttribute, [](const void* symbol, cudaFuncAttribute which, int bytes) {
     require(which == cudaFuncAttributeMaxDynamicSharedMemorySize, "that attribute is not simulated");

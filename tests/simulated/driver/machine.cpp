@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "base/descriptor.hpp"
+#include "simulated/driver/backend.hpp"
 #include "simulated/driver/state.hpp"
 #include "topology/discovery/discovery.hpp"
 
@@ -35,7 +36,8 @@ struct SimulatedMachine {
 
   std::string path = variable("SIMULATED_CUDA_MACHINE");
   std::string faults = " " + variable("SIMULATED_CUDA_FAULTS") + " ";
-  bool runsKernels = variable("SIMULATED_CUDA_KERNELS") == "run";
+  bool isOverRealGpu = variable("SIMULATED_CUDA_KERNELS") == "gpu";
+  bool runsKernels = isOverRealGpu || variable("SIMULATED_CUDA_KERNELS") == "run";
   int multiprocessors = std::stoi("0" + variable("SIMULATED_CUDA_MULTIPROCESSORS"));
   size_t host = std::hash<std::string>{}(variable("NCCL_HOSTID"));
   topology::Graph graph;
@@ -99,6 +101,8 @@ int attributeOf(int gpu, CUdevice_attribute which) {
 
 bool runsKernels() { return machine().runsKernels; }
 
+Backend& backend() { return machine().isOverRealGpu ? realGpuBackend() : hostBackend(); }
+
 bool hasFault(std::string_view name) { return machine().faults.find(text(" {} ", name)) != std::string::npos; }
 
 int gpuOf(int ordinal) {
@@ -109,11 +113,12 @@ int gpuOf(int ordinal) {
 bool isVisible(int gpu) { return std::ranges::count(machine().visible, gpu) > 0; }
 
 int multiprocessorsOf(int gpu) {
-  if (machine().multiprocessors > 0) return machine().multiprocessors;
-  // Those of the H100, the A100 and the V100.
+  // Those of the V100, the A100 and the H100.
   const int sm = machine().graph.gpus[gpu].sm;
-  if (sm >= 90) return 132;
-  return sm >= 80 ? 108 : 80;
+  int count = sm < 80 ? 80 : 108;
+  if (sm >= 90) count = 132;
+  if (machine().multiprocessors > 0) count = machine().multiprocessors;
+  return std::min(count, backend().mostMultiprocessors());
 }
 
 bool hasPeerAccess(int from, int to) {

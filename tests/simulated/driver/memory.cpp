@@ -12,10 +12,9 @@
 namespace braid::simulated {
 namespace {
 
-using backend::kGranularity;
 using Handle = CUmemGenericAllocationHandle;
 
-struct Physical : backend::Memory {
+struct Physical : Memory {
   int handleTypes = 0;    ///< Those that it can be exported as. Memory that was imported has none.
   bool isRemote = false;  ///< Whether its GPU is another host's.
 };
@@ -68,8 +67,8 @@ void dropRegion(const void* start, bool isOnGpu) {
   const auto found = space().regions.find(addressOf(start));
   require(found != space().regions.end() && (found->second.memory != nullptr) == isOnGpu, "no such block starts there");
   require(found->second.owner == &currentContext(), "the block is of another context", CUDA_ERROR_INVALID_CONTEXT);
-  if (isOnGpu) backend::release({found->first, roundUp(found->second.bytes, kGranularity)});
-  space().regions.erase(found);
+  const auto dropped = space().regions.extract(found);
+  isOnGpu ? unmapAndRelease({dropped.key(), dropped.mapped().memory->bytes}) : backend().unpin(dropped.key());
 }
 
 Handle addHandle(std::shared_ptr<Physical> memory) {
@@ -82,7 +81,7 @@ const std::shared_ptr<Physical>& memoryOf(Handle handle) {
   return space().handles[handle];
 }
 
-backend::Place placeOf(const void* address, size_t bytes) {
+Place placeOf(const void* address, size_t bytes) {
   const auto* found = regionAt(addressOf(address));
   const std::shared_ptr<Physical> memory = found != nullptr ? found->second.memory : nullptr;
   const auto range = space().reserved.lower_bound(addressOf(address));
@@ -91,7 +90,7 @@ backend::Place placeOf(const void* address, size_t bytes) {
   return {addressOf(address), memory};
 }
 
-bool dropsWritesTo(const backend::Place& place) {
+bool dropsWritesTo(const Place& place) {
   if (place.memory != nullptr && regionAt(place.address)->second.memory->isRemote)
     return hasFault("drops-fabric-writes");
   return hasFault("drops-writes") && place.memory != nullptr && place.memory->gpu != gpuOf(currentContext().ordinal);
@@ -100,22 +99,21 @@ bool dropsWritesTo(const backend::Place& place) {
 void copyBytes(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
   requireStream(stream);
   if (bytes == 0) return;
-  const backend::Place target = placeOf(to, bytes);
-  const backend::Place source = placeOf(from, bytes);
+  const Place target = placeOf(to, bytes);
+  const Place source = placeOf(from, bytes);
   // cudaMemcpyKind has a bit for each end that is on a GPU.
   const int ends = (target.memory != nullptr ? 1 : 0) | (source.memory != nullptr ? 2 : 0);
   require(kind == cudaMemcpyDefault || kind == ends, "the pointers are not of that kind");
-  if (!dropsWritesTo(target)) enqueueAction(stream, [=] { backend::copy(target, source, bytes); });
+  if (!dropsWritesTo(target)) enqueueAction(stream, [=] { backend().copy(target, source, bytes); });
   // CUDA may finish a copy to or from memory that is not pinned before it returns.
   if (regionAt(target.address) == nullptr || regionAt(source.address) == nullptr) awaitStream(stream);
 }
 
 void allocateBlock(void** block, size_t bytes) {
   const Context& context = currentContext();
-  const size_t whole = roundUp(bytes, kGranularity);
-  const auto memory = std::make_shared<Physical>(Physical{backend::create(whole, gpuOf(context.ordinal), false)});
-  std::byte* start = backend::reserve(whole);
-  backend::map({start, whole}, *memory);
+  const MemoryFacts facts{roundUp(bytes, kGranularity), gpuOf(context.ordinal)};
+  const auto memory = std::make_shared<Physical>(Physical{backend().create(facts, false)});
+  std::byte* start = mapAnywhere(*memory).data();
   addRegion(start, {bytes, memory, &context, {context.ordinal}});
   *block = start;
 }
@@ -133,17 +131,17 @@ void createMemory(Handle* handle, size_t bytes, const CUmemAllocationProp* prope
   const int types = properties->requestedHandleTypes;
   requireHandleTypes(types, gpuOf(properties->location.id));
   const bool forNic = properties->allocFlags.gpuDirectRDMACapable != 0;
-  *handle = addHandle(
-      std::make_shared<Physical>(Physical{backend::create(bytes, gpuOf(properties->location.id), forNic), types}));
+  const MemoryFacts facts{bytes, gpuOf(properties->location.id), forNic};
+  *handle = addHandle(std::make_shared<Physical>(Physical{backend().create(facts, true), types}));
 }
 
 void importMemory(Handle* handle, void* descriptor, CUmemAllocationHandleType type) {
   if (type == CU_MEM_HANDLE_TYPE_FABRIC) {
     const auto [file, isRemote] = importFromFabric(*static_cast<const CUmemFabricHandle*>(descriptor));
-    *handle = addHandle(std::make_shared<Physical>(Physical{backend::import(file.get()), 0, isRemote}));
+    *handle = addHandle(std::make_shared<Physical>(Physical{backend().import(file.get()), 0, isRemote}));
     return;
   }
-  backend::Memory memory = backend::import(static_cast<int>(reinterpret_cast<intptr_t>(descriptor)));
+  Memory memory = backend().import(static_cast<int>(reinterpret_cast<intptr_t>(descriptor)));
   require(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && memory.file, "the handle is not of that type");
   const bool isForeign = memory.gpu != gpuOf(currentContext().ordinal);
   if (isForeign && (hasFault("refuses-imports") || hasFault("mig"))) throw Refusal{CUDA_ERROR_NOT_SUPPORTED};
@@ -157,7 +155,7 @@ void mapMemory(CUdeviceptr address, size_t bytes, size_t offset, Handle handle, 
   require(range != space().reserved.end() && start + bytes <= range->first + range->second, "it was not reserved");
   require(address % kGranularity == 0 && offset == 0 && bytes == memoryOf(handle)->bytes, "map all of it, aligned");
   addRegion(start, {bytes, memoryOf(handle), nullptr, {}});
-  backend::map({start, bytes}, *memoryOf(handle));
+  backend().map({start, bytes}, *memoryOf(handle));
 }
 
 void setAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc* grants, size_t count) {
@@ -200,11 +198,11 @@ void addVmmFunctions(gpu::Driver& table) {
   });
   SIMULATE(cuMemAddressReserve, [](CUdeviceptr* start, size_t bytes, auto...) {
     require(bytes > 0 && bytes % kGranularity == 0, "the size is not a multiple of the granularity");
-    *start = reinterpret_cast<CUdeviceptr>(space().reserved.emplace(backend::reserve(bytes), bytes).first->first);
+    *start = reinterpret_cast<CUdeviceptr>(space().reserved.emplace(backend().reserve(bytes), bytes).first->first);
   });
   SIMULATE(cuMemUnmap, [](CUdeviceptr start, size_t bytes) {
     wholeMapping(start, bytes);
-    backend::unmap({addressOf(start), bytes});
+    backend().unmap({addressOf(start), bytes});
     space().regions.erase(addressOf(start));
   });
   SIMULATE(cuMemAddressFree, [](CUdeviceptr start, size_t bytes) {
@@ -212,7 +210,7 @@ void addVmmFunctions(gpu::Driver& table) {
     require(range != space().reserved.end() && range->second == bytes, "that range was not reserved");
     const auto last = space().regions.lower_bound(range->first + bytes - 1);
     require(last == space().regions.end() || last->first < range->first, "part of the range is still mapped");
-    backend::release({range->first, bytes});
+    backend().release({range->first, bytes});
     space().reserved.erase(range);
   });
   SIMULATE(cuMemGetAddressRange, [](CUdeviceptr* start, size_t* bytes, CUdeviceptr address) {
@@ -242,7 +240,7 @@ std::function<uint32_t()> readerOf(const uint32_t* word) {
   requireReachable(word, sizeof *word);
   return [from = placeOf(word, sizeof *word)] {
     uint32_t value = 0;
-    backend::copy({addressOf(&value)}, from, sizeof value);
+    backend().copy({addressOf(&value)}, from, sizeof value);
     return value;
   };
 }
@@ -252,7 +250,7 @@ void freeInOrder(void* block, cudaStream_t stream) {
   require(found != space().regions.end() && found->second.memory && found->second.owner == &currentContext(),
           "no such block starts there");
   enqueueAction(stream, [found] {
-    backend::release({found->first, found->second.memory->bytes});
+    unmapAndRelease({found->first, found->second.memory->bytes});
     space().regions.erase(found);
   });
 }
@@ -260,7 +258,7 @@ void freeInOrder(void* block, cudaStream_t stream) {
 void freeMemoryOf(const Context& context) {
   std::erase_if(space().regions, [&](const auto& entry) {
     const auto& [start, region] = entry;
-    if (region.owner == &context && region.memory) backend::release({start, region.memory->bytes});
+    if (region.owner == &context && region.memory) unmapAndRelease({start, region.memory->bytes});
     return region.owner == &context;
   });
 }
@@ -308,6 +306,7 @@ void addMemoryFunctions(gpu::Driver& table) {
   SIMULATE(cudaHostRegister, [](void* block, size_t bytes, unsigned) {
     require(bytes > 0, "the range is empty");
     addRegion(addressOf(block), {bytes, nullptr, &currentContext(), {}});
+    backend().pin({addressOf(block), bytes});
   });
   SIMULATE(cudaHostUnregister, [](void* block) { dropRegion(block, false); });
   SIMULATE(cudaHostGetDevicePointer, [](void** onGpu, void* onHost, unsigned) {
@@ -318,8 +317,8 @@ void addMemoryFunctions(gpu::Driver& table) {
   SIMULATE(cudaMemsetAsync, [](void* start, int value, size_t bytes, cudaStream_t stream) {
     requireStream(stream);
     requireReachable(start, bytes);
-    if (const backend::Place place = placeOf(start, bytes); !dropsWritesTo(place))
-      enqueueAction(stream, [=] { backend::fill(place, value, bytes); });
+    if (const Place place = placeOf(start, bytes); !dropsWritesTo(place))
+      enqueueAction(stream, [=] { backend().fill(place, value, bytes); });
   });
   SIMULATE(cuFlushGPUDirectRDMAWrites, [](auto...) { currentContext(); });
 }

@@ -20,8 +20,7 @@ namespace braid::simulated {
 namespace {
 
 /// As on an H100, it is larger than that of memory.
-constexpr size_t kRecommendedBytes = 32 * backend::kGranularity;
-constexpr int kMostTeamGpus = 72;
+constexpr size_t kRecommendedBytes = 32 * kGranularity;
 
 struct Team {
   struct Member {
@@ -45,10 +44,23 @@ struct MulticastHandle {
   [[nodiscard]] Team& team() const { return *reinterpret_cast<Team*>(page->data()); }
 };
 
+/// A member's memory, mapped in this process.
+struct MemberCopy {
+  MemberCopy(Memory held, size_t bound) : memory(std::move(held)), range(mapAnywhere(memory)), boundBytes(bound) {}
+  MemberCopy(const MemberCopy&) = delete;
+  MemberCopy& operator=(const MemberCopy&) = delete;
+  ~MemberCopy() { unmapAndRelease(range); }
+
+  Memory memory;
+  std::span<std::byte> range;
+  size_t boundBytes;
+};
+
 struct MulticastMapping {
   std::shared_ptr<MulticastHandle> object;
   bool hasAccess = false;
-  std::vector<std::shared_ptr<Mapping>> copies;  ///< Each member's memory, from its first use on.
+  bool isTaken = false;                             ///< By takeNewMulticastRanges().
+  std::vector<std::unique_ptr<MemberCopy>> copies;  ///< From each one's first use on.
 };
 
 struct Switch {
@@ -100,7 +112,7 @@ Team::Member& memberOf(Team& team, int ordinal) {
 void createObject(CUmemGenericAllocationHandle* handle, const CUmulticastObjectProp* properties) {
   require(hasMulticast(gpuOf(currentContext().ordinal)), "the GPU has no multicast", CUDA_ERROR_NOT_SUPPORTED);
   require(properties->numDevices > 1 && properties->numDevices <= kMostTeamGpus, "that is no number of GPUs");
-  require(properties->size > 0 && properties->size % backend::kGranularity == 0, "the size is not whole pages");
+  require(properties->size > 0 && properties->size % kGranularity == 0, "the size is not whole pages");
   if (hasFault("no-multicast-objects")) throw Refusal{CUDA_ERROR_OUT_OF_MEMORY};
   Descriptor file(memfd_create("multicast-object", MFD_CLOEXEC), "make a simulated multicast object");
   if (ftruncate(file.get(), sizeof(Team)) != 0) failErrno("size a simulated multicast object");
@@ -121,14 +133,14 @@ void bindMemory(CUmemGenericAllocationHandle handle, size_t offset, CUmemGeneric
                 size_t offsetInMemory, size_t bytes, unsigned long long /*flags*/) {
   Team& team = wholeTeam(handle);
   require(offset == 0 && offsetInMemory == 0, "only binding from the start is simulated");
-  require(bytes <= team.bytes && bytes % backend::kGranularity == 0, "the size does not fit the object");
+  require(bytes <= team.bytes && bytes % kGranularity == 0, "the size does not fit the object");
   if (hasFault("refuses-multicast-memory")) throw Refusal{CUDA_ERROR_SYSTEM_NOT_READY};
   Team::Member& member = memberOf(team, currentContext().ordinal);
   int file = -1;
   passOn(nvSwitch().forMemory.cuMemExportToShareableHandle(&file, memory, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0));
   member.process = getpid();
   member.file = (nvSwitch().bound[&member] = Descriptor(file)).get();
-  require(bytes <= backend::import(member.file).bytes, "the size does not fit the memory");
+  require(bytes <= backend().import(member.file).bytes, "the size does not fit the memory");
   member.boundBytes.store(bytes, std::memory_order_release);
 }
 
@@ -171,37 +183,53 @@ void mapObject(CUdeviceptr start, size_t bytes, size_t offset, CUmemGenericAlloc
   nvSwitch().mappings[start] = {nvSwitch().handles[handle]};
 }
 
-/// Null if that member has no memory there.
-std::byte* copyOf(MulticastMapping& mapping, size_t index, size_t end) {
-  const Team::Member& member = mapping.object->team().members[index];
-  const size_t bytes = member.boundBytes.load(std::memory_order_acquire);
-  std::shared_ptr<Mapping>& copy = mapping.copies[index];
-  if (!copy && bytes > 0) {
-    const Descriptor file(open(text("/proc/{}/fd/{}", member.process, member.file).c_str(), O_RDWR | O_CLOEXEC));
-    if (file) copy = Mapping::shared(file, bytes);
+/// The part of a mapping at which all GPUs have bound memory. What a real switch does once a GPU has unbound its memory
+/// is not documented. Here that copy lives on.
+MulticastRange usablePartOf(CUdeviceptr start, MulticastMapping& mapping) {
+  const Team& team = mapping.object->team();
+  MulticastRange range{reinterpret_cast<std::byte*>(start), team.bytes, team.size};  // NOLINT(*-int-to-ptr)
+  if (!mapping.hasAccess) return {};
+  mapping.copies.resize(team.size);
+  for (int index = 0; index < team.size; ++index) {
+    const Team::Member& member = team.members[index];
+    const size_t bytes = member.boundBytes.load(std::memory_order_acquire);
+    std::unique_ptr<MemberCopy>& copy = mapping.copies[index];
+    if (!copy && bytes > 0) {
+      Memory memory = backend().import(backend().borrow(member.process, member.file).get());
+      if (memory.file) copy = std::make_unique<MemberCopy>(std::move(memory), bytes);
+    }
+    if (!copy) return {};
+    range.bytes = std::min(range.bytes, copy->boundBytes);
+    range.copies[index] = copy->range.data();
   }
-  return copy && end <= copy->size() ? copy->data() : nullptr;
+  if (hasFault("switch-skips-a-gpu")) --range.copyCount;
+  return range;
 }
 
 }  // namespace
 
-/// What a real switch does once a GPU has unbound its memory is not documented. Here that copy lives on.
 std::vector<std::byte*> device::copiesAt(const void* address, size_t bytes) {
   const auto lock = lockDriver();
   const auto at = reinterpret_cast<CUdeviceptr>(address);
   const auto found = nvSwitch().mappings.lower_bound(at);
-  if (found == nvSwitch().mappings.end() || !found->second.hasAccess || at % bytes != 0)
-    trap("that is no aligned multicast address", address);
-  auto& [start, mapping] = *found;
-  mapping.copies.resize(mapping.object->team().size);
+  if (found == nvSwitch().mappings.end() || at % bytes != 0) trap("that is no aligned multicast address", address);
+  const size_t offset = at - found->first;
+  const MulticastRange range = usablePartOf(found->first, found->second);
+  if (offset + bytes > range.bytes) trap("that multicast address has no access, or a GPU has no memory there", address);
   std::vector<std::byte*> copies;
-  for (size_t index = 0; index < mapping.copies.size(); ++index) {
-    std::byte* copy = copyOf(mapping, index, at - start + bytes);
-    if (copy == nullptr) trap("a GPU has bound no memory at that multicast address", address);
-    copies.push_back(copy + (at - start));
-  }
-  if (hasFault("switch-skips-a-gpu")) copies.pop_back();
+  for (std::byte* copy : std::span(range.copies).first(range.copyCount)) copies.push_back(copy + offset);
   return copies;
+}
+
+std::vector<MulticastRange> takeNewMulticastRanges() {
+  std::vector<MulticastRange> ranges;
+  for (auto& [start, mapping] : nvSwitch().mappings) {
+    if (mapping.isTaken) continue;
+    const MulticastRange range = usablePartOf(start, mapping);
+    mapping.isTaken = range.bytes > 0;
+    if (mapping.isTaken) ranges.push_back(range);
+  }
+  return ranges;
 }
 
 size_t multicastObjects() {
@@ -212,7 +240,7 @@ size_t multicastObjects() {
 void addMulticastFunctions(gpu::Driver& table) {
   nvSwitch().forMemory = table;
   SIMULATE(cuMulticastGetGranularity, [](size_t* bytes, const auto*, CUmulticastGranularity_flags which) {
-    *bytes = which == CU_MULTICAST_GRANULARITY_RECOMMENDED ? kRecommendedBytes : backend::kGranularity;
+    *bytes = which == CU_MULTICAST_GRANULARITY_RECOMMENDED ? kRecommendedBytes : kGranularity;
   });
   SIMULATE(cuMulticastCreate, [](auto... arguments) { createObject(arguments...); });
   SIMULATE(cuMulticastAddDevice, [](auto... arguments) { addGpu(arguments...); });

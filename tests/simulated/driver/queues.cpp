@@ -16,7 +16,7 @@ struct Engine {
 
   struct Running {
     const Context* context;
-    std::weak_ptr<device::Grid> grid;
+    std::weak_ptr<device::Execution> grid;
   };
 
   void add(Queue* queue) {
@@ -51,7 +51,7 @@ struct Engine {
     for (Queue* queue : busy) hasProgressed |= queue->advance();
     std::erase_if(busy, [](const Queue* queue) { return queue->isEmpty(); });
     std::erase_if(running, [](const Running& each) { return each.grid.expired(); });
-    backend::exposeAll(!running.empty());
+    backend().noteKernelsRun(!running.empty());
     if (hasProgressed) progress.notify_all();
     return hasProgressed;
   }
@@ -62,7 +62,7 @@ struct Engine {
     for (const auto& [context, grid] : running) resident[context] += grid.lock()->residentBlocks();
     bool hasProgressed = false;
     for (const auto& [context, weak] : running) {
-      device::Grid& grid = *weak.lock();
+      device::Execution& grid = *weak.lock();
       const int before = grid.residentBlocks();
       hasProgressed |= grid.advance(context->multiprocessors - resident[context]);
       resident[context] += grid.residentBlocks() - before;
@@ -95,9 +95,9 @@ void Queue::submit(Work work) {
   lasting<Engine>().add(this);
 }
 
-void Queue::start(Work& work) const {
+void Queue::start(Work& work, const device::Execution* previous) const {
   if (work.grid || !work.kernel) return;
-  work.grid = std::make_shared<device::Grid>(*work.kernel);
+  work.grid = backend().start(*work.kernel, previous);
   lasting<Engine>().running.push_back({context_, work.grid});
 }
 
@@ -107,7 +107,7 @@ bool Queue::advance() {
     Work& first = work_.front();
     if (context_->id != contextId_) continue;
     if (first.kernel) {
-      start(first);
+      start(first, nullptr);
       first.grid->notePreviousEnded();
     }
     if (!(first.kernel ? first.grid->hasEnded() : first.tryToEnd())) break;
@@ -116,7 +116,7 @@ bool Queue::advance() {
     const Work& previous = work_[next - 1];
     Work& work = work_[next];
     if (!work.kernel || !work.kernel->usesPdl || !previous.grid || !previous.grid->letsNextStart()) break;
-    start(work);
+    start(work, previous.grid.get());
   }
   return ended_ != before;
 }

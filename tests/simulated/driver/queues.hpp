@@ -14,8 +14,8 @@ struct Work {
   /// Is called under the driver's lock, from when all earlier work has ended until it returns true.
   std::function<bool()> tryToEnd;
   std::optional<device::Launch> kernel;
-  std::shared_ptr<device::Grid> grid;  ///< Once the kernel has started.
-  bool mayEndInCaller = true;          ///< False for a graph, since only the GPU's thread may start kernels.
+  std::shared_ptr<device::Execution> grid;  ///< Once the kernel has started.
+  bool mayEndInCaller = true;               ///< False for a graph, since only the GPU's thread may start kernels.
 };
 
 /// A graph makes its nodes' work anew for each launch.
@@ -37,7 +37,7 @@ class Queue {
  private:
   friend struct Engine;
 
-  void start(Work& work) const;
+  void start(Work& work, const device::Execution* previous) const;
 
   const Context* context_ = &currentContext();
   unsigned long long contextId_ = context_->id;

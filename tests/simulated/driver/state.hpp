@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "base/descriptor.hpp"
+#include "simulated/real_gpu/multicast_table.hpp"
 #include "simulated/simulated.hpp"
 
 namespace braid::simulated {
@@ -79,6 +80,8 @@ FromFabric importFromFabric(const CUmemFabricHandle& handle);
 
 /// How many handles, mappings and bindings of multicast objects exist.
 size_t multicastObjects();
+/// The multicast mappings that have become usable since the last call.
+std::vector<MulticastRange> takeNewMulticastRanges();
 /// Must follow addMemoryFunctions().
 void addMulticastFunctions(gpu::Driver& table);
 
@@ -90,6 +93,8 @@ void addStreamFunctions(gpu::Driver& table);
 
 // kernels.cpp
 
+/// The address by which CUDA knows the library's kernel of that name.
+const void* symbolOf(std::string_view name);
 void addKernelFunctions(gpu::Driver& table);
 
 // graphs.cpp

@@ -1,5 +1,6 @@
 // Takes the place of src/driver/load_driver.cpp.
 #include "base/text.hpp"
+#include "simulated/driver/backend.hpp"
 #include "simulated/driver/state.hpp"
 
 namespace braid::simulated {
@@ -57,6 +58,7 @@ Record record() {
 namespace braid::gpu {
 
 Driver loadDriver() noexcept {
+  simulated::backend();  // A real GPU is opened through the environment, so this comes before Braid starts threads.
   Driver table{};
 #define BRAID_MISSING(name, ...) simulated::bindMissing(table.name, #name, [] {});
   BRAID_RUNTIME_FUNCTIONS(BRAID_MISSING)

@@ -1,6 +1,8 @@
 // A launch of a kernel on the simulated GPU, as the driver sees it. One host thread must make all these calls.
 #pragma once
 
+#include <cuda.h>
+
 #include <functional>
 #include <memory>
 #include <span>
@@ -28,27 +30,41 @@ struct Launch {
   dim3 threads;
   unsigned sharedBytes = 0;
   bool usesPdl = false;
+  CUlaunchMemSyncDomain syncDomain = CU_LAUNCH_MEM_SYNC_DOMAIN_DEFAULT;
   std::vector<std::byte> arguments;
   /// The allocation around an address. It is empty if the GPU has no access there.
   std::function<std::span<const std::byte>(const void*)> allocationAt;
 };
 
-class Grid {
+/// A kernel that has started.
+class Execution {
+ public:
+  virtual ~Execution() = default;
+
+  /// Starts as many further blocks as there are `multiprocessors`, since a block may fill one, and gives all blocks a
+  /// turn. Returns false if all were waiting.
+  virtual bool advance(int multiprocessors) = 0;
+  [[nodiscard]] virtual int residentBlocks() const = 0;
+  [[nodiscard]] virtual bool hasEnded() const = 0;
+
+  // Programmatic dependent launch.
+  [[nodiscard]] virtual bool letsNextStart() const = 0;
+  virtual void notePreviousEnded() = 0;
+};
+
+/// A kernel that runs on the CPU.
+class Grid final : public Execution {
  public:
   explicit Grid(Launch launch);
   Grid(const Grid&) = delete;
   Grid& operator=(const Grid&) = delete;
-  ~Grid();
+  ~Grid() override;
 
-  /// Starts as many further blocks as there are `multiprocessors`, since a block may fill one, and gives all blocks a
-  /// turn. Returns false if all were waiting.
-  bool advance(int multiprocessors);
-  [[nodiscard]] int residentBlocks() const { return static_cast<int>(blocks_.size()); }
-  [[nodiscard]] bool hasEnded() const { return isWhollyStarted() && blocks_.empty(); }
-
-  // Programmatic dependent launch.
-  [[nodiscard]] bool letsNextStart() const;
-  void notePreviousEnded() { previousHasEnded_ = true; }
+  bool advance(int multiprocessors) override;
+  [[nodiscard]] int residentBlocks() const override { return static_cast<int>(blocks_.size()); }
+  [[nodiscard]] bool hasEnded() const override { return isWhollyStarted() && blocks_.empty(); }
+  [[nodiscard]] bool letsNextStart() const override;
+  void notePreviousEnded() override { previousHasEnded_ = true; }
   [[nodiscard]] const bool& previousHasEnded() const { return previousHasEnded_; }
 
   [[nodiscard]] const Launch& launch() const { return launch_; }
