@@ -18,7 +18,8 @@ target_link_libraries(braid_control PUBLIC braid_topology ${CMAKE_DL_LIBS})
 target_include_directories(braid_control SYSTEM PRIVATE ${OPENSSL_INCLUDE_DIR})
 target_compile_options(braid_control PRIVATE $<$<CONFIG:Release>:-O1>)
 
-file(GLOB library_sources CONFIGURE_DEPENDS api/*.cpp comm/*.cpp comm/async/*.cpp executor/cpu/*.cpp)
+file(GLOB library_sources CONFIGURE_DEPENDS api/*.cpp comm/*.cpp comm/async/*.cpp executor/cpu/*.cpp
+     executor/put_sender.cpp)
 list(FILTER library_sources EXCLUDE REGEX "/cpu/(copies|float_sums|slot_writer|vector_code).cpp$")
 add_library(nccl SHARED ${library_sources})
 target_link_libraries(nccl PRIVATE braid_control)

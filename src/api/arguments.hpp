@@ -31,12 +31,4 @@ inline Communicator& initialized(Communicator& communicator) {
   return communicator;
 }
 
-/// Refuses a feature on a GPU communicator that has no registry.
-[[noreturn]] inline void failWithoutPeerMemory(std::string_view feature) {
-  fail(ncclInvalidUsage,
-       "Braid has {} only between GPUs that all map each other's memory: at most {} ranks, on one host, with peer "
-       "access. This communicator spans hosts, is larger, or lacks peer access",
-       feature, kMaxDirectGpuRanks);
-}
-
 }  // namespace braid::api

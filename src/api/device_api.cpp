@@ -54,7 +54,6 @@ void refuseWhatBraidLacks(const Requirements& wanted, std::span<const ResourceRe
     if (isAsked) fail(ncclInvalidArgument, "{} asks for {}, which Braid does not have", field, feature);
   };
   constexpr std::string_view kGin = "GIN (networking from kernels)";
-  constexpr std::string_view kMultimem = "multimem (multicast addresses) in windows";
   refuse(wanted.forcesGin != 0, "ginForceEnable", kGin);
   refuse(wanted.ginConnection != 0, "ginConnectionType", kGin);
   refuse(wanted.ginSignals > 0, "ginSignalCount", kGin);
@@ -64,11 +63,28 @@ void refuseWhatBraidLacks(const Requirements& wanted, std::span<const ResourceRe
   refuse(wanted.worldGinBarriers > 0, "worldGinBarrierCount", kGin);
   for (const ResourceRequirement& resource : resources)
     refuse(resource.ginSignals > 0 || resource.ginCounters > 0, "resourceRequirementsList", kGin);
-  refuse(wanted.multimem != 0, "lsaMultimem", kMultimem);
-  for (const auto& team : readList(wanted.teams, "teamRequirementsList"))
-    refuse(team.multimem != 0, "teamRequirementsList", kMultimem);
   refuse(wanted.cftCapabilities != 0 || wanted.cftBarriers > 0, "cftCaps or cftBarrierCount",
          "CFT (compute fabric transport)");
+}
+
+/// Where the caller wants the multimem handle, besides in the device communicator. An entry may be null.
+std::vector<device_abi::MultimemHandle*> multimemRequests(const Requirements& wanted, Communicator& communicator) {
+  std::vector<device_abi::MultimemHandle*> requests;
+  const auto add = [&](std::string_view field, device_abi::MultimemHandle* place) {
+    if (!hasMultimem(communicator)) {
+      fail(ncclInvalidArgument, "{} asks for multimem (multicast addresses), and the communicator does not use NVLS",
+           field);
+    }
+    requests.push_back(place);
+  };
+  if (wanted.multimem != 0) add("lsaMultimem", nullptr);
+  for (const auto& each : readList(wanted.teams, "teamRequirementsList")) {
+    if (each.multimem == 0) continue;
+    add("teamRequirementsList", each.handle);
+    if (each.team.ranks != communicator.ranks() || each.team.stride != 1)
+      fail(ncclInvalidArgument, "teamRequirementsList asks for multimem in a team other than the LSA team");
+  }
+  return requests;
 }
 
 /// Where everything lies in the resource window. The barriers of lsaBarrierCount come first.
@@ -111,6 +127,8 @@ void writeDevComm(void* out, const Requirements& wanted, const DeviceCommParts& 
                                 .resourceWindow = window.handle},
                        .flatBase = window.flatStart,
                        .strideIn4GiB = static_cast<uint32_t>(window.stride >> 32),
+                       .multicastOffsetIn4KiB = window.multicastOffsetIn4KiB,
+                       .multimem = {window.multicastBase},
                        .barriers = {.buffer = 0, .count = wanted.lsaBarriers},
                        .abortFlag = parts.abortFlag,
                        .serial = parts.serial};
@@ -138,11 +156,22 @@ ncclResult_t ncclDevCommCreate(ncclComm_t comm, const Requirements* reqs, void* 
     const Requirements wanted = readRequirements(reqs);
     if (outDevComm == nullptr) fail(ncclInvalidArgument, "outDevComm is NULL");
     if (communicator.deviceOrdinal() == Device::kCpu) fail(ncclInvalidUsage, "the device API needs a GPU communicator");
-    if (communicator.dispatcher().parts.kernelRegistry.expired()) failWithoutPeerMemory("the device API");
+    if (communicator.dispatcher().parts.kernelRegistry.expired()) {
+      fail(ncclInvalidUsage,
+           "Braid has the device API only between GPUs that all map each other's memory: at most {} ranks of one host "
+           "with peer access, or one NVLink domain. This communicator is none of those",
+           kMaxDirectGpuRanks);
+    }
     const auto resources = readList(wanted.resources, "resourceRequirementsList");
     refuseWhatBraidLacks(wanted, resources);
     const ResourceLayout layout(wanted.lsaBarriers, communicator.ranks(), resources);
-    createDeviceComm(communicator, layout.bytes, layout.hash, [=](const DeviceCommParts& parts) {
+    const auto multimems = multimemRequests(wanted, communicator);
+    const bool needsMulticast = !multimems.empty();
+    const uint64_t hash = needsMulticast ? scramble(layout.hash + 1) : layout.hash;
+    createDeviceComm(communicator, layout.bytes, hash, needsMulticast, [=](const DeviceCommParts& parts) {
+      for (device_abi::MultimemHandle* place : multimems) {
+        if (place != nullptr) place->base = parts.resources.multicastBase;
+      }
       for (const auto& [place, handle] : layout.handles) *place = handle;
       wanted.version < device_abi::kVersion231 ? writeDevComm<device_abi::DevComm230>(outDevComm, wanted, parts)
                                                : writeDevComm<device_abi::DevComm231>(outDevComm, wanted, parts);

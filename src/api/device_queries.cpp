@@ -1,12 +1,12 @@
 // The entry points that describe a communicator's properties, its teams, and the addresses in its windows.
 //
-// A team is every `stride`-th rank of a communicator. The LSA team is the ranks that map each other's windows: all of
-// them where there is a KernelRegistry, and otherwise each rank by itself.
+// A team is every `stride`-th rank of a communicator. The LSA team is the ranks that map each other's windows.
 #include <cstring>
 
 #include "api/arguments.hpp"
 #include "api/device_api.hpp"
 #include "api/guard.hpp"
+#include "comm/device_comms.hpp"
 #include "comm/init/job_hosts.hpp"
 
 namespace braid::api {
@@ -22,7 +22,9 @@ bool mapsAllRanks(Communicator& communicator) {
 
 Team worldTeamOf(Communicator& communicator) { return {communicator.ranks(), communicator.rank(), 1}; }
 Team lsaTeamOf(Communicator& communicator) {
-  return mapsAllRanks(communicator) ? worldTeamOf(communicator) : kTeamOfOne;
+  if (communicator.deviceOrdinal() == Device::kCpu) return kTeamOfOne;
+  const WindowTeam team = initialized(communicator).dispatcher().parts.team;
+  return {team.size, team.placeOf(communicator.rank()), 1};
 }
 
 /// The ranks that have this one's place in their LSA teams.
@@ -58,20 +60,29 @@ device_abi::Properties propertiesOf(Communicator& communicator, uint32_t version
           .cudaDevice = communicator.programsDeviceOrdinal(),
           .nvmlDevice = isCpu ? -1 : readGpuOnce(communicator.settings().topology.nvmlLibrary, dispatcher.busId).dev,
           .hasDeviceApi = isKnown && mapsAllRanks(communicator),
+          .hasMultimem = isKnown && hasMultimem(communicator),
           .lsaTeams = railTeamOf(communicator).ranks,
           .hasOneSided = dispatcher.parts.oneSided != nullptr,
           .hash = dispatcher.job,
           .devCommBytes = sizeof(device_abi::DevComm231)};
 }
 
+void requireWithin(const Window& window, int peer, size_t offset) {
+  if (offset < window.parts[peer].bytes) return;
+  fail(ncclInvalidArgument, "offset {} is outside rank {}'s part of the window, which has {} bytes", offset, peer,
+       window.parts[peer].bytes);
+}
+
+void* multicastAddressIn(const Window& window, size_t offset) {
+  requireWithin(window, window.rank, offset);
+  return window.multicastBase + window.multicastOffsetIn4KiB * device_abi::kMulticastUnit + offset;
+}
+
 /// An address in that rank's part of the window. It is null outside the LSA team.
 void* addressIn(const Window& window, int peer, size_t offset) {
-  if (offset >= window.parts[peer].bytes) {
-    fail(ncclInvalidArgument, "offset {} is outside rank {}'s part of the window, which has {} bytes", offset, peer,
-         window.parts[peer].bytes);
-  }
+  requireWithin(window, peer, offset);
   std::byte* start = window.addressOn(peer);
-  if (start == nullptr && window.isMapped())
+  if (start == nullptr && window.isMapped() && window.team.contains(peer))
     fail(ncclInvalidUsage, "rank {}'s part of the window is not mapped; NCCL_DEBUG_SUBSYS=REG logs why", peer);
   return start != nullptr ? start + offset : nullptr;
 }
@@ -115,26 +126,31 @@ ncclResult_t ncclGetLsaDevicePointer(ncclWindow_t window, size_t offset, int lsa
   return guarded(__func__, [&] {
     required(outPtr, "outPtr") = nullptr;
     const auto found = Windows::findInProcess(window);
-    const auto ranks = found->isMapped() ? std::ssize(found->parts) : 1;
+    const int ranks = found->team.size;
     if (lsaRank < 0 || lsaRank >= ranks)
       fail(ncclInvalidArgument, "lsaRank {} is out of range for an LSA team of {}", lsaRank, ranks);
-    *outPtr = addressIn(*found, found->isMapped() ? lsaRank : found->rank, offset);
+    *outPtr = addressIn(*found, found->team.first + lsaRank, offset);
   });
 }
 
 /// A null pointer is how NCCL says that there is no multimem, and PyTorch asks for every window.
-ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t window, size_t /*offset*/, void** outPtr) {
+ncclResult_t ncclGetLsaMultimemDevicePointer(ncclWindow_t window, size_t offset, void** outPtr) {
   return guarded(__func__, [&] {
     required(outPtr, "outPtr") = nullptr;
-    std::ignore = Windows::findInProcess(window);
+    const auto found = Windows::findInProcess(window);
+    if (found->multicastBase != nullptr) *outPtr = multicastAddressIn(*found, offset);
   });
 }
 
-ncclResult_t ncclGetMultimemDevicePointer(ncclWindow_t /*window*/, size_t /*offset*/,
-                                          device_abi::MultimemHandle /*multimem*/, void** outPtr) {
+ncclResult_t ncclGetMultimemDevicePointer(ncclWindow_t window, size_t offset, device_abi::MultimemHandle multimem,
+                                          void** outPtr) {
   return guarded(__func__, [&] {
     required(outPtr, "outPtr") = nullptr;
-    fail(ncclInvalidArgument, "the multimem handle is not valid, since Braid's windows have no multimem");
+    const auto found = Windows::findInProcess(window);
+    if (found->multicastBase == nullptr) fail(ncclInvalidArgument, "the window has no multimem (multicast) address");
+    if (multimem.base != found->multicastBase)
+      fail(ncclInvalidArgument, "the multimem handle is not of the window's communicator");
+    *outPtr = multicastAddressIn(*found, offset);
   });
 }
 

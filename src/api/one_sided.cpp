@@ -8,7 +8,9 @@ namespace {
 
 Communicator& forOneSided(ncclComm_t comm) {
   Communicator& communicator = initialized(Communicator::forUse(comm));
-  if (communicator.dispatcher().parts.oneSided == nullptr) failWithoutPeerMemory("one-sided calls");
+  if (communicator.dispatcher().parts.oneSided == nullptr)
+    fail(ncclInvalidUsage,
+         "one-sided calls need CUDA's virtual memory management, which a GPU of the communicator lacks");
   return communicator;
 }
 
@@ -29,7 +31,7 @@ void checkNoFlags(unsigned flags) {
 }
 
 /// Points the put at the peer's part of the window, if it fits there.
-void aimPut(OneSidedCall& put, const Window& window, size_t offset, bool needsMapping) {
+void aimPut(OneSidedCall& put, const Window& window, size_t offset, bool isOnGpu) {
   const WindowPart& part = window.parts[put.peer()];
   const uint64_t bytes = put.signature.bytes();
   if (offset > part.bytes || bytes > part.bytes - offset) {
@@ -40,7 +42,7 @@ void aimPut(OneSidedCall& put, const Window& window, size_t offset, bool needsMa
   put.ownSerial = window.own.serial;
   put.peerSerial = part.serial;
   put.offset = offset;
-  if (!needsMapping) return;
+  if (!isOnGpu || !window.team.contains(put.peer())) return;
   std::byte* start = put.peer() == window.rank ? window.buffer.data() : window.addressOn(put.peer());
   if (start == nullptr)
     fail(ncclInvalidUsage, "rank {}'s part of the window is not mapped; NCCL_DEBUG_SUBSYS=REG logs why", put.peer());

@@ -73,7 +73,12 @@ uint32_t keepDeviceComm(Communicator& communicator, const Window& resources, Dev
 
 }  // namespace
 
-void createDeviceComm(Communicator& communicator, size_t bytes, uint64_t resourcesHash,
+bool hasMultimem(Communicator& communicator) {
+  const Dispatcher& dispatcher = communicator.dispatcher();
+  return !dispatcher.parts.kernelRegistry.expired() && dispatcher.planner.usesNvls();
+}
+
+void createDeviceComm(Communicator& communicator, size_t bytes, uint64_t resourcesHash, bool needsMulticast,
                       std::function<void(const DeviceCommParts&)> whenReady) {
   const auto memory = std::make_shared<DeviceComm::Memory>();
   memory->registry = communicator.dispatcher().parts.kernelRegistry.lock();
@@ -89,14 +94,20 @@ void createDeviceComm(Communicator& communicator, size_t bytes, uint64_t resourc
     memory->tables = reinterpret_cast<WindowTable*>(memory->block.get() + tablesAt);
     return registry.addWindow(memory->block, {memory->block.get(), total});
   };
-  const auto whenComplete = [&communicator, memory, whenReady = std::move(whenReady)](const Window& window) {
+  const auto whenComplete = [&communicator, memory, needsMulticast,
+                             whenReady = std::move(whenReady)](const Window& window) {
     requireMapped(window);
+    if (needsMulticast && window.multicastBase == nullptr)
+      fail(ncclSystemError,
+           "the ranks could not bind their resources to a multicast object; NCCL_DEBUG_SUBSYS=NVLS logs why");
     const uint32_t serial = keepDeviceComm(communicator, window, *memory);
     whenReady({window, memory->tables, memory->registry->abortFlag(), serial});
   };
-  registerWindow(
-      communicator,
-      {.addPart = addPart, .whenComplete = whenComplete, .isForDeviceComm = true, .resourcesHash = resourcesHash});
+  registerWindow(communicator, {.addPart = addPart,
+                                .whenComplete = whenComplete,
+                                .isForDeviceComm = true,
+                                .wantsMulticast = needsMulticast,
+                                .resourcesHash = resourcesHash});
 }
 
 bool destroyDeviceComm(ncclComm_t comm, uint32_t serial) {

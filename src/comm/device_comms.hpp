@@ -20,9 +20,13 @@ struct DeviceCommParts {
   uint32_t serial;  ///< Identifies the device communicator in this process.
 };
 
-/// All ranks must call it, with the same `resourcesHash`, and the communicator must have a KernelRegistry. The resource
-/// window begins with `bytes` of zeros. In a group, `whenReady` is called at the group's end.
-void createDeviceComm(Communicator& communicator, size_t bytes, uint64_t resourcesHash,
+/// Whether the communicator's windows get multicast addresses. It must be initialised.
+bool hasMultimem(Communicator& communicator);
+
+/// All ranks must call it, with the same `resourcesHash` and `needsMulticast`, and the communicator must have a
+/// KernelRegistry. The resource window begins with `bytes` of zeros. In a group, `whenReady` is called at the group's
+/// end.
+void createDeviceComm(Communicator& communicator, size_t bytes, uint64_t resourcesHash, bool needsMulticast,
                       std::function<void(const DeviceCommParts&)> whenReady);
 /// Returns false if there is none such. Its communicator may have been destroyed or aborted. It waits for no peer.
 bool destroyDeviceComm(ncclComm_t comm, uint32_t serial);

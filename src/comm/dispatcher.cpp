@@ -7,9 +7,8 @@ namespace braid {
 
 Dispatcher::Dispatcher(const Device& device, Connections connections, std::span<const GpuUse> gpus,
                        const Settings& settings, EnqueueLog& enqueueLog)
-    : planner(
-          connections.machine, settings, connections.rank,
-          !gpus.empty() && !settings.kernelOnlyGraphs && !sharingOf(gpus, connections.rank).timeSlicedRanks.empty()),
+    : planner(connections.machine, settings, connections.rank,
+              !gpus.empty() && !sharingOf(gpus, connections.rank).timeSlicedRanks.empty()),
       job(connections.job),
       busId(connections.devices[connections.rank].busId),
       rank_(connections.rank),

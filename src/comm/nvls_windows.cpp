@@ -5,7 +5,7 @@
 
 namespace braid {
 
-void bindWindowForNvls(Communicator& communicator, void* handle, const Deadline& deadline) {
+void bindWindowForNvls(Communicator& communicator, Window& window, const Deadline& deadline) {
   Dispatcher& dispatcher = communicator.dispatcher();
   const auto windows = std::dynamic_pointer_cast<MulticastWindows>(dispatcher.parts.registry.lock());
   if (!windows || !dispatcher.planner.usesNvls()) return;
@@ -13,8 +13,8 @@ void bindWindowForNvls(Communicator& communicator, void* handle, const Deadline&
   const auto bind = [&](ControlRing& ring) {
     MulticastTeam team(ring, rank, deadline);
     std::shared_ptr<Multicast> object;
-    if (team.succeeds([&] { object = windows->makeMulticast(handle); }) && team.connect(*object)) {
-      windows->adoptMulticast(handle, object);
+    if (team.succeeds([&] { object = windows->makeMulticast(window.handle); }) && team.connect(*object)) {
+      windows->adoptMulticast(window, object);
       log::info(log::kReg | log::kNvls, "rank {} has bound a window for NVLS", rank);
     } else if (!team.cause().empty()) {
       log::info(log::kReg | log::kNvls, "NVLS will copy a window's data, since rank {} {}", rank, team.cause());

@@ -8,6 +8,6 @@ namespace braid {
 /// All ranks must call it for each of the user's windows, each with the handle of its own part, which may be null. It
 /// does nothing unless the communicator's plan uses NVLS. If a rank cannot bind its part, calls on the window go
 /// through the communicator's multicast slots, as on any other memory.
-void bindWindowForNvls(Communicator& communicator, void* handle, const Deadline& deadline);
+void bindWindowForNvls(Communicator& communicator, Window& window, const Deadline& deadline);
 
 }  // namespace braid

@@ -17,11 +17,11 @@ struct WindowOffer {
   FixedText<160> cause;
 };
 
-/// Whether this is a CPU communicator whose ranks can no longer all meet. Its registrations then succeed with a null
-/// handle, since programs written for release 0fd8674 count on their success.
+/// Whether the ranks can no longer all meet, and do not all map each other's memory. Registrations then succeed with a
+/// null handle, since programs written for release 0fd8674 count on their success.
 bool mustGoWithoutWindow(Communicator& communicator) {
   const Error* cause = communicator.health().failureOrDeparture().get();
-  if (cause == nullptr || communicator.deviceOrdinal() != Device::kCpu) return false;
+  if (cause == nullptr || !communicator.dispatcher().parts.kernelRegistry.expired()) return false;
   log::warn("rank {} gets a NULL window: {}", communicator.rank(), cause->what());
   return true;
 }
@@ -59,8 +59,11 @@ class WindowSetup {
       awaitPeers([&] { offers = gather(deadline); });
       learnParts(offers);
       awaitPeers([&] {
-        if (!request_.isForDeviceComm) bindWindowForNvls(communicator_, window_.handle, deadline);
+        if (request_.wantsMulticast) bindWindowForNvls(communicator_, window_, deadline);
         if (const auto registry = registryOf(communicator_)) registry->completeWindow(window_.parts, deadline);
+        // A fabric handle is good only while its rank holds the memory, so none may return before all have imported.
+        if (std::ranges::any_of(window_.parts, [](const WindowPart& part) { return part.fabric.has_value(); }))
+          gather(deadline);
       });
       communicator_.windows().complete(window_);
       request_.whenComplete(window_);

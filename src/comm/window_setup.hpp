@@ -13,16 +13,17 @@ struct WindowRequest {
   /// Called with the handle, which may be null, as soon as there is one.
   std::function<void(void*)> whenAdded = [](void*) {};
   std::function<void(const Window&)> whenComplete = [](const Window&) {};
-  // All ranks must give the same for these two.
+  // All ranks must give the same for these three.
   bool isForDeviceComm = false;
+  bool wantsMulticast = true;
   uint64_t resourcesHash = 0;  ///< Of a device communicator's barriers and resources.
 };
 
-/// Null before the end of init, and where GPUs cannot map each other's buffers. It does not hold the communicator.
+/// Null before the end of init, and where a GPU lacks virtual memory management. It does not hold the communicator.
 std::shared_ptr<Registry> registryOf(Communicator& communicator);
 
-/// Gives no window, and no error, if the communicator has no registry, or is on CPUs and has failed, been revoked or
-/// lost a rank. In a group, the window is complete at the group's end.
+/// Gives no window, and no error, if the communicator has no registry, or has ranks outside this one's team and has
+/// failed, been revoked or lost a rank. In a group, the window is complete at the group's end.
 void registerWindow(Communicator& communicator, WindowRequest request);
 /// Returns false if the handle is neither a window nor a registered buffer of the communicator.
 bool deregister(Communicator& communicator, void* handle);

@@ -71,6 +71,8 @@ class StreamControl {
   /// Releases a stream that has waited too long at the stream-wait barrier of time-sliced ranks. The watchdog calls it
   /// a few times a second. It never blocks.
   virtual void limitStreamWaits() = 0;
+  /// Null unless work that the host does for a stream has failed. Any thread may call it.
+  [[nodiscard]] virtual const Error* failure() const = 0;
 };
 
 /// The point-to-point engine, which only a CPU's executor has. It runs sends and receives that start and end one by one
@@ -109,9 +111,11 @@ struct ExecutorParts {
 
   StreamControl* streams = nullptr;    ///< Null on a CPU, where every call has ended by its return.
   P2pEngine* p2pEngine = nullptr;      ///< Null on a GPU, whose calls are asynchronous already.
-  std::weak_ptr<Registry> registry;    ///< Empty where GPUs cannot map each other's buffers.
+  std::weak_ptr<Registry> registry;    ///< Empty where a GPU lacks virtual memory management.
   OneSidedEngine* oneSided = nullptr;  ///< Null where there is no registry.
-  /// A GPU's registry again. Holding it keeps all that the rank's kernels may touch, beyond the executor's end.
+  WindowTeam team;
+  /// A GPU's registry again, if its team is all ranks. Holding it keeps all that the rank's kernels may touch, beyond
+  /// the executor's end.
   std::weak_ptr<KernelRegistry> kernelRegistry;
 };
 
@@ -133,9 +137,10 @@ struct Connections {
   Machine machine;
   Wiring wiring;
   int rank = 0;
-  uint64_t job = 0;         ///< The same on all ranks of a communicator.
-  bool crowded = false;     ///< Whether the ranks outnumber the cores that they may use.
-  bool joinsHosts = false;  ///< Whether a host of the machine is several physical ones, which NVLink joins.
+  uint64_t job = 0;                ///< The same on all ranks of a communicator.
+  bool crowded = false;            ///< Whether the ranks outnumber the cores that they may use.
+  bool joinsHosts = false;         ///< Whether a host of the machine is several physical ones, which NVLink joins.
+  bool hasNetworkInHosts = false;  ///< Whether any two ranks of a host share no memory.
   std::vector<std::unique_ptr<Transport>> transports;
   std::vector<ArenaPair> arenas;
   std::vector<DeviceFacts> devices;  ///< By rank.

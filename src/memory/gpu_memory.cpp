@@ -153,7 +153,20 @@ AddressRange::AddressRange(size_t bytes, size_t alignment) : bytes_(bytes) {
 
 AddressRange::~AddressRange() {
   for (const auto part : mapped_) driver().cuMemUnmap(reinterpret_cast<CUdeviceptr>(part.data()), part.size());
-  driver().cuMemAddressFree(start_, bytes_);
+  if (!lease_) driver().cuMemAddressFree(start_, bytes_);
+}
+
+std::unique_ptr<AddressRange> AddressPool::take(size_t bytes, size_t alignment) {
+  std::erase_if(parts_, [](const auto& entry) { return entry.second.lease.expired(); });
+  const auto first = reinterpret_cast<uintptr_t>(usable_.data());
+  uintptr_t start = roundUp(first, alignment);
+  for (const auto& [taken, part] : parts_) {
+    if (start + bytes > taken) start = roundUp(taken + part.bytes, alignment);
+  }
+  if (start + bytes > first + usable_.size()) fail(ncclSystemError, "has no GPU addresses left for multicast");
+  const auto lease = std::make_shared<std::shared_ptr<AddressRange>>(whole_);
+  parts_[start] = {bytes, lease};
+  return std::make_unique<AddressRange>(usable_.subspan(start - first, bytes), lease);
 }
 
 void AddressRange::unmapAll() {

@@ -3,6 +3,8 @@
 // stays valid for its importers after its exporter has freed it or died.
 #pragma once
 
+#include <map>
+
 #include "driver/driver.hpp"
 #include "memory/memory_handle.hpp"
 
@@ -41,6 +43,9 @@ class Allocation {
 class AddressRange {
  public:
   explicit AddressRange(size_t bytes, size_t alignment = 0);
+  /// A part of another range, which stays this one's for as long as `lease` lives.
+  AddressRange(std::span<std::byte> part, std::shared_ptr<void> lease)
+      : start_(reinterpret_cast<CUdeviceptr>(part.data())), bytes_(part.size()), lease_(std::move(lease)) {}
   AddressRange(const AddressRange&) = delete;
   AddressRange& operator=(const AddressRange&) = delete;
   ~AddressRange();
@@ -56,7 +61,29 @@ class AddressRange {
  private:
   CUdeviceptr start_ = 0;
   size_t bytes_;
+  std::shared_ptr<void> lease_;
   std::vector<std::span<std::byte>> mapped_;
+};
+
+/// Gives out parts of one range of addresses, which may outlive the pool. One thread at a time may take one.
+class AddressPool {
+ public:
+  /// No part lies within the first `guardBytes`.
+  AddressPool(size_t bytes, size_t guardBytes)
+      : whole_(std::make_shared<AddressRange>(bytes)), usable_(whole_->data() + guardBytes, bytes - guardBytes) {}
+
+  std::unique_ptr<AddressRange> take(size_t bytes, size_t alignment);
+  [[nodiscard]] std::byte* data() const { return whole_->data(); }
+
+ private:
+  struct Part {
+    size_t bytes;
+    std::weak_ptr<void> lease;
+  };
+
+  std::shared_ptr<AddressRange> whole_;
+  std::span<std::byte> usable_;
+  std::map<uintptr_t, Part> parts_;  ///< By address.
 };
 
 // The memory that these functions return may be freed on any thread, with or without a current context.

@@ -5,16 +5,22 @@
 namespace braid::gpu {
 
 GpuRegistry::GpuRegistry(Owner owner)
-    : owner_(std::move(owner)), mappings_(owner_.context.ordinal, static_cast<int>(owner_.peers.size())) {
+    : owner_(std::move(owner)),
+      place_(owner_.team.placeOf(owner_.rank)),
+      mappings_(owner_.context.ordinal, owner_.team.size) {
   for (uint16_t entry = kRegisteredBufferRows - 1; entry > 0; --entry) freeEntries_.push_back(entry);
+}
+
+void* GpuRegistry::add(const Block& block, std::span<std::byte> buffer) {
+  return owner_.handles == HandleKind::descriptor ? add(block, buffer, false).handle : nullptr;
 }
 
 Window GpuRegistry::add(const Block& block, std::span<std::byte> buffer, bool isWindow) {
   const std::scoped_lock adding(addMutex_);
   if (isClosed_) return {};
   const SetupScope scope(owner_.context);
-  const PeerService::Request request{.rank = owner_.rank, .serial = ++serials_, .window = isWindow ? ++windows_ : 0};
-  Window added{.rank = owner_.rank};
+  const PeerService::Request request{.rank = place_, .serial = ++serials_, .window = isWindow ? ++windows_ : 0};
+  Window added{.rank = owner_.rank, .team = owner_.team};
   bool hasAsked = false;
   try {
     const std::shared_ptr<Registration> registration = create(block, buffer);
@@ -59,22 +65,27 @@ Window GpuRegistry::publish(Registration& registration, PeerService::Request req
   Window window{.handle = &onGpu->window,
                 .buffer = registration.buffer,
                 .rank = owner_.rank,
+                .team = owner_.team,
                 .own = {.bytes = registration.buffer.size(),
                         .serial = registration.serial,
                         .offset = static_cast<uint64_t>(registration.buffer.data() - start)},
                 .row = registration.entry};
   RegisteredBuffer row;
+  if (owner_.handles == HandleKind::fabric) window.own.fabric = memory.share(HandleKind::fabric).fabric;
   if (request.window != 0) {
     const auto [own, stride] = mappings_.map(request, memory);
     window.stride = stride;
-    window.flatStart = stride == 0 ? nullptr : own - stride * owner_.rank;
+    window.flatStart = stride == 0 ? nullptr : own - stride * place_;
+    const size_t units = stride / PeerMappings::kStrideUnit;
+    if (units >= std::tuple_size_v<WindowDistances>) fail(ncclInvalidArgument, "its allocation is too large");
+    WindowDistances::value_type distances{};
+    for (size_t place = 0; place < distances.size(); ++place) distances[place] = static_cast<int32_t>(place * units);
+    uploadNow(&(*owner_.distances)[units], bytesOf(distances));
     row.window = {.flatBase = stride == 0 ? nullptr : window.flatStart + window.own.offset,
-                  .localRank = owner_.rank,
+                  .localRank = place_,
                   .rank = owner_.rank,
-                  .strideIn4GiB = static_cast<uint32_t>(stride / PeerMappings::kStrideUnit),
-                  .distances = onGpu->distances.data()};
-    for (size_t peer = 0; peer < owner_.peers.size(); ++peer)
-      row.distances[peer] = static_cast<int32_t>(peer * row.window.strideIn4GiB);
+                  .strideIn4GiB = static_cast<uint32_t>(units),
+                  .distances = (*owner_.distances)[units].data()};
   }
   const Descriptor shared = memory.share();
   hasAsked = true;
@@ -82,8 +93,8 @@ Window GpuRegistry::publish(Registration& registration, PeerService::Request req
   for (const auto& [peer, address] : addresses) row.shifts[peer] = address - reinterpret_cast<uintptr_t>(start);
   registration.isMappedByAll = addresses.size() + 1 == owner_.peers.size();
   uploadNow(onGpu, bytesOf(row));
-  if (registration.isMappedByAll) {
-    window.own.allocationBytes = request.bytes;
+  if (registration.isMappedByAll || window.own.fabric) window.own.allocationBytes = request.bytes;
+  if (registration.isMappedByAll && !addresses.empty()) {
     log::info(log::kReg, "rank {} registered {} at {}, and every peer has mapped it", owner_.rank,
               formatBytes(registration.buffer.size()), static_cast<void*>(registration.buffer.data()));
   }
@@ -98,12 +109,13 @@ std::map<int, uintptr_t> GpuRegistry::askPeers(const PeerService::Request& reque
     try {
       part();
     } catch (const Error& error) {
-      log::info(log::kReg, "rank {} has not mapped a buffer of rank {}: {}", peer, owner_.rank, error.what());
+      log::info(log::kReg, "rank {} has not mapped a buffer of rank {}: {}", owner_.team.first + peer, owner_.rank,
+                error.what());
     }
   };
   // All requests go out before any reply is awaited, so that the peers map the memory in parallel.
   for (int peer = 0; peer < std::ssize(owner_.peers); ++peer) {
-    if (peer == owner_.rank) continue;
+    if (peer == place_) continue;
     attempt(peer, [&] {
       Socket socket = PeerService::ask(owner_.peers[peer], request, deadline);
       if (!memory) return;
@@ -136,18 +148,42 @@ void GpuRegistry::answer(const PeerService::Request& request, const Socket& peer
       peer.send(bytesOf(start), deadline, "a peer");
     }
   } catch (const Error& error) {
-    log::info(log::kReg, "rank {} cannot map a buffer of rank {}: {}", owner_.rank, request.rank, error.what());
+    log::info(log::kReg, "rank {} cannot map a buffer of rank {}: {}", owner_.rank, owner_.team.first + request.rank,
+              error.what());
   }
   mappings_.countPart(request.window);
 }
 
+void GpuRegistry::forEachByFabric(std::span<const WindowPart> parts,
+                                  const std::function<void(int, const Allocation&)>& use) const {
+  for (int place = 0; place < std::ssize(parts); ++place) {
+    if (place != place_ && parts[place].fabric) use(place, Allocation(MemoryHandle{.fabric = parts[place].fabric}));
+  }
+}
+
 void GpuRegistry::completeWindow(std::span<const WindowPart> parts, const Deadline& deadline) {
-  mappings_.awaitParts(parts[owner_.rank].number, deadline);
+  parts = parts.subspan(owner_.team.first, owner_.team.size);
+  const WindowPart& own = parts[place_];
+  if (owner_.handles == HandleKind::descriptor) return mappings_.awaitParts(own.number, deadline);
+
+  const std::scoped_lock adding(addMutex_);
+  std::shared_ptr<Registration> registration;  // It is null if this rank has no window, and so needs no parts.
+  {
+    const std::scoped_lock lock(mutex_);
+    const auto found = std::ranges::find(byHandle_, own.serial, [](const auto& entry) { return entry.second->serial; });
+    if (found != byHandle_.end()) (registration = found->second)->byFabric.assign(parts.begin(), parts.end());
+  }
+  const SetupScope scope(owner_.context);
+  forEachByFabric(registration ? parts : parts.first(0), [&](int place, const Allocation& memory) {
+    const WindowPart& part = parts[place];
+    mappings_.map({.rank = place, .serial = part.serial, .window = own.number, .bytes = part.allocationBytes}, memory);
+  });
+  for (int others = 1; others < owner_.team.size; ++others) mappings_.countPart(own.number);
 }
 
 Registry::Block GpuRegistry::allocateZeroed(size_t bytes) const {
   const SetupScope scope(owner_.context);
-  Block block = allocateShareable(owner_.context, bytes);
+  Block block = allocateShareable(owner_.context, bytes, owner_.handles);
   clearNow(block.get(), bytes);
   return block;
 }
@@ -206,8 +242,10 @@ bool GpuRegistry::unmapReleased() {
     // their mappings until their communicators are freed.
     const bool gaveUp = loadAcquire(owner_.status->abort) != 0 || loadAcquire(owner_.status->hasFault) != 0;
     if (!isRunning && !gaveUp) {
-      askPeers({.kind = PeerService::Request::Kind::unmap, .rank = owner_.rank, .serial = registration->serial});
-      mappings_.unmap(owner_.rank, registration->serial);
+      askPeers({.kind = PeerService::Request::Kind::unmap, .rank = place_, .serial = registration->serial});
+      mappings_.unmap(place_, registration->serial);
+      for (int place = 0; place < std::ssize(registration->byFabric); ++place)
+        mappings_.unmap(place, registration->byFabric[place].serial);
     }
     const std::scoped_lock again(mutex_);
     isUnfinished |= isRunning;
@@ -218,23 +256,28 @@ bool GpuRegistry::unmapReleased() {
 
 void GpuRegistry::shareAgain() {
   std::map<uint64_t, Block> blocks;
+  std::vector<std::vector<WindowPart>> windows;
   {
     const std::scoped_lock lock(mutex_);
-    for (const Registration* registration : alive_) blocks[registration->serial] = registration->block;
+    for (const Registration* registration : alive_) {
+      blocks[registration->serial] = registration->block;
+      windows.push_back(registration->byFabric);
+    }
   }
   const SetupScope scope(owner_.context);
+  for (const auto& parts : windows)
+    forEachByFabric(parts,
+                    [&](int place, const Allocation& memory) { mappings_.remap(place, parts[place].serial, memory); });
   for (const auto& [serial, block] : blocks) {
     const Allocation memory(block.get());
-    mappings_.remap(owner_.rank, serial, memory);
-    const auto mapped = askPeers({.kind = PeerService::Request::Kind::remap,
-                                  .rank = owner_.rank,
-                                  .serial = serial,
-                                  .bytes = releasableBytes(block)},
-                                 memory.share());
+    mappings_.remap(place_, serial, memory);
+    const auto mapped = askPeers(
+        {.kind = PeerService::Request::Kind::remap, .rank = place_, .serial = serial, .bytes = releasableBytes(block)},
+        memory.share());
     for (int peer = 0; peer < std::ssize(owner_.peers); ++peer) {
-      if (peer != owner_.rank && !mapped.contains(peer))
-        fail(ncclRemoteError, "rank {} has not mapped a registered buffer of rank {} again; see NCCL_DEBUG=REG", peer,
-             owner_.rank);
+      if (peer != place_ && !mapped.contains(peer))
+        fail(ncclRemoteError, "rank {} has not mapped a registered buffer of rank {} again; see NCCL_DEBUG=REG",
+             owner_.team.first + peer, owner_.rank);
     }
   }
 }
@@ -251,6 +294,7 @@ void GpuRegistry::close() {
   const auto released = std::exchange(released_, {});
   lock.unlock();
   mappings_.clear();
+  multicastAddresses_.reset();
 }
 
 }  // namespace braid::gpu

@@ -7,6 +7,10 @@
 // A Registration is shared by the user's handle and by every CUDA graph that has captured a call on the buffer. When
 // the last of them lets go, the service's thread waits for the last call on the buffer to end, and then has the peers
 // unmap it.
+//
+// Only the ranks of one WindowTeam are peers here, and they name each other by their places in it. No descriptor passes
+// between the hosts of an NVLink domain. So there a window's parts carry fabric handles, each rank maps them all in
+// completeWindow() and unmaps them with its own, and only windows can be registered.
 #pragma once
 
 #include <set>
@@ -31,6 +35,7 @@ struct Registration {
   Event lastCall;
   /// The number of the last uncaptured launch that puts to this window. An event would slow a small put.
   uint64_t lastPuts = 0;
+  std::vector<WindowPart> byFabric;  ///< The team's parts, if this rank maps them by their fabric handles.
 };
 
 class GpuRegistry : public KernelRegistry, public MulticastWindows, public std::enable_shared_from_this<GpuRegistry> {
@@ -39,21 +44,24 @@ class GpuRegistry : public KernelRegistry, public MulticastWindows, public std::
   struct Owner {
     Context context;
     int rank;
-    std::vector<ServiceAddress> peers;  ///< By rank.
+    WindowTeam team;
+    HandleKind handles;
+    std::vector<ServiceAddress> peers;  ///< By place. It is empty with fabric handles.
     std::shared_ptr<PeerService> service;
-    RegisteredBuffer* table;  ///< In GPU memory.
+    RegisteredBuffer* table;  ///< In GPU memory, as is the next.
+    WindowDistances* distances;
     const Status* status;
     const uint64_t* endedPuts;  ///< The number of the last launch of puts that has ended.
   };
 
   explicit GpuRegistry(Owner owner);
 
-  void* add(const Block& block, std::span<std::byte> buffer) override { return add(block, buffer, false).handle; }
+  void* add(const Block& block, std::span<std::byte> buffer) override;
   Window addWindow(const Block& block, std::span<std::byte> buffer) override { return add(block, buffer, true); }
   void completeWindow(std::span<const WindowPart> parts, const Deadline& deadline) override;
   bool remove(void* handle) override;
   std::shared_ptr<Multicast> makeMulticast(void* handle) override;
-  void adoptMulticast(void* handle, const std::shared_ptr<Multicast>& object) override;
+  void adoptMulticast(Window& window, const std::shared_ptr<Multicast>& object) override;
 
   [[nodiscard]] Block allocateZeroed(size_t bytes) const override;
   void upload(void* to, std::span<const std::byte> bytes) const override;
@@ -88,16 +96,20 @@ class GpuRegistry : public KernelRegistry, public MulticastWindows, public std::
   /// Has the peers map the buffer, and writes its row. `hasAsked` tells a caller that catches an
   /// error whether the peers got the request.
   Window publish(Registration& registration, PeerService::Request request, bool& hasAsked);
+  /// Calls `use` with the place and the memory of each of the other parts that came with a fabric handle.
+  void forEachByFabric(std::span<const WindowPart> parts, const std::function<void(int, const Allocation&)>& use) const;
   /// Queues a registration that nothing holds any more for unmapReleased(). Makes no CUDA call.
   void release(Registration* registration);
 
   const Owner owner_;
+  const int place_;  ///< This rank's, in its team.
   PeerMappings mappings_;
 
   std::mutex addMutex_;  ///< Serialises add() and close(). It is held across CUDA calls, unlike `mutex_`.
   bool isClosed_ = false;
   uint64_t serials_ = 0;
   uint64_t windows_ = 0;
+  std::shared_ptr<AddressPool> multicastAddresses_;
 
   mutable std::mutex mutex_;  ///< Guards the rest.
   std::map<void*, std::shared_ptr<Registration>> byHandle_;

@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "memory/memory_handle.hpp"
+#include "memory/window.hpp"
 
 namespace braid {
 
@@ -31,8 +31,9 @@ class MulticastWindows {
   /// An object that has yet to be connected, over the allocation that holds this rank's part. Throws if there is no
   /// such window.
   virtual std::shared_ptr<Multicast> makeMulticast(void* handle) = 0;
-  /// Gives the window the object that was last made, once that is connected.
-  virtual void adoptMulticast(void* handle, const std::shared_ptr<Multicast>& object) = 0;
+  /// Gives the window the object that was last made, once that is connected, and a multicast address if it can have
+  /// one.
+  virtual void adoptMulticast(Window& window, const std::shared_ptr<Multicast>& object) = 0;
 };
 
 /// The multicast memory that holds a communicator's slots and flags for NVLS.

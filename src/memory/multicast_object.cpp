@@ -12,8 +12,8 @@ bool MulticastObject::isSupported(const Context& context) {
 }
 
 MulticastObject::MulticastObject(const Context& context, std::shared_ptr<std::byte> block, int ranks,
-                                 HandleKind handles)
-    : context_(context), block_(std::move(block)), handles_(handles) {
+                                 HandleKind handles, std::shared_ptr<AddressPool> pool)
+    : context_(context), block_(std::move(block)), handles_(handles), pool_(std::move(pool)) {
   const SetupScope scope(context_);
   CUdeviceptr start = 0;
   check(driver().cuMemGetAddressRange(&start, &bytes_, reinterpret_cast<CUdeviceptr>(own())), "measure the memory");
@@ -53,7 +53,10 @@ void MulticastObject::bind() {
   check(driver().cuMulticastBindMem(object_->handle(), 0, Allocation(own()).handle(), 0, bytes_, 0),
         "bind memory to a multicast object");
   isBound_ = true;
-  if (!addresses_) addresses_ = std::make_unique<AddressRange>(properties_.size, granularity_);
+  if (!addresses_) {
+    addresses_ = pool_ ? pool_->take(properties_.size, granularity_)
+                       : std::make_unique<AddressRange>(properties_.size, granularity_);
+  }
   addresses_->map(0, *object_, properties_.size, context_.ordinal);
 }
 

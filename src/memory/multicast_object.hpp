@@ -12,7 +12,9 @@ class MulticastObject : public Multicast {
   static bool isSupported(const Context& context);
 
   /// `block` must be the start of memory from allocateShareable() or allocateForUser(), with that kind of handle.
-  MulticastObject(const Context& context, std::shared_ptr<std::byte> block, int ranks, HandleKind handles);
+  /// The object is mapped in `pool`, if there is one.
+  MulticastObject(const Context& context, std::shared_ptr<std::byte> block, int ranks, HandleKind handles,
+                  std::shared_ptr<AddressPool> pool = nullptr);
   MulticastObject(const MulticastObject&) = delete;
   MulticastObject& operator=(const MulticastObject&) = delete;
   ~MulticastObject() override;
@@ -39,6 +41,7 @@ class MulticastObject : public Multicast {
   std::shared_ptr<std::byte> block_;
   size_t bytes_ = 0;
   HandleKind handles_;
+  std::shared_ptr<AddressPool> pool_;
   CUmulticastObjectProp properties_{};
   size_t granularity_ = 0;
   std::optional<Allocation> object_;

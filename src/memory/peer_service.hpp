@@ -19,7 +19,7 @@ class PeerService {
     };
 
     Kind kind = Kind::map;
-    int32_t rank = 0;     ///< The sender.
+    int32_t rank = 0;     ///< The sender's place in its WindowTeam.
     uint64_t serial = 0;  ///< Identifies one of the sender's registrations.
     uint64_t window = 0;  ///< The window's number, counted from 1; 0 for a plain buffer.
     uint64_t bytes = 0;   ///< The size of the memory whose descriptor follows; 0 if none follows.

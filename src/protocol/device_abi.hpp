@@ -2,8 +2,8 @@
 // kernels, so the library supplies only these structs and the memory that they point to.
 //
 // LSA (load/store accessible) is NCCL's word for ranks that map each other's memory. The fields that Braid leaves at
-// zero are for what it lacks: multimem (NVLink multicast), GIN (networking from kernels) and CFT (compute fabric
-// transport). tests/clients/device_layouts.cpp compares every named field with NCCL's own headers.
+// zero are for what it lacks: GIN (networking from kernels) and CFT (compute fabric transport).
+// tests/clients/device_layouts.cpp compares every named field with NCCL's own headers.
 #pragma once
 
 #include <array>
@@ -20,15 +20,20 @@ constexpr uint32_t kFirstUnknownVersion = 23300;
 template <size_t kBytes>
 using Unused = std::array<uint8_t, kBytes>;
 
+/// A window's multicast ("multimem") address lies so many of these after MultimemHandle::base.
+constexpr size_t kMulticastUnit = 4096;
+
 /// What an ncclWindow_t points to, in GPU memory.
 struct Window {
   void* onHost = nullptr;
-  std::byte* flatBase = nullptr;  ///< Rank r's part of the window starts r strides after this address.
+  std::byte* flatBase = nullptr;  ///< The team's parts of the window start here, and lie a stride apart.
   int32_t localRank = 0;
   int32_t rank = 0;
   uint32_t strideIn4GiB = 0;
-  Unused<68> unused{};
-  /// By rank: how far its part lies after `flatBase`, in units of 4 GiB. Kernels read it from NCCL 2.32.6 on.
+  uint32_t multicastOffsetIn4KiB = 0;
+  Unused<64> unused{};
+  /// By place in the team: how far its part lies after `flatBase`, in units of 4 GiB. Kernels read it from NCCL 2.32.6
+  /// on.
   const int32_t* distances = nullptr;
   Unused<24> room{};
 };
@@ -147,10 +152,12 @@ struct DevCommHead {
 struct DevComm230 {
   DevCommHead head;
   Unused<8> reserved{};
-  std::byte* flatBase = nullptr;  ///< This and the stride are the resource window's.
+  std::byte* flatBase = nullptr;  ///< This, the stride and the offset are the resource window's.
   Unused<8> moreReserved{};
   uint32_t strideIn4GiB = 0;
-  Unused<52> multimem{};
+  uint32_t multicastOffsetIn4KiB = 0;
+  Unused<40> worldBarriers{};
+  MultimemHandle multimem;
   ResourceHandle barriers;
   Unused<72> gin{};
   const uint32_t* abortFlag = nullptr;  ///< NCCL's spin loops end once it is not 0.
@@ -163,7 +170,9 @@ struct DevComm231 {
   DevCommHead head;
   std::byte* flatBase = nullptr;
   uint32_t strideIn4GiB = 0;
-  Unused<20> multimem{};
+  uint32_t multicastOffsetIn4KiB = 0;
+  Unused<8> worldBarriers{};
+  MultimemHandle multimem;
   ResourceHandle barriers;
   Unused<80> gin{};
   const uint32_t* abortFlag = nullptr;

@@ -11,7 +11,7 @@
 
 namespace braid {
 
-enum class FaultKind : uint8_t { none, mismatch, peerLeft, oneSidedPeerLeft };
+enum class FaultKind : uint8_t { none, mismatch, peerLeft, oneSidedPeerLeft, putOutlivedWindow };
 
 /// Why a wait gave up.
 struct Fault {

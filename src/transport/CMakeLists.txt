@@ -1,7 +1,7 @@
 target_sources(braid_core PRIVATE transport/arena_layout.cpp transport/link_table.cpp transport/slot_sizes.cpp
                                   transport/wire_windows.cpp
                                   transport/network/rdma_ports.cpp transport/network/network_links.cpp
-                                  transport/network/ucx_options.cpp)
+                                  transport/network/put_inbox.cpp transport/network/ucx_options.cpp)
 target_sources(nccl PRIVATE transport/shared_memory_transport.cpp transport/network/dialer.cpp
                             transport/network/network_proxy.cpp transport/network/proxy_pool.cpp transport/network/tcp_wire.cpp
                             transport/network/put_client.cpp transport/network/put_server.cpp)

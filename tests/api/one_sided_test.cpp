@@ -5,6 +5,7 @@
 
 #include "api/device_api.hpp"
 #include "support/faults.hpp"
+#include "support/hosts.hpp"
 #include "support/window.hpp"
 
 namespace braid::test {
@@ -24,6 +25,14 @@ std::vector<uint8_t> putPattern(size_t bytes, int seed) {
 void releaseWindows(Rank& rank, ncclComm_t comm) {
   EXPECT_OK(ncclSignal(rank.rank, 1, 0, 0, comm, rank.stream));
   rank.barrier();
+}
+
+/// Runs `body` on a communicator of one host, and then on one with a host for each rank.
+void runOnEachRoute(const JobOptions& job, const std::function<void(Rank&, ncclComm_t)>& body) {
+  runJob(job, [&](Rank& rank) {
+    for (const char* hosts : {"aaaa", "abcd"})
+      runWith(rank, onHost(rank, hosts), [&](ncclComm_t comm) { body(rank, comm); });
+  });
 }
 
 /// Each rank puts to the next, at sizes and offsets that suit no vector.
@@ -49,17 +58,20 @@ TEST_P(OneSided, PutsLandAtAnySizeAndOffset) {
   runConnected({GetParam(), 2, true}, expectPutsAroundARing);
 }
 
-TEST(OneSidedOnCpus, PutsCrossHosts) {
-  runJob({.ranks = 3}, [](Rank& rank) {
-    for (const char* transport : {"Socket", "TLS"}) {
-      runWith(rank, onHost(rank, "aab", {{"NCCL_NET", transport}}),
-              [&](ncclComm_t comm) { expectPutsAroundARing(rank, comm); });
+/// GPUs map their host's windows only if all hosts can be cut into equal teams.
+TEST_P(OneSided, PutsCrossHosts) {
+  runJob({GetParam(), 4}, [](Rank& rank) {
+    for (const auto& [hosts, transport, team] : {std::tuple{"aabb", "Socket", 2}, {"aaab", "TLS", 1}}) {
+      runWith(rank, onHost(rank, hosts, {{"NCCL_NET", transport}}), [&, team = team](ncclComm_t comm) {
+        EXPECT_EQ(device_abi::ncclTeamLsa(comm).ranks, rank.onGpu ? team : 1);
+        expectPutsAroundARing(rank, comm);
+      });
     }
   });
 }
 
 TEST_P(OneSided, PutsNeedNoCallOfTheirTargetAndKeepTheirOrder) {
-  runConnected({GetParam(), 2}, [](Rank& rank, ncclComm_t comm) {
+  runOnEachRoute({GetParam(), 2}, [](Rank& rank, ncclComm_t comm) {
     constexpr int kPuts = 200;
     const TestWindow window(rank, comm, 8 << 20);
     const Array<uint8_t> large(rank, window.size(), 1);
@@ -84,7 +96,7 @@ TEST_P(OneSided, PutsNeedNoCallOfTheirTargetAndKeepTheirOrder) {
 }
 
 TEST_P(OneSided, EachPeerContextAndIndexHasItsOwnSignal) {
-  runConnected({GetParam(), 3}, [](Rank& rank, ncclComm_t comm) {
+  runOnEachRoute({GetParam(), 3}, [](Rank& rank, ncclComm_t comm) {
     const TestWindow window(rank, comm, 1);
     std::vector<ncclWaitSignalDesc_t> waits;
     for (const auto& [index, context] : {std::pair{0, 0}, {15, 0}, {0, 3}, {15, 3}}) {
@@ -112,7 +124,7 @@ TEST_P(OneSided, EachPeerContextAndIndexHasItsOwnSignal) {
 }
 
 TEST_P(OneSided, AGroupForwardsWhatItHasWaitedForAndThenRunsItsCollective) {
-  runConnected({GetParam(), 3}, [](Rank& rank, ncclComm_t comm) {
+  runOnEachRoute({GetParam(), 3}, [](Rank& rank, ncclComm_t comm) {
     const TestWindow window(rank, comm, 1000);
     const Array<uint8_t> source(rank, window.size(), 7);
     const Array<uint8_t> sum(rank, window.size(), 0);
@@ -155,7 +167,7 @@ TEST_P(OneSided, OneThreadPlaysPingPongInOneGroup) {
 }
 
 TEST_P(OneSided, WindowsAndSignalsOutlastASuspend) {
-  runConnected({GetParam(), 2}, [](Rank& rank, ncclComm_t comm) {
+  runOnEachRoute({GetParam(), 2}, [](Rank& rank, ncclComm_t comm) {
     const int peer = 1 - rank.rank;
     const TestWindow window(rank, comm, 100);
     const Array<uint8_t> source(rank, window.size(), rank.rank);
@@ -245,16 +257,17 @@ TEST_P(OneSided, ARevokeOrATimeoutEndsAWait) {
   });
 }
 
-TEST(OneSidedOnCpus, APutToADeadPeerNamesIt) {
-  runJob({.ranks = 2}, [](Rank& rank) {
+TEST_P(OneSided, APutOverTcpNamesAPeerThatEndedAbruptly) {
+  runJob({GetParam(), 2}, [](Rank& rank) {
+    rank.setEnvironment(onHost(rank, "ab"));
     ncclComm_t comm = rank.connect();
-    EXPECT_ERROR(ncclSignal(0, 0, 0, 0, comm, nullptr), ncclInvalidUsage, "once they have registered a window");
+    const auto signal = [&] { return rank.outcome(ncclSignal(1 - rank.rank, 0, 0, 0, comm, rank.stream), comm); };
+    EXPECT_ERROR(signal(), ncclInvalidUsage, "once they have registered a window");
     const TestWindow window(rank, comm, 1);
-    if (rank.rank == 1 && awaitSignals(rank, comm, 0) == ncclSuccess) Rank::die();
-    EXPECT_OK(ncclSignal(1, 0, 0, 0, comm, nullptr));
+    if (rank.rank == 1 && rank.outcome(awaitSignals(rank, comm, 0), comm) == ncclSuccess) Rank::die();
+    EXPECT_OK(signal());
     ncclResult_t result = ncclSuccess;
-    EXPECT_TRUE(becomesTrue(
-        [&] { return result != ncclSuccess || (result = ncclSignal(1, 0, 0, 0, comm, nullptr)) != ncclSuccess; }));
+    EXPECT_TRUE(becomesTrue([&] { return result != ncclSuccess || (result = signal()) != ncclSuccess; }));
     EXPECT_ERROR(result, ncclRemoteError, "died or exited while rank 0 needed it for a put or a signal");
     EXPECT_OK(ncclCommAbort(comm));
   });
@@ -274,6 +287,40 @@ TEST(OneSidedOnCpus, NothingWritesToADeregisteredWindow) {
                      : awaitSignals(rank, comm, 0),
                  ncclRemoteError, "rank 1 has deregistered the window of a put");
     EXPECT_EQ(std::ranges::count(memory, rank.rank), memory.size());
+  });
+}
+
+/// A GPU's part gets what came over TCP only in a wait, which may run after the deregistration.
+TEST_P(OneSided, APutOverTcpNeverOutlivesItsWindow) {
+  runJob({GetParam(), 2}, [](Rank& rank) {
+    for (const bool isPutLate : {false, true}) {
+      rank.setEnvironment(onHost(rank, "ab"));
+      ncclComm_t comm = rank.connect();
+      const std::array windows{TestWindow(rank, comm, 100), TestWindow(rank, comm, 100)};
+      const Array<uint8_t> source(rank, 100, 5);
+      const auto put = [&](const TestWindow& window) {
+        return rank.outcome(putBytes(rank, comm, source.data(), 100, 1, window, 0), comm);
+      };
+      for (size_t i = 0; rank.rank == 0 && i < (isPutLate ? 1 : 2); ++i) EXPECT_OK(put(windows[i]));
+      rank.barrier();
+      if (rank.rank == 1) {
+        EXPECT_OK(awaitSignals(rank, comm, 0));
+        for (const TestWindow& window : windows) EXPECT_OK(ncclCommWindowDeregister(comm, window.handle));
+        EXPECT_THAT(windows[0].bytes(), testing::Each(5));
+        Memory(rank, 100, [&](size_t) { return windows[1].data(); }).write(0, std::vector(100, std::byte{6}));
+      }
+      releaseWindows(rank, comm);
+      const auto await = [&] { return rank.outcome(awaitSignals(rank, comm, 0), comm); };
+      if (isPutLate) {
+        EXPECT_ERROR(rank.rank == 0 ? put(windows[1]) : await(), ncclRemoteError,
+                     "rank 1 has deregistered the window of a put");
+      } else if (rank.rank == 1 && rank.onGpu) {
+        EXPECT_ERROR(await(), ncclInvalidUsage, "rank 1 deregistered a window before it had waited for a put");
+      }
+      EXPECT_THAT(windows[1].bytes(), testing::Each(rank.rank == 1 ? 6 : TestWindow::kUntouched));
+      rank.barrier();
+      EXPECT_OK(ncclCommAbort(comm));
+    }
   });
 }
 

@@ -23,6 +23,7 @@ SAME_FIELD(Window, flatBase, ncclWindow_vidmem, lsaFlatBase);
 SAME_FIELD(Window, localRank, ncclWindow_vidmem, lsaRank);
 SAME_FIELD(Window, rank, ncclWindow_vidmem, worldRank);
 SAME_FIELD(Window, strideIn4GiB, ncclWindow_vidmem, stride4G);
+SAME_FIELD(Window, multicastOffsetIn4KiB, ncclWindow_vidmem, mcOffset4K);
 #if NCCL_VERSION_CODE >= 23206
 SAME_FIELD(Window, distances, ncclWindow_vidmem, lsaPeerDelta4G);
 #endif
@@ -111,6 +112,8 @@ SAME_IN_COMM(head.windowTable, windowTable);
 SAME_IN_COMM(head.resourceWindow, resourceWindow);
 SAME_IN_COMM(flatBase, resourceWindow_inlined.lsaFlatBase);
 SAME_IN_COMM(strideIn4GiB, resourceWindow_inlined.stride4G);
+SAME_IN_COMM(multicastOffsetIn4KiB, resourceWindow_inlined.mcOffset4K);
+SAME_IN_COMM(multimem.base, lsaMultimem.mcBasePtr);
 SAME_IN_COMM(barriers, lsaBarrier);
 SAME_IN_COMM(abortFlag, abortFlag);
 

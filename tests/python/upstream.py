@@ -45,5 +45,5 @@ def load_tests(loader, tests, pattern):
 
 
 if __name__ == "__main__":
-    multiprocessing.set_forkserver_preload(os.environ.get("PRE", "torch._dynamo").split(","))
+    multiprocessing.set_forkserver_preload(["torch._dynamo"])
     unittest.main()

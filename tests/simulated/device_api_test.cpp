@@ -2,6 +2,7 @@
 #include "api/device_api.hpp"
 
 #include "simulated/machines.hpp"
+#include "support/window.hpp"
 
 namespace braid::test {
 namespace {
@@ -178,19 +179,89 @@ TEST_F(DeviceApi, WhatBraidLacksIsRefusedByName) {
   });
 }
 
-TEST_F(DeviceApi, AcrossHostsItAndOneSidedCallsAreRefusedByName) {
+TEST_F(DeviceApi, AcrossHostsItIsRefusedByName) {
   run("switched", 2, {}, [](Rank& rank) {
     setenv("NCCL_HOSTID", std::to_string(rank.rank).c_str(), 1);
     ncclComm_t comm = rank.connect();
     device_abi::Properties properties{.version = kNewestHeaders};
     ASSERT_OK(ncclCommQueryProperties(comm, &properties));
     EXPECT_EQ(std::tuple(properties.hasDeviceApi, properties.hasOneSided, properties.lsaTeams),
-              std::tuple(false, false, 2));
+              std::tuple(false, true, 2));
     const Requirements wanted{.version = kNewestHeaders};
     DevComm231 made;
     EXPECT_ERROR(ncclDevCommCreate(comm, &wanted, &made), ncclInvalidUsage, "the device API only between GPUs that");
-    EXPECT_ERROR(ncclSignal(0, 0, 0, 0, comm, nullptr), ncclInvalidUsage, "one-sided calls only between GPUs that");
+    EXPECT_ERROR(ncclSignal(1 - rank.rank, 0, 0, 0, comm, nullptr), ncclInvalidUsage, "have registered a window");
     EXPECT_OK(ncclCommDestroy(comm));
+  });
+}
+
+/// Where a kernel's multimem instructions would go, as ncclGetMultimemPointer computes it.
+std::byte* multicastAddressOf(const device_abi::MultimemHandle& handle, uint32_t offsetIn4KiB) {
+  return static_cast<std::byte*>(handle.base) + size_t{offsetIn4KiB} * 4096;
+}
+
+template <class DevComm>
+void expectMultimem(Rank& rank, ncclComm_t comm, uint32_t version) {
+  const TestWindow earlier(rank, comm, 8);
+  device_abi::MultimemHandle handle;
+  device_abi::TeamRequirement team{.team = device_abi::ncclTeamLsa(comm), .multimem = 1, .handle = &handle};
+  const Requirements wanted{.version = version, .teams = &team, .multimem = 1, .lsaBarriers = 1};
+  DevComm made;
+  ASSERT_OK(ncclDevCommCreate(comm, &wanted, &made));
+  const TestWindow later(rank, comm, 8);
+  EXPECT_EQ(handle.base, made.multimem.base);
+  std::vector<std::pair<std::byte*, std::byte*>> places{
+      {resourceOn(made, rank.rank, 0), multicastAddressOf(handle, made.multicastOffsetIn4KiB)}};
+  for (const TestWindow* window : {&earlier, &later}) {
+    const auto onGpu = readFromGpu<device_abi::Window>(window->handle);
+    places.emplace_back(window->data(), multicastAddressOf(handle, onGpu.multicastOffsetIn4KiB));
+    void* queried = nullptr;
+    EXPECT_OK(device_abi::ncclGetLsaMultimemDevicePointer(window->handle, 4, &queried));
+    EXPECT_EQ(queried, places.back().second + 4);
+    EXPECT_OK(ncclGetMultimemDevicePointer(window->handle, 0, handle, &queried));
+    EXPECT_EQ(queried, places.back().second);
+    EXPECT_ERROR(ncclGetMultimemDevicePointer(window->handle, 0, device_abi::MultimemHandle{}, &queried),
+                 ncclInvalidArgument, "not of the");
+  }
+  for (int32_t place = 0; const auto& [own, multicast] : places) {
+    writeToGpu(own, 1 << rank.rank << ++place);
+    rank.barrier();
+    EXPECT_EQ(simulated::sumOfCopies(multicast), ((1 << rank.size) - 1) << place);
+  }
+  rank.barrier();
+  EXPECT_OK(device_abi::ncclDevCommDestroy(comm, &made));
+}
+
+TEST_F(DeviceApi, MultimemComesWithNvls) {
+  const auto trayOf = [](int rank) { return Environment{{"NCCL_HOSTID", rank < 2 ? "a" : "b"}}; };
+  for (const bool areTrays : {false, true}) {
+    JobOptions job{.ranks = 4, .environment = {{"NCCL_ALGO", "NVLS"}, {"NCCL_MAX_CTAS", "1"}}};
+    if (areTrays) job.environmentOf = trayOf;
+    runKernels(areTrays ? "tray" : "switched", job, [](Rank& rank) {
+      ncclComm_t comm = rank.connect();
+      device_abi::Properties properties{.version = kNewestHeaders};
+      ASSERT_OK(ncclCommQueryProperties(comm, &properties));
+      EXPECT_EQ(std::tuple(properties.hasDeviceApi, properties.hasMultimem, properties.lsaTeams),
+                std::tuple(true, true, 1));
+      expectMultimem<DevComm230>(rank, comm, NCCL_VERSION(2, 30, 7));
+      expectMultimem<DevComm231>(rank, comm, kNewestHeaders);
+      DevComm231 made;
+      const Requirements wanted{.version = kNewestHeaders, .multimem = rank.rank == 0};
+      EXPECT_ERROR(ncclDevCommCreate(comm, &wanted, &made), ncclInvalidUsage, "different barriers or resources");
+      EXPECT_OK(ncclCommDestroy(comm));
+      expectAllFreed();
+    });
+  }
+}
+
+TEST_F(DeviceApi, ResourcesSpanAnNvlinkDomain) {
+  run("tray", 3, {}, [](Rank& rank) {
+    setenv("NCCL_HOSTID", std::to_string(rank.rank).c_str(), 1);
+    simulated::setDevice(0);
+    ncclComm_t comm = rank.connect();
+    expectSharedResources<DevComm231>(rank, comm, kNewestHeaders, sizeof(Requirements));
+    EXPECT_OK(ncclCommDestroy(comm));
+    expectAllFreed();
   });
 }
 

@@ -1,4 +1,4 @@
-// What a call's configuration, and BRAID_KERNEL_ONLY_GRAPHS, do to its launches.
+// What a call's configuration, and the kind of graph that captures it, do to its launches.
 #include "api/cuda/helpers.hpp"
 #include "simulated/machines.hpp"
 
@@ -47,25 +47,33 @@ TEST_F(SimulatedLaunches, AConfigCanBoundNvlsAndRuleItOut) {
   });
 }
 
-/// The two processes share a GPU without MPS, which is where a capture has the most kinds of node.
-TEST_F(SimulatedLaunches, ACaptureHoldsOnlyKernelsIfAsked) {
-  for (const bool isAsked : {false, true}) {
-    const Environment environment{
-        {"NCCL_MAX_CTAS", "2"}, {"CUDA_VISIBLE_DEVICES", "0"}, {"BRAID_KERNEL_ONLY_GRAPHS", isAsked ? "1" : "0"}};
-    runKernels("switched", {.ranks = 2, .environment = environment}, [&](Rank& rank) {
+/// Processes that share a GPU without MPS, and two hosts, are where a capture has other nodes than kernels and events.
+TEST_F(SimulatedLaunches, AConditionalNodesBodyHoldsOnlyKernels) {
+  for (const bool areTwoHosts : {false, true}) {
+    // Rank 0 captures a body, rank 1 is told that it does, and rank 2 captures an ordinary graph.
+    const auto environmentOf = [&](int rank) {
+      return Environment{{"BRAID_KERNEL_ONLY_GRAPHS", rank == 1 ? "1" : "0"},
+                         {"NCCL_HOSTID", areTwoHosts && rank > 0 ? "b" : "a"}};
+    };
+    const Environment oneGpu{{"NCCL_MAX_CTAS", "2"}, {"CUDA_VISIBLE_DEVICES", "0"}};
+    runKernels("switched", {.ranks = 3, .environment = oneGpu, .environmentOf = environmentOf}, [&](Rank& rank) {
       ncclComm_t comm = rank.connect();
       const Operation sum(rank, {.count = 100});
       const Operation shift(rank, {.kind = Kind::shift, .count = 100, .root = 1});
       ASSERT_CUDA(cudaStreamBeginCapture(rank.stream, cudaStreamCaptureModeGlobal));
+      if (rank.rank == 0) simulated::captureAsBody(rank.stream);
       for (const Operation* operation : {&sum, &shift}) EXPECT_OK(operation->enqueue(comm, rank.stream));
       cudaGraph_t graph = nullptr;
       ASSERT_CUDA(cudaStreamEndCapture(rank.stream, &graph));
-      EXPECT_EQ(simulated::record().pdlLaunches == 0, isAsked);
       cudaGraphExec_t replay = nullptr;
       ASSERT_CUDA(cudaGraphInstantiate(&replay, graph));
-      ASSERT_CUDA(cudaGraphLaunch(replay, rank.stream));
-      for (const Operation* operation : {&sum, &shift}) operation->check();
-      EXPECT_EQ(simulated::nodeCount(graph) == simulated::record().launches.size(), isAsked);
+      for (size_t round = 1; round <= 2; ++round) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(30));  // A proxy that may sleep then does.
+        for (const Operation* operation : {&sum, &shift}) operation->reset();
+        ASSERT_CUDA(cudaGraphLaunch(replay, rank.stream));
+        for (const Operation* operation : {&sum, &shift}) operation->check();
+        EXPECT_EQ(round * simulated::nodeCount(graph) == simulated::record().launches.size(), rank.rank < 2);
+      }
       EXPECT_OK(ncclCommDestroy(comm));
     });
   }

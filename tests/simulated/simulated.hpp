@@ -57,7 +57,6 @@ struct Record {
   /// The calls that break CUDA's rules. Each also returned an error, but destructors ignore those.
   std::vector<std::string> misuses;
   std::vector<cudaEvent_t> launchEvents;  ///< The launch completion events. Each is recorded just before its kernel.
-  size_t pdlLaunches = 0;
 };
 
 Record record();
@@ -71,6 +70,8 @@ void setMemoryFull(bool isFull);
 size_t nodeCount(cudaGraph_t graph);
 /// Whether kernels on that GPU could read and write the address.
 bool canAccess(int ordinal, const void* address);
+/// What a switch would make of the 32-bit integers that all GPUs have at a multicast address.
+int32_t sumOfCopies(const void* multicast);
 bool isRdmaCapable(const void* address);
 bool hasFabricHandles(const void* address);
 
@@ -80,6 +81,8 @@ bool hasFabricHandles(const void* address);
 void setDevice(int ordinal);
 /// Makes a green context with so many multiprocessors, and makes it current.
 void enterGreenContext(int ordinal, int multiprocessors);
+/// Makes the graph that the stream has begun to capture a conditional node's body, which runs once in each launch.
+void captureAsBody(cudaStream_t stream);
 /// As cudaDeviceReset.
 void resetDevice(int ordinal);
 /// Launches a test's own kernel, which a file kernels/*.cu defines with SIMULATED_KERNEL. Returns CUDA's error code.

@@ -114,7 +114,7 @@ constexpr std::array kRows{
         [](Settings& s, Value value) { s.gpuSharing = parseSwitch(value); }},
     Row{"NCCL_GRAPH_MIXING_SUPPORT", "0 or 1", "1", "Order graph replays against calls on other streams.",
         [](Settings& s, Value value) { s.graphMixing = parseSwitch(value); }},
-    Row{"BRAID_KERNEL_ONLY_GRAPHS", "0 or 1", "0", "Capture nothing but kernels, as conditional nodes' bodies need.",
+    Row{"BRAID_KERNEL_ONLY_GRAPHS", "0 or 1", "0", "Treat every captured graph as a conditional node's body.",
         [](Settings& s, Value value) { s.kernelOnlyGraphs = parseSwitch(value); }},
     Row{"NCCL_COMM_BLOCKING", "0 or 1", "", "Overrides ncclConfig_t: whether init, split and finalize wait.",
         [](Settings& s, Value value) { s.blocking = parseSwitch(value); }},

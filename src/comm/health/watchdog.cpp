@@ -189,6 +189,8 @@ void Watchdog::sample() {
   logCredits(false);
   if (subject_.tracer != nullptr) subject_.tracer->flush(Seconds(0));
   if (!health_.isHealthy()) return;
+  if (const Error* failure = subject_.streams != nullptr ? subject_.streams->failure() : nullptr)
+    health_.fail(*failure);
   if (subject_.proxy != nullptr) {
     checkProxy();
     checkConnections();
@@ -324,6 +326,11 @@ void Watchdog::checkSummaries() {
 void Watchdog::explainFault() {
   if (loadAcquire(status().hasFault) == 0) return;
   const Fault fault = status().fault;
+  if (fault.kind == FaultKind::putOutlivedWindow) {
+    return health_.conclude(
+        {ncclInvalidUsage,
+         text("rank {} deregistered a window before it had waited for a put to it from another host", rank_)});
+  }
   if (fault.kind == FaultKind::mismatch) investigateMismatch(fault.call);
   // A peer may have left because its call differed. The mismatch is then the error to report.
   if (collector_->isUnderWay(Purpose::mismatch)) return;

@@ -22,7 +22,6 @@ struct RankFacts {
     bool p2pDisabled = false;
     bool sharedMemoryDisabled = false;
     bool alwaysProxies = false;
-    bool kernelOnlyGraphs = false;
   };
 
   FixedText<64> host;

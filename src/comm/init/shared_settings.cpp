@@ -56,7 +56,6 @@ void checkAgreement(std::span<const RankFacts> ranks) {
     require(first.fusionBytes == other.fusionBytes, "NCCL_AGG_CHANNEL_SIZE or NCCL_FLUSH_ENABLE");
     require(first.sharedMemoryDisabled == other.sharedMemoryDisabled, "NCCL_SHM_DISABLE");
     require(first.alwaysProxies == other.alwaysProxies || onGpus, "BRAID_ALWAYS_PROXY");
-    require(first.kernelOnlyGraphs == other.kernelOnlyGraphs || !onGpus, "BRAID_KERNEL_ONLY_GRAPHS");
   }
 }
 

@@ -259,7 +259,8 @@ std::variant<Connections, RefusedMapping> planAndConnect(const TransportSetup& s
   if (const std::optional<int> refused = neighbours.connect())
     return RefusedMapping{hosts.handleKindOf(*refused) == HandleKind::fabric,
                           *refused == rank ? neighbours.refusal() : ""};
-  if (!network && !neighbours.isComplete()) openNetwork();
+  result.hasNetworkInHosts = !neighbours.isComplete();
+  if (!network && result.hasNetworkInHosts) openNetwork();
   setUpNvls(setup, hosts, result);
   if (enabledAlgorithms(result.machine, settings).needsOneTree) result.wiring.keepOneTree();
   if (network) {

@@ -3,44 +3,27 @@
 #include <set>
 
 namespace braid::cpu {
-namespace {
-
-/// Word of a departure and the end of that rank's connection can each overtake the other by this much.
-constexpr Seconds kTimeForPutsGoodbye{1};
-
-/// A silent host is for the control ring to report, so this limit is longer than that of the control connections.
-Seconds silenceLimitFor(Seconds peerTimeout) { return 2 * peerTimeout + Seconds(5); }
-
-}  // namespace
 
 CpuWindows::CpuWindows(const Connections& connections, const Settings& settings, Status& status, LinkEnds& ends)
-    : rank_(connections.rank),
-      ranks_(connections.machine.ranks),
-      key_(settings.network.encryptionKey),
-      peerTimeout_(settings.diagnostics.peerTimeout),
-      status_(status),
-      ends_(ends) {}
+    : rank_(connections.rank), ends_(ends), sender_(rank_, settings, status, ends.peerStatus()) {}
 
 Window CpuWindows::addWindow(const Block& block, std::span<std::byte> buffer) {
   const std::scoped_lock lock(mutex_);
   if (isClosed_) fail(ncclInvalidUsage, "the communicator has ended");
-  if (!server_) server_ = std::make_unique<PutServer>(ranks_, key_, silenceLimitFor(peerTimeout_));
-  auto exposed = std::make_unique<Exposed>(Exposed{block, server_->expose(buffer)});
+  if (!server_) server_ = sender_.makeServer(nullptr);
+  auto exposed = std::make_unique<Exposed>(Exposed{block, ++serials_});
+  server_->expose(exposed->serial, buffer);
   Window window{.handle = exposed.get(),
                 .buffer = buffer,
                 .rank = rank_,
+                .team = {rank_},
                 .own = {.bytes = buffer.size(), .serial = exposed->serial, .server = server_->address()}};
   windows_[window.handle] = std::move(exposed);
   return window;
 }
 
 void CpuWindows::completeWindow(std::span<const WindowPart> parts, const Deadline& /*deadline*/) {
-  const std::scoped_lock lock(mutex_);
-  if (!servers_.empty()) return;
-  if (!std::ranges::all_of(parts, [](const WindowPart& part) { return part.server.addresses.isValid(); }))
-    fail(ncclInternalError, "a rank sent a malformed address with its window");
-  servers_.resize(parts.size());
-  std::ranges::transform(parts, servers_.begin(), &WindowPart::server);
+  sender_.learnServers(parts);
 }
 
 bool CpuWindows::remove(void* handle) {
@@ -59,13 +42,13 @@ void CpuWindows::close() {
   const std::scoped_lock lock(mutex_);
   isClosed_ = true;
   if (server_) server_->stop();
-  clients_.clear();
+  sender_.disconnect();
   windows_.clear();
 }
 
 PutServer& CpuWindows::readyServer() {
   const std::scoped_lock lock(mutex_);
-  if (servers_.empty())
+  if (!sender_.knowsServers())
     fail(ncclInvalidUsage, "CPU ranks can signal each other only once they have registered a window");
   return *server_;
 }
@@ -82,17 +65,17 @@ bool CpuWindows::run(std::span<const OneSidedCall> calls) {
 
 bool CpuWindows::await(PutServer& server, const OneSidedCall& wait) {
   const PeerStatus peers = ends_.peerStatus();
-  ++operations_;
+  const uint64_t waitWord = sender_.nextWaitWord();
   // The peer may have signalled just before it left. So after seeing its departure, the loop looks once more.
   for (bool hasLeft = false;
        !server.take(wait.peer(), wait.signal(), wait.signature.count, Clock::now() + Deadline::kCheckInterval);
        hasLeft = peers.hasDeparted(wait.peer())) {
-    if (isAborted()) return false;
+    if (sender_.isAborted()) return false;
     if (hasLeft) {
-      reportLoss(wait.peer());
+      sender_.reportLoss(wait.peer());
       return false;
     }
-    storeRelaxed(peers.waits[wait.peer()][0], Status::oneSidedWaitWord(operations_));
+    storeRelaxed(peers.waits[wait.peer()][0], waitWord);
   }
   return true;
 }
@@ -103,53 +86,14 @@ bool CpuWindows::put(PutServer& server, std::span<const OneSidedCall> puts) {
     const PutHeader header{call.peerSerial, call.offset, call.signature.bytes(), call.signal()};
     if (call.peer() == rank_) {
       if (server.putLocally(rank_, header, call.source)) continue;
-      if (isAborted()) return false;
+      if (sender_.isAborted()) return false;
       fail(ncclInvalidUsage, "the window of a put was deregistered before its group's end");
     }
-    const auto send = [&](PutClient& client, const auto& check) { client.send(header, call.source, check); };
-    if (!withClient(call.peer(), send)) return false;
+    if (!sender_.send(call.peer(), header, call.source)) return false;
     ends_.countPut(call.peer(), header.bytes);
     reached.insert(call.peer());
   }
-  const auto flush = [](PutClient& client, const auto& check) { client.flush(check); };
-  return std::ranges::all_of(reached, [&](int peer) { return withClient(peer, flush); });
-}
-
-bool CpuWindows::withClient(int peer, const std::function<void(PutClient&, const PutClient::WaitCheck&)>& use) {
-  const PeerStatus peers = ends_.peerStatus();
-  std::optional<Deadline> afterDeparture;
-  ++operations_;
-  const PutClient::WaitCheck check = [&] {
-    if (!afterDeparture && peers.hasDeparted(peer)) afterDeparture.emplace(kTimeForPutsGoodbye);
-    if (isAborted() || (afterDeparture && afterDeparture->expired())) fail(ncclRemoteError, "the put was given up");
-    storeRelaxed(peers.waits[peer][1], Status::oneSidedWaitWord(operations_));
-  };
-  try {
-    auto client = clients_.find(peer);
-    if (client == clients_.end()) {
-      const Connector::Options options{.key = key_, .refusalTime = peerTimeout_, .outageTime = peerTimeout_};
-      client =
-          clients_.try_emplace(peer, servers_[peer], rank_, peer, options, silenceLimitFor(peerTimeout_), check).first;
-    }
-    use(client->second, check);
-    return true;
-  } catch (const Error& error) {
-    if (error.code() != ncclRemoteError || !isExplained(peer)) throw;
-    if (!isAborted()) reportLoss(peer);
-    return false;
-  }
-}
-
-bool CpuWindows::isExplained(int peer) {
-  for (const Deadline deadline(kTimeForPutsGoodbye); !isAborted() && !ends_.peerStatus().hasDeparted(peer);) {
-    if (deadline.expired()) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  return true;
-}
-
-void CpuWindows::reportLoss(int peer) {
-  if (loadAcquire(status_.hasFault) == 0) status_.report({.peer = peer, .kind = FaultKind::oneSidedPeerLeft});
+  return std::ranges::all_of(reached, [&](int peer) { return sender_.flush(peer); });
 }
 
 }  // namespace braid::cpu

@@ -6,7 +6,7 @@
 
 #include "executor/cpu/link_ends.hpp"
 #include "executor/executor.hpp"
-#include "transport/network/put_client.hpp"
+#include "executor/put_sender.hpp"
 
 namespace braid::cpu {
 
@@ -39,29 +39,16 @@ class CpuWindows : public Registry, public OneSidedEngine {
   PutServer& readyServer();
   bool await(PutServer& server, const OneSidedCall& wait);
   bool put(PutServer& server, std::span<const OneSidedCall> puts);
-  /// Calls `use` with the connection to that peer. Returns false if the rank is aborted or the peer has departed.
-  bool withClient(int peer, const std::function<void(PutClient&, const PutClient::WaitCheck&)>& use);
-  /// Gives the control ring a moment to explain why a connection has ended. Returns whether it has.
-  bool isExplained(int peer);
-  void reportLoss(int peer);
-  [[nodiscard]] bool isAborted() const { return loadAcquire(status_.abort) != 0; }
 
   const int rank_;
-  const int ranks_;
-  const std::string key_;
-  const Seconds peerTimeout_;
-  Status& status_;
   LinkEnds& ends_;
+  PutSender sender_;
 
-  // Only the thread that holds the communicator uses these.
-  std::map<int, PutClient> clients_;
-  uint32_t operations_ = 0;  ///< Tells the watchdog one wait from the next.
-
-  std::mutex mutex_;  ///< Guards the rest. The server and the addresses are set once, and then need no lock.
+  std::mutex mutex_;  ///< Guards the rest. The server is set once, and then needs no lock.
   bool isClosed_ = false;
+  uint64_t serials_ = 0;
   std::map<void*, std::unique_ptr<Exposed>> windows_;
   std::unique_ptr<PutServer> server_;
-  std::vector<PutAddress> servers_;  ///< By rank.
 };
 
 }  // namespace braid::cpu

@@ -5,6 +5,7 @@
 #include "executor/cuda/state.hpp"
 #include "plan/kernel_choice.hpp"
 #include "plan/norm_plan.hpp"
+#include "protocol/put_ring.hpp"
 
 namespace braid::gpu {
 
@@ -33,13 +34,13 @@ enum class ZeroCopyMode : uint8_t {
 struct ResolvedCall {
   RankState rank;
   SlotRound round;
-  std::array<uint32_t, 2> firstPorts;  ///< firstPortOf() each shot's route.
+  std::array<uint16_t, 2> firstPorts;  ///< firstPortOf() each shot's route.
+  CompletionCounters completion;
   uint32_t rounds;
   uint32_t ranks;
   uint64_t hash;
   Reduction reduction;
   Signature signature;
-  CompletionCounters completion;
   Admission admission;
 };
 
@@ -47,10 +48,6 @@ struct ResolvedCall {
 struct DirectArguments : ResolvedCall {
   static constexpr int kInverseBits = 16;
 
-  ZeroCopyMode zeroCopy;
-  bool hasNetworkLinks;
-  /// The shot whose headers show that every block which this one needs has started, so that pdlLaunchNext() is safe.
-  uint8_t pdlShot;
   const std::byte* input;
   std::byte* output;
   uint32_t peerStep;  ///< From one row's rank to the next row's.
@@ -58,7 +55,13 @@ struct DirectArguments : ResolvedCall {
   uint32_t inverseRuns;  ///< 2^kInverseBits / runs, rounded up, which spares a division.
   int runTiles;
   uint32_t operandStride;  ///< From one rank's piece in shared memory to the next rank's.
+  ZeroCopyMode zeroCopy;
+  bool hasNetworkLinks;
+  /// The shot whose headers show that every block which this one needs has started, so that pdlLaunchNext() is safe.
+  uint8_t pdlShot;
 };
+// On Hopper a launch's constant bank has 528 bytes before the arguments, and these then end on a multiple of 256.
+static_assert(sizeof(DirectArguments) <= 240);
 
 struct DirectGroupArguments {
   /// A block's part in one of the calls. A block with no part only counts the calls in its channel's digest.
@@ -267,6 +270,10 @@ struct ArrivalArguments {
   uint32_t sharers = 0;  ///< A bit for each rank on this GPU.
 };
 
+struct DoorbellArguments {
+  const uint32_t* doorbell;  ///< All four bytes of one.
+};
+
 struct SenderCheckArguments {
   RankState rank;
   const Link* link;  ///< From the sender. Null in the launch after the wait, which only marks the wait as over.
@@ -323,7 +330,14 @@ struct WaitSignalArguments {
   RankState rank;
   CompletionCounters completion;
   uint32_t count = 0;
+  PeerStatus peers;
   std::array<Wait, kMostWaits> waits{};
+};
+
+/// The same where some of the signals come over TCP.
+struct WaitRemoteArguments : WaitSignalArguments {
+  PutRing* ring;
+  uint64_t launchNumber;  ///< 0 in a graph; see PutRing::Entry::lastLaunch.
 };
 
 }  // namespace braid::gpu

@@ -47,7 +47,9 @@
   X(SendRecvUpload, UploadArguments, 0)                                 \
   X(Put, PutArguments, 0)                                               \
   X(WaitSignal, WaitSignalArguments, 0)                                 \
+  X(WaitRemote, WaitRemoteArguments, 0)                                 \
   X(BarrierArrive, ArrivalArguments, 0)                                 \
+  X(BarrierSpin, DoorbellArguments, 0)                                  \
   X(BarrierCheckSender, SenderCheckArguments, 0)                        \
   X(BarrierCheckRoom, RoomCheckArguments, 0)
 

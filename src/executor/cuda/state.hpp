@@ -87,6 +87,7 @@ struct DeviceTables {
   /// Where a work list of sends and receives goes that is too long for a kernel's arguments.
   alignas(16) std::array<std::byte, 512 * kKiB> workList;
   std::array<RegisteredBuffer, kRegisteredBufferRows> registered;
+  WindowDistances distances;
   /// Where collectives run as sends and receives, the links of the mesh, laid out as DeviceState::pairLinks.
   std::array<Link, 2 * kFixedTableRanks> meshLinks;
 };
@@ -126,9 +127,9 @@ struct DeviceState {
   std::array<TransferProgress, kMostLinksOfRank> progress{};  ///< For each of the rank's links in a launch of SendRecv.
   LargeTables large;
 
-  // For one-sided calls; see one_sided_kernels.cu. The first two are by peer and signal.
-  std::array<std::array<uint32_t, kSignals>, kMaxDirectGpuRanks> signalsRaised{};
-  std::array<std::array<uint32_t, kSignals>, kMaxDirectGpuRanks> signalsConsumed{};
+  // For one-sided calls; see one_sided_kernels.cu. The first two are by place in the team and signal.
+  std::array<std::array<uint32_t, kSignals>, kMaxTeamRanks> signalsRaised{};
+  std::array<std::array<uint32_t, kSignals>, kMaxTeamRanks> signalsConsumed{};
   std::array<uint32_t, kSignals> signalsToSelf{};  ///< A rank that is alone has no arena to hold them.
   uint32_t endedPutBlocks = 0;                     ///< Of the running launch.
 };
@@ -141,7 +142,7 @@ struct HostPage : Status {
   uint64_t zeroCopyCalls = 0;
   uint32_t endedBlocks = 0;                         ///< Tells the proxy when it may sleep.
   std::array<SentToPeer, kFixedTableRanks> sent{};  ///< A copy, made on request.
-  uint64_t endedPuts = 0;                           ///< See PutArguments::number.
+  uint64_t endedPuts = 0;                           ///< See PutArguments::launchNumber.
 
   // The kernels' side of PeerStatus.
 

@@ -1,4 +1,4 @@
-// The origin's side of puts between CPU ranks; put_server.hpp has the protocol. The caller's thread sends the data,
+// The origin's side of puts over TCP; put_server.hpp has the protocol. The caller's thread sends the data,
 // straight from the source buffer.
 #pragma once
 

@@ -6,37 +6,42 @@
 
 namespace braid {
 
-PutServer::PutServer(int ranks, const std::string& key, Seconds silence)
+PutServer::PutServer(int ranks, const std::string& key, Seconds silence, PutInbox* inbox)
     : ranks_(ranks),
       silence_(silence),
       address_{.secret = randomValue<Secret>()},
-      listener_(std::make_unique<Listener>(Listener::OnNetwork{.key = key}, sizeof(int32_t), address_.secret)) {
+      listener_(std::make_unique<Listener>(Listener::OnNetwork{.key = key}, sizeof(int32_t), address_.secret)),
+      passing_(PutRing::kEntryBytes),
+      inbox_(inbox) {
   address_.addresses = listener_->addressList();
   thread_ = startThread("braid-puts", [this] { serve(); });
 }
 
 void PutServer::stop() {
-  stopping_.store(true, std::memory_order_relaxed);
+  stopping_.store(true, std::memory_order_release);
   waker_.wake();
   if (thread_.joinable()) thread_.join();
   connections_.clear();
   listener_.reset();
 }
 
-uint64_t PutServer::expose(std::span<std::byte> buffer) {
+void PutServer::expose(uint64_t serial, std::span<std::byte> buffer) {
   const std::scoped_lock lock(mutex_);
-  windows_[++serials_] = buffer;
-  return serials_;
+  windows_[serial] = buffer;
 }
 
-void PutServer::withdraw(uint64_t serial) {
+void PutServer::withdraw(uint64_t serial, uint64_t lastLaunch, std::shared_ptr<void> memory) {
   const std::scoped_lock lock(mutex_);
   windows_.erase(serial);
+  if (inbox_ == nullptr) return;
+  inbox_->withdraw(serial, lastLaunch, std::move(memory));
+  waker_.wake();
 }
 
 std::optional<std::span<std::byte>> PutServer::targetOf(const PutHeader& header) const {
   const auto found = windows_.find(header.serial);
-  if ((header.serial != 0 && found == windows_.end()) || header.signal >= kSignals) return std::nullopt;
+  if (header.serial != 0 && found == windows_.end()) return std::nullopt;
+  if (header.signal >= kSignals && header.signal != PutHeader::kNoSignal) return std::nullopt;
   const std::span<std::byte> window = header.serial != 0 ? found->second : std::span<std::byte>();
   if (header.offset > window.size() || header.bytes > window.size() - header.offset) return std::nullopt;
   return window.subspan(header.offset, header.bytes);
@@ -59,20 +64,37 @@ bool PutServer::take(int peer, uint64_t signal, uint64_t count, Clock::time_poin
   return true;
 }
 
+bool PutServer::awaitEvents() {
+  using namespace std::chrono_literals;
+  std::unique_lock lock(mutex_);
+  constexpr auto kForEver = Clock::duration::max();
+  Clock::duration limit = inbox_ != nullptr ? inbox_->advance().value_or(kForEver) : kForEver;
+  const bool hasRoom = inbox_ == nullptr || !inbox_->isFull();
+  lock.unlock();
+  watched_.clear();
+  for (Connection& connection : connections_) {
+    // With no room, a connection is not read. It counts as readable again afterwards, for the sake of TLS.
+    connection.isReadable = hasRoom && (connection.isReadable || !hadRoom_);
+    watched_.push_back(hasRoom ? connection.socket.readable() : pollfd{.fd = -1});
+    if (connection.isReadable) limit = 0s;
+  }
+  hadRoom_ = hasRoom;
+  watched_.push_back(waker_.readable());
+  listener_->watch(watched_);
+  const timespec timeout{limit / 1s, std::chrono::nanoseconds(limit % 1s).count()};
+  ppoll(watched_.data(), watched_.size(), limit != kForEver ? &timeout : nullptr, nullptr);
+  auto polled = watched_.begin();
+  for (Connection& connection : connections_) connection.isReadable |= polled++->revents != 0;
+  if (polled++->revents != 0) waker_.clear();
+  return listener_->hasPending() || std::any_of(polled, watched_.end(), [](auto& each) { return each.revents != 0; });
+}
+
 void PutServer::serve() {
-  std::vector<pollfd> watched;
-  while (!stopping_.load(std::memory_order_relaxed)) {
+  while (!stopping_.load(std::memory_order_acquire)) {
     try {
-      watched.clear();
-      for (const Connection& connection : connections_) watched.push_back(connection.socket.readable());
-      watched.push_back(waker_.readable());
-      listener_->watch(watched);
-      poll(watched.data(), watched.size(), std::ranges::any_of(connections_, &Connection::isReadable) ? 0 : -1);
-      auto polled = watched.begin();
-      for (Connection& connection : connections_) connection.isReadable |= polled++->revents != 0;
+      const bool mayHaveClients = awaitEvents();
       connections_.remove_if([&](Connection& connection) { return connection.isReadable && !advance(connection); });
-      const auto hasEvent = [](const pollfd& each) { return each.revents != 0; };
-      if (listener_->hasPending() || std::any_of(polled, watched.end(), hasEvent)) acceptClients();
+      if (mayHaveClients) acceptClients();
     } catch (const std::exception& error) {
       // A client that was not accepted tries again, and reports it if that fails too.
       log::info(log::kNet, "cannot serve puts for now: {}", error.what());
@@ -105,14 +127,19 @@ bool PutServer::advance(Connection& connection) {
   std::unique_lock lock(mutex_);
   const auto target = targetOf(header);
   if (const uint64_t done = connection.received - sizeof header; done < header.bytes) {
-    std::array<std::byte, 16 * kKiB> discarded;
-    const size_t droppable = std::min<uint64_t>(header.bytes - done, discarded.size());
-    if (!receive(target ? target->subspan(done) : std::span(discarded).first(droppable))) return false;
-    if (connection.received - sizeof header < header.bytes) return true;
+    const auto passing = std::span(passing_).first(std::min<uint64_t>(header.bytes - done, passing_.size()));
+    if (!receive(target && inbox_ == nullptr ? target->subspan(done) : passing)) return false;
+    const uint64_t arrived = connection.received - sizeof header - done;
+    if (target && inbox_ != nullptr && arrived > 0)
+      inbox_->write(header.serial, target->data() + done, passing.first(arrived));
+    if (done + arrived < header.bytes) return true;
   }
   // Either rank may leave as soon as it learns of the put. So the reply and the signal both come under one lock.
   connection.received = 0;
-  if (target) ++signals_[{connection.peer, header.signal}];
+  if (target && header.signal != PutHeader::kNoSignal) {
+    if (inbox_ != nullptr) inbox_->signal(connection.peer, header.signal);
+    if (inbox_ == nullptr) ++signals_[{connection.peer, header.signal}];
+  }
   const bool hasReplied = connection.socket.sendSome(bytesOf(target ? PutReply::landed : PutReply::refused)) == 1;
   lock.unlock();
   signalled_.notify_all();

@@ -1,6 +1,6 @@
-// The target's side of puts between CPU ranks. A put needs no call from its target, so a thread (braid-puts) receives
-// it, straight into the window. Each rank that puts has one TCP connection to the server, which keeps its puts in
-// order.
+// The target's side of puts over TCP. A put needs no call from its target, so a thread (braid-puts) receives it:
+// straight into a CPU's window, or into a GPU's PutInbox. Each rank that puts has one connection to the server, which
+// keeps its puts in order.
 //
 //   PutClient                               PutServer
 //       | <------------- welcome --------------- |   once, after the Listener's handshake
@@ -18,10 +18,13 @@
 #include "base/deadline.hpp"
 #include "bootstrap/listener.hpp"
 #include "memory/window.hpp"
+#include "transport/network/put_inbox.hpp"
 
 namespace braid {
 
 struct PutHeader {
+  static constexpr uint64_t kNoSignal = UINT64_MAX;  ///< For all but the last piece of a put.
+
   uint64_t serial = 0;  ///< Of the target's part of the window; 0 for a signal with no put.
   uint64_t offset = 0;
   uint64_t bytes = 0;
@@ -38,18 +41,20 @@ enum class PutReply : uint8_t {
 class PutServer {
  public:
   /// `key` is the encryption key, if there is one. A connection is dropped after `silence` with no word from its host.
-  PutServer(int ranks, const std::string& key, Seconds silence);
+  /// `inbox` is null on a CPU.
+  PutServer(int ranks, const std::string& key, Seconds silence, PutInbox* inbox);
   PutServer(const PutServer&) = delete;
   PutServer& operator=(const PutServer&) = delete;
   ~PutServer() { stop(); }
 
   [[nodiscard]] const PutAddress& address() const { return address_; }
 
-  /// Opens the buffer to puts, and returns its serial.
-  uint64_t expose(std::span<std::byte> buffer);
-  /// Nothing writes to the buffer once this has returned.
-  void withdraw(uint64_t serial);
+  /// Opens the buffer to the puts that name `serial`, which must not be 0.
+  void expose(uint64_t serial, std::span<std::byte> buffer);
+  /// The server writes nothing to the buffer once this has returned. The other arguments are for PutInbox::withdraw().
+  void withdraw(uint64_t serial, uint64_t lastLaunch = 0, std::shared_ptr<void> memory = nullptr);
 
+  // The next two are for a CPU.
   /// Runs a put of the server's own rank. Returns false if it is refused.
   bool putLocally(int rank, const PutHeader& header, const std::byte* source);
   /// Takes `count` off a signal from that peer. Returns false, and takes nothing, if the signal is still below `count`
@@ -70,6 +75,8 @@ class PutServer {
   };
 
   void serve();
+  /// Sleeps until there is work, and returns whether the listener may have some.
+  bool awaitEvents();
   void acceptClients();
   /// Reads once from the connection. Returns false if it has ended.
   bool advance(Connection& connection);
@@ -80,15 +87,18 @@ class PutServer {
   const Seconds silence_;
   PutAddress address_;
   Waker waker_;
-  std::atomic<bool> stopping_{false};  ///< Relaxed: it publishes no data, and the waker ends the thread's sleep.
+  std::atomic<bool> stopping_{false};  ///< Stored with release before the waker ends the thread's sleep.
 
   // Only the thread uses these, until it has ended.
   std::unique_ptr<Listener> listener_;
   std::list<Connection> connections_;
+  std::vector<pollfd> watched_;
+  bool hadRoom_ = true;             ///< Whether the inbox had, at the last look.
+  std::vector<std::byte> passing_;  ///< Takes the data that does not go straight to a window.
 
   std::mutex mutex_;  ///< Guards the members below, and is held while a window is written.
   std::condition_variable signalled_;
-  uint64_t serials_ = 0;
+  PutInbox* const inbox_;
   std::map<uint64_t, std::span<std::byte>> windows_;
   std::map<std::pair<int, uint64_t>, uint64_t> signals_;  ///< By peer and signal: what nobody has waited for yet.
 

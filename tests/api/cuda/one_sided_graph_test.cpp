@@ -1,6 +1,7 @@
 // One-sided calls in CUDA graphs.
 #include "api/cuda/helpers.hpp"
 #include "support/faults.hpp"
+#include "support/hosts.hpp"
 #include "support/window.hpp"
 
 namespace braid::test {
@@ -31,6 +32,26 @@ TEST_F(OneSidedGraphGpu, ReplaysMixWithOtherCallsAndOutliveTheWindowsHandle) {
       EXPECT_TRUE(window.bytes() == std::vector<uint8_t>(window.size(), 2 * round + peer)) << round;
       rank.barrier();
     }
+  });
+}
+
+TEST_F(OneSidedGraphGpu, ReplaysCrossHosts) {
+  runJob({Device::gpu, 2}, [](Rank& rank) {
+    runWith(rank, onHost(rank, "ab"), [&](ncclComm_t comm) {
+      const int peer = 1 - rank.rank;
+      const TestWindow window(rank, comm, 5'000'000);
+      const Array<uint8_t> source(rank, window.size(), 0);
+      const auto replay = capture(rank.stream, [&] {
+        EXPECT_OK(putBytes(rank, comm, source.data(), source.size(), peer, window, 0));
+        EXPECT_OK(awaitSignals(rank, comm, peer));
+      });
+      for (int round = 0; round < 3; ++round) {
+        source.set(std::vector<uint8_t>(source.size(), 2 * round + rank.rank));
+        ASSERT_CUDA(cudaGraphLaunch(replay.get(), rank.stream));
+        EXPECT_TRUE(window.bytes() == std::vector<uint8_t>(window.size(), 2 * round + peer)) << round;
+        rank.barrier();
+      }
+    });
   });
 }
 

@@ -10,6 +10,7 @@
 struct CUgraphNode_st {
   braid::simulated::MakeWork make;
   std::vector<CUgraphNode> dependencies;
+  CUgraphNodeType type;
 };
 
 struct CUuserObject_st : braid::simulated::Object {
@@ -19,6 +20,7 @@ struct CUuserObject_st : braid::simulated::Object {
 struct CUgraph_st : braid::simulated::Object {
   unsigned long long id = 0;
   cudaStream_t origin = nullptr;  ///< Null once the capture has ended.
+  bool isBody = false;            ///< Of a conditional node.
   std::list<CUgraphNode_st> nodes;
   std::vector<std::shared_ptr<void>> userObjects;
 };
@@ -44,9 +46,10 @@ void requireNodes(CUgraph graph, std::span<const CUgraphNode> nodes) {
   }
 }
 
-CUgraphNode addNode(CUgraph graph, std::span<const CUgraphNode> dependencies, MakeWork make) {
+CUgraphNode addNode(CUgraph graph, std::span<const CUgraphNode> dependencies, CUgraphNodeType type, MakeWork make) {
   requireNodes(graph, dependencies);
-  return &live(graph).nodes.emplace_back(CUgraphNode_st{std::move(make), {dependencies.begin(), dependencies.end()}});
+  return &live(graph).nodes.emplace_back(
+      CUgraphNode_st{std::move(make), {dependencies.begin(), dependencies.end()}, type});
 }
 
 void addAncestors(std::span<const CUgraphNode> nodes, std::set<CUgraphNode>& found) {
@@ -105,7 +108,9 @@ class Replay {
 
 }  // namespace
 
-void capture(CapturePoint& point, MakeWork make) { point.nodes = {addNode(point.graph, point.nodes, std::move(make))}; }
+void capture(CapturePoint& point, CUgraphNodeType type, MakeWork make) {
+  point.nodes = {addNode(point.graph, point.nodes, type, std::move(make))};
+}
 
 void addDependencies(CapturePoint& point, std::span<const CUgraphNode> nodes) {
   require(point.graph != nullptr && point.graph->origin != nullptr, "no capture is under way",
@@ -143,9 +148,19 @@ size_t nodeCount(cudaGraph_t graph) {
   return live(graph).nodes.size();
 }
 
+void captureAsBody(cudaStream_t stream) {
+  const auto lock = lockDriver();
+  live(owned(stream).capture.graph).isBody = true;
+}
+
 CUgraphExec instantiate(CUgraph graph) {
   std::map<const CUgraphNode_st*, size_t> indices;
   for (const CUgraphNode_st& node : live(graph).nodes) indices.emplace(&node, indices.size());
+  for (const CUgraphNode_st& node : graph->nodes) {
+    // The first three types are kernels, copies and fills.
+    require(!graph->isBody || node.type <= CU_GRAPH_NODE_TYPE_MEMSET,
+            "a conditional node's body cannot hold that node");
+  }
   auto* made = make<CUgraphExec_st>();
   made->userObjects = graph->userObjects;
   for (const CUgraphNode_st& node : graph->nodes) {
@@ -157,7 +172,7 @@ CUgraphExec instantiate(CUgraph graph) {
 
 void launchGraph(CUgraphExec graph, cudaStream_t stream) {
   owned(graph);
-  enqueue(stream, [graph] {
+  enqueue(stream, CU_GRAPH_NODE_TYPE_GRAPH, [graph] {
     return Work{.tryToEnd = [replay = std::make_shared<Replay>(*graph)] { return replay->tryToEnd(); },
                 .mayEndInCaller = false};
   });
@@ -181,15 +196,28 @@ void addGraphFunctions(gpu::Driver& table) {
     if (flags == CU_STREAM_SET_CAPTURE_DEPENDENCIES) point.nodes.clear();
     addDependencies(point, {nodes, count});
   });
-  SIMULATE(cudaGraphAddEventRecordNode,
-           [](CUgraphNode* made, CUgraph graph, Nodes after, size_t count, cudaEvent_t event) {
-             live(event);
-             *made = addNode(graph, {after, count}, [event] { return recordOf(event); });
-           });
+  SIMULATE(
+      cudaGraphAddEventRecordNode, [](CUgraphNode* made, CUgraph graph, Nodes after, size_t count, cudaEvent_t event) {
+        live(event);
+        *made = addNode(graph, {after, count}, CU_GRAPH_NODE_TYPE_EVENT_RECORD, [event] { return recordOf(event); });
+      });
   SIMULATE(cudaGraphAddHostNode,
            [](CUgraphNode* made, CUgraph graph, Nodes after, size_t count, const cudaHostNodeParams* call) {
-             *made = addNode(graph, {after, count}, [call = *call] { return callOnHost(call.fn, call.userData); });
+             *made = addNode(graph, {after, count}, CU_GRAPH_NODE_TYPE_HOST,
+                             [call = *call] { return callOnHost(call.fn, call.userData); });
            });
+  SIMULATE(cuGraphGetNodes, [](CUgraph graph, CUgraphNode* nodes, size_t* count) {
+    require(nodes == nullptr || (*count > 0 && *count == live(graph).nodes.size()), "only a whole list is simulated");
+    *count = live(graph).nodes.size();
+    if (nodes != nullptr) std::ranges::transform(graph->nodes, nodes, [](CUgraphNode_st& node) { return &node; });
+  });
+  SIMULATE(cuGraphNodeGetType, [](CUgraphNode node, CUgraphNodeType* type) { *type = node->type; });
+  // Braid only asks whether it can, so the clone is empty.
+  SIMULATE(cuGraphClone, [](CUgraph* clone, CUgraph graph) {
+    if (live(graph).isBody) throw Refusal{CUDA_ERROR_NOT_SUPPORTED};
+    *clone = make<CUgraph_st>();
+  });
+  SIMULATE(cuGraphDestroy, [](CUgraph graph) { destroy(graph); });
   SIMULATE(cuGraphAddDependencies, [](CUgraph graph, Nodes from, Nodes to, size_t count) {
     for (size_t i = 0; i < count; ++i) {
       requireNodes(graph, std::array{from[i], to[i]});

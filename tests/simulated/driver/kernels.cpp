@@ -46,7 +46,7 @@ void enqueueKernel(const std::string& name, device::Launch launch, cudaStream_t 
   require(blocks > 0 && threads > 0 && threads <= std::min(launch.kernel->mostThreads, 1024U), "the grid is not valid");
   const int ordinal = currentContext().ordinal;
   launch.allocationAt = [ordinal](const void* address) { return allocationAt(ordinal, address); };
-  enqueue(stream, [=] {
+  enqueue(stream, CU_GRAPH_NODE_TYPE_KERNEL, [=] {
     lasting<Record>().launches.push_back({ordinal, name, blocks, launch.arguments});
     return Work{.kernel = launch};
   });
@@ -67,7 +67,6 @@ void launchKernel(const CUlaunchConfig* config, CUfunction function, void** argu
     lasting<Record>().launchEvents.push_back(attribute.value.launchCompletionEvent.event);
     gpu::driver().cudaEventRecord(attribute.value.launchCompletionEvent.event, config->hStream);
   }
-  lasting<Record>().pdlLaunches += launch.usesPdl ? 1 : 0;
   require(!launch.usesPdl || majorVersion() >= 9, "programmatic dependent launch needs Hopper");
   enqueueKernel(name, std::move(launch), config->hStream);
 }

@@ -221,6 +221,17 @@ std::vector<std::byte*> device::copiesAt(const void* address, size_t bytes) {
   return copies;
 }
 
+int32_t sumOfCopies(const void* multicast) {
+  const auto lock = lockDriver();
+  int32_t sum = 0;
+  for (std::byte* copy : device::copiesAt(multicast, sizeof sum)) {
+    int32_t term = 0;
+    backend().copy({reinterpret_cast<std::byte*>(&term)}, {copy, std::make_shared<Memory>()}, sizeof term);
+    sum += term;
+  }
+  return sum;
+}
+
 std::vector<MulticastRange> takeNewMulticastRanges() {
   std::vector<MulticastRange> ranges;
   for (auto& [start, mapping] : nvSwitch().mappings) {

@@ -75,7 +75,7 @@ Work callOnHost(cudaHostFn_t function, void* argument);
 // graphs.cpp
 
 /// Adds a node for what a stream that is being captured was given.
-void capture(CapturePoint& point, MakeWork make);
+void capture(CapturePoint& point, CUgraphNodeType type, MakeWork make);
 void addDependencies(CapturePoint& point, std::span<const CUgraphNode> nodes);
 
 }  // namespace braid::simulated

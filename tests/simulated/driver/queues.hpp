@@ -46,8 +46,8 @@ class Queue {
 };
 
 /// Puts the work on a stream, or into the graph that the stream captures. It is in streams.cpp.
-void enqueue(cudaStream_t stream, MakeWork make);
-/// The same for work that ends as soon as it is reached.
+void enqueue(cudaStream_t stream, CUgraphNodeType type, MakeWork make);
+/// The same for work on memory, which ends as soon as it is reached.
 void enqueueAction(cudaStream_t stream, std::function<void()> action);
 /// As cudaStreamSynchronize, but does nothing during a capture.
 void awaitStream(cudaStream_t stream);

@@ -38,14 +38,16 @@ void waitForEvent(cudaStream_t handle, cudaEvent_t event, unsigned flags) {
     point.graph = recorded.graph;
     return addDependencies(point, recorded.nodes);
   }
-  enqueue(handle, [event] { return Work{[isReached = event->isReached] { return *isReached; }}; });
+  enqueue(handle, CU_GRAPH_NODE_TYPE_WAIT_EVENT,
+          [event] { return Work{[isReached = event->isReached] { return *isReached; }}; });
 }
 
 void waitForValue(cudaStream_t stream, CUdeviceptr address, uint32_t value, unsigned flags) {
   requireStream(stream);
   require(flags == CU_STREAM_WAIT_VALUE_GEQ, "that comparison is not simulated");
   const auto read = readerOf(reinterpret_cast<const uint32_t*>(address));  // NOLINT(*-int-to-ptr)
-  enqueue(stream, [=] { return Work{[=] { return static_cast<int32_t>(read() - value) >= 0; }}; });
+  enqueue(stream, CU_GRAPH_NODE_TYPE_BATCH_MEM_OP,
+          [=] { return Work{[=] { return static_cast<int32_t>(read() - value) >= 0; }}; });
 }
 
 }  // namespace
@@ -59,13 +61,13 @@ CUstream_st& streamAt(cudaStream_t stream) {
 
 void requireStream(cudaStream_t stream) { streamAt(stream); }
 
-void enqueue(cudaStream_t stream, MakeWork make) {
+void enqueue(cudaStream_t stream, CUgraphNodeType type, MakeWork make) {
   CUstream_st& own = streamAt(stream);
-  own.capture.graph != nullptr ? capture(own.capture, std::move(make)) : own.queue.submit(make());
+  own.capture.graph != nullptr ? capture(own.capture, type, std::move(make)) : own.queue.submit(make());
 }
 
 void enqueueAction(cudaStream_t stream, std::function<void()> action) {
-  enqueue(stream, [action = std::move(action)] {
+  enqueue(stream, CU_GRAPH_NODE_TYPE_MEMCPY, [action = std::move(action)] {
     return Work{[action] {
       action();
       return true;
@@ -111,7 +113,7 @@ void addStreamFunctions(gpu::Driver& table) {
   SIMULATE(cuStreamGetId, [](cudaStream_t stream, unsigned long long* id) { *id = streamAt(stream).serial; });
   SIMULATE(cuStreamWaitValue32, [](auto... arguments) { waitForValue(arguments...); });
   SIMULATE(cudaLaunchHostFunc, [](cudaStream_t stream, cudaHostFn_t function, void* argument) {
-    enqueue(stream, [=] { return callOnHost(function, argument); });
+    enqueue(stream, CU_GRAPH_NODE_TYPE_HOST, [=] { return callOnHost(function, argument); });
   });
 
   SIMULATE(cudaEventCreateWithFlags, [](cudaEvent_t* event, unsigned) { *event = make<CUevent_st>(); });

@@ -55,7 +55,7 @@ void launchByStep(const Participant& rank, CollectiveArguments arguments, cudaSt
   const Resources& own = *rank.resources;
   const uint64_t steps = stepCount(arguments.tasks.front().task.shape);
   for (uint64_t step = 0; step < steps; ++step) {
-    if (step > 0) own.streamBarrier()->pass(own.runtime(), own.state(), stream);
+    if (step > 0) own.streamBarrier()->pass(rank.waiterOn(stream), own.state());
     arguments.steps = {step, step + 1 < steps ? step + 1 : StepRange{}.end};
     launchCollectiveKernel({&rank, 1}, arguments, stream);
   }

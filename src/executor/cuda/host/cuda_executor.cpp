@@ -66,6 +66,7 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
     const ContextScope scope(resources_->context());
     cudaStream_t stream = calls.front().stream;
     const Capture capture = Capture::of(stream);
+    checkOneSided(*resources_, calls, capture ? &shareOf(capture) : nullptr);
     launchOneSided(enter(stream, capture), calls, stream);
     resources_->order().leave(stream, capture);
     return true;
@@ -87,10 +88,16 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
     if (StreamBarrier* streamBarrier = resources_->streamBarrier()) streamBarrier->limitGroupWaits();
   }
 
+  [[nodiscard]] const Error* failure() const override {
+    return resources_->remoteWindows() ? resources_->remoteWindows()->failure() : nullptr;
+  }
+
   [[nodiscard]] std::vector<PeerTraffic> traffic() const override {
     try {
       const SetupScope scope(resources_->context());
-      return resources_->traffic().read();
+      std::vector<PeerTraffic> traffic = resources_->traffic().read();
+      if (resources_->remoteWindows()) resources_->remoteWindows()->addTraffic(traffic);
+      return traffic;
     } catch (const Error&) {
       return {};  // CUDA has failed or shut down.
     }
@@ -126,7 +133,8 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
   Participant enter(cudaStream_t stream, const Capture& capture) {
     GraphShare* graph = capture ? &shareOf(capture) : nullptr;
     const bool isNetwork = resources_->connections().proxy != nullptr;
-    return {resources_.get(), {.onDevice = resources_->order().enter(stream, capture), .onHost = isNetwork}, graph};
+    const bool counts = resources_->order().enter(stream, capture, graph != nullptr && graph->holdsOnlyKernels());
+    return {resources_.get(), {.onDevice = counts, .onHost = isNetwork}, graph};
   }
 
   /// The capturing graph's share of this rank's resources. The graph owns the share and outlives its own capture, so
@@ -181,9 +189,14 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
 ExecutorParts makeCudaExecutor(const Context& context, Connections connections, std::shared_ptr<PeerService> service,
                                const Settings& settings) {
   auto resources = Resources::make(context, std::move(connections), std::move(service), settings);
-  ExecutorParts parts{.memory = makeSuspendableBuffers(*resources), .registry = resources->registry()};
+  ExecutorParts parts{
+      .memory = makeSuspendableBuffers(*resources), .registry = resources->registry(), .team = resources->team()};
   GpuRegistry* registry = resources->registry().get();
-  if (registry != nullptr) parts.kernelRegistry = std::shared_ptr<KernelRegistry>(resources, registry);
+  if (resources->remoteWindows()) {
+    parts.registry = resources->remoteWindows();
+  } else if (registry != nullptr) {
+    parts.kernelRegistry = std::shared_ptr<KernelRegistry>(resources, registry);
+  }
   auto executor = std::make_unique<CudaExecutor>(std::move(resources));
   if (registry != nullptr) parts.oneSided = executor.get();
   parts.streams = executor.get();

@@ -1,10 +1,34 @@
 #include "executor/cuda/host/graph_share.hpp"
 
 namespace braid::gpu {
+namespace {
+
+/// CUDA has no query for this. But it refuses to clone a body, and otherwise only a graph that has conditional or
+/// memory nodes. So a body that already has a conditional node of its own, or a child graph, is not recognised.
+bool isConditionalBody(CUgraph graph) {
+  size_t count = 0;
+  check(driver().cuGraphGetNodes(graph, nullptr, &count), "inspect the graph");
+  std::vector<CUgraphNode> nodes(count);
+  if (count > 0) check(driver().cuGraphGetNodes(graph, nodes.data(), &count), "inspect the graph");
+  for (CUgraphNode node : nodes) {
+    CUgraphNodeType type{};
+    check(driver().cuGraphNodeGetType(node, &type), "inspect the graph");
+    constexpr std::array kPlain{CU_GRAPH_NODE_TYPE_KERNEL, CU_GRAPH_NODE_TYPE_MEMCPY, CU_GRAPH_NODE_TYPE_MEMSET,
+                                CU_GRAPH_NODE_TYPE_EMPTY};
+    if (std::ranges::count(kPlain, type) == 0) return false;
+  }
+  CUgraph clone = nullptr;
+  const CUresult result = driver().cuGraphClone(&clone, graph);
+  if (result == CUDA_SUCCESS) driver().cuGraphDestroy(clone);
+  return result == CUDA_ERROR_NOT_SUPPORTED;
+}
+
+}  // namespace
 
 std::shared_ptr<GraphShare> GraphShare::lendTo(CUgraph graph, std::shared_ptr<Resources> resources) {
   using Held = std::shared_ptr<GraphShare>;
-  Held share = std::make_shared<GraphShare>(std::move(resources));
+  const bool holdsOnlyKernels = resources->capturesOnlyKernels() || isConditionalBody(graph);
+  Held share = std::make_shared<GraphShare>(std::move(resources), holdsOnlyKernels);
   auto held = std::make_unique<Held>(share);
   cudaUserObject_t object = nullptr;
   const auto drop = [](void* given) { delete static_cast<Held*>(given); };
@@ -15,7 +39,10 @@ std::shared_ptr<GraphShare> GraphShare::lendTo(CUgraph graph, std::shared_ptr<Re
   if (result != cudaSuccess) driver().cudaUserObjectRelease(object, 1);
   check(result, "tie the communicator to the graph");
 
-  if (share->resources_->connections().proxy) {
+  if (!share->resources_->connections().proxy) return share;
+  if (holdsOnlyKernels) {
+    share->resources_->keepProxyAwake();
+  } else {
     // The host node has no edge to any other node, so that no kernel waits for the host.
     const auto wake = [](void* given) {
       const auto* self = static_cast<GraphShare*>(given);

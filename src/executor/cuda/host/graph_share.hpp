@@ -11,17 +11,23 @@ namespace braid::gpu {
 
 class GraphShare {
  public:
-  /// Makes a share that the graph owns. If the rank has a proxy, also adds a host node that wakes it at each replay.
+  /// Makes a share that the graph owns. If the rank has a proxy, also sees to it that the proxy is awake in each
+  /// replay.
   static std::shared_ptr<GraphShare> lendTo(CUgraph graph, std::shared_ptr<Resources> resources);
-  explicit GraphShare(std::shared_ptr<Resources> resources) : resources_(std::move(resources)) {}
+  GraphShare(std::shared_ptr<Resources> resources, bool holdsOnlyKernels)
+      : resources_(std::move(resources)), holdsOnlyKernels_(holdsOnlyKernels) {}
 
-  void keep(std::shared_ptr<Registration> registration) { registrations_.insert(std::move(registration)); }
+  /// Whether the graph may be the body of a conditional node, which can have no event, host or memory-operation nodes.
+  [[nodiscard]] bool holdsOnlyKernels() const { return holdsOnlyKernels_; }
+  /// Dropping it must need no CUDA call.
+  void keep(std::shared_ptr<void> used) { kept_.insert(std::move(used)); }
   /// Adds a captured launch's blocks to the number that each replay passes to Resources::tellProxy().
   void expect(int blocks) { blocks_.fetch_add(blocks, std::memory_order_relaxed); }
 
  private:
   std::shared_ptr<Resources> resources_;
-  std::set<std::shared_ptr<Registration>> registrations_;
+  bool holdsOnlyKernels_;
+  std::set<std::shared_ptr<void>> kept_;
   std::atomic<uint32_t> blocks_{0};
 };
 

@@ -15,6 +15,10 @@ struct Participant {
   GraphShare* graph = nullptr;  ///< Null unless the stream is being captured.
   const Schedule* schedule = nullptr;
   cudaEvent_t* launchEvent = nullptr;  ///< If set, the next launch takes the event from there, and records it.
+
+  [[nodiscard]] StreamBarrier::Waiter waiterOn(cudaStream_t stream) const {
+    return {resources->runtime(), stream, graph != nullptr && graph->holdsOnlyKernels()};
+  }
 };
 
 /// Launches a kernel whose blocks add to each rank's completion counters, and tells those who wait for the counters.
@@ -46,7 +50,8 @@ void launchCollective(const Participant& rank, const Task& task, cudaStream_t st
 void launchCollectives(std::span<const Participant> ranks, cudaStream_t stream);
 /// The sends, receives and local copies in the schedules of ranks of any communicators, in one kernel.
 void launchTransfers(std::span<const Participant> ranks, cudaStream_t stream);
-/// The calls of a OneSidedRun. The rank must have a registry.
+/// Throws if the calls of a OneSidedRun cannot be launched. The rank must have a registry.
+void checkOneSided(const Resources& rank, std::span<const OneSidedCall> calls, const GraphShare* graph);
 void launchOneSided(const Participant& rank, std::span<const OneSidedCall> calls, cudaStream_t stream);
 
 // The parts of launchCollectives() that lie in other files.

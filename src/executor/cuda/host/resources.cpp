@@ -32,9 +32,9 @@ Resources::Resources(const Context& context, Connections connections, const Sett
       runtime_(Runtime::of(context)),
       connections_(std::move(connections)),
       memory_(runtime_),
-      order_(context, &state().device->completedBlocks, settings.graphMixing && !settings.kernelOnlyGraphs),
-      stagingBytes_(settings.fusionBytes) {
-  if (settings.kernelOnlyGraphs) runtime_.forgoPdl();
+      order_(context, &state().device->completedBlocks, settings.graphMixing),
+      stagingBytes_(settings.fusionBytes),
+      capturesOnlyKernels_(settings.kernelOnlyGraphs) {
   *state().status = {};
   upload(settings.firstSequence);
 }
@@ -42,6 +42,7 @@ Resources::Resources(const Context& context, Connections connections, const Sett
 Resources::~Resources() {
   if (connections_.proxy) connections_.proxy->close();
   if (service_) service_->stop();
+  if (remoteWindows_) remoteWindows_->close();
   if (registry_) registry_->close();
 }
 
@@ -49,38 +50,45 @@ void Resources::startPeerService(std::shared_ptr<PeerService> service, const Set
   const auto& devices = connections_.devices;
   const int rank = connections_.rank;
   std::vector<GpuUse> uses(devices.size());
-  std::vector<ServiceAddress> services(devices.size());
   std::ranges::transform(devices, uses.begin(), &DeviceFacts::gpu);
-  std::ranges::transform(devices, services.begin(), &DeviceFacts::service);
   sharing_ = sharingOf(uses, rank);
-  // Every rank must be able to reach every other's Unix socket, and all must decide alike whether that is so. It is
-  // certain only on one uniform physical host with no network link. The tables also limit the number of ranks.
-  if (!connections_.machine.uniform || connections_.machine.network != Network::none || connections_.joinsHosts ||
-      devices.size() > kMaxDirectGpuRanks) {
-    service->stop();
-    return;
-  }
-  // A captured wait at the stream barrier is a memory-operation node.
-  if (const auto& timeSliced = sharing_.timeSlicedRanks; !timeSliced.empty() && !settings.kernelOnlyGraphs) {
-    streamBarrier_ = std::make_unique<StreamBarrier>(rank, timeSliced, services[timeSliced.front()]);
+  service_ = std::move(service);
+  // The barrier's ranks must share all their arenas, and its tables limit the number of ranks.
+  const bool isOneSmallHost = connections_.machine.uniform && connections_.machine.network == Network::none &&
+                              !connections_.joinsHosts && devices.size() <= kMaxDirectGpuRanks;
+  if (const auto& timeSliced = sharing_.timeSlicedRanks; !timeSliced.empty() && isOneSmallHost) {
+    streamBarrier_ = std::make_unique<StreamBarrier>(rank, timeSliced, devices[timeSliced.front()].service);
     if (rank == timeSliced.front())
       log::info(log::kInit, "ranks {} are time-sliced on their GPU; MPS would be faster", formatRanks(timeSliced));
   }
-  // Whatever kept the slots out of the peers' memory, as NCCL_P2P_LEVEL does, holds for users' buffers too. On a
-  // uniform machine the last transport that was tried connects all pairs.
-  const bool avoidsPeerMemory = !connections_.transports.empty() && !isPeerMemory(*connections_.transports.back());
-  if (!settings.p2pDisabled && !avoidsPeerMemory && std::ranges::all_of(devices, &DeviceFacts::sharesMemory)) {
-    registry_ = std::make_shared<GpuRegistry>(GpuRegistry::Owner{context_, rank, std::move(services), service,
-                                                                 tables()->registered.data(), state().status,
-                                                                 &state().status->endedPuts});
-  }
-  service_ = std::move(service);
+  team_ = {rank};
+  if (std::ranges::all_of(devices, &DeviceFacts::sharesMemory)) makeRegistry(settings);
   const auto answer = [this](const PeerService::Request& request, const Socket& peer) {
     const bool wantsPage = request.kind == PeerService::Request::Kind::doorbellPage;
     if (wantsPage && streamBarrier_) streamBarrier_->share(peer);
     if (!wantsPage && registry_) registry_->answer(request, peer);
   };
   service_->start(answer, [this] { return registry_ && registry_->unmapReleased(); });
+}
+
+void Resources::makeRegistry(const Settings& settings) {
+  const Machine& machine = connections_.machine;
+  const int rank = connections_.rank;
+  // Whatever kept the slots out of the peers' memory, as NCCL_P2P_LEVEL does, holds for users' buffers too. On a
+  // uniform machine the last transport that was tried connects all pairs of a host.
+  const bool mayMap = machine.uniform && !connections_.hasNetworkInHosts && !connections_.transports.empty() &&
+                      isPeerMemory(*connections_.transports.back());
+  const HandleKind handles = connections_.joinsHosts && mayMap ? HandleKind::fabric : HandleKind::descriptor;
+  const int most = handles == HandleKind::fabric ? kMaxTeamRanks : kMaxDirectGpuRanks;
+  if (mayMap) team_ = WindowTeam::of(rank, machine.ranks, machine.hostOfRank, most);
+  std::vector<ServiceAddress> services;
+  for (int place = 0; place < team_.size && handles == HandleKind::descriptor; ++place)
+    services.push_back(connections_.devices[team_.first + place].service);
+  registry_ = std::make_shared<GpuRegistry>(
+      GpuRegistry::Owner{context_, rank, team_, handles, std::move(services), service_, tables()->registered.data(),
+                         &tables()->distances, state().status, &state().status->endedPuts});
+  if (team_.size < machine.ranks)
+    remoteWindows_ = std::make_shared<RemoteWindows>(registry_, context_, rank, settings, *state().status, peerStatus_);
 }
 
 void Resources::claimBlocks() {
@@ -107,6 +115,7 @@ void Resources::claimBlocks() {
 void Resources::startProxy() {
   if (!connections_.proxy) return;
   const auto kernelsRun = [this] {
+    if (keepsProxyAwake_.load(std::memory_order_acquire)) return true;
     // A graph's kernels may end before its host node has called tellProxy(), so the difference can be negative.
     return static_cast<int32_t>(expectedBlocks_.load(std::memory_order_acquire) -
                                 loadAcquire(state().status->endedBlocks)) > 0;
@@ -116,6 +125,11 @@ void Resources::startProxy() {
 
 void Resources::tellProxy(uint32_t blocks) {
   expectedBlocks_.fetch_add(blocks, std::memory_order_release);
+  connections_.proxy->wake();
+}
+
+void Resources::keepProxyAwake() {
+  keepsProxyAwake_.store(true, std::memory_order_release);
   connections_.proxy->wake();
 }
 
@@ -189,12 +203,14 @@ void Resources::placePeerTables(DeviceState& image) {
   if (!isLarge()) {
     HostPage& page = *state().status;
     peerStatus_ = {page.departedGpus, std::span(page.waits).first(ranks)};
-    traffic_.attach(state().device->sent.data(), std::span(page.sent).first(ranks));
+    sent_ = state().device->sent.data();
+    traffic_.attach(sent_, std::span(page.sent).first(ranks));
     return;
   }
   peerStatus_ = {allocateTable<uint32_t>(ceilDiv(ranks, 32), true), allocateTable<PeerStatus::Waits>(ranks, true)};
-  image.large = {.sent = allocateTable<SentToPeer>(ranks, false).data(), .peers = peerStatus_};
-  traffic_.attach(image.large.sent, allocateTable<SentToPeer>(ranks, true));
+  sent_ = allocateTable<SentToPeer>(ranks, false).data();
+  image.large = {.sent = sent_, .peers = peerStatus_};
+  traffic_.attach(sent_, allocateTable<SentToPeer>(ranks, true));
 }
 
 Resources::TransferTable Resources::uploadTransferTable(Route route, const LinkMaker& links,

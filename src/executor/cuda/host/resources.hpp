@@ -7,6 +7,7 @@
 
 #include <future>
 
+#include "executor/cuda/host/remote_windows.hpp"
 #include "executor/cuda/host/stream_order.hpp"
 #include "executor/cuda/host/traffic_reader.hpp"
 #include "executor/cuda/timeslice/stream_barrier.hpp"
@@ -36,10 +37,18 @@ class Resources {
   /// Null unless this rank is time-sliced with others on its GPU.
   [[nodiscard]] StreamBarrier* streamBarrier() const { return streamBarrier_.get(); }
   [[nodiscard]] const std::shared_ptr<GpuRegistry>& registry() const { return registry_; }
+  [[nodiscard]] WindowTeam team() const { return team_; }
+  /// Null unless the rank has a registry, and peers outside its team.
+  [[nodiscard]] const std::shared_ptr<RemoteWindows>& remoteWindows() const { return remoteWindows_; }
   /// The registry if calls may run with zero copy, and else null. All ranks agree on which.
   [[nodiscard]] const GpuRegistry* registryForCalls() const {
-    return connections_.machine.ranks > 1 && !sharing_.anyTimeSliced ? registry_.get() : nullptr;
+    const bool mapsAll = team_.size > 1 && !remoteWindows_ && connections_.proxy == nullptr && !connections_.joinsHosts;
+    return mapsAll && !sharing_.anyTimeSliced ? registry_.get() : nullptr;
   }
+  /// In GPU memory.
+  [[nodiscard]] SentToPeer* sentTo(int peer) const { return sent_ + peer; }
+  /// Whether captures may hold nothing but kernels, whatever their graph is.
+  [[nodiscard]] bool capturesOnlyKernels() const { return capturesOnlyKernels_; }
   [[nodiscard]] Admission admission(int blocks) const { return claim_->admission(blocks); }
   TrafficReader& traffic() { return traffic_; }
   StreamOrder& order() { return order_; }
@@ -57,6 +66,8 @@ class Resources {
   [[nodiscard]] const std::vector<std::shared_ptr<std::byte>>& largeTables() const { return largeTables_; }
   /// Wakes the proxy, which then polls until this many more blocks have ended. Makes no CUDA call.
   void tellProxy(uint32_t blocks);
+  /// Makes the proxy poll from now on, for a graph that cannot wake it.
+  void keepProxyAwake();
   /// The number for the next launch of puts; see PutArguments::number.
   uint64_t numberPuts() { return ++launchedPuts_; }
 
@@ -85,6 +96,8 @@ class Resources {
   static void freeInBackground(Resources* resources);
   /// Sets up what needs the PeerService, which is the stream barrier and the registry, and starts to serve the peers.
   void startPeerService(std::shared_ptr<PeerService> service, const Settings& settings);
+  /// Needs `service_`.
+  void makeRegistry(const Settings& settings);
   void startProxy();
   /// Needs `sharing_`.
   void claimBlocks();
@@ -113,18 +126,23 @@ class Resources {
   TransferTable pairLinks_;
   TransferTable meshLinks_;
   PeerStatus peerStatus_;
+  SentToPeer* sent_ = nullptr;
   StreamOrder order_;
   TrafficReader traffic_;
   int ports_ = 0;
   std::shared_ptr<std::byte> scratch_;
   size_t stagingBytes_;
   std::shared_ptr<std::byte> staging_;
-  std::atomic<uint32_t> expectedBlocks_{0};  ///< The sum of all that tellProxy() was given.
+  std::atomic<uint32_t> expectedBlocks_{0};   ///< The sum of all that tellProxy() was given.
+  std::atomic<bool> keepsProxyAwake_{false};  ///< Stored with release, as `expectedBlocks_` is.
+  bool capturesOnlyKernels_;
   uint64_t launchedPuts_ = 0;
   Sharing sharing_;
   std::unique_ptr<BlockBudget::Claim> claim_;
   std::unique_ptr<StreamBarrier> streamBarrier_;
+  WindowTeam team_;
   std::shared_ptr<GpuRegistry> registry_;
+  std::shared_ptr<RemoteWindows> remoteWindows_;
   std::shared_ptr<PeerService> service_;
   std::promise<void> freed_;
 };

@@ -65,7 +65,7 @@ Runtime::Runtime(const Context& context) : kernels_{BRAID_KERNELS(BRAID_LOAD)}, 
         "inspect a kernel");
   const bool isHopperOrLater = context.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) >= 9;
   hasSyncDomains_ = isHopperOrLater;
-  supportsPdl_.store(attributes.ptxVersion >= 90 && isHopperOrLater, std::memory_order_relaxed);
+  supportsPdl_ = attributes.ptxVersion >= 90 && isHopperOrLater;
 }
 
 void Runtime::loadNvlsKernels() {
@@ -85,7 +85,7 @@ void Runtime::launch(KernelId kernel, const Grid& grid, const void* arguments, c
   };
   if (started != nullptr) {
     add(CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT).launchCompletionEvent.event = started;
-  } else if (grid.usesPdl && supportsPdl_.load(std::memory_order_relaxed)) {
+  } else if (grid.usesPdl && supportsPdl_) {
     add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION).programmaticStreamSerializationAllowed = 1;
   }
   if (grid.writesRemotely && hasSyncDomains_)

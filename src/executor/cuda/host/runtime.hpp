@@ -48,9 +48,6 @@ class Runtime {
   void launch(KernelId kernel, const Grid& grid, const void* arguments, cudaStream_t stream,
               cudaEvent_t started = nullptr) const;
 
-  /// From now on no launch uses programmatic dependent launch, which a capture turns into a special kind of edge.
-  void forgoPdl() { supportsPdl_.store(false, std::memory_order_relaxed); }
-
   BlockBudget& budget() { return budget_; }
 
   /// The memory holds whatever its last user left. Needs a SetupScope.
@@ -60,8 +57,8 @@ class Runtime {
 
  private:
   std::array<CUfunction, indexOf(KernelId::count)> kernels_;
-  bool hasSyncDomains_ = false;    ///< Memory-sync domains came with Hopper.
-  std::atomic<bool> supportsPdl_;  ///< Relaxed, since it publishes nothing.
+  bool hasSyncDomains_ = false;  ///< Memory-sync domains came with Hopper.
+  bool supportsPdl_ = false;
   Context context_;
   BlockBudget budget_;
 

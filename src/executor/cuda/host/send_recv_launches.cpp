@@ -225,8 +225,8 @@ Sending awaitSenders(const Participant& rank, cudaStream_t stream) {
     const int peer = queue.front().shape.root;
     senders.push_back({peer, own.transferLinks(Route::pair, peer, Direction::in)});
   }
-  own.streamBarrier()->awaitSends(own.runtime(), {.rank = own.state(), .needsSendsAhead = !sends.empty()},
-                                  std::move(senders), stream);
+  own.streamBarrier()->awaitSends(rank.waiterOn(stream), {.rank = own.state(), .needsSendsAhead = !sends.empty()},
+                                  std::move(senders));
   return sends.empty() ? Sending::always : Sending::unlessAhead;
 }
 

@@ -21,14 +21,15 @@ struct Runs {
 ResolvedCall resolveCall(const Participant& rank, const Task& task) {
   ResolvedCall call{.rank = rank.resources->state(),
                     .round = resolveToSlots(task.shape, distanceOf(task.input, task.output)),
+                    .completion = rank.completion,
                     .rounds = static_cast<uint32_t>(task.shape.rounds),
                     .ranks = static_cast<uint32_t>(task.shape.ranks),
                     .hash = task.hash,
                     .reduction = task.reduction,
                     .signature = task.signature,
-                    .completion = rank.completion,
                     .admission = rank.resources->admission(task.shape.channels)};
-  for (const size_t shot : {0, 1}) call.firstPorts[shot] = firstPortOf(call.round.shots[shot].route);
+  for (const size_t shot : {0, 1})
+    call.firstPorts[shot] = static_cast<uint16_t>(firstPortOf(call.round.shots[shot].route));
   return call;
 }
 
@@ -36,12 +37,12 @@ ResolvedCall resolveCall(const Participant& rank, const Task& task) {
 Grid describeDirect(const Participant& rank, const Task& task, ZeroCopyMode zeroCopy, DirectArguments& call) {
   const auto rows = static_cast<uint32_t>(directWarpRows(task.shape));
   const Runs runs(tilesOf(task), kDirectWarps / rows);
-  call = {resolveCall(rank, task), zeroCopy, rank.completion.onHost};
+  call = {resolveCall(rank, task), task.input, task.output};
+  call.zeroCopy = zeroCopy;
+  call.hasNetworkLinks = rank.completion.onHost;
   const SlotRound& round = call.round;
   // A rank that hears from all peers in the first shot knows by then that they have all started.
   call.pdlShot = round.hasSecondShot && round.sources < call.ranks ? 1 : 0;
-  call.input = task.input;
-  call.output = task.output;
   const uint32_t firstPeer = std::countr_zero(round.shots[0].links) % kMaxDirectGpuRanks;
   call.peerStep = rows < call.ranks ? (firstPeer + call.ranks - round.own) % call.ranks : 1;
   call.runs = runs.count;

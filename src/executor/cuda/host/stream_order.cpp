@@ -33,7 +33,7 @@ StreamOrder::Graph* StreamOrder::find(const Capture& capture) {
   return found == graphs_.end() ? nullptr : &*found;
 }
 
-bool StreamOrder::enter(cudaStream_t stream, const Capture& capture) {
+bool StreamOrder::enter(cudaStream_t stream, const Capture& capture, bool holdsOnlyKernels) {
   if (!capture && usesEvent_) {
     check(driver().cudaStreamWaitEvent(stream, idle_.get(), cudaEventWaitDefault), "order the stream");
     return false;
@@ -54,12 +54,13 @@ bool StreamOrder::enter(cudaStream_t stream, const Capture& capture) {
     graph->stream = stream;
     return false;
   }
-  if (graphMixing_) {
+  const bool hasEvents = graphMixing_ && !holdsOnlyKernels;
+  if (hasEvents) {
     switchToEvent();
     check(driver().cudaStreamWaitEvent(stream, idle_.get(), cudaEventWaitExternal), "order the graph");
   }
   if (graphs_.size() == kRememberedGraphs) graphs_.pop_back();
-  graphs_.push_front({capture.id, stream});
+  graphs_.push_front({capture.id, stream, hasEvents});
   return false;
 }
 
@@ -70,7 +71,7 @@ void StreamOrder::leave(cudaStream_t stream, const Capture& capture) {
   }
   Graph& graph = *find(capture);
   CUgraphNode before = std::exchange(graph.last, Capture::of(stream).last);
-  if (!graphMixing_ || graph.last == before) return;
+  if (!graph.hasEvents || graph.last == before) return;
   // The graph has one node that records the event, which moves behind each new call. That node is on a side branch, so
   // the user's next kernel does not wait for it.
   if (graph.record == nullptr) {

@@ -8,9 +8,7 @@
 //   uncaptured call waits for one event before its kernels, and records it after them. NCCL_GRAPH_MIXING_SUPPORT=0
 //   turns this off, and leaves the order of replays to the user.
 //
-// The body of a conditional node may hold no event node. CUDA says so only when the graph is instantiated, and has no
-// call that tells a body from another graph. So the user must, with BRAID_KERNEL_ONLY_GRAPHS, which also turns this
-// off.
+// The body of a conditional node may hold no event node, so there too the order of replays is left to the user.
 //
 // Within one capture, graph edges order the calls.
 #pragma once
@@ -39,7 +37,7 @@ class StreamOrder {
 
   /// Makes the stream wait for the communicator's earlier kernels. Returns whether the kernels that follow must add to
   /// the completion counter.
-  bool enter(cudaStream_t stream, const Capture& capture);
+  bool enter(cudaStream_t stream, const Capture& capture, bool holdsOnlyKernels);
   /// Call it after each launch whose blocks add to the completion counter.
   void expect(int blocks) { expectedBlocks_ += blocks; }
   /// Call it after the last launch that follows an enter().
@@ -52,6 +50,7 @@ class StreamOrder {
   struct Graph {
     cuuint64_t id;
     cudaStream_t stream;
+    bool hasEvents;
     CUgraphNode last = nullptr;    ///< The last node of the communicator's latest call in this graph.
     CUgraphNode record = nullptr;  ///< The node that records `idle_`.
   };

@@ -17,8 +17,13 @@ Descriptor fetchPage(const ServiceAddress& first) {
       .receiveDescriptor(deadline, "the first rank on this GPU");
 }
 
-void awaitDoorbell(const uint8_t& doorbell, cudaStream_t stream) {
-  check(driver().cuStreamWaitValue32(stream, reinterpret_cast<CUdeviceptr>(&doorbell), 1, CU_STREAM_WAIT_VALUE_GEQ),
+void awaitDoorbell(const uint8_t& doorbell, const StreamBarrier::Waiter& waiter) {
+  if (waiter.spins) {
+    const DoorbellArguments arguments{reinterpret_cast<const uint32_t*>(&doorbell)};
+    return waiter.runtime.launch(KernelId::BarrierSpin, {.threads = 1, .usesPdl = false}, &arguments, waiter.stream);
+  }
+  check(driver().cuStreamWaitValue32(waiter.stream, reinterpret_cast<CUdeviceptr>(&doorbell), 1,
+                                     CU_STREAM_WAIT_VALUE_GEQ),
         "wait for the ranks that share the GPU");
 }
 
@@ -35,15 +40,15 @@ void StreamBarrier::share(const Socket& peer) const {
   peer.sendDescriptor(file_, Deadline(PeerService::kTimeout), "a peer");
 }
 
-void StreamBarrier::pass(const Runtime& runtime, const RankState& rank, cudaStream_t stream) const {
+void StreamBarrier::pass(const Waiter& waiter, const RankState& rank) const {
   ArrivalArguments arguments{rank, onGpu_, rank_};
   for (const int member : members_) arguments.sharers |= 1U << member;
-  runtime.launch(KernelId::BarrierArrive, {.threads = 1}, &arguments, stream);
-  awaitDoorbell(onGpu_->doorbells[rank_][rank_].rung, stream);
+  waiter.runtime.launch(KernelId::BarrierArrive, {.threads = 1}, &arguments, waiter.stream);
+  awaitDoorbell(onGpu_->doorbells[rank_][rank_].rung, waiter);
 }
 
-void StreamBarrier::awaitSends(const Runtime& runtime, SenderCheckArguments arguments, std::vector<Sender> senders,
-                               cudaStream_t stream) const {
+void StreamBarrier::awaitSends(const Waiter& waiter, SenderCheckArguments arguments,
+                               std::vector<Sender> senders) const {
   uint32_t* edges = senders.size() > 1 ? &onGpu_->groupEdges[rank_] : nullptr;
   std::erase_if(senders, [&](const Sender& sender) { return !isMember(sender.rank); });
   // Each wait lies between two launches. The first arms the doorbell and records, for stall reports, which link the
@@ -52,11 +57,11 @@ void StreamBarrier::awaitSends(const Runtime& runtime, SenderCheckArguments argu
     arguments.doorbell = &onGpu_->doorbells[rank_][sender.rank].rung;
     arguments.link = sender.link;
     arguments.groupEdges = &sender == &senders.front() ? edges : nullptr;
-    runtime.launch(KernelId::BarrierCheckSender, {.threads = 1}, &arguments, stream);
-    awaitDoorbell(*arguments.doorbell, stream);
+    waiter.runtime.launch(KernelId::BarrierCheckSender, {.threads = 1}, &arguments, waiter.stream);
+    awaitDoorbell(*arguments.doorbell, waiter);
     arguments.link = nullptr;
     arguments.groupEdges = &sender == &senders.back() ? edges : nullptr;
-    runtime.launch(KernelId::BarrierCheckSender, {.threads = 1, .usesPdl = false}, &arguments, stream);
+    waiter.runtime.launch(KernelId::BarrierCheckSender, {.threads = 1, .usesPdl = false}, &arguments, waiter.stream);
   }
 }
 

@@ -30,8 +30,15 @@ class StreamBarrier {
 
   /// Sends the doorbell page's descriptor to a member that has asked for it.
   void share(const Socket& peer) const;
+  /// A stream that is to wait. A graph that may hold only kernels cannot, and has a kernel spin in its place.
+  struct Waiter {
+    const Runtime& runtime;
+    cudaStream_t stream;
+    bool spins;
+  };
+
   /// Enqueues this rank's arrival at the barrier, and its wait for the other members.
-  void pass(const Runtime& runtime, const RankState& rank, cudaStream_t stream) const;
+  void pass(const Waiter& waiter, const RankState& rank) const;
 
   struct Sender {
     int rank;
@@ -39,8 +46,7 @@ class StreamBarrier {
   };
 
   /// Enqueues a wait for the next slot from each sender that is a member, one sender after another.
-  void awaitSends(const Runtime& runtime, SenderCheckArguments arguments, std::vector<Sender> senders,
-                  cudaStream_t stream) const;
+  void awaitSends(const Waiter& waiter, SenderCheckArguments arguments, std::vector<Sender> senders) const;
   /// The doorbell that a send to `peer` must ring, as a GPU address; null if the peer is not a member.
   [[nodiscard]] uint8_t* doorbellOf(int peer) const;
   /// Ends this rank's waits, now and for good, so that its next kernel can see an abort. Makes no CUDA call.

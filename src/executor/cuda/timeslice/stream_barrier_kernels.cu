@@ -20,6 +20,12 @@ BRAID_KERNEL(BarrierArrive, 1) {
   }
 }
 
+/// One thread waits for a doorbell where the stream cannot. An abort ends this wait as it would the stream's.
+BRAID_KERNEL(BarrierSpin, 1) {
+  while (loadAcquire(*arguments.doorbell) == 0) {
+  }
+}
+
 /// One thread clears a sender's doorbell, and rings it again itself if the sender's slot has come already.
 ///
 /// No ring can be lost. The sender stores its header, fences and rings; this clears, fences and reads the header. So
