@@ -61,7 +61,7 @@ ncclResult_t braidAllReduceRmsNorm(const void* sendbuff, void* recvbuff, size_t 
                                    ncclDataType_t datatype, const braidRmsNorm_t* norm, ncclComm_t comm,
                                    cudaStream_t stream);
 
-/* Bitwise operators, for integer types on a CPU communicator. */
+/* Bitwise operators, for integer types. */
 #define BRAID_OP_AND ((ncclRedOp_t)0x7ffffff0)
 #define BRAID_OP_OR ((ncclRedOp_t)0x7ffffff1)
 #define BRAID_OP_XOR ((ncclRedOp_t)0x7ffffff2)

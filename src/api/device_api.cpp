@@ -120,9 +120,9 @@ void writeDevComm(void* out, const Requirements& wanted, const DeviceCommParts& 
                                 .rank = window.rank,
                                 .ranks = ranks,
                                 .ranksReciprocal = device_abi::reciprocalOf(ranks),
-                                .lsaRank = window.rank,
-                                .lsaRanks = ranks,
-                                .lsaRanksReciprocal = device_abi::reciprocalOf(ranks),
+                                .lsaRank = window.team.placeOf(window.rank),
+                                .lsaRanks = window.team.size,
+                                .lsaRanksReciprocal = device_abi::reciprocalOf(window.team.size),
                                 .windowTable = parts.windowTable,
                                 .resourceWindow = window.handle},
                        .flatBase = window.flatStart,
@@ -158,13 +158,12 @@ ncclResult_t ncclDevCommCreate(ncclComm_t comm, const Requirements* reqs, void* 
     if (communicator.deviceOrdinal() == Device::kCpu) fail(ncclInvalidUsage, "the device API needs a GPU communicator");
     if (communicator.dispatcher().parts.kernelRegistry.expired()) {
       fail(ncclInvalidUsage,
-           "Braid has the device API only between GPUs that all map each other's memory: at most {} ranks of one host "
-           "with peer access, or one NVLink domain. This communicator is none of those",
-           kMaxDirectGpuRanks);
+           "the device API needs ranks that map each other's memory: GPUs with peer access, and consecutive ranks on "
+           "each host. This rank's LSA team has no other");
     }
     const auto resources = readList(wanted.resources, "resourceRequirementsList");
     refuseWhatBraidLacks(wanted, resources);
-    const ResourceLayout layout(wanted.lsaBarriers, communicator.ranks(), resources);
+    const ResourceLayout layout(wanted.lsaBarriers, communicator.dispatcher().parts.team.size, resources);
     const auto multimems = multimemRequests(wanted, communicator);
     const bool needsMulticast = !multimems.empty();
     const uint64_t hash = needsMulticast ? scramble(layout.hash + 1) : layout.hash;

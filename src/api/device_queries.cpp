@@ -16,7 +16,7 @@ using device_abi::Team;
 
 constexpr Team kTeamOfOne{.ranks = 1, .rank = 0, .stride = 1};
 
-bool mapsAllRanks(Communicator& communicator) {
+bool hasDeviceApi(Communicator& communicator) {
   return !initialized(communicator).dispatcher().parts.kernelRegistry.expired();
 }
 
@@ -59,7 +59,7 @@ device_abi::Properties propertiesOf(Communicator& communicator, uint32_t version
           .ranks = communicator.ranks(),
           .cudaDevice = communicator.programsDeviceOrdinal(),
           .nvmlDevice = isCpu ? -1 : readGpuOnce(communicator.settings().topology.nvmlLibrary, dispatcher.busId).dev,
-          .hasDeviceApi = isKnown && mapsAllRanks(communicator),
+          .hasDeviceApi = isKnown && hasDeviceApi(communicator),
           .hasMultimem = isKnown && hasMultimem(communicator),
           .lsaTeams = railTeamOf(communicator).ranks,
           .hasOneSided = dispatcher.parts.oneSided != nullptr,

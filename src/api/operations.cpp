@@ -38,8 +38,6 @@ void applyOperator(int op, Communicator& communicator, Call& call) {
   if (const TypeFacts& type = kTypes[call.signature.type]; type.isFloat) {
     fail(ncclInvalidArgument, "a bitwise operator needs an integer type, not {}", type.name);
   }
-  if (communicator.deviceOrdinal() != Device::kCpu)
-    fail(ncclInvalidUsage, "a bitwise operator needs a CPU communicator");
   call.signature.op = std::array{Operator::bitAnd, Operator::bitOr, Operator::bitXor}[op - BRAID_OP_AND];
 }
 

@@ -7,8 +7,7 @@
 
 namespace braid {
 
-/// How two values are combined. `extremum` is the minimum or the maximum, as Reduction::wantsMax says. Only CPUs
-/// have the bitwise ones.
+/// How two values are combined. `extremum` is the minimum or the maximum, as Reduction::wantsMax says.
 enum class Fold : uint8_t { sum, product, extremum, bitAnd, bitOr, bitXor };
 
 /// Where to find the scalar by which a rank multiplies its own input before reducing or sending it, as for

@@ -49,7 +49,7 @@ void failIfPeerIsLost(Communicator& communicator) {
 }
 
 void requireMapped(const Window& window) {
-  for (int peer = 0; peer < std::ssize(window.parts); ++peer) {
+  for (int peer = window.team.first; window.team.contains(peer); ++peer) {
     if (window.isMapped() && window.parts[peer].allocationBytes != 0 && window.addressOn(peer) != nullptr) continue;
     fail(ncclSystemError, "not all ranks could map the resources of rank {}; NCCL_DEBUG_SUBSYS=REG logs why", peer);
   }
@@ -75,7 +75,7 @@ uint32_t keepDeviceComm(Communicator& communicator, const Window& resources, Dev
 
 bool hasMultimem(Communicator& communicator) {
   const Dispatcher& dispatcher = communicator.dispatcher();
-  return !dispatcher.parts.kernelRegistry.expired() && dispatcher.planner.usesNvls();
+  return dispatcher.parts.team.size == communicator.ranks() && dispatcher.planner.usesNvls();
 }
 
 void createDeviceComm(Communicator& communicator, size_t bytes, uint64_t resourcesHash, bool needsMulticast,

@@ -167,9 +167,13 @@ bool runAround(SetupBatch& batch, std::span<Queue> ready, std::span<Queue> waiti
 bool runTogether(Group& group, std::span<const Setup> setups) {
   const auto isOnCpu = [](const Queue& queue) { return queue.communicator->deviceOrdinal() == Device::kCpu; };
   const auto isReady = [&](const Queue& queue) {
-    // A CPU's signals need a first window, which may be among the setups.
-    const bool lacksWindow = isOnCpu(queue) && !queue.oneSided.empty() && !queue.communicator->windows().hasHadOne();
-    return queue.communicator->lifeCycle().isInitialized() && !lacksWindow;
+    Communicator& communicator = *queue.communicator;
+    if (!communicator.lifeCycle().isInitialized()) return false;
+    // Signals over TCP need a first window, which may be among the setups.
+    const auto usesTcp = [&](const OneSidedCall& call) {
+      return isOnCpu(queue) || !communicator.dispatcher().parts.team.contains(call.peer());
+    };
+    return std::ranges::none_of(queue.oneSided, usesTcp) || communicator.windows().hasHadOne();
   };
   const std::span<Queue> waiting = std::ranges::stable_partition(group.queues, isReady);
   const std::span<Queue> ready = std::span(group.queues).first(group.queues.size() - waiting.size());

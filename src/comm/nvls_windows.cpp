@@ -23,8 +23,8 @@ void bindWindowForNvls(Communicator& communicator, Window& window, const Deadlin
   try {
     communicator.asParent().withRing(bind);
   } catch (const Error& error) {
-    // A peer that has all it needs may leave while this rank still waits. The ranks compare their windows in each call,
-    // so it is safe for some to have bound one and others not.
+    // A peer that has all it needs may leave while this rank still waits. Braid's calls compare their windows, so it
+    // is safe for some ranks to have bound one and others not. A user's kernel faults on an unbound one.
     if (error.code() != ncclRemoteError) throw;
   }
 }

@@ -5,7 +5,7 @@
 
 namespace braid {
 
-/// All ranks must call it for each of the user's windows, each with the handle of its own part, which may be null. It
+/// All ranks must call it for each of the user's windows, also those whose handle is null. It
 /// does nothing unless the communicator's plan uses NVLS. If a rank cannot bind its part, calls on the window go
 /// through the communicator's multicast slots, as on any other memory.
 void bindWindowForNvls(Communicator& communicator, Window& window, const Deadline& deadline);

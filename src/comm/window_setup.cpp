@@ -21,7 +21,10 @@ struct WindowOffer {
 /// null handle, since programs written for release 0fd8674 count on their success.
 bool mustGoWithoutWindow(Communicator& communicator) {
   const Error* cause = communicator.health().failureOrDeparture().get();
-  if (cause == nullptr || !communicator.dispatcher().parts.kernelRegistry.expired()) return false;
+  if (cause == nullptr) return false;
+  const bool mapsAll = communicator.lifeCycle().isInitialized() && communicator.deviceOrdinal() != Device::kCpu &&
+                       communicator.dispatcher().parts.team.size == communicator.ranks();
+  if (mapsAll) return false;
   log::warn("rank {} gets a NULL window: {}", communicator.rank(), cause->what());
   return true;
 }
@@ -53,6 +56,9 @@ class WindowSetup {
     if (mustGoWithoutWindow(communicator_)) return withdraw();
     Health& health = communicator_.health();
     if (!add()) return health.failure().throwIfSet();
+    std::optional<Tracer::Span> span;
+    if (const auto& tracer = communicator_.dispatcher().tracer)
+      span.emplace(*tracer, request_.isForDeviceComm ? "DevCommCreate" : "CommWindowRegister");
     try {
       const Deadline deadline = initDeadline(communicator_.settings(), health.failureOrDeparture());
       std::vector<WindowOffer> offers;

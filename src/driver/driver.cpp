@@ -1,9 +1,12 @@
 #include "driver/driver.hpp"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <optional>
 
-#include "base/error.hpp"
+#include "base/descriptor.hpp"
+#include "base/resource_limits.hpp"
 
 namespace braid::gpu {
 namespace {
@@ -17,21 +20,30 @@ std::optional<unsigned long long> currentContextId() {
   return driver().cuCtxGetId(handle, &id) == CUDA_SUCCESS ? std::optional(id) : std::nullopt;
 }
 
+/// CUDA's errors name no resource limit. Its two APIs number them alike.
+std::string limitsBehindCuda(int result) {
+  const bool lacksDescriptors = !openFile("/dev/null", O_RDONLY) && errno == EMFILE;
+  return (result == CUDA_ERROR_OUT_OF_MEMORY ? limitsBehind(ENOMEM) : "") +
+         (lacksDescriptors || result == CUDA_ERROR_OPERATING_SYSTEM ? limitsBehind(EMFILE) : "");
+}
+
 }  // namespace
 
 void failCuda(cudaError_t result, std::string_view action) {
-  fail(ncclUnhandledCudaError, "cannot {}: {}", action, driver().cudaGetErrorString(result));
+  fail(ncclUnhandledCudaError, "cannot {}: {}{}", action, driver().cudaGetErrorString(result),
+       limitsBehindCuda(result));
 }
 
 void failCuda(CUresult result, std::string_view action) {
   const char* cause = nullptr;
   driver().cuGetErrorString(result, &cause);
-  fail(ncclUnhandledCudaError, "cannot {}: {}", action, cause != nullptr ? cause : "unknown CUDA error");
+  fail(ncclUnhandledCudaError, "cannot {}: {}{}", action, cause != nullptr ? cause : "unknown CUDA error",
+       limitsBehindCuda(result));
 }
 
 std::string describeVersions() {
-  // A runtime runs on every driver of its major version, and the table's newest required function is from CUDA 12.3.
-  constexpr int kOldestDriver = std::max(CUDART_VERSION / 1000 * 1000, 12030);
+  // A runtime runs on every driver of its major version, but kernels' arguments of over 4 KiB came with CUDA 12.1.
+  constexpr int kOldestDriver = std::max(CUDART_VERSION / 1000 * 1000, 12010);
   const auto dotted = [](int version) { return text("{}.{}", version / 1000, version % 1000 / 10); };
   int version = 0;
   driver().cudaDriverGetVersion(&version);

@@ -33,7 +33,7 @@ namespace braid::gpu {
   X(cuMemGetAddressRange, 3020) X(cuMemGetAllocationGranularity, 10020) X(cuMemImportFromShareableHandle, 10020) \
   X(cuMemGetHandleForAddressRange, 11070) \
   X(cuMemMap, 10020) X(cuMemRelease, 10020) X(cuMemRetainAllocationHandle, 11000) X(cuMemSetAccess, 10020) \
-  X(cuMemUnmap, 10020) X(cuStreamGetCaptureInfo, 12030) X(cuStreamGetId, 12000) \
+  X(cuMemUnmap, 10020) X(cuStreamGetCaptureInfo, 11030) X(cuStreamGetId, 12000) \
   X(cuStreamUpdateCaptureDependencies, 11030) X(cuStreamWaitValue32, 11070)
 
 /// Those that came with a feature of newer drivers than Braid needs. They are null where the driver lacks them.

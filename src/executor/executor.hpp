@@ -114,8 +114,8 @@ struct ExecutorParts {
   std::weak_ptr<Registry> registry;    ///< Empty where a GPU lacks virtual memory management.
   OneSidedEngine* oneSided = nullptr;  ///< Null where there is no registry.
   WindowTeam team;
-  /// A GPU's registry again, if its team is all ranks. Holding it keeps all that the rank's kernels may touch, beyond
-  /// the executor's end.
+  /// A GPU's registry again, unless its team is just this rank among others. Holding it keeps all that the rank's
+  /// kernels may touch, beyond the executor's end.
   std::weak_ptr<KernelRegistry> kernelRegistry;
 };
 
@@ -137,10 +137,11 @@ struct Connections {
   Machine machine;
   Wiring wiring;
   int rank = 0;
-  uint64_t job = 0;                ///< The same on all ranks of a communicator.
-  bool crowded = false;            ///< Whether the ranks outnumber the cores that they may use.
-  bool joinsHosts = false;         ///< Whether a host of the machine is several physical ones, which NVLink joins.
-  bool hasNetworkInHosts = false;  ///< Whether any two ranks of a host share no memory.
+  uint64_t job = 0;         ///< The same on all ranks of a communicator.
+  bool crowded = false;     ///< Whether the ranks outnumber the cores that they may use.
+  bool joinsHosts = false;  ///< Whether a host of the machine is several physical ones, which NVLink joins.
+  HandleKind handles = HandleKind::descriptor;  ///< What passes memory between the ranks of this rank's host.
+  bool hasNetworkInHosts = false;               ///< Whether any two ranks of a host share no memory.
   std::vector<std::unique_ptr<Transport>> transports;
   std::vector<ArenaPair> arenas;
   std::vector<DeviceFacts> devices;  ///< By rank.

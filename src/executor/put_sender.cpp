@@ -1,5 +1,7 @@
 #include "executor/put_sender.hpp"
 
+#include "base/log.hpp"
+
 namespace braid {
 namespace {
 
@@ -11,8 +13,9 @@ Seconds silenceLimitFor(Seconds peerTimeout) { return 2 * peerTimeout + Seconds(
 
 }  // namespace
 
-PutSender::PutSender(int rank, const Settings& settings, Status& status, PeerStatus peers)
+PutSender::PutSender(int rank, Network network, const Settings& settings, Status& status, PeerStatus peers)
     : rank_(rank),
+      hasRdma_(network == Network::rdma),
       key_(settings.network.encryptionKey),
       peerTimeout_(settings.diagnostics.peerTimeout),
       status_(status),
@@ -24,9 +27,8 @@ std::unique_ptr<PutServer> PutSender::makeServer(PutInbox* inbox) const {
 
 void PutSender::learnServers(std::span<const WindowPart> parts) {
   const std::scoped_lock lock(mutex_);
-  if (!servers_.empty()) return;
-  if (!std::ranges::all_of(parts, [](const WindowPart& part) { return part.server.addresses.isValid(); }))
-    fail(ncclInternalError, "a rank sent a malformed address with its window");
+  const auto hasServer = [](const WindowPart& part) { return part.server.addresses.isValid(); };
+  if (!servers_.empty() || !std::ranges::all_of(parts, hasServer)) return;
   servers_.resize(parts.size());
   std::ranges::transform(parts, servers_.begin(), &WindowPart::server);
 }
@@ -55,6 +57,7 @@ bool PutSender::withClient(int peer, const std::function<void(PutClient&, const 
   try {
     auto client = clients_.find(peer);
     if (client == clients_.end()) {
+      if (hasRdma_) log::notice("puts between hosts use TCP, and not RDMA; ncclSend and ncclRecv are faster there");
       const Connector::Options options{.key = key_, .refusalTime = peerTimeout_, .outageTime = peerTimeout_};
       client =
           clients_.try_emplace(peer, servers_[peer], rank_, peer, options, silenceLimitFor(peerTimeout_), check).first;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/settings.hpp"
+#include "plan/machine.hpp"
 #include "protocol/status.hpp"
 #include "transport/network/put_client.hpp"
 
@@ -10,15 +11,16 @@ namespace braid {
 class PutSender {
  public:
   /// Only send(), flush() and reportLoss() use `status` and `peers`.
-  PutSender(int rank, const Settings& settings, Status& status, PeerStatus peers);
+  PutSender(int rank, Network network, const Settings& settings, Status& status, PeerStatus peers);
 
   /// A server to go with this sender. `inbox` is for a GPU's windows.
   [[nodiscard]] std::unique_ptr<PutServer> makeServer(PutInbox* inbox) const;
-  /// Takes the peers' addresses from the first window. Any thread may call these two.
+  /// Takes the peers' addresses from the first window in which all have one. Any thread may call it, and
+  /// knowsServers().
   void learnServers(std::span<const WindowPart> parts);
   [[nodiscard]] bool knowsServers() const;
 
-  // These two return false if the rank is aborted or the peer has departed. They throw on any other failure.
+  // send() and flush() return false if the rank is aborted or the peer has departed. They throw on any other failure.
   /// Returns once the source may be reused.
   [[nodiscard]] bool send(int peer, const PutHeader& header, const std::byte* source);
   /// Returns once the peer has all puts so far.
@@ -36,6 +38,7 @@ class PutSender {
   [[nodiscard]] bool isExplained(int peer) const;
 
   const int rank_;
+  const bool hasRdma_;  ///< Whether the collectives between hosts use it.
   const std::string key_;
   const Seconds peerTimeout_;
   Status& status_;

@@ -154,11 +154,9 @@ void GpuRegistry::answer(const PeerService::Request& request, const Socket& peer
   mappings_.countPart(request.window);
 }
 
-void GpuRegistry::forEachByFabric(std::span<const WindowPart> parts,
-                                  const std::function<void(int, const Allocation&)>& use) const {
-  for (int place = 0; place < std::ssize(parts); ++place) {
-    if (place != place_ && parts[place].fabric) use(place, Allocation(MemoryHandle{.fabric = parts[place].fabric}));
-  }
+std::optional<Allocation> GpuRegistry::importPart(std::span<const WindowPart> parts, int place) const {
+  if (place == place_ || !parts[place].fabric) return std::nullopt;
+  return std::make_optional<Allocation>(MemoryHandle{.fabric = parts[place].fabric});
 }
 
 void GpuRegistry::completeWindow(std::span<const WindowPart> parts, const Deadline& deadline) {
@@ -174,10 +172,12 @@ void GpuRegistry::completeWindow(std::span<const WindowPart> parts, const Deadli
     if (found != byHandle_.end()) (registration = found->second)->byFabric.assign(parts.begin(), parts.end());
   }
   const SetupScope scope(owner_.context);
-  forEachByFabric(registration ? parts : parts.first(0), [&](int place, const Allocation& memory) {
+  for (int place = 0; registration && place < owner_.team.size; ++place) {
     const WindowPart& part = parts[place];
-    mappings_.map({.rank = place, .serial = part.serial, .window = own.number, .bytes = part.allocationBytes}, memory);
-  });
+    if (const auto memory = importPart(parts, place))
+      mappings_.map({.rank = place, .serial = part.serial, .window = own.number, .bytes = part.allocationBytes},
+                    *memory);
+  }
   for (int others = 1; others < owner_.team.size; ++others) mappings_.countPart(own.number);
 }
 
@@ -265,9 +265,17 @@ void GpuRegistry::shareAgain() {
     }
   }
   const SetupScope scope(owner_.context);
-  for (const auto& parts : windows)
-    forEachByFabric(parts,
-                    [&](int place, const Allocation& memory) { mappings_.remap(place, parts[place].serial, memory); });
+  for (const auto& parts : windows) {
+    for (int place = 0; place < std::ssize(parts); ++place) {
+      try {
+        if (const auto memory = importPart(parts, place)) mappings_.remap(place, parts[place].serial, *memory);
+      } catch (const Error& error) {
+        // That rank may have deregistered and freed its part.
+        log::info(log::kReg, "rank {} does not map a window of rank {} again: {}", owner_.rank,
+                  owner_.team.first + place, error.what());
+      }
+    }
+  }
   for (const auto& [serial, block] : blocks) {
     const Allocation memory(block.get());
     mappings_.remap(place_, serial, memory);

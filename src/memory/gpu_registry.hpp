@@ -10,7 +10,7 @@
 //
 // Only the ranks of one WindowTeam are peers here, and they name each other by their places in it. No descriptor passes
 // between the hosts of an NVLink domain. So there a window's parts carry fabric handles, each rank maps them all in
-// completeWindow() and unmaps them with its own, and only windows can be registered.
+// completeWindow() and unmaps them with its own part, and only windows can be registered.
 #pragma once
 
 #include <set>
@@ -96,8 +96,8 @@ class GpuRegistry : public KernelRegistry, public MulticastWindows, public std::
   /// Has the peers map the buffer, and writes its row. `hasAsked` tells a caller that catches an
   /// error whether the peers got the request.
   Window publish(Registration& registration, PeerService::Request request, bool& hasAsked);
-  /// Calls `use` with the place and the memory of each of the other parts that came with a fabric handle.
-  void forEachByFabric(std::span<const WindowPart> parts, const std::function<void(int, const Allocation&)>& use) const;
+  /// The memory of the team's part at that place, unless it is this rank's own or has no fabric handle.
+  [[nodiscard]] std::optional<Allocation> importPart(std::span<const WindowPart> parts, int place) const;
   /// Queues a registration that nothing holds any more for unmapReleased(). Makes no CUDA call.
   void release(Registration* registration);
 
@@ -105,7 +105,8 @@ class GpuRegistry : public KernelRegistry, public MulticastWindows, public std::
   const int place_;  ///< This rank's, in its team.
   PeerMappings mappings_;
 
-  std::mutex addMutex_;  ///< Serialises add() and close(). It is held across CUDA calls, unlike `mutex_`.
+  std::mutex
+      addMutex_;  ///< Serialises the steps of registering, and close(). It is held across CUDA calls, unlike `mutex_`.
   bool isClosed_ = false;
   uint64_t serials_ = 0;
   uint64_t windows_ = 0;

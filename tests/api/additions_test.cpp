@@ -104,66 +104,65 @@ TEST(UnevenCounts, BadOnesAreRefusedAndUnequalOnesAreFound) {
 }
 
 template <class T>
-void expectBitwiseResults(Communicator& comm, size_t count) {
-  const auto valueOf = [](int rank, size_t i) { return static_cast<T>(((i + 1) * 0x9e3779b97f4a7c15) >> rank); };
+void expectBitwiseResults(const Rank& rank, ncclComm_t comm, ncclDataType_t type, size_t count) {
+  const auto valueOf = [](int owner, size_t i) { return static_cast<T>(((i + 1) * 0x9e3779b97f4a7c15) >> owner); };
   for (const ncclRedOp_t op : {BRAID_OP_AND, BRAID_OP_OR, BRAID_OP_XOR}) {
     std::vector<T> own(count);
     std::vector<T> expected(count);
     for (size_t i = 0; i < count; ++i) {
-      own[i] = valueOf(comm.rank(), i);
+      own[i] = valueOf(rank.rank, i);
       expected[i] = valueOf(0, i);
-      for (int other = 1; other < comm.size(); ++other) {
+      for (int other = 1; other < rank.size; ++other) {
         const T next = valueOf(other, i);
         expected[i] = op == BRAID_OP_AND  ? expected[i] & next
                       : op == BRAID_OP_OR ? expected[i] | next
                                           : expected[i] ^ next;
       }
     }
-    comm.all_reduce(own, op);
-    EXPECT_TRUE(own == expected) << count << " elements of " << sizeof(T) << " bytes";
+    const Array<T> numbers(rank, own);
+    EXPECT_OK(ncclAllReduce(numbers.data(), numbers.data(), count, type, op, comm, rank.stream));
+    EXPECT_TRUE(numbers.values() == expected) << count << " elements of " << sizeof(T) << " bytes";
   }
 }
 
-TEST(Bitwise, OperatorsWorkUnderEveryAlgorithm) {
-  runJob({.ranks = 5}, [](Rank& rank) {
+TEST_P(Additions, BitwiseOperatorsWorkUnderEveryAlgorithm) {
+  runJob({GetParam(), 5}, [](Rank& rank) {
     for (const char* algorithm : {"OneShot", "TwoShot", "Ring", "Tree", "Hierarchical", "Doubling", "Halving"}) {
       SCOPED_TRACE(algorithm);
       const bool isBetweenHosts = algorithm[0] == 'H' || algorithm[0] == 'D';
       const Environment chosen{{"NCCL_ALGO", algorithm}};
-      rank.setEnvironment(isBetweenHosts ? onHost(rank, "aabbb", chosen) : chosen);
-      Communicator comm(rank.connect());
-      expectBitwiseResults<int8_t>(comm, 3);
-      expectBitwiseResults<uint32_t>(comm, 1001);
-      expectBitwiseResults<int64_t>(comm, 20'001);
+      runWith(rank, isBetweenHosts ? onHost(rank, "aabbb", chosen) : chosen, [&](ncclComm_t comm) {
+        expectBitwiseResults<int8_t>(rank, comm, ncclInt8, 3);
+        expectBitwiseResults<uint32_t>(rank, comm, ncclUint32, 1001);
+        expectBitwiseResults<int64_t>(rank, comm, ncclInt64, 20'001);
+      });
     }
   });
 }
 
 // Fused calls tell each other of such a dependency through a flag that is reduced with them.
-TEST(Bitwise, ACallInAGroupSeesAnEarlierOnesOutput) {
-  runJob({.ranks = 3}, [](Rank& rank) {
-    Communicator comm(rank.connect());
+TEST_P(Additions, ABitwiseCallInAGroupSeesAnEarlierOnesOutput) {
+  runConnected({GetParam(), 3}, [](Rank& rank, ncclComm_t comm) {
     for (const auto& [op, once, twice] :
          {std::tuple{BRAID_OP_AND, 8, 8}, std::tuple{BRAID_OP_OR, 15, 15}, std::tuple{BRAID_OP_XOR, 15, 12}}) {
-      std::array<std::array<int, 1>, 8> values{};
-      values.fill({8 | 1 << rank.rank});
-      Group group;
-      for (size_t i = 0; i < 7; ++i) comm.all_reduce(values[i], op);
-      comm.all_reduce(values[rank.rank < 2 ? 0 : 7], values[7], op);
-      group.end();
-      EXPECT_EQ(values[0][0], once);
-      EXPECT_EQ(values[7][0], twice);
+      for (const size_t last : {7, 70}) {
+        const Array<int> numbers(rank, last + 1, 8 | 1 << rank.rank);
+        ncclGroupStart();
+        for (size_t i = 0; i <= last; ++i)
+          EXPECT_OK(ncclAllReduce(numbers.at(i == last && rank.rank < 2 ? 0 : i), numbers.at(i), 1, ncclInt, op, comm,
+                                  rank.stream));
+        EXPECT_OK(ncclGroupEnd());
+        EXPECT_EQ(std::pair(numbers.values().front(), numbers.values().back()), std::pair(once, twice));
+      }
     }
   });
 }
 
-TEST_P(Additions, BitwiseOperatorsNeedIntegersOnACpu) {
+TEST_P(Additions, BitwiseOperatorsNeedIntegers) {
   runConnected({GetParam(), 1}, [](Rank& rank, ncclComm_t comm) {
     const Array<int> one(rank, 1, 1);
     EXPECT_ERROR(ncclAllReduce(one.data(), one.data(), 1, ncclFloat, BRAID_OP_OR, comm, rank.stream),
                  ncclInvalidArgument, "needs an integer type, not float32");
-    EXPECT_EQ(ncclAllReduce(one.data(), one.data(), 1, ncclInt, BRAID_OP_OR, comm, rank.stream),
-              rank.onGpu ? ncclInvalidUsage : ncclSuccess);
   });
 }
 

@@ -90,6 +90,31 @@ TEST_F(Limits, TheDataLimitIsNamedWhereverItStrikes) {
       RLIMIT_DATA, [](int step) { return bytesInUse("VmData:") + (rlim_t{1} << 20 << step); }, "ulimit -d");
 }
 
+/// CUDA takes descriptors too. It has started before the limit is lowered. Braid raises the soft limit, so each step
+/// lowers the hard one, in fresh processes.
+TEST_F(Limits, TheOpenFileLimitIsNamedOnAGpu) {
+  requireDevice(Device::gpu);
+  if (IsSkipped()) return;
+  const ScratchFile successes;
+  rlim_t spare = 6;  // With fewer, the rank has no socket with which to tell the others.
+  for (; spare < 64 && successes.contents().empty() && !HasFailure(); spare += 2) {
+    SCOPED_TRACE(std::to_string(spare) + " spare descriptors");
+    runJob({Device::gpu, 2, false, {{"BRAID_INIT_TIMEOUT", "10"}}}, [&](Rank& rank) {
+      EXPECT_OK(ncclCommDestroy(rank.connect()));
+      const auto lower = [&] {
+        const int lowestFree = dup(STDOUT_FILENO);
+        close(lowestFree);
+        const rlimit limit{lowestFree + spare, lowestFree + spare};
+        EXPECT_EQ(setrlimit(RLIMIT_NOFILE, &limit), 0);
+        return LoweredLimit(RLIMIT_NOFILE, limit.rlim_max);
+      };
+      if (initsOrNames(rank, 1, lower, "ulimit -n")) std::ofstream(successes.path(), std::ios::app) << "+";
+    });
+  }
+  EXPECT_GT(spare, 8) << "the lowest limit must be too low";
+  EXPECT_EQ(successes.contents(), "++");
+}
+
 TEST_F(Limits, TheLockedMemoryLimitIsNamedOnlyIfMemoryIsLocked) {
   if (!canGiveUpRoot()) GTEST_SKIP() << "there is no user but root";
   runJob({}, [](Rank& rank) {

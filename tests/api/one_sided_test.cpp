@@ -142,6 +142,63 @@ TEST_P(OneSided, AGroupForwardsWhatItHasWaitedForAndThenRunsItsCollective) {
   });
 }
 
+TEST_P(OneSided, AGroupsSignalFollowsItsFirstWindow) {
+  runOnEachRoute({GetParam(), 2}, [](Rank& rank, ncclComm_t comm) {
+    const Array<int> number(rank, 1, 1);
+    ncclGroupStart();
+    EXPECT_OK(ncclAllReduce(number.data(), number.data(), 1, ncclInt, ncclSum, comm, rank.stream));
+    const TestWindow window(rank, comm, 1);
+    EXPECT_OK(ncclSignal(1 - rank.rank, 0, 0, 0, comm, rank.stream));
+    EXPECT_OK(ncclGroupEnd());
+    EXPECT_OK(rank.outcome(awaitSignals(rank, comm, 1 - rank.rank), comm));
+    EXPECT_EQ(number.values()[0], 2);
+  });
+}
+
+TEST_P(OneSided, AnAbortEndsARegistrationThatWaitsForAPeer) {
+  runJob({GetParam(), 2}, [](Rank& rank) {
+    ncclComm_t comm = rank.connect();
+    if (rank.rank == 0) {
+      const Array<int> buffer(rank, 1024, 0);
+      const std::jthread aborter([&] {
+        usleep(500'000);
+        EXPECT_OK(ncclCommAbort(comm));
+      });
+      ncclWindow_t window = nullptr;
+      EXPECT_NE(ncclCommWindowRegister(comm, buffer.data(), 4096, &window, 0), ncclSuccess);
+    }
+    rank.barrier();
+    EXPECT_OK(rank.rank == 0 ? ncclSuccess : ncclCommAbort(comm));
+  });
+}
+
+TEST(OneSidedOnCpus, TcpBesideRdmaDrawsOneLine) {
+  const ScratchFile log;
+  runJob({.ranks = 2}, [&](Rank& rank) {
+    runWith(rank, onHost(rank, "ab", {{"NCCL_NET", "plugin"}, {"NCCL_DEBUG", "WARN"}, {"NCCL_DEBUG_FILE", log.path()}}),
+            [&](ncclComm_t comm) {
+              const TestWindow window(rank, comm, 1);
+              for (int i = 0; i < 2; ++i)
+                EXPECT_OK(rank.rank == 0 ? ncclSignal(1, 0, 0, 0, comm, nullptr) : awaitSignals(rank, comm, 0));
+            });
+  });
+  EXPECT_EQ(log.count("puts between hosts use TCP"), 1);
+}
+
+TEST_P(OneSided, AWindowAfterAFailedInitIsNull) {
+  runJob({GetParam(), 1, false, {{"BRAID_INIT_TIMEOUT", "0.2"}}}, [](Rank& rank) {
+    ncclComm_t comm = nullptr;
+    ncclConfig_t config = nonBlocking();
+    ASSERT_EQ(ncclCommInitRankConfig(&comm, 2, rank.freshId(), 0, &config), ncclInProgress);
+    ASSERT_TRUE(becomesTrue([&] { return stateOf(comm) != ncclInProgress; }));
+    const Array<int> buffer(rank, 1024, 0);
+    ncclWindow_t window = nullptr;
+    std::ignore = ncclCommWindowRegister(comm, buffer.data(), 4096, &window, 0);
+    EXPECT_EQ(window, nullptr);
+    EXPECT_OK(ncclCommAbort(comm));
+  });
+}
+
 TEST_P(OneSided, OneThreadPlaysPingPongInOneGroup) {
   runJob({GetParam(), 1}, [](Rank& rank) {
     std::array<ncclComm_t, 2> comms{};
@@ -333,6 +390,7 @@ TEST_P(OneSided, CallsShowInTheTrace) {
     EXPECT_OK(rank.outcome(awaitSignals(rank, comm, 0), comm));
   });
   EXPECT_EQ(trace.count(R"x("bytes":8,"calls":"PutSignal(count=2, float32, peer=0, sigIdx=5, ctx=1)")x"), 1);
+  EXPECT_EQ(trace.count(R"x("name":"CommWindowRegister")x"), 1);
   EXPECT_EQ(trace.count(R"x("bytes":0,"calls":"Signal(peer=0)")x"), 1);
   EXPECT_EQ(trace.count(R"x("bytes":0,"calls":"WaitSignal(count=1, peer=0)")x"), 1);
 }

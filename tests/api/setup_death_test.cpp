@@ -7,6 +7,7 @@
 
 #include "support/dial_fault.hpp"
 #include "support/faults.hpp"
+#include "support/hosts.hpp"
 #include "support/reserved_port.hpp"
 
 namespace braid::test {
@@ -94,6 +95,7 @@ struct Victim {
   /// How many messages the victim sends before any other process knows of it. Only a timeout can show a death there.
   int unseenMessages = 0;
   int ranks = 4;
+  const char* hosts = "aaaaa";  ///< A letter for each rank.
 };
 
 /// One rank's part in a job that loses `victim` before its message number `point`.
@@ -135,7 +137,7 @@ class DeathRank {
       EXPECT_OK(parent_ != nullptr ? ncclCommGetUniqueId(parent_, &board_.id) : ncclGetUniqueId(&board_.id));
     }
     const char* briefly = BRAID_SANITIZED || rank_.onGpu ? "5" : "3";
-    rank_.setEnvironment({{"BRAID_INIT_TIMEOUT", isUnseen() ? briefly : "100"}});
+    rank_.setEnvironment(onHost(rank_, victim_.hosts, {{"BRAID_INIT_TIMEOUT", isUnseen() ? briefly : "100"}}));
   }
 
   ncclResult_t call() {
@@ -201,7 +203,9 @@ void killAtEachPoint(Device device, const std::vector<Victim>& victims) {
     const Victim& victim = victims[worker.rank / workers];
     DeathBoard& board = boards[worker.rank];
     int deaths = 0;
-    for (int point = isSlow ? victim.unseenMessages + victim.rank : worker.rank % workers; !testing::Test::HasFailure();
+    // A death that nobody sees takes a timeout. Slow jobs try one only for a grow, where it is scenario 51.
+    const int firstIfSlow = victim.call == SetupKind::grow ? 0 : victim.unseenMessages + victim.rank;
+    for (int point = isSlow ? firstIfSlow : worker.rank % workers; !testing::Test::HasFailure();
          point += stride, ++deaths) {
       SCOPED_TRACE(testing::Message() << victim.role << " dies before message " << point);
       board.diedAt.store(0, kInOrder);
@@ -222,7 +226,8 @@ void killAtEachPoint(Device device, const std::vector<Victim>& victims) {
 TEST_P(SetupDeath, EveryPointOfAnInit) {
   killAtEachPoint(GetParam(), {{"rank 0", SetupKind::init, 0, 2, 2},
                                {"the root's host", SetupKind::init, 2, 2},
-                               {"an ordinary rank", SetupKind::init, 3, 0, 2}});
+                               {"an ordinary rank", SetupKind::init, 3, 0, 2},
+                               {"a rank of another host", SetupKind::init, 3, 0, 2, 4, "aabb"}});
 }
 
 TEST_P(SetupDeath, EveryPointOfAScalableInit) {

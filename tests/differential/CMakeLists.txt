@@ -13,7 +13,7 @@ endif()
 if(BRAID_SANITIZE)
   add_test(NAME Differential COMMAND differential --jobs 100 --seconds 10 --ranks 18 --without large --patience 120)
 else()
-  add_test(NAME Differential COMMAND differential --jobs 1000 --seconds 30 --patience 120)
+  add_test(NAME Differential COMMAND differential --jobs 1000 --seconds 60 --patience 120)
 
   add_library(faulty_calls MODULE faulty_calls.cpp)
   target_link_libraries(faulty_calls PRIVATE -Wl,--no-as-needed nccl ${CMAKE_DL_LIBS})

@@ -179,7 +179,7 @@ TEST_F(DeviceApi, WhatBraidLacksIsRefusedByName) {
   });
 }
 
-TEST_F(DeviceApi, AcrossHostsItIsRefusedByName) {
+TEST_F(DeviceApi, RanksThatMapNoOtherAreRefusedByName) {
   run("switched", 2, {}, [](Rank& rank) {
     setenv("NCCL_HOSTID", std::to_string(rank.rank).c_str(), 1);
     ncclComm_t comm = rank.connect();
@@ -189,7 +189,7 @@ TEST_F(DeviceApi, AcrossHostsItIsRefusedByName) {
               std::tuple(false, true, 2));
     const Requirements wanted{.version = kNewestHeaders};
     DevComm231 made;
-    EXPECT_ERROR(ncclDevCommCreate(comm, &wanted, &made), ncclInvalidUsage, "the device API only between GPUs that");
+    EXPECT_ERROR(ncclDevCommCreate(comm, &wanted, &made), ncclInvalidUsage, "needs ranks that map each other's");
     EXPECT_ERROR(ncclSignal(1 - rank.rank, 0, 0, 0, comm, nullptr), ncclInvalidUsage, "have registered a window");
     EXPECT_OK(ncclCommDestroy(comm));
   });
@@ -252,6 +252,29 @@ TEST_F(DeviceApi, MultimemComesWithNvls) {
       expectAllFreed();
     });
   }
+}
+
+TEST_F(DeviceApi, EachHostOfAJobIsATeam) {
+  run("switched", 4, {}, [](Rank& rank) {
+    setenv("NCCL_HOSTID", std::to_string(rank.rank / 2).c_str(), 1);
+    simulated::setDevice(rank.rank);
+    ncclComm_t comm = rank.connect();
+    const Requirements wanted{.version = kNewestHeaders, .lsaBarriers = 1};
+    DevComm231 made;
+    ASSERT_OK(ncclCommSuspend(comm, NCCL_SUSPEND_MEM));
+    EXPECT_ERROR(ncclDevCommCreate(comm, &wanted, &made), ncclInvalidUsage, "is suspended");
+    ASSERT_OK(ncclCommResume(comm));
+    ASSERT_OK(ncclDevCommCreate(comm, &wanted, &made));
+    const int place = rank.rank % 2;
+    EXPECT_EQ(std::tuple(made.head.rank, made.head.ranks, made.head.lsaRank, made.head.lsaRanks),
+              std::tuple(rank.rank, 4, place, 2));
+    writeToGpu(resourceOn(made, 1 - place, 0), rank.rank + 10);
+    rank.barrier();
+    EXPECT_EQ(readFromGpu<int32_t>(resourceOn(made, place, 0)), (rank.rank ^ 1) + 10);
+    EXPECT_OK(device_abi::ncclDevCommDestroy(comm, &made));
+    EXPECT_OK(ncclCommDestroy(comm));
+    expectAllFreed();
+  });
 }
 
 TEST_F(DeviceApi, ResourcesSpanAnNvlinkDomain) {

@@ -37,6 +37,22 @@ TEST_F(SimulatedGpu, BlocksWaitForAMultiprocessorAndKernelsForTheirStream) {
   });
 }
 
+TEST_F(SimulatedGpu, LaunchesInOppositeOrdersAreRefusedAsADeadlock) {
+  const Environment environment{{"SIMULATED_CUDA_PATIENCE", "3"}, {"NCCL_MAX_CTAS", "1"}, {"NCCL_NVLS_ENABLE", "0"}};
+  runKernels("switched", {.ranks = 2, .environment = environment}, [](Rank& rank) {
+    const std::array comms{rank.connect(), rank.connect()};
+    const Array<int> number(rank, 1, 1);
+    for (const int turn : {0, 1})
+      EXPECT_OK(ncclAllReduce(number.data(), number.data(), 1, ncclInt, ncclSum, comms[turn ^ rank.rank], rank.stream));
+    EXPECT_EQ(cudaStreamSynchronize(rank.stream), cudaErrorLaunchTimeout);
+    EXPECT_THAT(
+        simulated::takeMisuses(),
+        testing::ElementsAre(testing::HasSubstr(text("deadlock, of DirectTiny_LL on GPU {} with 1 more", rank.rank))));
+    rank.barrier();
+    Rank::die();
+  });
+}
+
 TEST_F(SimulatedGpu, AFaultNamesItsKernel) {
   run("switched", 1, {{"SIMULATED_CUDA_KERNELS", "run"}}, [](Rank&) {
     // The thread that runs kernels starts with the first, and so in the death test's process.

@@ -63,7 +63,8 @@ TEST_P(KernelsOnAServer, EachProcessSeesOneGpu) {
   const auto oneGpu = [](int rank) { return Environment{{"CUDA_VISIBLE_DEVICES", std::to_string(rank)}}; };
   runAs({.ranks = 8, .environmentOf = oneGpu}, [](Rank& rank) {
     withCommunicator(rank, {}, [&](ncclComm_t comm) {
-      runAndCheck(rank, comm, everyKind(2, rank.size, kMiddlingBytes), Issue::oneByOne);
+      isOverRealGpu() ? runEverySize(rank, comm, 2)
+                      : runAndCheck(rank, comm, everyKind(2, rank.size, kMiddlingBytes), Issue::oneByOne);
     });
   });
 }
@@ -94,8 +95,9 @@ TEST_P(KernelsOnAServer, OneThreadDrivesAll) {
       ASSERT_OK(ncclGroupEnd());
     }
     onEachGpu([&](int gpu) {
-      for (const Recipe& recipe : everyKind(3, kGpus, kMiddlingBytes))
-        operations[gpu].emplace_back(rank, gpu, kGpus, recipe);
+      for (const size_t bytes : {kSmallBytes, kMiddlingBytes}) {
+        for (const Recipe& recipe : everyKind(3, kGpus, bytes)) operations[gpu].emplace_back(rank, gpu, kGpus, recipe);
+      }
     });
     ncclGroupStart();
     onEachGpu([&](int gpu) {
@@ -210,6 +212,22 @@ TEST_F(SimulatedKernels, AsManyChannelsAsTheMachineHas) {
         rank, {}, [&](ncclComm_t comm) { runAndCheck(rank, comm, {{.count = 1}, {.count = kMiB}}, Issue::oneByOne); });
     expectLaunched({"DirectTiny_LL"});
     EXPECT_GE(simulated::record().launches.back().blocks, 16);
+  });
+}
+
+/// All of a ring of sends must run at once, also where one rank has few multiprocessors.
+TEST_F(SimulatedKernels, SendsFinishInAGreenContext) {
+  runKernels("switched", {.ranks = 3}, [](Rank& rank) {
+    cudaStream_t ranksOwn = rank.stream;
+    if (rank.rank == 1) {
+      simulated::enterGreenContext(1, 2);
+      cudaStreamCreateWithFlags(&rank.stream, cudaStreamNonBlocking);
+    }
+    withCommunicator(rank, {}, [&](ncclComm_t comm) {
+      runAndCheck(rank, comm, {{.kind = Kind::shift, .count = kMiB, .root = 1}}, Issue::oneByOne);
+    });
+    simulated::setDevice(rank.rank);
+    rank.stream = ranksOwn;
   });
 }
 

@@ -8,6 +8,8 @@
 //   SIMULATED_CUDA_REAL_GPU That GPU, as CUDA_VISIBLE_DEVICES would name it. The default is the first.
 //   SIMULATED_CUDA_SHARES   How many simulated GPUs divide its multiprocessors.
 //   SIMULATED_CUDA_MULTIPROCESSORS  How many each GPU has, in place of its real number.
+//   SIMULATED_CUDA_PATIENCE The seconds (200) within which some of a process's work must end. Later it is in a
+//                           deadlock, and a call that waits for it is refused with a list of the kernels.
 //   CUDA_VISIBLE_DEVICES    The GPUs that this process sees, as indices in that file, with commas between them.
 //   NCCL_HOSTID             Gives each host's GPUs their own UUIDs.
 //   FAKE_NVML_CLIQUE        Fabric handles pass between the processes that have the same value.
@@ -60,6 +62,8 @@ struct Record {
 };
 
 Record record();
+/// For a test that has misused CUDA on purpose.
+std::vector<std::string> takeMisuses();
 
 /// How many mappings, reserved ranges and handles of virtual memory management exist.
 size_t vmmObjects();

@@ -61,6 +61,9 @@ TEST_F(Inbox, AWithdrawnWindowsMemoryLastsAsLongAsItsEntries) {
   }
   EXPECT_FALSE(take());
   EXPECT_EQ(memory.use_count(), 1);
+  inbox_.signal(0, 0);
+  inbox_.withdraw(1, 7, memory);
+  EXPECT_EQ(memory.use_count(), 1) << "none of that window's entries is left";
 }
 
 TEST(WindowTeams, AreEqualAndNeverSpanHosts) {

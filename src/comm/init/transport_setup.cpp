@@ -240,6 +240,7 @@ std::variant<Connections, RefusedMapping> planAndConnect(const TransportSetup& s
                      .job = ranks.front().nonce,
                      .crowded = coresForEach(ranks, rank) == 0,
                      .joinsHosts = hosts.joinsAny(),
+                     .handles = hosts.handleKindOf(rank),
                      .arenas = std::vector<ArenaPair>(count)};
   result.devices.reserve(count);
   for (const RankFacts& peer : ranks) result.devices.push_back(peer.device);

@@ -5,7 +5,9 @@
 namespace braid::cpu {
 
 CpuWindows::CpuWindows(const Connections& connections, const Settings& settings, Status& status, LinkEnds& ends)
-    : rank_(connections.rank), ends_(ends), sender_(rank_, settings, status, ends.peerStatus()) {}
+    : rank_(connections.rank),
+      ends_(ends),
+      sender_(rank_, connections.machine.network, settings, status, ends.peerStatus()) {}
 
 Window CpuWindows::addWindow(const Block& block, std::span<std::byte> buffer) {
   const std::scoped_lock lock(mutex_);

@@ -337,7 +337,7 @@ struct WaitSignalArguments {
 /// The same where some of the signals come over TCP.
 struct WaitRemoteArguments : WaitSignalArguments {
   PutRing* ring;
-  uint64_t launchNumber;  ///< 0 in a graph; see PutRing::Entry::lastLaunch.
+  uint64_t launchNumber;  ///< The highest in a graph; see PutRing::Entry::lastLaunch.
 };
 
 }  // namespace braid::gpu

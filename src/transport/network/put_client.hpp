@@ -18,7 +18,7 @@ class PutClient {
 
   /// Returns once the source may be reused.
   void send(const PutHeader& header, const std::byte* source, const WaitCheck& check);
-  /// Returns once all puts so far have landed.
+  /// Returns once the server has all puts so far.
   void flush(const WaitCheck& check);
 
  private:

@@ -1,6 +1,7 @@
 #include "transport/network/put_inbox.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 #include "plan/one_sided.hpp"
 #include "protocol/atomics.hpp"
@@ -8,9 +9,10 @@
 namespace braid {
 
 PutInbox::Pending& PutInbox::append(uint64_t serial, std::byte* target) {
+  Pending& added = backlog_.emplace_back(Pending{serial, {.target = target}});
   backlogBytes_ += sizeof(Pending);
   storeRelease(ring_.accepted, loadRelaxed(ring_.accepted) + 1);
-  return backlog_.emplace_back(Pending{serial, {.target = target}});
+  return added;
 }
 
 void PutInbox::write(uint64_t serial, std::byte* target, std::span<const std::byte> data) {
@@ -30,20 +32,24 @@ void PutInbox::signal(int peer, uint64_t signal) {
 }
 
 void PutInbox::withdraw(uint64_t serial, uint64_t lastLaunch, std::shared_ptr<void> memory) {
+  std::optional<uint32_t> last;
+  uint32_t index = loadAcquire(ring_.taken);
+  for (const uint32_t posted = loadRelaxed(ring_.posted); index != posted; ++index) {
+    if (postedSerials_[index % PutRing::kEntries] != serial) continue;
+    storeRelaxed(ring_.entries[index % PutRing::kEntries].lastLaunch, lastLaunch);
+    last = index;
+  }
   for (Pending& pending : backlog_) {
-    if (pending.serial == serial) pending.entry.lastLaunch = lastLaunch;
+    if (pending.serial == serial) std::tie(pending.entry.lastLaunch, last) = std::pair(lastLaunch, index);
+    ++index;
   }
-  for (uint32_t slot = 0; slot < PutRing::kEntries; ++slot) {
-    if (postedSerials_[slot] == serial) storeRelaxed(ring_.entries[slot].lastLaunch, lastLaunch);
-  }
-  withdrawn_.push_back({loadRelaxed(ring_.accepted), std::move(memory)});
-  advance();
+  if (last) withdrawn_.push_back({*last + 1, std::move(memory)});
 }
 
 std::optional<Clock::duration> PutInbox::advance() {
   using namespace std::chrono_literals;
   const uint32_t taken = loadAcquire(ring_.taken);
-  while (!withdrawn_.empty() && static_cast<int32_t>(taken - withdrawn_.front().end) >= 0) withdrawn_.pop_front();
+  std::erase_if(withdrawn_, [&](const Withdrawn& each) { return static_cast<int32_t>(taken - each.end) >= 0; });
   for (uint32_t posted = loadRelaxed(ring_.posted); !backlog_.empty() && posted - taken < PutRing::kEntries;) {
     Pending& next = backlog_.front();
     const uint32_t slot = posted % PutRing::kEntries;

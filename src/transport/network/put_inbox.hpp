@@ -18,21 +18,21 @@ namespace braid {
 /// The server's lock guards it.
 class PutInbox {
  public:
-  /// Beyond this the server stops reading, and so senders wait until the rank does.
-  static constexpr size_t kMostBacklogBytes = size_t{1} << 30;
-
   /// `signals` has kSignals counters for each rank. Both must outlive the inbox.
   PutInbox(PutRing& ring, std::span<uint32_t> signals) : ring_(ring), signals_(signals) {}
 
   /// Takes at most PutRing::kEntryBytes for the window with that serial.
   void write(uint64_t serial, std::byte* target, std::span<const std::byte> data);
   void signal(int peer, uint64_t signal);
-  /// Lets only the launches up to `lastLaunch` write to that window, and holds `memory` for as long as they might.
+  /// Lets only the launches up to `lastLaunch` write to that window, and holds `memory` for as long as they might. The
+  /// server's thread drops it, and must not call CUDA.
   void withdraw(uint64_t serial, uint64_t lastLaunch, std::shared_ptr<void> memory);
 
-  /// Posts what the ring has room for. Returns when to call it again, unless that is only after more has come.
+  /// Posts what the ring has room for. Returns how soon to call it again, or nothing if no put is left over.
   std::optional<Clock::duration> advance();
-  [[nodiscard]] bool isFull() const { return backlogBytes_ >= kMostBacklogBytes; }
+  /// Whether the server must stop reading until the rank has waited for a signal. Ranks often all put before any waits,
+  /// so there is room to fill every window, and 1 GiB more.
+  [[nodiscard]] bool isFull(size_t bytesOfWindows) const { return backlogBytes_ >= bytesOfWindows + (size_t{1} << 30); }
 
  private:
   struct Pending {

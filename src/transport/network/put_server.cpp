@@ -28,11 +28,12 @@ void PutServer::stop() {
 void PutServer::expose(uint64_t serial, std::span<std::byte> buffer) {
   const std::scoped_lock lock(mutex_);
   windows_[serial] = buffer;
+  exposedBytes_ += buffer.size();
 }
 
 void PutServer::withdraw(uint64_t serial, uint64_t lastLaunch, std::shared_ptr<void> memory) {
   const std::scoped_lock lock(mutex_);
-  windows_.erase(serial);
+  if (const auto removed = windows_.extract(serial)) exposedBytes_ -= removed.mapped().size();
   if (inbox_ == nullptr) return;
   inbox_->withdraw(serial, lastLaunch, std::move(memory));
   waker_.wake();
@@ -69,11 +70,11 @@ bool PutServer::awaitEvents() {
   std::unique_lock lock(mutex_);
   constexpr auto kForEver = Clock::duration::max();
   Clock::duration limit = inbox_ != nullptr ? inbox_->advance().value_or(kForEver) : kForEver;
-  const bool hasRoom = inbox_ == nullptr || !inbox_->isFull();
+  const bool hasRoom = inbox_ == nullptr || !inbox_->isFull(exposedBytes_);
   lock.unlock();
   watched_.clear();
   for (Connection& connection : connections_) {
-    // With no room, a connection is not read. It counts as readable again afterwards, for the sake of TLS.
+    // While the inbox is full nothing is read. Afterwards each connection is tried, since TLS may hold data of it.
     connection.isReadable = hasRoom && (connection.isReadable || !hadRoom_);
     watched_.push_back(hasRoom ? connection.socket.readable() : pollfd{.fd = -1});
     if (connection.isReadable) limit = 0s;
@@ -112,7 +113,7 @@ void PutServer::acceptClients() {
   }
 }
 
-bool PutServer::advance(Connection& connection) {
+bool PutServer::advance(Connection& connection) try {
   const PutHeader& header = connection.header;
   const auto receive = [&](std::span<std::byte> into) {
     const auto count = connection.socket.receiveSome(into);
@@ -144,6 +145,10 @@ bool PutServer::advance(Connection& connection) {
   lock.unlock();
   signalled_.notify_all();
   return hasReplied;
+} catch (const std::bad_alloc&) {
+  // The inbox has lost a part of the put, so its sender must not hear that it has landed.
+  log::warn("there is no host memory for a put from rank {}", connection.peer);
+  return false;
 }
 
 }  // namespace braid

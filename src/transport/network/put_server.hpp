@@ -4,7 +4,7 @@
 //
 //   PutClient                               PutServer
 //       | <------------- welcome --------------- |   once, after the Listener's handshake
-//       | ------- PutHeader, then the data ----> |   writes the data to the window
+//       | ------- PutHeader, then the data ----> |   writes the data to the window or the inbox
 //       | <-------------- PutReply ------------- |   and raises the signal
 //
 // The server checks each put against the window as it is then, whatever the client believes.
@@ -33,7 +33,7 @@ struct PutHeader {
 
 enum class PutReply : uint8_t {
   welcome,
-  landed,
+  landed,  ///< On a GPU: the put is in the inbox.
   refused  ///< The target has no such window, or none that large. It has not raised the signal.
 };
 
@@ -51,7 +51,7 @@ class PutServer {
 
   /// Opens the buffer to the puts that name `serial`, which must not be 0.
   void expose(uint64_t serial, std::span<std::byte> buffer);
-  /// The server writes nothing to the buffer once this has returned. The other arguments are for PutInbox::withdraw().
+  /// The server takes no more data for the buffer after this. The other arguments are for PutInbox::withdraw().
   void withdraw(uint64_t serial, uint64_t lastLaunch = 0, std::shared_ptr<void> memory = nullptr);
 
   // The next two are for a CPU.
@@ -93,13 +93,14 @@ class PutServer {
   std::unique_ptr<Listener> listener_;
   std::list<Connection> connections_;
   std::vector<pollfd> watched_;
-  bool hadRoom_ = true;             ///< Whether the inbox had, at the last look.
+  bool hadRoom_ = true;             ///< False if the inbox was full in the last awaitEvents().
   std::vector<std::byte> passing_;  ///< Takes the data that does not go straight to a window.
 
   std::mutex mutex_;  ///< Guards the members below, and is held while a window is written.
   std::condition_variable signalled_;
   PutInbox* const inbox_;
   std::map<uint64_t, std::span<std::byte>> windows_;
+  size_t exposedBytes_ = 0;
   std::map<std::pair<int, uint64_t>, uint64_t> signals_;  ///< By peer and signal: what nobody has waited for yet.
 
   std::thread thread_;

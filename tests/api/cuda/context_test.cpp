@@ -77,5 +77,26 @@ TEST_F(ContextGpu, ACommunicatorOutlivesADeviceReset) {
   }
 }
 
+/// Exit handlers run in the opposite order of their registration, so this one runs after CUDA's own.
+TEST_F(ContextGpu, ACommunicatorCanBeDestroyedAfterCudaHasShutDown) {
+  runJob({.ranks = 2, .environment = {{"BRAID_DEVICE", "gpu"}}}, [](Rank& rank) {
+    static std::array<ncclComm_t, 2> comms;
+    std::ignore = std::atexit([] {
+      EXPECT_OK(ncclCommDestroy(comms[0]));
+      EXPECT_OK(ncclCommAbort(comms[1]));
+      Rank::die();
+    });
+    void* number = nullptr;
+    ASSERT_CUDA(cudaMalloc(&number, sizeof(int)));
+    for (ncclComm_t& comm : comms) {
+      comm = rank.connect();
+      EXPECT_OK(ncclAllReduce(number, number, 1, ncclInt, ncclSum, comm, nullptr));
+    }
+    ASSERT_CUDA(cudaStreamSynchronize(nullptr));
+    rank.barrier();
+    std::exit(1);  // The handler ends the process with the test's result.
+  });
+}
+
 }  // namespace
 }  // namespace braid::test

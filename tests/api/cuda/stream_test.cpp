@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "api/cuda/helpers.hpp"
+#include "support/faults.hpp"
 
 namespace braid::test {
 namespace {
@@ -14,6 +15,24 @@ std::list<Operation> randomOperations(const Rank& rank, uint64_t seed, int count
   std::list<Operation> operations;
   for (int i = 0; i < count; ++i) operations.emplace_back(rank, Recipe::random(random, rank.size, 4 << 20, false));
   return operations;
+}
+
+TEST_F(StreamsGpu, ACallsLaunchEventComesBeforeItsPeersArrive) {
+  runConnected({Device::gpu, 2}, [](Rank& rank, ncclComm_t comm) {
+    const Array<int> number(rank, 1, 1);
+    ncclCollConfig_t config = NCCL_COLLCONFIG_INITIALIZER;
+    ASSERT_CUDA(cudaEventCreateWithFlags(&config.launchCompletionEvent, cudaEventDisableTiming));
+    const auto other = makeStream();
+    if (rank.rank == 1) rank.barrier();
+    EXPECT_OK(ncclAllReduceConfig(number.data(), number.data(), 1, ncclInt, ncclSum, comm, rank.stream, &config));
+    if (rank.rank == 0) {
+      // CUDA promises only to try to record the event that early, and an H100 does.
+      ASSERT_CUDA(cudaStreamWaitEvent(other.get(), config.launchCompletionEvent, 0));
+      EXPECT_TRUE(becomesTrue([&] { return cudaStreamQuery(other.get()) == cudaSuccess; }));
+      rank.barrier();
+    }
+    EXPECT_EQ(number.values()[0], 2);
+  });
 }
 
 TEST_F(StreamsGpu, ACallReturnsBeforeItsPeersArrive) {

@@ -9,7 +9,8 @@ namespace {
 
 using Contexts = std::list<Context>;
 
-thread_local std::vector<Context*> contextStack;
+/// It is never destroyed, since an exit handler may still call CUDA.
+thread_local std::vector<Context*>& contextStack = *new std::vector<Context*>;
 /// The context that this thread last found alive, unless it has ended that context itself.
 thread_local const Context* seenAlive = nullptr;
 thread_local cudaStreamCaptureMode captureMode = cudaStreamCaptureModeGlobal;

@@ -59,7 +59,7 @@ void addAncestors(std::span<const CUgraphNode> nodes, std::set<CUgraphNode>& fou
 }
 
 void describeCapture(cudaStream_t stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
-                     const CUgraphNode** nodes, const CUgraphEdgeData** /*edges*/, size_t* count) {
+                     const CUgraphNode** nodes, size_t* count) {
   const CapturePoint& point = streamAt(stream).capture;
   *status = point.graph != nullptr ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
   if (point.graph == nullptr) return;

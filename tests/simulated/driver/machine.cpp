@@ -39,6 +39,7 @@ struct SimulatedMachine {
   bool isOverRealGpu = variable("SIMULATED_CUDA_KERNELS") == "gpu";
   bool runsKernels = isOverRealGpu || variable("SIMULATED_CUDA_KERNELS") == "run";
   int multiprocessors = std::stoi("0" + variable("SIMULATED_CUDA_MULTIPROCESSORS"));
+  double patience = variable("SIMULATED_CUDA_PATIENCE").empty() ? 200 : std::stod(variable("SIMULATED_CUDA_PATIENCE"));
   size_t host = std::hash<std::string>{}(variable("NCCL_HOSTID"));
   topology::Graph graph;
   std::vector<int> visible;
@@ -102,6 +103,8 @@ int attributeOf(int gpu, CUdevice_attribute which) {
 bool runsKernels() { return machine().runsKernels; }
 
 Backend& backend() { return machine().isOverRealGpu ? realGpuBackend() : hostBackend(); }
+
+std::chrono::duration<double> patience() { return std::chrono::duration<double>(machine().patience); }
 
 bool hasFault(std::string_view name) { return machine().faults.find(text(" {} ", name)) != std::string::npos; }
 

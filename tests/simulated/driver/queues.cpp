@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "base/system.hpp"
+#include "base/text.hpp"
 #include "simulated/driver/backend.hpp"
 
 namespace braid::simulated {
@@ -23,6 +24,7 @@ struct Engine {
     if (std::ranges::count(busy, queue) == 0) busy.push_back(queue);
     if (!std::exchange(hasStarted, true)) startThread("simulated-gpu", [this] { run(); }).detach();
     hasNews = true;
+    lastChange = Clock::now();
     news.notify_one();
   }
 
@@ -32,11 +34,13 @@ struct Engine {
       hasNews = false;
       const Clock::time_point began = Clock::now();
       bool hasProgressed = advanceQueues();
+      if (hasProgressed) lastChange = began;
       lock.unlock();
       hasProgressed |= advanceKernels();
       lock.lock();
       const Clock::time_point now = Clock::now();
       if (hasProgressed) lastProgress = now;
+      if (!busy.empty() && now - lastChange > patience()) declareDeadlock();
       if (hasProgressed || hasNews) continue;
       // Nothing tells this thread of other processes' stores. The longer it has waited, the more seldom it looks.
       using std::chrono::microseconds;
@@ -44,6 +48,18 @@ struct Engine {
                                                    microseconds(50), microseconds(3000));
       busy.empty() ? news.wait(lock) : (void)news.wait_for(lock, nap);
     }
+  }
+
+  /// One process cannot see what the others' kernels wait for, so only time tells it of a deadlock.
+  void declareDeadlock() {
+    if (!deadlock.empty()) return;
+    deadlock = "a deadlock, of";
+    for (const Queue* queue : busy) {
+      const std::optional<device::Launch>& first = queue->work_.front().kernel;
+      deadlock += text(" {} on GPU {} with {} more behind it;", first ? first->kernel->name : "a wait or a graph",
+                       queue->context_->ordinal, queue->work_.size() - 1);
+    }
+    progress.notify_all();
   }
 
   bool advanceQueues() {
@@ -72,7 +88,8 @@ struct Engine {
 
   template <class IsDone>
   void await(IsDone isDone) {
-    progress.wait(lasting<std::recursive_mutex>(), isDone);
+    progress.wait(lasting<std::recursive_mutex>(), [&] { return isDone() || !deadlock.empty(); });
+    require(isDone(), deadlock.c_str(), CUDA_ERROR_LAUNCH_TIMEOUT);
   }
 
   [[nodiscard]] bool hasWorkOf(const Context& context) const {
@@ -83,6 +100,8 @@ struct Engine {
   std::vector<Running> running;  ///< Only the engine's thread uses it.
   std::condition_variable_any news;
   std::condition_variable_any progress;
+  std::string deadlock;          ///< Once it is set, all waits for unfinished work are refused.
+  Clock::time_point lastChange;  ///< When work last came or ended. A kernel that only spins still runs.
   bool hasNews = false;
   bool hasStarted = false;
 };

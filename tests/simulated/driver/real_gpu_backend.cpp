@@ -67,8 +67,8 @@ CUdeviceptr pointerTo(std::span<std::byte> range) { return reinterpret_cast<CUde
 
 /// A Memory's descriptor is a socket in which one such message waits for ever, with the real descriptor attached.
 /// Whoever gets the socket peeks at the message, and the memory lives as long as the socket does.
-struct Parcel {
-  explicit Parcel(const MemoryFacts& known = {}) : facts(known) {}
+struct MemoryMessage {
+  explicit MemoryMessage(const MemoryFacts& known = {}) : facts(known) {}
 
   MemoryFacts facts;
   iovec part{&facts, sizeof facts};
@@ -80,12 +80,12 @@ Descriptor wrap(const MemoryFacts& facts, const Descriptor& real) {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) failErrno("share simulated GPU memory");
   const Descriptor sender(ends[0]);
-  Parcel parcel(facts);
-  cmsghdr* header = CMSG_FIRSTHDR(&parcel.message);
+  MemoryMessage passed(facts);
+  cmsghdr* header = CMSG_FIRSTHDR(&passed.message);
   *header = {.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
   const int number = real.get();
   std::memcpy(CMSG_DATA(header), &number, sizeof number);
-  if (sendmsg(sender.get(), &parcel.message, 0) < 0) failErrno("share simulated GPU memory");
+  if (sendmsg(sender.get(), &passed.message, 0) < 0) failErrno("share simulated GPU memory");
   return Descriptor(ends[1]);
 }
 
@@ -144,16 +144,16 @@ class RealGpuBackend final : public Backend {
   }
 
   Memory import(int descriptor) override {
-    Parcel parcel;
-    if (recvmsg(descriptor, &parcel.message, MSG_PEEK | MSG_DONTWAIT) != sizeof parcel.facts) return {};
+    MemoryMessage passed;
+    if (recvmsg(descriptor, &passed.message, MSG_PEEK | MSG_DONTWAIT) != sizeof passed.facts) return {};
     int number = -1;
-    std::memcpy(&number, CMSG_DATA(CMSG_FIRSTHDR(&parcel.message)), sizeof number);
+    std::memcpy(&number, CMSG_DATA(CMSG_FIRSTHDR(&passed.message)), sizeof number);
     const Descriptor real(number);
     CUmemGenericAllocationHandle handle = 0;
     void* shared = reinterpret_cast<void*>(intptr_t{real.get()});  // NOLINT(*-int-to-ptr)
     must(cuda().cuMemImportFromShareableHandle(&handle, shared, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR),
          "import memory");
-    return {parcel.facts, Descriptor(fcntl(descriptor, F_DUPFD_CLOEXEC, 0)), own(handle)};
+    return {passed.facts, Descriptor(fcntl(descriptor, F_DUPFD_CLOEXEC, 0)), own(handle)};
   }
 
   /// A socket cannot be opened through /proc.
@@ -186,7 +186,8 @@ class RealGpuBackend final : public Backend {
     must(cuda().cudaHostRegister(range.data(), range.size(), cudaHostRegisterMapped), "pin host memory");
   }
 
-  /// CUDA waits for running kernels here, and those may wait for the simulated queues, which need the lock.
+  /// CUDA waits for running kernels here, and those may wait for the simulated queues, which need the driver's
+  /// lock. The caller holds that exactly once.
   void unpin(std::byte* start) override {
     lasting<std::recursive_mutex>().unlock();
     must(cuda().cudaHostUnregister(start), "unpin host memory");

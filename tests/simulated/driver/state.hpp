@@ -1,6 +1,7 @@
 // What the parts of the simulated driver share. One lock guards all of it, and each call of the table holds that lock.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <list>
 #include <mutex>
@@ -25,6 +26,8 @@ inline void require(bool holds, const char* rule, CUresult code = CUDA_ERROR_INV
 
 /// Otherwise they are only recorded.
 bool runsKernels();
+/// How long all of a process's work may wait before that counts as a deadlock.
+std::chrono::duration<double> patience();
 bool hasFault(std::string_view name);
 int gpuOf(int ordinal);
 bool isVisible(int gpu);

@@ -53,6 +53,11 @@ Record record() {
   return lasting<Record>();
 }
 
+std::vector<std::string> takeMisuses() {
+  const auto lock = lockDriver();
+  return std::exchange(lasting<Record>().misuses, {});
+}
+
 }  // namespace braid::simulated
 
 namespace braid::gpu {

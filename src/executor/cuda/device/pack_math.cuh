@@ -37,6 +37,17 @@ struct PackMath {
     return {words[0], words[1], words[2], words[3]};
   }
 
+  /// The three bitwise operators share one copy of the code, as Fold::bitXor, and masks tell them apart.
+  template <Fold kFold>
+  static BRAID_DEVICE Wide fold(Wide left, Wide right, const Reduction& how) {
+    if constexpr (kFold == Fold::bitXor) {
+      const auto maskUnless = [&](Fold other) { return static_cast<Wide>(how.fold == other ? 0 : ~Wide{0}); };
+      return static_cast<Wide>((left & right & maskUnless(Fold::bitXor)) | ((left ^ right) & maskUnless(Fold::bitAnd)));
+    } else {
+      return Math::template fold<kFold>(left, right, how);
+    }
+  }
+
   /// The pairwise tree over element `i` of the first `count` packs.
   template <Fold kFold, size_t kWidth>
   static BRAID_DEVICE Wide foldAt(int i, const std::array<Pack, kWidth>& packs, int count, Wide headroom,
@@ -51,7 +62,7 @@ struct PackMath {
     for (int distance = 1; distance < int{kWidth}; distance *= 2) {
 #pragma unroll
       for (int left = 0; left + distance < int{kWidth}; left += 2 * distance) {
-        if (left + distance < count) terms[left] = Math::template fold<kFold>(terms[left], terms[left + distance], how);
+        if (left + distance < count) terms[left] = fold<kFold>(terms[left], terms[left + distance], how);
       }
     }
     return terms[0];
@@ -76,7 +87,7 @@ struct PackMath {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         const Wide part = foldAt<kFold>(i, packs, count, headroom, how);
-        front[i] = starts ? part : Math::template fold<kFold>(total[i], part, how);
+        front[i] = starts ? part : fold<kFold>(total[i], part, how);
       }
     };
 #pragma unroll 1
@@ -86,8 +97,10 @@ struct PackMath {
         foldFront.template operator()<Fold::sum>(front);
       } else if (how.fold == Fold::product) {
         foldFront.template operator()<Fold::product>(front);
-      } else {
+      } else if (Math::kIsFloat || how.fold == Fold::extremum) {
         foldFront.template operator()<Fold::extremum>(front);
+      } else if constexpr (!Math::kIsFloat) {
+        foldFront.template operator()<Fold::bitXor>(front);
       }
 #pragma unroll
       for (int i = 0; i < kCount; ++i)

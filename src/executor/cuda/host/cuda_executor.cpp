@@ -192,11 +192,9 @@ ExecutorParts makeCudaExecutor(const Context& context, Connections connections, 
   ExecutorParts parts{
       .memory = makeSuspendableBuffers(*resources), .registry = resources->registry(), .team = resources->team()};
   GpuRegistry* registry = resources->registry().get();
-  if (resources->remoteWindows()) {
-    parts.registry = resources->remoteWindows();
-  } else if (registry != nullptr) {
+  if (resources->remoteWindows()) parts.registry = resources->remoteWindows();
+  if (registry != nullptr && (resources->team().size > 1 || !resources->remoteWindows()))
     parts.kernelRegistry = std::shared_ptr<KernelRegistry>(resources, registry);
-  }
   auto executor = std::make_unique<CudaExecutor>(std::move(resources));
   if (registry != nullptr) parts.oneSided = executor.get();
   parts.streams = executor.get();

@@ -74,7 +74,7 @@ class Gpu : public Device {
                             context_.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
                       .busId = busId(),
                       .gpu = {.own = visible_[ordinal()],
-                              .isTimeSliced = context_.attribute(CU_DEVICE_ATTRIBUTE_MPS_ENABLED) == 0,
+                              .isTimeSliced = !context_.hasFeature(CU_DEVICE_ATTRIBUTE_MPS_ENABLED),
                               .process = processIdentity()},
                       .service = service_->address()};
     const std::scoped_lock lock(occupancy().mutex);

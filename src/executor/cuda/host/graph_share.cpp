@@ -3,8 +3,8 @@
 namespace braid::gpu {
 namespace {
 
-/// CUDA has no query for this. But it refuses to clone a body, and otherwise only a graph that has conditional or
-/// memory nodes. So a body that already has a conditional node of its own, or a child graph, is not recognised.
+/// CUDA has no query for whether a graph is the body of a conditional node. But it refuses to clone a body. It also
+/// refuses to clone a graph with conditional or memory nodes, so the test is made only on a graph of plain nodes.
 bool isConditionalBody(CUgraph graph) {
   size_t count = 0;
   check(driver().cuGraphGetNodes(graph, nullptr, &count), "inspect the graph");

@@ -55,7 +55,7 @@ void launchWaits(const Participant& rank, std::span<const OneSidedCall> waits, c
     const WaitSignalArguments& local = arguments;
     return launchFor({&rank, 1}, KernelId::WaitSignal, {.threads = kWarp}, &local, stream);
   }
-  arguments.launchNumber = rank.graph == nullptr ? remote->numberWait() : 0;
+  arguments.launchNumber = rank.graph == nullptr ? remote->numberWait() : UINT64_MAX;
   launchFor({&rank, 1}, KernelId::WaitRemote, {.threads = kPutThreads}, &arguments, stream);
 }
 

@@ -1,23 +1,24 @@
 #include "executor/cuda/host/remote_windows.hpp"
 
+#include "base/log.hpp"
 #include "executor/cuda/host/graph_share.hpp"
 
 namespace braid::gpu {
 namespace {
 
 constexpr uint64_t kOutboxBytes = 4 * kMiB;
-/// The watchdog passes a failure on well within this time, unless the communicator is gone and only a graph is left.
+/// The watchdog passes a failure on well within this time.
 constexpr Seconds kTimeToReport{5};
 
 }  // namespace
 
-RemoteWindows::RemoteWindows(std::shared_ptr<GpuRegistry> team, const Context& context, int rank,
+RemoteWindows::RemoteWindows(std::shared_ptr<GpuRegistry> team, const Context& context, const Connections& connections,
                              const Settings& settings, Status& status, PeerStatus peers)
     : team_(std::move(team)),
       context_(context),
       signalCount_(peers.waits.size() * kSignals),
       status_(status),
-      sender_(rank, settings, status, peers) {}
+      sender_(connections.rank, connections.machine.network, settings, status, peers) {}
 
 void RemoteWindows::startServer() {
   if (isClosed_) fail(ncclInvalidUsage, "the communicator has ended");
@@ -30,19 +31,21 @@ void RemoteWindows::startServer() {
 }
 
 Window RemoteWindows::addWindow(const Block& block, std::span<std::byte> buffer) {
-  // This comes first even if the rest fails, since the ranks number their windows.
+  // Every rank must use up a window's number, so this comes before anything that can fail.
   Window window = team_->addWindow(block, buffer);
   const std::scoped_lock lock(mutex_);
   try {
     startServer();
-  } catch (const std::exception&) {
+  } catch (const Error& error) {
+    // As with memory that peers cannot map, this is no error: the program's collectives work without the window.
+    log::warn("rank {} gets a NULL window: {}", window.rank, error.what());
     team_->remove(window.handle);
-    throw;
+    return {.rank = window.rank, .team = window.team, .own = {.number = window.own.number}};
   }
   window.own.server = server_->address();
   if (window.handle == nullptr) return window;
   server_->expose(window.own.serial, buffer);
-  windows_[window.handle] = {block, window.own.serial};
+  serials_[window.handle] = window.own.serial;
   return window;
 }
 
@@ -53,9 +56,9 @@ void RemoteWindows::completeWindow(std::span<const WindowPart> parts, const Dead
 
 bool RemoteWindows::remove(void* handle) {
   const std::scoped_lock lock(mutex_);
-  if (const auto removed = windows_.extract(handle)) {
-    const auto& [block, serial] = removed.mapped();
-    server_->withdraw(serial, launchedWaits_.load(std::memory_order_relaxed), block);
+  if (const auto removed = serials_.extract(handle)) {
+    const uint64_t serial = removed.mapped();
+    server_->withdraw(serial, launchedWaits_.load(std::memory_order_relaxed), team_->findWindow(handle, serial));
   }
   return team_->remove(handle);
 }
@@ -63,7 +66,7 @@ bool RemoteWindows::remove(void* handle) {
 void RemoteWindows::close() {
   const std::scoped_lock lock(mutex_);
   isClosed_ = true;
-  windows_.clear();
+  serials_.clear();
   server_.reset();
   inbox_.reset();
   sender_.disconnect();

@@ -18,8 +18,8 @@ class GraphShare;
 class RemoteWindows : public Registry {
  public:
   /// `team` maps the parts within the team. The rank's kernels and host functions must end before this object does.
-  RemoteWindows(std::shared_ptr<GpuRegistry> team, const Context& context, int rank, const Settings& settings,
-                Status& status, PeerStatus peers);
+  RemoteWindows(std::shared_ptr<GpuRegistry> team, const Context& context, const Connections& connections,
+                const Settings& settings, Status& status, PeerStatus peers);
 
   /// Zero copy needs all ranks to map the buffer.
   void* add(const Block& /*block*/, std::span<std::byte> /*buffer*/) override { return nullptr; }
@@ -29,7 +29,7 @@ class RemoteWindows : public Registry {
   /// Ends all puts to this rank.
   void close();
 
-  /// Throws unless a window has been registered, which the next four need.
+  /// Throws unless a window has been registered, as puts and waits need.
   void requireReady() const;
   /// Enqueues a put or a signal. `graph` is null unless the stream is being captured.
   void enqueuePut(const OneSidedCall& put, GraphShare* graph, cudaStream_t stream);
@@ -40,7 +40,8 @@ class RemoteWindows : public Registry {
   /// The number for the next uncaptured launch of the WaitRemote kernel; see PutRing::Entry::lastLaunch.
   uint64_t numberWait() { return launchedWaits_.fetch_add(1, std::memory_order_relaxed) + 1; }
 
-  /// Why a put could not be sent, if that is neither an abort nor a peer's departure. Any thread may call these two.
+  /// Why a put could not be sent, if that is neither an abort nor a peer's departure. Any thread may call it, and
+  /// addTraffic().
   [[nodiscard]] const Error* failure() const { return failure_.get(); }
   void addTraffic(std::span<PeerTraffic> traffic) const;
 
@@ -50,11 +51,6 @@ class RemoteWindows : public Registry {
     RemoteWindows* owner;
     int peer;
     PutHeader header;
-  };
-
-  struct Exposed {
-    Block block;
-    uint64_t serial = 0;
   };
 
   void startServer();
@@ -80,7 +76,7 @@ class RemoteWindows : public Registry {
   Block signals_;  ///< The raised counts, and then the consumed ones.
   std::optional<PutInbox> inbox_;
   std::unique_ptr<PutServer> server_;
-  std::map<void*, Exposed> windows_;
+  std::map<void*, uint64_t> serials_;  ///< By handle.
 };
 
 }  // namespace braid::gpu

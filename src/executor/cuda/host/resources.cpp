@@ -78,7 +78,7 @@ void Resources::makeRegistry(const Settings& settings) {
   // uniform machine the last transport that was tried connects all pairs of a host.
   const bool mayMap = machine.uniform && !connections_.hasNetworkInHosts && !connections_.transports.empty() &&
                       isPeerMemory(*connections_.transports.back());
-  const HandleKind handles = connections_.joinsHosts && mayMap ? HandleKind::fabric : HandleKind::descriptor;
+  const HandleKind handles = mayMap ? connections_.handles : HandleKind::descriptor;
   const int most = handles == HandleKind::fabric ? kMaxTeamRanks : kMaxDirectGpuRanks;
   if (mayMap) team_ = WindowTeam::of(rank, machine.ranks, machine.hostOfRank, most);
   std::vector<ServiceAddress> services;
@@ -88,7 +88,8 @@ void Resources::makeRegistry(const Settings& settings) {
       GpuRegistry::Owner{context_, rank, team_, handles, std::move(services), service_, tables()->registered.data(),
                          &tables()->distances, state().status, &state().status->endedPuts});
   if (team_.size < machine.ranks)
-    remoteWindows_ = std::make_shared<RemoteWindows>(registry_, context_, rank, settings, *state().status, peerStatus_);
+    remoteWindows_ =
+        std::make_shared<RemoteWindows>(registry_, context_, connections_, settings, *state().status, peerStatus_);
 }
 
 void Resources::claimBlocks() {

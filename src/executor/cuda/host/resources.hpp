@@ -47,7 +47,7 @@ class Resources {
   }
   /// In GPU memory.
   [[nodiscard]] SentToPeer* sentTo(int peer) const { return sent_ + peer; }
-  /// Whether captures may hold nothing but kernels, whatever their graph is.
+  /// Whether every captured graph counts as a conditional node's body.
   [[nodiscard]] bool capturesOnlyKernels() const { return capturesOnlyKernels_; }
   [[nodiscard]] Admission admission(int blocks) const { return claim_->admission(blocks); }
   TrafficReader& traffic() { return traffic_; }

@@ -16,10 +16,14 @@ Capture Capture::of(cudaStream_t stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   Capture capture;
   const CUgraphNode* nodes = nullptr;
-  const CUgraphEdgeData* edges = nullptr;
   size_t count = 0;
-  check(driver().cuStreamGetCaptureInfo(stream, &status, &capture.id, &capture.graph, &nodes, &edges, &count),
-        "use the stream");
+  CUresult result = driver().cuStreamGetCaptureInfo(stream, &status, &capture.id, &capture.graph, &nodes, &count);
+  // This version of the function, which older drivers have too, cannot list a programmatic edge that the user has made.
+  if (result == CUDA_ERROR_LOSSY_QUERY) {
+    count = 0;
+    result = driver().cuStreamGetCaptureInfo(stream, &status, &capture.id, &capture.graph, nullptr, nullptr);
+  }
+  check(result, "use the stream");
   if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return {};
   if (count > 0) capture.last = nodes[0];
   return capture;

@@ -24,7 +24,7 @@ namespace braid::gpu {
 struct Capture {
   cuuint64_t id = 0;
   CUgraph graph = nullptr;
-  CUgraphNode last = nullptr;  ///< The node on which the stream's next node will depend.
+  CUgraphNode last = nullptr;  ///< The node on which the stream's next node will depend, if that is known.
 
   static Capture of(cudaStream_t stream);
   explicit operator bool() const { return graph != nullptr; }

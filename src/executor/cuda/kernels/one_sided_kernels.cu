@@ -1,8 +1,9 @@
-// Puts, signals and waits for signals between GPUs. remote_windows.hpp has those that do not map each other's memory.
+// Puts, signals and waits for signals between GPUs. For GPUs that do not map each other's memory, and so use TCP,
+// see also host/remote_windows.hpp.
 //
-// A signal is a word in its receiver's arena. Its one sender stores there how often it has raised the signal, since
-// PCIe carries no atomic additions. The receiver counts how many of those its waits have consumed. Both counts are in
-// GPU memory, so graphs replay, and they are compared cyclically, so they may wrap.
+// Between mapped GPUs, a signal is a word in its receiver's arena. Its one sender stores there how often it has raised
+// the signal, since PCIe carries no atomic additions. The receiver counts how many of those its waits have consumed.
+// Both counts are in GPU memory, so graphs replay, and they are compared cyclically, so they may wrap.
 //
 //   Put          | blocks of put 0 | blocks of put 1 | ...     all warps copy; the last block to end raises the signals
 //   WaitSignal   | one warp: a thread for each signal |
