@@ -86,14 +86,19 @@ void startMpsIfWanted(std::optional<PrivateMps>& mps, const RunOptions& options)
   }
 }
 
+/// Rank 0 may take many seconds to listen. So the port lies below those that Linux hands to other sockets meanwhile
+/// (from 32768), and below torchrun's (29400 and 29500).
 int freePort() {
+  constexpr int kFirst = 20000;
+  constexpr int kCount = 9400;
   const Descriptor probe(socket(AF_INET, SOCK_STREAM, 0), "open a socket");
-  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  socklen_t length = sizeof address;
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  if (bind(probe.get(), generic, length) != 0 || getsockname(probe.get(), generic, &length) != 0)
-    failErrno("find a free port");
-  return ntohs(address.sin_port);
+  const int start = randomValue<uint16_t>();
+  for (int tried = 0; tried < kCount; ++tried) {
+    const int port = kFirst + (start + tried) % kCount;
+    const sockaddr_in address{.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    if (bind(probe.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) return port;
+  }
+  failErrno("find a free port");
 }
 
 void setNumber(const char* variable, int value) { setenv(variable, text("{}", value).c_str(), 1); }

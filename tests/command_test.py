@@ -190,6 +190,10 @@ class Run(unittest.TestCase):
         result = run(BUILD / "bin/braid", "run", "-n", 2, "--", "sh", "-c", script)
         self.assertEqual(sorted(result.stdout.split()), ["0/0/2/port", "1/1/2/port"])
 
+    def test_the_port_is_none_that_linux_hands_out_meanwhile(self):
+        port = run(BUILD / "bin/braid", "run", "-n", 1, "--", "printenv", "MASTER_PORT").stdout
+        self.assertIn(int(port), range(1024, 32768))
+
     def test_gloo_is_replaced_only_on_request(self):
         for options, output in [([], ""), (["--gloo"], "1\n"), (["--gloo", "-n", 2], "1\n1\n")]:
             self.assertEqual(

@@ -168,7 +168,9 @@ TEST_F(SimulatedNvls, SpansTwoTrays) {
 TEST_F(SimulatedNvls, IsPlannedByDefaultForLargeSumsOnEightGpus) {
   runKernels("switched", {.ranks = 8}, [](Rank& rank) { EXPECT_OK(ncclCommDestroy(rank.connect())); });
   EXPECT_THAT(linesWith(kProved), SizeIs(8));
-  EXPECT_THAT(linesWith("; NVLS on up to"), ElementsAre(AllOf(HasSubstr("AllReduce: "), HasSubstr("16 channels for"))));
+  EXPECT_THAT(linesWith("; NVLS on up to"),
+              ElementsAre(testing::ContainsRegex("AllReduce: .*; NVLS on up to 1[56] channels for")))
+      << "an eighth of a real GPU has room for only 15";
 }
 
 TEST_F(SimulatedNvls, AFailureOfSetUpFallsBackWithOneLine) {

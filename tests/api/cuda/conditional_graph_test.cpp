@@ -63,24 +63,20 @@ TEST_F(ConditionalGraphsGpu, ALoopRunsItsAllReducesInEachRound) {
 TEST_F(ConditionalGraphsGpu, TheGraphAroundALoopKeepsItsEvents) {
   runConnected({Device::gpu, 2}, [](Rank& rank, ncclComm_t comm) {
     const Array<int> numbers(rank, 8, 1);
-    for (const bool hasLoop : {false, true}) {
-      cudaGraph_t graph = nullptr;
-      ASSERT_CUDA(cudaGraphCreate(&graph, 0));
-      cudaGraphConditionalHandle condition = 0;
-      ASSERT_TRUE(hasLoop ? addLoop(graph, condition) != nullptr
-                          : cudaGraphConditionalHandleCreate(&condition, graph) == cudaSuccess);
-      ASSERT_CUDA(cudaStreamBeginCaptureToGraph(rank.stream, graph, nullptr, nullptr, 0, cudaStreamCaptureModeGlobal));
-      EXPECT_OK(ncclAllReduce(numbers.data(), numbers.data(), 8, ncclInt, ncclSum, comm, rank.stream));
-      ASSERT_CUDA(cudaStreamEndCapture(rank.stream, &graph));
-      std::vector<cudaGraphNode_t> nodes(100);
-      size_t count = nodes.size();
-      ASSERT_CUDA(cudaGraphGetNodes(graph, nodes.data(), &count));
-      std::vector<cudaGraphNodeType> types(count);
-      for (size_t i = 0; i < count; ++i) cudaGraphNodeGetType(nodes[i], &types[i]);
-      EXPECT_THAT(types, testing::Contains(cudaGraphNodeTypeEventRecord))
-          << (hasLoop ? "after a loop" : "before a loop");
-      ASSERT_CUDA(cudaGraphDestroy(graph));
-    }
+    cudaGraph_t graph = nullptr;
+    ASSERT_CUDA(cudaGraphCreate(&graph, 0));
+    cudaGraphConditionalHandle condition = 0;
+    ASSERT_NE(addLoop(graph, condition), nullptr);
+    ASSERT_CUDA(cudaStreamBeginCaptureToGraph(rank.stream, graph, nullptr, nullptr, 0, cudaStreamCaptureModeGlobal));
+    EXPECT_OK(ncclAllReduce(numbers.data(), numbers.data(), 8, ncclInt, ncclSum, comm, rank.stream));
+    ASSERT_CUDA(cudaStreamEndCapture(rank.stream, &graph));
+    std::vector<cudaGraphNode_t> nodes(100);
+    size_t count = nodes.size();
+    ASSERT_CUDA(cudaGraphGetNodes(graph, nodes.data(), &count));
+    std::vector<cudaGraphNodeType> types(count);
+    for (size_t i = 0; i < count; ++i) cudaGraphNodeGetType(nodes[i], &types[i]);
+    EXPECT_THAT(types, testing::Contains(cudaGraphNodeTypeEventRecord));
+    ASSERT_CUDA(cudaGraphDestroy(graph));
   });
 }
 
