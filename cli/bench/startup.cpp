@@ -59,6 +59,7 @@ void measureStartup(std::span<const std::string> paths, Team& team, Workspace& w
   const std::array<Work, 1> call{{{Collective::allReduce, ncclFloat32, ncclSum, 1, buffer, buffer}}};
   const auto print = [&](const std::string& line) {
     if (team.rank() == 0) std::puts(line.c_str());
+    std::fflush(stdout);  // With many ranks, the next line may take minutes.
   };
   print(text("# Init and a first all-reduce: {} ranks on {}", team.size(), workspace.name()));
   print(text("#{:>7} {:>13} {:>10} {:>11}", "library", "communicator", "time (ms)", "MiB a rank"));
@@ -82,7 +83,6 @@ void measureStartup(std::span<const std::string> paths, Team& team, Workspace& w
                  bytes / kMiB / kind.count));
     }
     print(measureSuspend(*kept.front(), team, workspace));
-    std::fflush(stdout);
   }
 }
 
