@@ -10,7 +10,11 @@ namespace {
 using Contexts = std::list<Context>;
 
 /// It is never destroyed, since an exit handler may still call CUDA.
-thread_local std::vector<Context*>& contextStack = *new std::vector<Context*>;
+std::vector<Context*>& contextStack() {
+  thread_local auto* stack = new std::vector<Context*>;
+  return *stack;
+}
+
 /// The context that this thread last found alive, unless it has ended that context itself.
 thread_local const Context* seenAlive = nullptr;
 thread_local cudaStreamCaptureMode captureMode = cudaStreamCaptureModeGlobal;
@@ -42,18 +46,18 @@ Context& primaryContext(int ordinal) {
 }
 
 void setCurrent(Context& context) {
-  if (!contextStack.empty()) contextStack.pop_back();
-  contextStack.push_back(&context);
+  if (!contextStack().empty()) contextStack().pop_back();
+  contextStack().push_back(&context);
 }
 
 }  // namespace
 
 Context& currentContext() {
-  require(!contextStack.empty(), "no context is current", CUDA_ERROR_INVALID_CONTEXT);
+  require(!contextStack().empty(), "no context is current", CUDA_ERROR_INVALID_CONTEXT);
   // No check can keep another thread from resetting the GPU just after it, so that is no misuse.
-  if (contextStack.back() == seenAlive && seenAlive->id == 0) throw Refusal{CUDA_ERROR_CONTEXT_IS_DESTROYED};
-  require(contextStack.back()->id != 0, "the current context has ended", CUDA_ERROR_CONTEXT_IS_DESTROYED);
-  return *contextStack.back();
+  if (contextStack().back() == seenAlive && seenAlive->id == 0) throw Refusal{CUDA_ERROR_CONTEXT_IS_DESTROYED};
+  require(contextStack().back()->id != 0, "the current context has ended", CUDA_ERROR_CONTEXT_IS_DESTROYED);
+  return *contextStack().back();
 }
 
 void setDevice(int ordinal) {
@@ -62,8 +66,8 @@ void setDevice(int ordinal) {
 }
 
 void useSomeContext() {
-  if (contextStack.empty() || contextStack.back()->id == 0)
-    setDevice(contextStack.empty() ? 0 : contextStack.back()->ordinal);
+  if (contextStack().empty() || contextStack().back()->id == 0)
+    setDevice(contextStack().empty() ? 0 : contextStack().back()->ordinal);
 }
 
 void enterGreenContext(int ordinal, int multiprocessors) {
@@ -81,24 +85,24 @@ void resetDevice(int ordinal) {
 }
 
 void addContextFunctions(gpu::Driver& table) {
-  SIMULATE(cudaGetDevice, [](int* ordinal) { *ordinal = contextStack.empty() ? 0 : contextStack.back()->ordinal; });
+  SIMULATE(cudaGetDevice, [](int* ordinal) { *ordinal = contextStack().empty() ? 0 : contextStack().back()->ordinal; });
   SIMULATE(cuDevicePrimaryCtxRetain, [](CUcontext* made, int ordinal) { *made = handleOf(&primaryContext(ordinal)); });
   SIMULATE(cuCtxGetCurrent,
-           [](CUcontext* current) { *current = contextStack.empty() ? nullptr : handleOf(contextStack.back()); });
+           [](CUcontext* current) { *current = contextStack().empty() ? nullptr : handleOf(contextStack().back()); });
   SIMULATE(cuCtxGetDevice, [](int* ordinal) { *ordinal = currentContext().ordinal; });
   // This is how a caller asks whether a context is alive, so that failure is no misuse.
   SIMULATE(cuCtxGetId, [](CUcontext handle, unsigned long long* id) {
-    require(handle != nullptr || !contextStack.empty(), "no context is current", CUDA_ERROR_INVALID_CONTEXT);
-    const Context& context = handle == nullptr ? *contextStack.back() : contextAt(handle);
+    require(handle != nullptr || !contextStack().empty(), "no context is current", CUDA_ERROR_INVALID_CONTEXT);
+    const Context& context = handle == nullptr ? *contextStack().back() : contextAt(handle);
     if (context.id == 0) throw Refusal{CUDA_ERROR_CONTEXT_IS_DESTROYED};
     *id = context.id;
     seenAlive = &context;
   });
-  SIMULATE(cuCtxPushCurrent, [](CUcontext handle) { contextStack.push_back(&contextAt(handle)); });
+  SIMULATE(cuCtxPushCurrent, [](CUcontext handle) { contextStack().push_back(&contextAt(handle)); });
   SIMULATE(cuCtxPopCurrent, [](CUcontext* popped) {
-    require(!contextStack.empty(), "no context is current", CUDA_ERROR_INVALID_CONTEXT);
-    *popped = handleOf(contextStack.back());
-    contextStack.pop_back();
+    require(!contextStack().empty(), "no context is current", CUDA_ERROR_INVALID_CONTEXT);
+    *popped = handleOf(contextStack().back());
+    contextStack().pop_back();
   });
   SIMULATE(cuCtxGetDevResource, [](CUcontext handle, CUdevResource* resource, CUdevResourceType type) {
     require(type == CU_DEV_RESOURCE_TYPE_SM, "that resource is not simulated");
