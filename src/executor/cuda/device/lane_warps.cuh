@@ -86,8 +86,11 @@ class LaneWarps {
   /// `whole` differs from the task's reduction only for an algorithm with a scratch. Its moves there combine partial
   /// results, and its copies into and out of the scratch need the call's own type and operator.
   BRAID_DEVICE void work(WorkerWarps workers, const Reduction& whole) const {
-    const Mover<kProtocol> mover(workers, task_.reduction, memory_.abortCheck);
     for (unsigned index = 0;; ++index) {
+      // This hides from the compiler that the warp's index never changes. It would otherwise work out each move's first
+      // tile before the loop, and spill them all.
+      workers.warp = uniform(workers.warp);
+      const Mover<kProtocol> mover(workers, task_.reduction, memory_.abortCheck);
       const PreparedStep& prepared = preparedAt(index);
       ready_.wait();
       const bool isEnd = prepared.isEnd;
