@@ -3,6 +3,7 @@
 #include <infiniband/verbs.h>
 
 #include <map>
+#include <mutex>
 
 #include "rdma/wired_ranks.hpp"
 
@@ -14,6 +15,12 @@ struct VerbsCalls {
   std::vector<ibv_qp_attr> retries;  ///< Likewise.
   std::vector<unsigned> accesses;    ///< Of each registration that has optional flags.
 } verbsCalls;
+std::mutex verbsCallsMutex;  ///< UCX makes some of the calls on a thread of its own.
+
+VerbsCalls takeVerbsCalls() {
+  const std::scoped_lock lock(verbsCallsMutex);
+  return std::exchange(verbsCalls, {});
+}
 
 template <class Function>
 Function* inVerbs(const char* name) {
@@ -24,14 +31,19 @@ Function* inVerbs(const char* name) {
 
 // NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
 extern "C" [[gnu::visibility("default")]] int ibv_modify_qp(ibv_qp* pair, ibv_qp_attr* change, int mask) {
-  if (pair->qp_type == IBV_QPT_RC && (mask & IBV_QP_AV) != 0) verbsCalls.paths.push_back(change->ah_attr);
-  if (pair->qp_type == IBV_QPT_RC && (mask & IBV_QP_TIMEOUT) != 0) verbsCalls.retries.push_back(*change);
+  if (const std::scoped_lock lock(verbsCallsMutex); pair->qp_type == IBV_QPT_RC) {
+    if ((mask & IBV_QP_AV) != 0) verbsCalls.paths.push_back(change->ah_attr);
+    if ((mask & IBV_QP_TIMEOUT) != 0) verbsCalls.retries.push_back(*change);
+  }
   return inVerbs<decltype(ibv_modify_qp)>("ibv_modify_qp")(pair, change, mask);
 }
 
 extern "C" [[gnu::visibility("default")]] ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* start, size_t bytes,
                                                                    uint64_t address, unsigned access) {
-  verbsCalls.accesses.push_back(access);
+  {
+    const std::scoped_lock lock(verbsCallsMutex);
+    verbsCalls.accesses.push_back(access);
+  }
   return inVerbs<decltype(ibv_reg_mr_iova2)>("ibv_reg_mr_iova2")(domain, start, bytes, address, access);
 }
 // NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
@@ -94,7 +106,7 @@ class Verbs : public testing::Test {
   }
 
   static VerbsCalls callsUnder(const std::map<std::string, std::string>& variables) {
-    verbsCalls = {};
+    takeVerbsCalls();
     const Ucx::Request request = requestUnder(variables);
     WiredRank first(0, request, {{}, {PeerPath::Kind::ucx}, {}});
     WiredRank second(1, request, {{PeerPath::Kind::ucx}, {}, {}});
@@ -102,9 +114,10 @@ class Verbs : public testing::Test {
     const std::vector<std::byte> payload = patternOf(WiredRank::kSlotBytes);
     EXPECT_TRUE(first.send(second, 0, payload) == payload);
     EXPECT_TRUE(second.send(first, 0, payload) == payload);
-    EXPECT_GE(verbsCalls.paths.size(), 2);
-    EXPECT_GE(verbsCalls.retries.size(), 2);
-    return verbsCalls;
+    VerbsCalls calls = takeVerbsCalls();
+    EXPECT_GE(calls.paths.size(), 2);
+    EXPECT_GE(calls.retries.size(), 2);
+    return calls;
   }
 };
 
