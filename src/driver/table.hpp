@@ -28,6 +28,7 @@ namespace braid::gpu {
   X(cuCtxPushCurrent, 4000) X(cuDeviceGetAttribute, 2000) X(cuDeviceGetUuid, 11040) X(cuDevicePrimaryCtxRetain, 7000) \
   X(cuFlushGPUDirectRDMAWrites, 11030) X(cuGetErrorString, 6000) X(cuGraphAddDependencies, 10000) \
   X(cuGraphClone, 10000) X(cuGraphDestroy, 10000) X(cuGraphGetNodes, 10000) X(cuGraphNodeGetType, 10000) \
+  X(cuGraphExecDestroy, 10000) X(cuGraphInstantiateWithParams, 12000) \
   X(cuGraphRemoveDependencies, 10000) X(cuLaunchKernelEx, 11060) X(cuMemAddressFree, 10020) \
   X(cuMemAddressReserve, 10020) X(cuMemCreate, 10020) X(cuMemExportToShareableHandle, 10020) \
   X(cuMemGetAddressRange, 3020) X(cuMemGetAllocationGranularity, 10020) X(cuMemImportFromShareableHandle, 10020) \

@@ -20,6 +20,7 @@ RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
 GPU = RANK % torch.cuda.device_count()
 PART = 1000
+ON_NCCL = "--on-nccl" in sys.argv
 
 
 def values(rank, dtype=torch.float32):
@@ -38,6 +39,12 @@ def result_of(call, source, count, *arguments, **keywords):
 
 def expect_working(communicator):
     assert (result_of(communicator.allreduce, torch.ones(9, device="cuda"), 9, nccl.SUM) == communicator.nranks).all()
+
+
+def destroy(communicator):
+    # After these calls NCCL 2.32.3 does not return from it, with ranks that share a GPU.
+    if not ON_NCCL:
+        communicator.destroy()
 
 
 def test_reductions():
@@ -125,10 +132,10 @@ def test_a_split_and_its_suspend():
     part.resume()
     assert part.get_mem_stat(nccl.NcclCommMemStat.GPU_MEM_SUSPENDED) == 0
     expect_working(part)
-    part.destroy()
+    destroy(part)
 
 
-log = None if "--on-nccl" in sys.argv else CallLog()
+log = None if ON_NCCL else CallLog()
 torch.cuda.set_device(GPU)
 dist.init_process_group("gloo")
 identity = [nccl.get_unique_id().as_bytes]
@@ -138,7 +145,9 @@ tests = [test for name, test in globals().items() if name.startswith("test_")]
 with log.expecting_calls() if log else contextlib.nullcontext():
     for test in tests:
         test()
-comm.destroy()
+destroy(comm)
 dist.destroy_process_group()
 if RANK == 0:
-    print(f"nccl4py {nccl.__version__}: {len(tests)} passed, 0 failed")
+    print(f"nccl4py {nccl.__version__}: {len(tests)} passed, 0 failed", flush=True)
+if ON_NCCL:
+    os._exit(0)

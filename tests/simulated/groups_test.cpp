@@ -56,8 +56,14 @@ TEST_F(SimulatedGroups, MoreSendsThanFitAKernelsArguments) {
     for (size_t i = 0; i < recipes.size(); ++i)
       recipes[i] = {
           .kind = Kind::shift, .type = ncclInt8, .count = i * i, .root = int(i % 3), .aligned = false, .seed = i};
-    withCommunicator(rank, {}, [&](ncclComm_t comm) { runAndCheck(rank, comm, recipes, Issue::asGroup); });
-    expectLaunched({"SendRecvUpload", "SendRecv"});
+    withCommunicator(rank, {}, [&](ncclComm_t comm) {
+      runAndCheck(rank, comm, {recipes[1], recipes[2]}, Issue::asGroup);
+      EXPECT_THAT(kernelsLaunched(), testing::ElementsAre("SendRecv")) << "two neighbours fit the short arguments";
+      runAndCheck(rank, comm, {recipes.begin(), recipes.begin() + 12}, Issue::asGroup);
+      EXPECT_EQ(kernelsLaunched().back(), "SendRecvLong");
+      runAndCheck(rank, comm, recipes, Issue::asGroup);
+    });
+    expectLaunched({"SendRecvUpload"});
   });
 }
 

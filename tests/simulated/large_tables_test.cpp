@@ -37,7 +37,7 @@ Connections connectionsOfRankZero(const braid::Device& device, int hosts, const 
 
 /// Follows the pointers that the kernel would follow for a send to the last rank.
 void expectTablesFor(const simulated::Launch& send, int ranks) {
-  const auto queue = readAs<gpu::TransferQueue>(readAs<gpu::TransferArguments>(send.arguments).list);
+  const auto queue = readAs<gpu::TransferQueue>(readAs<gpu::LongTransferList>(send.arguments).list);
   EXPECT_EQ(download(queue.links).peer, ranks - 1);
   ASSERT_EQ(queue.isLarge, ranks > kFixedTableRanks);
   if (!queue.isLarge) {

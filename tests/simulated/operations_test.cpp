@@ -211,7 +211,8 @@ TEST_F(SimulatedKernels, AsManyChannelsAsTheMachineHas) {
     withCommunicator(
         rank, {}, [&](ncclComm_t comm) { runAndCheck(rank, comm, {{.count = 1}, {.count = kMiB}}, Issue::oneByOne); });
     expectLaunched({"DirectTiny_LL"});
-    EXPECT_GE(simulated::record().launches.back().blocks, 16);
+    EXPECT_GE(simulated::record().launches.back().blocks, isOverRealGpu() ? 12 : 16)
+        << "a share of a real GPU is small";
   });
 }
 

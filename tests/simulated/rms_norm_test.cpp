@@ -64,7 +64,10 @@ TEST_F(SimulatedRmsNorm, TheSwitchNeverSumsForIt) {
 }
 
 TEST_F(SimulatedRmsNorm, MoreRanksThanFitTheRegistersShareAGpu) {
-  const Environment shared{{"CUDA_VISIBLE_DEVICES", "0"}, {"SIMULATED_CUDA_FAULTS", "mps"}, {"NCCL_MAX_CTAS", "1"}};
+  const Environment shared{{"CUDA_VISIBLE_DEVICES", "0"},
+                           {"SIMULATED_CUDA_FAULTS", "mps"},
+                           {"SIMULATED_CUDA_SHARES", "1"},
+                           {"NCCL_MAX_CTAS", "1"}};
   runKernels("switched", {.ranks = 11, .environment = shared}, [](Rank& rank) {
     ncclComm_t comm = rank.connect();
     EXPECT_THAT(kernelsOfNormedSum(rank, comm, {1, 520}), ElementsAre("Norm_LL"));

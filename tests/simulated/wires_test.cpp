@@ -95,7 +95,10 @@ TEST_F(SimulatedWires, AGroupWithTooManyLinksRunsInWaves) {
     ASSERT_OK(rank.outcome(ncclGroupEnd(), comms.front()));
     EXPECT_EQ(received.values(), values);
     const std::vector<std::string> launched = kernelsLaunched();
-    EXPECT_EQ(std::ranges::count(launched, "SendRecv") + std::ranges::count(launched, "SendRecvAdmitted"), 2);
+    EXPECT_EQ(
+        std::ranges::count_if(
+            launched, [](const std::string& name) { return name.starts_with("SendRecv") && name != "SendRecvUpload"; }),
+        2);
     for (ncclComm_t comm : comms) EXPECT_OK(ncclCommDestroy(comm));
   });
 }

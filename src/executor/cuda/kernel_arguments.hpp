@@ -223,7 +223,7 @@ struct Completion {
 /// decides that on the GPU, so the host lists the sends in both launches, and this says which of them runs them.
 enum class Sending : uint8_t { always, ifAhead, unlessAhead };
 
-struct TransferArguments {
+struct alignas(16) TransferArguments {
   static constexpr int kHalves = 2;  ///< Of a block. Each has a control warp, with a thread for each link.
   static constexpr int kLinksPerBlock = kHalves * kWarp;
 
@@ -236,12 +236,21 @@ struct TransferArguments {
   uint32_t smallCopies = 0;  ///< They come first among the copies.
   Sending sending = Sending::always;
   bool continuesCall = false;  ///< Whether the transfers are those of a lowered collective; see Task::continuesCall.
-  const std::byte* uploadedList = nullptr;  ///< The list in GPU memory, if it is too long for `list`.
+  const std::byte* uploadedList = nullptr;  ///< The list in GPU memory, if it does not follow these.
   Admission admission;
-
   SuspendedBlocks* suspendedBlocks = nullptr;
-  alignas(16) std::array<std::byte, 3072> list;
 };
+
+/// A launch takes longer the larger its arguments are, so the kernel comes in two sizes. The short arguments are the
+/// start of the long ones.
+template <size_t kBytes>
+struct TransferList {
+  TransferArguments head;
+  std::array<std::byte, kBytes - sizeof(TransferArguments)> list;
+};
+/// It holds a send to and a receive from each of two neighbours.
+using ShortTransferList = TransferList<496>;
+using LongTransferList = TransferList<3168>;
 
 struct UploadArguments {
   std::byte* to = nullptr;

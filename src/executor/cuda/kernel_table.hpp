@@ -42,8 +42,9 @@
   X(ZeroCopy, ZeroCopyArguments, 0)                                     \
   X(Nvls, NvlsArguments, 0)                                             \
   X(NvlsTrial, NvlsTrialArguments, 0)                                   \
-  X(SendRecv, TransferArguments, 0)                                     \
-  X(SendRecvAdmitted, TransferArguments, 0)                             \
+  X(SendRecv, ShortTransferList, 0)                                     \
+  X(SendRecvLong, LongTransferList, 0)                                  \
+  X(SendRecvAdmitted, LongTransferList, 0)                              \
   X(SendRecvUpload, UploadArguments, 0)                                 \
   X(Put, PutArguments, 0)                                               \
   X(WaitSignal, WaitSignalArguments, 0)                                 \

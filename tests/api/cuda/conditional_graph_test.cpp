@@ -10,24 +10,46 @@ namespace {
 
 class ConditionalGraphsGpu : public OnGpu {};
 
+/// Returns the node's body.
+cudaGraph_t addConditional(cudaGraph_t graph, cudaGraphConditionalHandle condition, cudaGraphConditionalNodeType type) {
+  cudaGraphNodeParams wanted{};
+  wanted.type = cudaGraphNodeTypeConditional;
+  wanted.conditional.handle = condition;
+  wanted.conditional.type = type;
+  wanted.conditional.size = 1;
+  cudaGraphNode_t node = nullptr;
+#if CUDART_VERSION >= 13000
+  const cudaError_t result = cudaGraphAddNode(&node, graph, nullptr, nullptr, 0, &wanted);
+#else
+  const cudaError_t result = cudaGraphAddNode(&node, graph, nullptr, 0, &wanted);
+#endif
+  return result == cudaSuccess ? wanted.conditional.phGraph_out[0] : nullptr;
+}
+
 /// Adds a WHILE node that goes round at least once, and returns its body.
 cudaGraph_t addLoop(cudaGraph_t graph, cudaGraphConditionalHandle& condition) {
   EXPECT_EQ(cudaGraphConditionalHandleCreate(&condition, graph, 1, cudaGraphCondAssignDefault), cudaSuccess);
-  cudaGraphNodeParams loop{};
-  loop.type = cudaGraphNodeTypeConditional;
-  loop.conditional.handle = condition;
-  loop.conditional.type = cudaGraphCondTypeWhile;
-  loop.conditional.size = 1;
-  cudaGraphNode_t node = nullptr;
-#if CUDART_VERSION >= 13000
-  const cudaError_t result = cudaGraphAddNode(&node, graph, nullptr, nullptr, 0, &loop);
-#else
-  const cudaError_t result = cudaGraphAddNode(&node, graph, nullptr, 0, &loop);
-#endif
-  return result == cudaSuccess ? loop.conditional.phGraph_out[0] : nullptr;
+  return addConditional(graph, condition, cudaGraphCondTypeWhile);
 }
 
-void expectThreeRounds(Rank& rank, ncclComm_t comm) {
+/// Adds an IF node that is never taken.
+void addBranch(cudaGraph_t graph) {
+  cudaGraphConditionalHandle condition = 0;
+  ASSERT_CUDA(cudaGraphConditionalHandleCreate(&condition, graph, 0, cudaGraphCondAssignDefault));
+  ASSERT_NE(addConditional(graph, condition, cudaGraphCondTypeIf), nullptr);
+}
+
+void addChildGraph(cudaGraph_t graph) {
+  cudaGraph_t child = nullptr;
+  cudaGraphNode_t node = nullptr;
+  ASSERT_CUDA(cudaGraphCreate(&child, 0));
+  ASSERT_CUDA(cudaGraphAddEmptyNode(&node, child, nullptr, 0));
+  ASSERT_CUDA(cudaGraphAddChildGraphNode(&node, graph, nullptr, 0, child));
+  ASSERT_CUDA(cudaGraphDestroy(child));
+}
+
+/// `prepare`, unless null, gets the loop's body before the calls are captured into it.
+void expectThreeRounds(Rank& rank, ncclComm_t comm, void (*prepare)(cudaGraph_t) = nullptr) {
   const Array<int> small(rank, 8, 1);
   const Array<int> large(rank, 1 << 20, 1);
   const Array<int> roundsLeft(rank, 1, 3);
@@ -36,6 +58,7 @@ void expectThreeRounds(Rank& rank, ncclComm_t comm) {
   cudaGraphConditionalHandle condition = 0;
   cudaGraph_t body = addLoop(graph, condition);
   ASSERT_NE(body, nullptr);
+  if (prepare != nullptr) prepare(body);
   ASSERT_CUDA(cudaStreamBeginCaptureToGraph(rank.stream, body, nullptr, nullptr, 0, cudaStreamCaptureModeGlobal));
   EXPECT_OK(ncclAllReduce(small.data(), small.data(), 8, ncclInt, ncclSum, comm, rank.stream));
   EXPECT_OK(ncclAllReduce(large.data(), large.data(), 1 << 20, ncclInt, ncclSum, comm, rank.stream));
@@ -59,24 +82,34 @@ TEST_F(ConditionalGraphsGpu, ALoopRunsItsAllReducesInEachRound) {
   });
 }
 
+TEST_F(ConditionalGraphsGpu, ABodyMayHoldOtherGraphsBeforeItsFirstCall) {
+  runConnected({Device::gpu, 2}, [](Rank& rank, ncclComm_t comm) {
+    for (const auto prepare : {addBranch, addChildGraph}) expectThreeRounds(rank, comm, prepare);
+  });
+}
+
 /// The events order its replays against calls on other streams.
 TEST_F(ConditionalGraphsGpu, TheGraphAroundALoopKeepsItsEvents) {
   runConnected({Device::gpu, 2}, [](Rank& rank, ncclComm_t comm) {
     const Array<int> numbers(rank, 8, 1);
-    cudaGraph_t graph = nullptr;
-    ASSERT_CUDA(cudaGraphCreate(&graph, 0));
-    cudaGraphConditionalHandle condition = 0;
-    ASSERT_NE(addLoop(graph, condition), nullptr);
-    ASSERT_CUDA(cudaStreamBeginCaptureToGraph(rank.stream, graph, nullptr, nullptr, 0, cudaStreamCaptureModeGlobal));
-    EXPECT_OK(ncclAllReduce(numbers.data(), numbers.data(), 8, ncclInt, ncclSum, comm, rank.stream));
-    ASSERT_CUDA(cudaStreamEndCapture(rank.stream, &graph));
-    std::vector<cudaGraphNode_t> nodes(100);
-    size_t count = nodes.size();
-    ASSERT_CUDA(cudaGraphGetNodes(graph, nodes.data(), &count));
-    std::vector<cudaGraphNodeType> types(count);
-    for (size_t i = 0; i < count; ++i) cudaGraphNodeGetType(nodes[i], &types[i]);
-    EXPECT_THAT(types, testing::Contains(cudaGraphNodeTypeEventRecord));
-    ASSERT_CUDA(cudaGraphDestroy(graph));
+    for (const bool hasLoop : {false, true}) {
+      cudaGraph_t graph = nullptr;
+      ASSERT_CUDA(cudaGraphCreate(&graph, 0));
+      cudaGraphConditionalHandle condition = 0;
+      ASSERT_TRUE(hasLoop ? addLoop(graph, condition) != nullptr
+                          : cudaGraphConditionalHandleCreate(&condition, graph) == cudaSuccess);
+      ASSERT_CUDA(cudaStreamBeginCaptureToGraph(rank.stream, graph, nullptr, nullptr, 0, cudaStreamCaptureModeGlobal));
+      EXPECT_OK(ncclAllReduce(numbers.data(), numbers.data(), 8, ncclInt, ncclSum, comm, rank.stream));
+      ASSERT_CUDA(cudaStreamEndCapture(rank.stream, &graph));
+      std::vector<cudaGraphNode_t> nodes(100);
+      size_t count = nodes.size();
+      ASSERT_CUDA(cudaGraphGetNodes(graph, nodes.data(), &count));
+      std::vector<cudaGraphNodeType> types(count);
+      for (size_t i = 0; i < count; ++i) cudaGraphNodeGetType(nodes[i], &types[i]);
+      EXPECT_THAT(types, testing::Contains(cudaGraphNodeTypeEventRecord))
+          << (hasLoop ? "after a loop" : "before a loop");
+      ASSERT_CUDA(cudaGraphDestroy(graph));
+    }
   });
 }
 

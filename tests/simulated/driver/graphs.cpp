@@ -217,6 +217,11 @@ void addGraphFunctions(gpu::Driver& table) {
     if (live(graph).isBody) throw Refusal{CUDA_ERROR_NOT_SUPPORTED};
     *clone = make<CUgraph_st>();
   });
+  SIMULATE(cuGraphInstantiateWithParams, [](CUgraphExec*, CUgraph graph, CUDA_GRAPH_INSTANTIATE_PARAMS*) {
+    require(live(graph).isBody, "only the refusal of a body is simulated");
+    throw Refusal{CUDA_ERROR_NOT_SUPPORTED};
+  });
+  SIMULATE(cuGraphExecDestroy, [](CUgraphExec) { require(false, "no such graph was made"); });
   SIMULATE(cuGraphDestroy, [](CUgraph graph) { destroy(graph); });
   SIMULATE(cuGraphAddDependencies, [](CUgraph graph, Nodes from, Nodes to, size_t count) {
     for (size_t i = 0; i < count; ++i) {

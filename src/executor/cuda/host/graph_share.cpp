@@ -3,23 +3,36 @@
 namespace braid::gpu {
 namespace {
 
-/// CUDA has no query for whether a graph is the body of a conditional node. But it refuses to clone a body. It also
-/// refuses to clone a graph with conditional or memory nodes, so the test is made only on a graph of plain nodes.
-bool isConditionalBody(CUgraph graph) {
+bool hasNodeThatBodiesLack(CUgraph graph) {
   size_t count = 0;
   check(driver().cuGraphGetNodes(graph, nullptr, &count), "inspect the graph");
   std::vector<CUgraphNode> nodes(count);
   if (count > 0) check(driver().cuGraphGetNodes(graph, nodes.data(), &count), "inspect the graph");
-  for (CUgraphNode node : nodes) {
+  return std::ranges::any_of(nodes, [](CUgraphNode node) {
+    constexpr std::array kAllowed{CU_GRAPH_NODE_TYPE_KERNEL, CU_GRAPH_NODE_TYPE_MEMCPY, CU_GRAPH_NODE_TYPE_MEMSET,
+                                  CU_GRAPH_NODE_TYPE_EMPTY,  CU_GRAPH_NODE_TYPE_GRAPH,  CU_GRAPH_NODE_TYPE_CONDITIONAL};
     CUgraphNodeType type{};
     check(driver().cuGraphNodeGetType(node, &type), "inspect the graph");
-    constexpr std::array kPlain{CU_GRAPH_NODE_TYPE_KERNEL, CU_GRAPH_NODE_TYPE_MEMCPY, CU_GRAPH_NODE_TYPE_MEMSET,
-                                CU_GRAPH_NODE_TYPE_EMPTY};
-    if (std::ranges::count(kPlain, type) == 0) return false;
-  }
+    return std::ranges::count(kAllowed, type) == 0;
+  });
+}
+
+bool canClone(CUgraph graph) {
   CUgraph clone = nullptr;
-  const CUresult result = driver().cuGraphClone(&clone, graph);
-  if (result == CUDA_SUCCESS) driver().cuGraphDestroy(clone);
+  if (driver().cuGraphClone(&clone, graph) != CUDA_SUCCESS) return false;
+  driver().cuGraphDestroy(clone);
+  return true;
+}
+
+/// CUDA has no query for whether a graph is the body of a conditional node. But only for a body does it answer that
+/// instantiation is not supported, and asking leaves the capture as it was. Two cheaper tests rule out most graphs.
+bool isConditionalBody(const Context& context, CUgraph graph) {
+  if (hasNodeThatBodiesLack(graph) || canClone(graph)) return false;
+  const SetupScope scope(context);
+  CUDA_GRAPH_INSTANTIATE_PARAMS plain{};
+  CUgraphExec executable = nullptr;
+  const CUresult result = driver().cuGraphInstantiateWithParams(&executable, graph, &plain);
+  if (result == CUDA_SUCCESS) driver().cuGraphExecDestroy(executable);
   return result == CUDA_ERROR_NOT_SUPPORTED;
 }
 
@@ -27,7 +40,7 @@ bool isConditionalBody(CUgraph graph) {
 
 std::shared_ptr<GraphShare> GraphShare::lendTo(CUgraph graph, std::shared_ptr<Resources> resources) {
   using Held = std::shared_ptr<GraphShare>;
-  const bool holdsOnlyKernels = resources->capturesOnlyKernels() || isConditionalBody(graph);
+  const bool holdsOnlyKernels = resources->capturesOnlyKernels() || isConditionalBody(resources->context(), graph);
   Held share = std::make_shared<GraphShare>(std::move(resources), holdsOnlyKernels);
   auto held = std::make_unique<Held>(share);
   cudaUserObject_t object = nullptr;

@@ -47,8 +47,10 @@ class WorkListBuilder {
     return static_cast<int>(std::clamp<uint64_t>(links_ + ceilDiv(copyBytes_, kCopyBytesPerBlock), 1, limit));
   }
 
-  /// Fills the arguments, and uploads the list to the rank's GPU memory if it does not fit them.
-  void place(TransferArguments& arguments, const Resources& rank, cudaStream_t stream) const {
+  /// Fills the arguments, and uploads the list to the rank's GPU memory if it does not fit them. Returns how
+  /// much of `to.list` it has filled.
+  size_t place(LongTransferList& to, const Resources& rank, cudaStream_t stream) const {
+    TransferArguments& arguments = to.head;
     arguments.queues = queues_.size();
     arguments.copies = copies_.size();
     arguments.transfers = transfers_.size();
@@ -56,20 +58,25 @@ class WorkListBuilder {
     arguments.links = links_;
     arguments.smallCopies = smallCopies_;
     arguments.continuesCall = continuesCall_;
-    std::vector<std::byte> list;
-    for (const auto part : {std::as_bytes(std::span(queues_)), std::as_bytes(std::span(copies_)),
-                            std::as_bytes(std::span(transfers_)), std::as_bytes(std::span(completions_))}) {
-      list.insert(list.end(), part.begin(), part.end());
+    const std::array parts{std::as_bytes(std::span(queues_)), std::as_bytes(std::span(copies_)),
+                           std::as_bytes(std::span(transfers_)), std::as_bytes(std::span(completions_))};
+    size_t bytes = 0;
+    for (const auto part : parts) bytes += part.size();
+    const auto joinAt = [&](std::byte* next) {
+      for (const auto part : parts) next = std::ranges::copy(part, next).out;
+    };
+    if (bytes <= to.list.size()) {
+      joinAt(to.list.data());
+      return bytes;
     }
-    if (list.size() <= arguments.list.size()) {
-      std::ranges::copy(list, arguments.list.begin());
-      return;
-    }
-    if (list.size() > sizeof(DeviceTables::workList)) {
+    if (bytes > sizeof(DeviceTables::workList)) {
       fail(ncclInvalidUsage, "a group holds at most about {} sends and receives on one GPU, and this one has {}",
            sizeof(DeviceTables::workList) / sizeof(Transfer) / 1000 * 1000, transfers_.size() + 2 * copies_.size());
     }
+    std::vector<std::byte> list(bytes);
+    joinAt(list.data());
     arguments.uploadedList = uploadWorkList(rank, list, stream);
+    return 0;
   }
 
  private:
@@ -121,7 +128,8 @@ int mostBlocks(std::span<const Participant> ranks) {
 void launchList(const WorkListBuilder& list, std::span<const Participant> ranks, cudaStream_t stream, Sending sending) {
   const int blocks = list.blocks(mostBlocks(ranks));
   const Resources& host = *ranks.front().resources;
-  TransferArguments arguments;
+  LongTransferList whole;
+  TransferArguments& arguments = whole.head;
   arguments.sending = sending;
   // A communicator of one rank waits for nobody, and so has no reserve to add.
   const auto hasPeers = [](const Participant& rank) { return rank.resources->connections().machine.ranks > 1; };
@@ -129,12 +137,13 @@ void launchList(const WorkListBuilder& list, std::span<const Participant> ranks,
   if (withPeers > 0)
     arguments.admission = std::ranges::find_if(ranks, hasPeers)->resources->admission(ceilDiv(blocks, withPeers));
   arguments.suspendedBlocks = &host.state().device->suspendedBlocks;
-  list.place(arguments, host, stream);
+  const bool isShort = list.place(whole, host, stream) <= sizeof(ShortTransferList::list);
   // Lowered collectives and large communicators are left to the slower kernel, which spares small sends the tests for
   // them.
   const auto isLarge = [](const Participant& rank) { return rank.resources->isLarge(); };
   const bool isPlain = arguments.admission.isExempt && !arguments.continuesCall && std::ranges::none_of(ranks, isLarge);
-  launchFor(ranks, isPlain ? KernelId::SendRecv : KernelId::SendRecvAdmitted, {.blocks = blocks}, &arguments, stream);
+  const KernelId plain = isShort ? KernelId::SendRecv : KernelId::SendRecvLong;
+  launchFor(ranks, isPlain ? plain : KernelId::SendRecvAdmitted, {.blocks = blocks}, &whole, stream);
 }
 
 /// Orders a rank's queues for waves. Both ends of a link give the same result.

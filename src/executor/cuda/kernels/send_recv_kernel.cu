@@ -19,7 +19,7 @@ namespace sendrecv {
 constexpr int kHalves = TransferArguments::kHalves;
 constexpr int kWarpsInHalf = kBlockThreads / kWarp / kHalves;
 
-/// The four arrays of the launch's work list.
+/// The four arrays of the launch's work list. `arguments` must be the head of a TransferList.
 struct WorkList {
   const TransferQueue* queues;
   const LocalCopy* copies;
@@ -27,8 +27,8 @@ struct WorkList {
   const Completion* completions;
 
   BRAID_DEVICE explicit WorkList(const TransferArguments& arguments)
-      : queues(reinterpret_cast<const TransferQueue*>(arguments.uploadedList != nullptr ? arguments.uploadedList
-                                                                                        : arguments.list.data())),
+      : queues(arguments.uploadedList != nullptr ? reinterpret_cast<const TransferQueue*>(arguments.uploadedList)
+                                                 : reinterpret_cast<const TransferQueue*>(&arguments + 1)),
         copies(reinterpret_cast<const LocalCopy*>(queues + arguments.queues)),
         transfers(reinterpret_cast<const Transfer*>(copies + arguments.copies)),
         completions(reinterpret_cast<const Completion*>(transfers + arguments.transfers)) {}
@@ -299,16 +299,19 @@ BRAID_DEVICE void countCompletions(const TransferArguments& arguments) {
   }
 }
 
-}  // namespace sendrecv
-
-BRAID_KERNEL(SendRecv, kBlockThreads) {
-  sendrecv::serve<false>(arguments, static_cast<int>(blockIdx.x), false);
-  sendrecv::countCompletions(arguments);
+BRAID_DEVICE void runExempt(const TransferArguments& arguments) {
+  serve<false>(arguments, static_cast<int>(blockIdx.x), false);
+  countCompletions(arguments);
 }
 
+}  // namespace sendrecv
+
+BRAID_KERNEL(SendRecv, kBlockThreads) { sendrecv::runExempt(arguments.head); }
+BRAID_KERNEL(SendRecvLong, kBlockThreads) { sendrecv::runExempt(arguments.head); }
+
 BRAID_KERNEL(SendRecvAdmitted, kBlockThreads) {
-  sendrecv::serveOrSuspend(arguments);
-  sendrecv::countCompletions(arguments);
+  sendrecv::serveOrSuspend(arguments.head);
+  sendrecv::countCompletions(arguments.head);
 }
 
 /// Writes its argument to GPU memory. Unlike a copy from the host, it needs no buffer that a graph would have to own.
