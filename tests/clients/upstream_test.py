@@ -1,5 +1,6 @@
 """Runs the distributed_test.py of PyTorch's wheel on the backend "nccl" and three virtual GPUs. Every test must pass on
-Braid that passes on the wheel's own NCCL. The argument is the `braid` command. It needs numpy and expecttest."""
+Braid that passes on NCCL. The arguments are the `braid` command, and NCCL's library unless the wheel's own lets ranks
+share a GPU. It needs numpy and expecttest."""
 
 import os
 import re
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 LEAST_PASSED = 141  # So that a run which skips the tests for several GPUs does not pass.
+CONTROL = "test_all_gather_cuda"  # If NCCL fails this too, its failures excuse nothing.
 SHARDS = max(1, len(os.sched_getaffinity(0)) // 3)
 
 
@@ -32,7 +34,10 @@ with ThreadPoolExecutor(SHARDS) as pool:
 passed, failed = sum(count for count, _ in results), {name for _, names in results for name in names}
 if failed:
     # With these settings NCCL lets three ranks share a GPU.
-    names = [f"Upstream.{name}" for name in failed]
-    failed -= run(["--keep-nccl"], names, NCCL_CGA_CLUSTER_SIZE="0", NCCL_MAX_CTAS="32")[1]
+    settings = {"NCCL_CGA_CLUSTER_SIZE": "0", "NCCL_MAX_CTAS": "32", "LD_PRELOAD": " ".join(sys.argv[2:])}
+    failed_on_nccl = run(["--keep-nccl"], [f"Upstream.{name}" for name in failed | {CONTROL}], **settings)[1]
+    if CONTROL in failed_on_nccl:
+        sys.exit(f"NCCL cannot run here, so it cannot be asked about {', '.join(sorted(failed))}")
+    failed -= failed_on_nccl
 print(f"{passed} passed; {len(failed)} failed that pass on NCCL", *sorted(failed), sep="\n")
 sys.exit(bool(failed) or passed < LEAST_PASSED)

@@ -67,6 +67,23 @@ TEST_F(SimulatedGroups, MoreSendsThanFitAKernelsArguments) {
   });
 }
 
+TEST_F(SimulatedGroups, AGroupWithTooManySendsIsRefusedBeforeItsCollectivesRun) {
+  runKernels("switched", kThreeGpus, [](Rank& rank) {
+    withCommunicator(rank, {}, [&](ncclComm_t comm) {
+      const Array<int32_t> number(rank, 1, 1);
+      if (rank.rank == 0) {
+        ncclGroupStart();
+        EXPECT_OK(ncclAllReduce(number.data(), number.data(), 1, ncclInt32, ncclSum, comm, rank.stream));
+        for (int i = 0; i < 20'000; ++i) EXPECT_OK(ncclSend(number.data(), 1, ncclInt32, 1, comm, rank.stream));
+        EXPECT_EQ(ncclGroupEnd(), ncclInvalidUsage);
+        EXPECT_THAT(ncclGetLastError(comm), testing::HasSubstr("at most about 16000 sends"));
+        EXPECT_THAT(kernelsLaunched(), testing::IsEmpty());
+      }
+      runAndCheck(rank, comm, {{.count = 100}}, Issue::oneByOne);
+    });
+  });
+}
+
 TEST_F(SimulatedGroups, ZeroCopyBetweenGpus) {
   runKernels("switched", {.ranks = 8, .environment = {{"NCCL_MAX_CTAS", "2"}}}, [](Rank& rank) {
     void* heap = nullptr;

@@ -20,6 +20,7 @@
   X(DirectAdmitted_LL, DirectArguments, kMostOperandBytes)              \
   X(DirectAdmitted_LL128, DirectArguments, kMostOperandBytes)           \
   X(DirectTiny_LL, DirectArguments, 0)                                  \
+  X(DirectTinyGeneral_LL, DirectArguments, 0)                           \
   X(DirectGroup_LL, DirectGroupArguments, kMostOperandBytes)            \
   X(DirectGroup_LL128, DirectGroupArguments, kMostOperandBytes)         \
   X(DirectGroupAdmitted_LL, DirectGroupArguments, kMostOperandBytes)    \

@@ -55,6 +55,7 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
       const auto known = std::ranges::find(jobs, jobOf(batch), [](const auto& job) { return jobOf(*job.front()); });
       (known == jobs.end() ? jobs.emplace_back() : *known).push_back(&batch);
     }
+    requireRoomFor(transferring);
     // A launch waits for the ones before it on its stream, so all ranks must take their communicators in one order,
     // whatever the order of their calls. Collectives come before sends and receives, as in NCCL.
     std::ranges::sort(jobs, {}, [](const auto& job) { return jobOf(*job.front()); });
@@ -128,6 +129,17 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
  private:
   static CudaExecutor& ownerOf(const Batch& batch) { return static_cast<CudaExecutor&>(*batch.executor); }
   static uint64_t jobOf(const Batch& batch) { return ownerOf(batch).resources_->connections().job; }
+
+  /// A group with too many sends and receives must be refused before any part of it is launched.
+  static void requireRoomFor(const std::vector<const Batch*>& batches) {
+    size_t count = 0;
+    for (const Batch* batch : batches) count += batch->schedule.transfers.size() + batch->schedule.copies.size();
+    if (count < kFewTransfers) return;
+    std::vector<Participant> ranks;
+    for (const Batch* batch : batches)
+      ranks.push_back({ownerOf(*batch).resources_.get(), {.onDevice = true}, nullptr, &batch->schedule});
+    checkTransfers(ranks);
+  }
 
   /// Orders the next launch on `stream` after this communicator's earlier ones. StreamOrder::leave() must follow it.
   Participant enter(cudaStream_t stream, const Capture& capture) {

@@ -50,6 +50,10 @@ void launchCollective(const Participant& rank, const Task& task, cudaStream_t st
 void launchCollectives(std::span<const Participant> ranks, cudaStream_t stream);
 /// The sends, receives and local copies in the schedules of ranks of any communicators, in one kernel.
 void launchTransfers(std::span<const Participant> ranks, cudaStream_t stream);
+/// Throws if they are too many for that. Below kFewTransfers on all the ranks together, they never are.
+void checkTransfers(std::span<const Participant> ranks);
+constexpr size_t kFewTransfers =
+    sizeof(DeviceTables::workList) / (sizeof(TransferQueue) + sizeof(Transfer) + sizeof(Completion));
 /// Throws if the calls of a OneSidedRun cannot be launched. The rank must have a registry.
 void checkOneSided(const Resources& rank, std::span<const OneSidedCall> calls, const GraphShare* graph);
 void launchOneSided(const Participant& rank, std::span<const OneSidedCall> calls, cudaStream_t stream);

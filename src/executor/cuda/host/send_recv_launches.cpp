@@ -47,6 +47,17 @@ class WorkListBuilder {
     return static_cast<int>(std::clamp<uint64_t>(links_ + ceilDiv(copyBytes_, kCopyBytesPerBlock), 1, limit));
   }
 
+  /// The size of the list. Throws if a rank has no room for it.
+  [[nodiscard]] size_t checkedBytes() const {
+    size_t bytes = 0;
+    for (const auto part : parts()) bytes += part.size();
+    if (bytes > sizeof(DeviceTables::workList)) {
+      fail(ncclInvalidUsage, "a group holds at most about {} sends and receives on one GPU, and this one has {}",
+           sizeof(DeviceTables::workList) / sizeof(Transfer) / 1000 * 1000, transfers_.size() + 2 * copies_.size());
+    }
+    return bytes;
+  }
+
   /// Fills the arguments, and uploads the list to the rank's GPU memory if it does not fit them. Returns how
   /// much of `to.list` it has filled.
   size_t place(LongTransferList& to, const Resources& rank, cudaStream_t stream) const {
@@ -58,20 +69,13 @@ class WorkListBuilder {
     arguments.links = links_;
     arguments.smallCopies = smallCopies_;
     arguments.continuesCall = continuesCall_;
-    const std::array parts{std::as_bytes(std::span(queues_)), std::as_bytes(std::span(copies_)),
-                           std::as_bytes(std::span(transfers_)), std::as_bytes(std::span(completions_))};
-    size_t bytes = 0;
-    for (const auto part : parts) bytes += part.size();
+    const size_t bytes = checkedBytes();
     const auto joinAt = [&](std::byte* next) {
-      for (const auto part : parts) next = std::ranges::copy(part, next).out;
+      for (const auto part : parts()) next = std::ranges::copy(part, next).out;
     };
     if (bytes <= to.list.size()) {
       joinAt(to.list.data());
       return bytes;
-    }
-    if (bytes > sizeof(DeviceTables::workList)) {
-      fail(ncclInvalidUsage, "a group holds at most about {} sends and receives on one GPU, and this one has {}",
-           sizeof(DeviceTables::workList) / sizeof(Transfer) / 1000 * 1000, transfers_.size() + 2 * copies_.size());
     }
     std::vector<std::byte> list(bytes);
     joinAt(list.data());
@@ -80,6 +84,11 @@ class WorkListBuilder {
   }
 
  private:
+  [[nodiscard]] std::array<std::span<const std::byte>, 4> parts() const {
+    return {std::as_bytes(std::span(queues_)), std::as_bytes(std::span(copies_)), std::as_bytes(std::span(transfers_)),
+            std::as_bytes(std::span(completions_))};
+  }
+
   void addQueue(const Resources& rank, std::span<const Task> tasks, uint32_t earlierLinksOfRank) {
     const Shape& first = tasks.front().shape;
     const bool sends = first.collective == Collective::send;
@@ -155,12 +164,12 @@ std::pair<uint64_t, int> placeInWaves(const Participant& rank, const Shape& tran
 /// A launch serves only so many links. Where there are more, the peers are taken in waves, nearest first. Ranks may
 /// start their waves at different places: the first pair in that order that has not finished is still running at both
 /// its ends. That holds if the peers post their sides in one group each, as in an all-to-all. `workOf(rank)` gives a
-/// rank's Work.
-template <class WorkOf>
-void launchInWaves(std::span<const Participant> ranks, WorkOf workOf, cudaStream_t stream, Sending sending) {
+/// rank's Work, and `visit` gets each wave's list.
+template <class WorkOf, class Visit>
+void forEachWave(std::span<const Participant> ranks, WorkOf workOf, Visit visit) {
   WorkListBuilder whole;
   for (const Participant& rank : ranks) whole.add(rank, workOf(rank).transfers, workOf(rank).copies);
-  if (whole.fits(mostBlocks(ranks))) return launchList(whole, ranks, stream, sending);
+  if (whole.fits(mostBlocks(ranks))) return visit(whole);
 
   std::map<std::pair<uint64_t, int>, uint32_t> linksAt;
   for (const Participant& rank : ranks) {
@@ -183,10 +192,17 @@ void launchInWaves(std::span<const Participant> ranks, WorkOf workOf, cudaStream
       });
       wave.add(rank, transfers, first == linksAt.begin() ? workOf(rank).copies : std::span<const LocalCopy>());
     }
-    launchList(wave, ranks, stream, sending);
+    visit(wave);
     first = std::next(last);
   }
 }
+
+template <class WorkOf>
+void launchInWaves(std::span<const Participant> ranks, WorkOf workOf, cudaStream_t stream, Sending sending) {
+  forEachWave(ranks, workOf, [&](const WorkListBuilder& wave) { launchList(wave, ranks, stream, sending); });
+}
+
+Work ownWorkOf(const Participant& rank) { return {rank.schedule->transfers, rank.schedule->copies}; }
 
 uint64_t slotsFilledBy(std::span<const Task> queue) {
   uint64_t slots = 0;
@@ -241,10 +257,13 @@ Sending awaitSenders(const Participant& rank, cudaStream_t stream) {
 
 }  // namespace
 
+void checkTransfers(std::span<const Participant> ranks) {
+  forEachWave(ranks, ownWorkOf, [](const WorkListBuilder& wave) { std::ignore = wave.checkedBytes(); });
+}
+
 void launchTransfers(std::span<const Participant> ranks, cudaStream_t stream) {
   const Sending sending = ranks.size() == 1 ? awaitSenders(ranks.front(), stream) : Sending::always;
-  const auto workOf = [](const Participant& rank) { return Work{rank.schedule->transfers, rank.schedule->copies}; };
-  launchInWaves(ranks, workOf, stream, sending);
+  launchInWaves(ranks, ownWorkOf, stream, sending);
 }
 
 void launchLowered(std::span<const Participant> ranks, size_t index, cudaStream_t stream) {

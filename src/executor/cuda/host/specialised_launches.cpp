@@ -60,8 +60,10 @@ void launchDirect(const Participant& rank, const Task& task, ZeroCopyMode zeroCo
   DirectArguments call;
   const Grid grid = describeDirect(rank, task, zeroCopy, call);
   KernelId kernel = under(task.protocol, KernelId::DirectAdmitted_LL);
+  const bool isPlain = !call.round.hasSecondShot && zeroCopy == ZeroCopyMode::none;
+  const KernelId tiny = isPlain ? KernelId::DirectTiny_LL : KernelId::DirectTinyGeneral_LL;
   if (call.admission.isExempt)
-    kernel = task.kernel == Kernel::directTiny ? KernelId::DirectTiny_LL : under(task.protocol, KernelId::Direct_LL);
+    kernel = task.kernel == Kernel::directTiny ? tiny : under(task.protocol, KernelId::Direct_LL);
   launchFor({&rank, 1}, kernel, grid, &call, stream);
 }
 

@@ -42,6 +42,8 @@ struct BlockMemory {
 
 /// The blocks of a lone call, which has the launch to itself.
 struct WholeGrid : Turn {
+  static constexpr bool kIsPlain = false;
+
   [[nodiscard]] BRAID_DEVICE uint32_t block() const { return channel; }
   static BRAID_DEVICE uint32_t blocks() { return gridDim.x; }
   static BRAID_DEVICE int warps() { return static_cast<int>(blockDim.x / kWarp); }
@@ -51,8 +53,16 @@ struct WholeGrid : Turn {
   static BRAID_DEVICE CallDigest digestOfLaunch(const CallDigest& ofCall) { return ofCall; }
 };
 
+/// The same for a call of one shot that does not seek zero copy. The smallest calls are such, and the code for the
+/// other cases slows them even where it is skipped.
+struct PlainGrid : WholeGrid {
+  static constexpr bool kIsPlain = true;
+};
+
 /// The blocks of one of a group's calls. Every block counts all of the launch's calls in its digest.
 struct PartOfGrid : Turn {
+  static constexpr bool kIsPlain = false;
+
   const DirectGroupArguments& group;
   DirectGroupArguments::Part part = group.parts[channel];
 
@@ -78,6 +88,11 @@ BRAID_DEVICE Barrier barrierOf(const Grid& grid) {
   return {0, grid.warps() * kWarp};
 }
 
+template <class Grid>
+BRAID_DEVICE bool hasSecondShot(const SlotRound& round) {
+  return !Grid::kIsPlain && round.hasSecondShot;
+}
+
 /// The index that SlotRound::offsetOf() takes.
 template <class Grid>
 BRAID_DEVICE uint64_t roundIndex(const Grid& grid, uint32_t round) {
@@ -92,17 +107,19 @@ class ControlWarp {
 
   BRAID_DEVICE void run() {
     const std::array homes{ControlThread::linkIn(call_, grid_.channel, 0),
-                           ControlThread::linkIn(call_, grid_.channel, 1)};
+                           Grid::kIsPlain ? nullptr : ControlThread::linkIn(call_, grid_.channel, 1)};
     std::array<LinkEnd, 2> ends;
     const auto loadLinks = [&] { ends = {LinkEnd::of(homes[0], sends()), LinkEnd::of(homes[1], sends())}; };
     const auto [before, hasFailed] = beginCall(call_.rank, grid_.channel, memory_.abortCheck, loadLinks);
     digest_ = grid_.digestOfCall(before, call_);
-    refuseZeroCopy(call_.zeroCopy, *call_.rank.device, grid_.channel, digest_.calls, call_.round.own, call_.ranks);
+    if constexpr (!Grid::kIsPlain)
+      refuseZeroCopy(call_.zeroCopy, *call_.rank.device, grid_.channel, digest_.calls, call_.round.own, call_.ranks);
 
     for (uint32_t round = 0;;) {
       const bool hasRoom = awaitRoom(ends, round == 0, hasFailed);
       if (!barrierOf(grid_).waitForAny(hasRoom)) return;
-      if (!shoot<0>(ends[0], round) || (call_.round.hasSecondShot && !shoot<1>(ends[1], round))) return reportLoss();
+      if (!shoot<0>(ends[0], round) || (hasSecondShot<Grid>(call_.round) && !shoot<1>(ends[1], round)))
+        return reportLoss();
       ends[0].advance();
       ends[1].advance();
       if (isLast(round++)) return;
@@ -121,7 +138,7 @@ class ControlWarp {
   BRAID_DEVICE bool awaitRoom(std::array<LinkEnd, 2>& ends, bool isFirst, bool hasFailed) {
     bool isReady = !hasFailed;
 #pragma unroll
-    for (int shot = 0; shot < 2; ++shot) {
+    for (int shot = 0; shot < (Grid::kIsPlain ? 1 : 2); ++shot) {
       const Link& link = ends[shot].link;
       memory_.slots[shot][sends() ? 0 : 1][ControlThread::port()] = {link.area(kProtocol), link.sequence};
       isReady &= !ends[shot].needsRoom();
@@ -182,7 +199,7 @@ class ControlWarp {
     }
     __syncwarp();
     // Once every peer's header has come, all their blocks are running, and the next kernel cannot crowd them out.
-    if (isLast(round) && kShot == call_.pdlShot) grid_.launchNext();
+    if (isLast(round) && (Grid::kIsPlain || kShot == call_.pdlShot)) grid_.launchNext();
     if (barrierOf(grid_).waitForAny(memory_.abortCheck.hasStopped())) return false;
     if (!sends()) signal.post();
     return true;
@@ -302,7 +319,7 @@ class WorkerWarp {
     reduce();
     // This makes the compiler work out the run's addresses anew. It would otherwise spill them around the reduction.
     forgetDerived(firstTile_, peer_);
-    return !round_.hasSecondShot || shootAgain();
+    return !hasSecondShot<Grid>(round_) || shootAgain();
   }
 
  private:
@@ -349,9 +366,10 @@ class WorkerWarp {
       if (Format::hasPack(tile, bytes)) {
         result[0] = reduceOperands<kProtocol>(front + round_.firstSource * call_.operandStride, call_.operandStride,
                                               round_.sources, call_.reduction);
-        if (round_.hasSecondShot) storeOperand<kPackBytes>(front, result[0]);
+        if (hasSecondShot<Grid>(round_)) storeOperand<kPackBytes>(front, result[0]);
       }
-      if (!round_.hasSecondShot) writeRun<kProtocol>(call_.output + round_.output.offset + at_, bytes, tile, result);
+      if (!hasSecondShot<Grid>(round_))
+        writeRun<kProtocol>(call_.output + round_.output.offset + at_, bytes, tile, result);
       if constexpr (kTiles == 1) break;
     }
   }
@@ -401,13 +419,14 @@ BRAID_DEVICE Applicant applicantOf(const DirectArguments& call) {
   return {static_cast<int>(call.round.own), static_cast<int>(call.ranks), call.zeroCopy};
 }
 
-template <Protocol kProtocol, int kTiles, bool kIsAdmitted>
+template <Protocol kProtocol, int kTiles, bool kIsAdmitted, class Grid = WholeGrid>
 BRAID_DEVICE void runLoneCall(const DirectArguments& call) {
-  arrive(call.admission, call.round.own, arrivalOf(call.zeroCopy));
+  const ZeroCopyMode zeroCopy = Grid::kIsPlain ? ZeroCopyMode::none : call.zeroCopy;
+  arrive(call.admission, call.round.own, arrivalOf(zeroCopy));
   // If all ranks' buffers were registered, the ZeroCopy kernel before this one has run the call already.
-  if (!ranZeroCopy(call.rank, call.zeroCopy)) {
+  if (!ranZeroCopy(call.rank, zeroCopy)) {
     runChannels<kIsAdmitted>(call.admission, call.rank, applicantOf(call),
-                             [&](Turn turn) { runRounds<kProtocol, kTiles>(call, WholeGrid{turn}); });
+                             [&](Turn turn) { runRounds<kProtocol, kTiles>(call, Grid{turn}); });
   }
   countCompletionAfter(blockBarrier(), call.rank, call.completion);
 }
@@ -437,7 +456,10 @@ constexpr int kThreads = (kDirectWarps + 1) * kWarp;
 
 }  // namespace direct
 
-BRAID_KERNEL(DirectTiny_LL, direct::kThreads) { direct::runLoneCall<Protocol::ll, 1, false>(arguments); }
+BRAID_KERNEL(DirectTiny_LL, direct::kThreads) {
+  direct::runLoneCall<Protocol::ll, 1, false, direct::PlainGrid>(arguments);
+}
+BRAID_KERNEL(DirectTinyGeneral_LL, direct::kThreads) { direct::runLoneCall<Protocol::ll, 1, false>(arguments); }
 BRAID_KERNEL(Direct_LL, direct::kThreads) { direct::runLoneCall<Protocol::ll, kRunTiles, false>(arguments); }
 BRAID_KERNEL(Direct_LL128, direct::kThreads) { direct::runLoneCall<Protocol::ll128, kRunTiles, false>(arguments); }
 BRAID_KERNEL(DirectGroup_LL, direct::kThreads) { direct::runGroup<Protocol::ll, false>(arguments); }

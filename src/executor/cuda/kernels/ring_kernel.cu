@@ -20,6 +20,13 @@
 namespace braid::gpu {
 namespace ring {
 
+/// The least of counts that the warp's threads have each acquired. A warp's reduction orders no memory, so it takes a
+/// barrier for every thread to see what the others' counts publish.
+BRAID_DEVICE uint32_t leastAcquired(uint32_t count) {
+  __syncwarp();
+  return leastInWarp(count);
+}
+
 /// A step's combine, with addresses in place of ports and offsets. What it does not use is null.
 struct StepAddresses {
   Slot in;
@@ -184,7 +191,7 @@ class ControlWarp {
 
   [[nodiscard]] BRAID_DEVICE uint32_t passedByAll() const {
     const int workers = static_cast<int>(blockDim.x / kWarp) - 1;
-    return leastInWarp(acquireInBlock(memory_.passed[min(threadInWarp(), workers - 1)]));
+    return leastAcquired(acquireInBlock(memory_.passed[min(threadInWarp(), workers - 1)]));
   }
 
   const RingArguments& call_;
@@ -260,7 +267,7 @@ class WorkerWarp {
     while ((opened_ = acquireInBlock(memory_.opened)) <= step && !memory_.abortCheck.hasStopped()) {
       __nanosleep(kSleepNanoseconds);  // This leaves the warp scheduler to the control warp.
     }
-    opened_ = leastInWarp(opened_);
+    opened_ = leastAcquired(opened_);
     return opened_ > step;
   }
 
