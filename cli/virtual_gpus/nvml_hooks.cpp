@@ -93,6 +93,17 @@ int findByUuid(const Call& call) {
   return index ? giveHandle(*index, fromWord<Word*>(call.arguments[1])) : call.forward();
 }
 
+/// All the virtual GPUs have the real one's address, and the first answers to it. NCCL looks for the answer among the
+/// handles that it got by index.
+int findByAddress(const Call& call) {
+  const int result = call.forward();
+  Word first = 0;
+  if (result == kSuccess && giveHandle(0, &first) == kSuccess &&
+      call.output<Word>(1) == handles[0].load(std::memory_order_relaxed))
+    call.output<Word>(1) = first;
+  return result;
+}
+
 /// Makes the call, and then lets `adjust` change its answer if it was about a virtual GPU.
 template <void (*Adjust)(const Call&, int index)>
 int describe(const Call& call) {
@@ -127,6 +138,8 @@ Handler handlerOf(std::string_view symbol) {
       {"nvmlDeviceGetHandleByIndex", findByIndex},
       {"nvmlDeviceGetHandleByIndex_v2", findByIndex},
       {"nvmlDeviceGetHandleByUUID", findByUuid},
+      {"nvmlDeviceGetHandleByPciBusId", findByAddress},
+      {"nvmlDeviceGetHandleByPciBusId_v2", findByAddress},
       {"nvmlDeviceGetIndex", describe<adjustIndex>},
       {"nvmlDeviceGetUUID", describe<adjustUuid>},
       {"nvmlDeviceGetMemoryInfo", describe<adjustMemory<Memory>>},

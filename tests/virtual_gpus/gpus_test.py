@@ -60,6 +60,8 @@ class Programs(unittest.TestCase):
             gpu, uuid, memory = c_void_p(gpus[2]), create_string_buffer(96), (c_uint64 * 3)()
             assert nvml.nvmlDeviceGetUUID(gpu, uuid, 96) == nvml.nvmlDeviceGetMemoryInfo(gpu, memory) == 0
             assert output(nvml.nvmlDeviceGetHandleByUUID, c_void_p, before=[uuid]) == gpus[2]
+            assert output(nvml.nvmlDeviceGetHandleByPciBusId_v2, c_void_p, before=[b"0000:01:00.0"]) == gpus[0]
+            assert output(nvml.nvmlDeviceGetHandleByPciBusId_v2, c_void_p, before=[b"0000:00:00.0"]) not in gpus
             assert output(nvml.nvmlDeviceOnSameBoard, c_int, before=[gpu, c_void_p(gpus[3])]) == 1
             assert nvml.nvmlErrorString(0) == b"Success" and not hasattr(nvml, "nvmlNoSuchFunction")
             index = output(nvml.nvmlDeviceGetIndex, c_int, before=[gpu])
