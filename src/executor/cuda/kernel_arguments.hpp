@@ -9,6 +9,10 @@
 
 namespace braid::gpu {
 
+/// CUDA takes larger arguments too. But launches that have them can wait for such launches on the context's other
+/// streams, which deadlocks ranks and communicators that share it.
+constexpr size_t kMostArgumentBytes = 4 * kKiB;
+
 constexpr int kWarp = 32;
 /// Worker warps move data. A block has control warps besides, which wait for links and signal on them.
 constexpr int kWorkerWarps = 16;
@@ -254,7 +258,7 @@ using LongTransferList = TransferList<3168>;
 
 struct UploadArguments {
   std::byte* to = nullptr;
-  alignas(16) std::array<std::byte, 16 * kKiB> bytes;
+  alignas(16) std::array<std::byte, kMostArgumentBytes - 16> bytes;
 };
 
 /// Host memory that the time-sliced processes on one GPU share; see StreamBarrier.

@@ -62,7 +62,9 @@
 
 namespace braid::gpu {
 
-#define BRAID_ALIAS(name, Arguments, sharedBytes) using ArgumentsOf##name = Arguments;
+#define BRAID_ALIAS(name, Arguments, sharedBytes) \
+  using ArgumentsOf##name = Arguments;            \
+  static_assert(sizeof(Arguments) <= kMostArgumentBytes);
 BRAID_KERNELS(BRAID_ALIAS)
 #undef BRAID_ALIAS
 
