@@ -258,7 +258,7 @@ using LongTransferList = TransferList<3168>;
 
 struct UploadArguments {
   std::byte* to = nullptr;
-  alignas(16) std::array<std::byte, kMostArgumentBytes - 16> bytes;
+  alignas(16) std::array<std::byte, kUploadBytes> bytes;
 };
 
 /// Host memory that the time-sliced processes on one GPU share; see StreamBarrier.

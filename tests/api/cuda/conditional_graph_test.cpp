@@ -75,6 +75,20 @@ void expectThreeRounds(Rank& rank, ncclComm_t comm, void (*prepare)(cudaGraph_t)
   ASSERT_CUDA(cudaGraphDestroy(graph));
 }
 
+/// The events order the graph's replays against calls on other streams.
+void expectCaptureHasEvents(Rank& rank, ncclComm_t comm, cudaGraph_t graph) {
+  const Array<int> numbers(rank, 8, 1);
+  ASSERT_CUDA(cudaStreamBeginCaptureToGraph(rank.stream, graph, nullptr, nullptr, 0, cudaStreamCaptureModeGlobal));
+  EXPECT_OK(ncclAllReduce(numbers.data(), numbers.data(), 8, ncclInt, ncclSum, comm, rank.stream));
+  ASSERT_CUDA(cudaStreamEndCapture(rank.stream, &graph));
+  std::vector<cudaGraphNode_t> nodes(100);
+  size_t count = nodes.size();
+  ASSERT_CUDA(cudaGraphGetNodes(graph, nodes.data(), &count));
+  std::vector<cudaGraphNodeType> types(count);
+  for (size_t i = 0; i < count; ++i) cudaGraphNodeGetType(nodes[i], &types[i]);
+  EXPECT_THAT(types, testing::Contains(cudaGraphNodeTypeEventRecord));
+}
+
 TEST_F(ConditionalGraphsGpu, ALoopRunsItsAllReducesInEachRound) {
   runJob({Device::gpu, 2}, [](Rank& rank) {
     for (const char* hosts : {"aa", "ab"})
@@ -88,26 +102,29 @@ TEST_F(ConditionalGraphsGpu, ABodyMayHoldOtherGraphsBeforeItsFirstCall) {
   });
 }
 
-/// The events order its replays against calls on other streams.
+TEST_F(ConditionalGraphsGpu, AGraphWithABranchAndAnInstanceKeepsItsEvents) {
+  runConnected({Device::gpu, 2}, [](Rank& rank, ncclComm_t comm) {
+    cudaGraph_t graph = nullptr;
+    ASSERT_CUDA(cudaGraphCreate(&graph, 0));
+    addBranch(graph);
+    cudaGraphExec_t instance = nullptr;
+    ASSERT_CUDA(cudaGraphInstantiate(&instance, graph));
+    expectCaptureHasEvents(rank, comm, graph);
+    ASSERT_CUDA(cudaGraphExecDestroy(instance));
+    ASSERT_CUDA(cudaGraphDestroy(graph));
+  });
+}
+
 TEST_F(ConditionalGraphsGpu, TheGraphAroundALoopKeepsItsEvents) {
   runConnected({Device::gpu, 2}, [](Rank& rank, ncclComm_t comm) {
-    const Array<int> numbers(rank, 8, 1);
     for (const bool hasLoop : {false, true}) {
       cudaGraph_t graph = nullptr;
       ASSERT_CUDA(cudaGraphCreate(&graph, 0));
       cudaGraphConditionalHandle condition = 0;
       ASSERT_TRUE(hasLoop ? addLoop(graph, condition) != nullptr
                           : cudaGraphConditionalHandleCreate(&condition, graph) == cudaSuccess);
-      ASSERT_CUDA(cudaStreamBeginCaptureToGraph(rank.stream, graph, nullptr, nullptr, 0, cudaStreamCaptureModeGlobal));
-      EXPECT_OK(ncclAllReduce(numbers.data(), numbers.data(), 8, ncclInt, ncclSum, comm, rank.stream));
-      ASSERT_CUDA(cudaStreamEndCapture(rank.stream, &graph));
-      std::vector<cudaGraphNode_t> nodes(100);
-      size_t count = nodes.size();
-      ASSERT_CUDA(cudaGraphGetNodes(graph, nodes.data(), &count));
-      std::vector<cudaGraphNodeType> types(count);
-      for (size_t i = 0; i < count; ++i) cudaGraphNodeGetType(nodes[i], &types[i]);
-      EXPECT_THAT(types, testing::Contains(cudaGraphNodeTypeEventRecord))
-          << (hasLoop ? "after a loop" : "before a loop");
+      SCOPED_TRACE(hasLoop ? "after a loop" : "before a loop");
+      expectCaptureHasEvents(rank, comm, graph);
       ASSERT_CUDA(cudaGraphDestroy(graph));
     }
   });

@@ -130,7 +130,7 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
   static CudaExecutor& ownerOf(const Batch& batch) { return static_cast<CudaExecutor&>(*batch.executor); }
   static uint64_t jobOf(const Batch& batch) { return ownerOf(batch).resources_->connections().job; }
 
-  /// A group with too many sends and receives must be refused before any part of it is launched.
+  /// A group with too many sends and receives must be refused before its collectives on this GPU are launched.
   static void requireRoomFor(const std::vector<const Batch*>& batches) {
     size_t count = 0;
     for (const Batch* batch : batches) count += batch->schedule.transfers.size() + batch->schedule.copies.size();

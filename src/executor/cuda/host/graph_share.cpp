@@ -24,8 +24,9 @@ bool canClone(CUgraph graph) {
   return true;
 }
 
-/// CUDA has no query for whether a graph is the body of a conditional node. But only for a body does it answer that
-/// instantiation is not supported, and asking leaves the capture as it was. Two cheaper tests rule out most graphs.
+/// CUDA has no query for whether a graph is the body of a conditional node. But it answers that instantiating a
+/// body is not supported, and asking leaves the capture as it was. That is slow, so most graphs are ruled out first: by
+/// their nodes, or because they can be cloned, which a body cannot.
 bool isConditionalBody(const Context& context, CUgraph graph) {
   if (hasNodeThatBodiesLack(graph) || canClone(graph)) return false;
   const SetupScope scope(context);

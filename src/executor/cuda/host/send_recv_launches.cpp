@@ -59,7 +59,7 @@ class WorkListBuilder {
   }
 
   /// Fills the arguments, and uploads the list to the rank's GPU memory if it does not fit them. Returns how
-  /// much of `to.list` it has filled.
+  /// much of `to.list` it has filled, which after an upload is none.
   size_t place(LongTransferList& to, const Resources& rank, cudaStream_t stream) const {
     TransferArguments& arguments = to.head;
     arguments.queues = queues_.size();
@@ -140,15 +140,14 @@ void launchList(const WorkListBuilder& list, std::span<const Participant> ranks,
   LongTransferList whole;
   TransferArguments& arguments = whole.head;
   arguments.sending = sending;
-  // A communicator of one rank waits for nobody, and so has no reserve to add.
+  // A communicator of one rank waits for nobody, and so has no blocks reserved for it (admission.hpp).
   const auto hasPeers = [](const Participant& rank) { return rank.resources->connections().machine.ranks > 1; };
   const auto withPeers = static_cast<int>(std::ranges::count_if(ranks, hasPeers));
   if (withPeers > 0)
     arguments.admission = std::ranges::find_if(ranks, hasPeers)->resources->admission(ceilDiv(blocks, withPeers));
   arguments.suspendedBlocks = &host.state().device->suspendedBlocks;
   const bool isShort = list.place(whole, host, stream) <= sizeof(ShortTransferList::list);
-  // Lowered collectives and large communicators are left to the slower kernel, which spares small sends the tests for
-  // them.
+  // Only SendRecvAdmitted has the code for lowered collectives and large communicators, which would slow small sends.
   const auto isLarge = [](const Participant& rank) { return rank.resources->isLarge(); };
   const bool isPlain = arguments.admission.isExempt && !arguments.continuesCall && std::ranges::none_of(ranks, isLarge);
   const KernelId plain = isShort ? KernelId::SendRecv : KernelId::SendRecvLong;
@@ -161,9 +160,9 @@ std::pair<uint64_t, int> placeInWaves(const Participant& rank, const Shape& tran
   return {rank.resources->connections().job, std::min(ahead, transfer.ranks - ahead)};
 }
 
-/// A launch serves only so many links. Where there are more, the peers are taken in waves, nearest first. Ranks may
-/// start their waves at different places: the first pair in that order that has not finished is still running at both
-/// its ends. That holds if the peers post their sides in one group each, as in an all-to-all. `workOf(rank)` gives a
+/// A launch serves only so many links. Where there are more, the peers are taken in waves, nearest first. Ranks may cut
+/// that order into waves differently and still not deadlock, since both ends of the first unfinished pair are serving
+/// it. That holds if the peers post their sides in one group each, as in an all-to-all. `workOf(rank)` gives a
 /// rank's Work, and `visit` gets each wave's list.
 template <class WorkOf, class Visit>
 void forEachWave(std::span<const Participant> ranks, WorkOf workOf, Visit visit) {
@@ -210,7 +209,7 @@ uint64_t slotsFilledBy(std::span<const Task> queue) {
   return slots;
 }
 
-/// See Sending. Only the group's last launch adds to the completion counters.
+/// See Sending. This launch adds nothing to the completion counters.
 void sendAhead(const Participant& rank, std::span<const std::span<const Task>> queues, cudaStream_t stream) {
   const Resources& own = *rank.resources;
   RoomCheckArguments roomCheck{own.state()};

@@ -53,8 +53,8 @@ struct WholeGrid : Turn {
   static BRAID_DEVICE CallDigest digestOfLaunch(const CallDigest& ofCall) { return ofCall; }
 };
 
-/// The same for a call of one shot that does not seek zero copy. The smallest calls are such, and the code for the
-/// other cases slows them even where it is skipped.
+/// A lone call is plain if it has one shot and its ZeroCopyMode is none. Most small calls are, and they get a kernel
+/// without the code for the other cases, which slows them even where it is skipped.
 struct PlainGrid : WholeGrid {
   static constexpr bool kIsPlain = true;
 };
@@ -123,7 +123,7 @@ class ControlWarp {
       ends[0].advance();
       ends[1].advance();
       if (isLast(round++)) return;
-      // Keeping the links in registers from round to round would spill them. The workers' input hides these loads.
+      // Keeping the links in registers from round to round would spill them. These loads overlap the workers' own.
       loadLinks();
     }
   }
