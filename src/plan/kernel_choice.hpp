@@ -27,7 +27,7 @@ constexpr int kMostRingTiles = kRunTiles * kRingWarps;
 
 /// How many tasks fit the arguments of one launch of the Collective and DirectGroup kernels.
 constexpr size_t kMaxCollectiveTasks = 28;
-constexpr size_t kMaxDirectGroupTasks = 15;
+constexpr size_t kMaxDirectGroupTasks = 16;
 
 /// A thread that drives several GPUs enqueues all of one GPU's launches first, and would block for ever if they filled
 /// its launch queue. So only this many of a group's calls are planned as lone calls, and only among this many

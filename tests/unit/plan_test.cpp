@@ -184,7 +184,7 @@ TEST(Planner, PacksAGroupIntoLaunches) {
     return launches;
   };
   const std::vector gathers(20, callOf(Collective::allGather, 64));
-  EXPECT_EQ(launchesOf(gathers, 1), (Launches{{Kernel::directGroup, 15}, {Kernel::directGroup, 5}}));
+  EXPECT_EQ(launchesOf(gathers, 1), (Launches{{Kernel::directGroup, 16}, {Kernel::directGroup, 4}}));
   EXPECT_EQ(launchesOf(gathers, 4),
             (Launches{{Kernel::collective, 7}, {Kernel::collective, 7}, {Kernel::collective, 6}}));
   EXPECT_EQ(launchesOf(gathers, 1, Launching::timeSliced), Launches(20, {Kernel::collectiveByStep, 1}));
