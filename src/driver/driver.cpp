@@ -42,8 +42,8 @@ void failCuda(CUresult result, std::string_view action) {
 }
 
 std::string describeVersions() {
-  // A runtime runs on every driver of its major version.
-  constexpr int kOldestDriver = CUDART_VERSION / 1000 * 1000;
+  // A runtime runs on every driver of its major version, but kernels' arguments of over 4 KiB came with CUDA 12.1.
+  constexpr int kOldestDriver = std::max(CUDART_VERSION / 1000 * 1000, 12010);
   const auto dotted = [](int version) { return text("{}.{}", version / 1000, version % 1000 / 10); };
   int version = 0;
   driver().cudaDriverGetVersion(&version);

@@ -26,7 +26,7 @@ constexpr int mostDirectTiles(int ranks) { return kRunTiles * std::max(kDirectWa
 constexpr int kMostRingTiles = kRunTiles * kRingWarps;
 
 /// How many tasks fit the arguments of one launch of the Collective and DirectGroup kernels.
-constexpr size_t kMaxCollectiveTasks = 28;
+constexpr size_t kMaxCollectiveTasks = 32;
 constexpr size_t kMaxDirectGroupTasks = 16;
 
 /// A thread that drives several GPUs enqueues all of one GPU's launches first, and would block for ever if they filled

@@ -186,7 +186,7 @@ TEST(Planner, PacksAGroupIntoLaunches) {
   const std::vector gathers(20, callOf(Collective::allGather, 64));
   EXPECT_EQ(launchesOf(gathers, 1), (Launches{{Kernel::directGroup, 16}, {Kernel::directGroup, 4}}));
   EXPECT_EQ(launchesOf(gathers, 4),
-            (Launches{{Kernel::collective, 7}, {Kernel::collective, 7}, {Kernel::collective, 6}}));
+            (Launches{{Kernel::collective, 8}, {Kernel::collective, 8}, {Kernel::collective, 4}}));
   EXPECT_EQ(launchesOf(gathers, 1, Launching::timeSliced), Launches(20, {Kernel::collectiveByStep, 1}));
   const std::vector sums(20, callOf(Collective::allReduce, 64));
   EXPECT_EQ(launchesOf(sums, 1), (Launches{{Kernel::fused, 1}}));

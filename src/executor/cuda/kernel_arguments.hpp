@@ -9,10 +9,6 @@
 
 namespace braid::gpu {
 
-/// CUDA takes larger arguments too. But launches that have them can wait for such launches on the context's other
-/// streams, which deadlocks ranks and communicators that share it.
-constexpr size_t kMostArgumentBytes = 4 * kKiB;
-
 constexpr int kWarp = 32;
 /// Worker warps move data. A block has control warps besides, which wait for links and signal on them.
 constexpr int kWorkerWarps = 16;
@@ -56,31 +52,28 @@ struct DirectArguments : ResolvedCall {
   std::byte* output;
   uint32_t peerStep;  ///< From one row's rank to the next row's.
   uint32_t runs;
-  uint32_t inverseRuns;    ///< 2^kInverseBits / runs, rounded up, which spares a division.
+  uint32_t inverseRuns;  ///< 2^kInverseBits / runs, rounded up, which spares a division.
+  int runTiles;
   uint32_t operandStride;  ///< From one rank's piece in shared memory to the next rank's.
-  uint16_t runTiles;
   ZeroCopyMode zeroCopy;
   bool hasNetworkLinks;
   /// The shot whose headers show that every block which this one needs has started, so that pdlLaunchNext() is safe.
   uint8_t pdlShot;
-  // Only the DirectGroup kernel reads these: the call's share of the grid, and how many calls the launch has.
-  uint8_t blocks;
-  uint8_t warps;
-  uint8_t launchCalls;
 };
 // On Hopper a launch's constant bank has 528 bytes before the arguments, and these then end on a multiple of 256.
 static_assert(sizeof(DirectArguments) <= 240);
 
 struct DirectGroupArguments {
   /// A block's part in one of the calls. A block with no part only counts the calls in its channel's digest.
-  struct alignas(2) Part {
-    static constexpr uint8_t kNone = UINT8_MAX;
-
-    uint8_t call = kNone;
-    uint8_t block = 0;  ///< Its index among the call's blocks.
+  struct alignas(4) Part {
+    uint8_t call = 0;
+    uint8_t block = 0;   ///< Its index among the call's blocks.
+    uint8_t blocks = 0;  ///< 0 if it has no part.
+    uint8_t warps = 1;
   };
 
   std::array<Part, kMaxChannels> parts;
+  int count = 0;
   std::array<uint64_t, kMaxDirectGroupTasks> hashes;  ///< Copies of the calls' own. Every block reads all of them.
   std::array<DirectArguments, kMaxDirectGroupTasks> calls;
 };
@@ -261,7 +254,7 @@ using LongTransferList = TransferList<3168>;
 
 struct UploadArguments {
   std::byte* to = nullptr;
-  alignas(16) std::array<std::byte, kUploadBytes> bytes;
+  alignas(16) std::array<std::byte, 16 * kKiB> bytes;
 };
 
 /// Host memory that the time-sliced processes on one GPU share; see StreamBarrier.

@@ -62,9 +62,7 @@
 
 namespace braid::gpu {
 
-#define BRAID_ALIAS(name, Arguments, sharedBytes) \
-  using ArgumentsOf##name = Arguments;            \
-  static_assert(sizeof(Arguments) <= kMostArgumentBytes);
+#define BRAID_ALIAS(name, Arguments, sharedBytes) using ArgumentsOf##name = Arguments;
 BRAID_KERNELS(BRAID_ALIAS)
 #undef BRAID_ALIAS
 

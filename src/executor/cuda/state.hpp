@@ -82,14 +82,10 @@ struct alignas(64) ExchangeSlot {
   uint32_t signal;  ///< How often the peer has given the signal with this channel's number; see one_sided_kernels.cu.
 };
 
-/// What one launch of the SendRecvUpload kernel writes.
-constexpr size_t kUploadBytes = 4080;
-
 /// The larger tables, of which only the parts in use are initialised.
 struct DeviceTables {
   /// Where a work list of sends and receives goes that is too long for a kernel's arguments.
-  /// It is written in whole pieces of kUploadBytes.
-  alignas(16) std::array<std::byte, 129 * kUploadBytes> workList;
+  alignas(16) std::array<std::byte, 512 * kKiB> workList;
   std::array<RegisteredBuffer, kRegisteredBufferRows> registered;
   WindowDistances distances;
   /// Where collectives run as sends and receives, the links of the mesh, laid out as DeviceState::pairLinks.

@@ -96,10 +96,8 @@ TEST_F(ConditionalGraphsGpu, ALoopRunsItsAllReducesInEachRound) {
   });
 }
 
-TEST_F(ConditionalGraphsGpu, ABodyMayHoldOtherGraphsBeforeItsFirstCall) {
-  runConnected({Device::gpu, 2}, [](Rank& rank, ncclComm_t comm) {
-    for (const auto prepare : {addBranch, addChildGraph}) expectThreeRounds(rank, comm, prepare);
-  });
+TEST_F(ConditionalGraphsGpu, ABodyMayHoldAChildGraphBeforeItsFirstCall) {
+  runConnected({Device::gpu, 2}, [](Rank& rank, ncclComm_t comm) { expectThreeRounds(rank, comm, addChildGraph); });
 }
 
 TEST_F(ConditionalGraphsGpu, AGraphWithABranchAndAnInstanceKeepsItsEvents) {

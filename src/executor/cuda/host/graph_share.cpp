@@ -3,14 +3,16 @@
 namespace braid::gpu {
 namespace {
 
-bool hasNodeThatBodiesLack(CUgraph graph) {
+/// A body may hold a conditional node too. But CUDA answers for a whole graph with such a node as it does for a body,
+/// if that graph has an instance, and the mistake would lose the order of its replays unnoticed.
+bool isRuledOutByItsNodes(CUgraph graph) {
   size_t count = 0;
   check(driver().cuGraphGetNodes(graph, nullptr, &count), "inspect the graph");
   std::vector<CUgraphNode> nodes(count);
   if (count > 0) check(driver().cuGraphGetNodes(graph, nodes.data(), &count), "inspect the graph");
   return std::ranges::any_of(nodes, [](CUgraphNode node) {
     constexpr std::array kAllowed{CU_GRAPH_NODE_TYPE_KERNEL, CU_GRAPH_NODE_TYPE_MEMCPY, CU_GRAPH_NODE_TYPE_MEMSET,
-                                  CU_GRAPH_NODE_TYPE_EMPTY,  CU_GRAPH_NODE_TYPE_GRAPH,  CU_GRAPH_NODE_TYPE_CONDITIONAL};
+                                  CU_GRAPH_NODE_TYPE_EMPTY, CU_GRAPH_NODE_TYPE_GRAPH};
     CUgraphNodeType type{};
     check(driver().cuGraphNodeGetType(node, &type), "inspect the graph");
     return std::ranges::count(kAllowed, type) == 0;
@@ -28,7 +30,7 @@ bool canClone(CUgraph graph) {
 /// body is not supported, and asking leaves the capture as it was. That is slow, so most graphs are ruled out first: by
 /// their nodes, or because they can be cloned, which a body cannot.
 bool isConditionalBody(const Context& context, CUgraph graph) {
-  if (hasNodeThatBodiesLack(graph) || canClone(graph)) return false;
+  if (isRuledOutByItsNodes(graph) || canClone(graph)) return false;
   const SetupScope scope(context);
   CUDA_GRAPH_INSTANTIATE_PARAMS plain{};
   CUgraphExec executable = nullptr;

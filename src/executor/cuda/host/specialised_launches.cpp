@@ -47,7 +47,7 @@ Grid describeDirect(const Participant& rank, const Task& task, ZeroCopyMode zero
   call.peerStep = rows < call.ranks ? (firstPeer + call.ranks - round.own) % call.ranks : 1;
   call.runs = runs.count;
   call.inverseRuns = ceilDiv(1U << DirectArguments::kInverseBits, runs.count);
-  call.runTiles = static_cast<uint16_t>(runs.tilesEach);
+  call.runTiles = runs.tilesEach;
   call.operandStride = roundUp<uint32_t>(round.chunk, sizeof(uint4));
   return {.blocks = task.shape.channels,
           .threads = kWarp * (1 + runs.count * rows),
@@ -70,16 +70,13 @@ void launchDirect(const Participant& rank, const Task& task, ZeroCopyMode zeroCo
 void launchDirectGroup(const Participant& rank, std::span<const Task> tasks, cudaStream_t stream) {
   DirectGroupArguments group{};
   Grid all{.threads = 0};
-  for (size_t call = 0; call < tasks.size(); ++call) {
-    const Task& task = tasks[call];
-    DirectArguments& own = group.calls[call];
-    const Grid grid = describeDirect(rank, task, ZeroCopyMode::none, own);
-    own.blocks = task.shape.channels;
-    own.warps = static_cast<uint8_t>(grid.threads / kWarp);
-    own.launchCalls = static_cast<uint8_t>(tasks.size());
+  for (const Task& task : tasks) {
+    const auto call = static_cast<uint8_t>(group.count++);
+    const Grid grid = describeDirect(rank, task, ZeroCopyMode::none, group.calls[call]);
     group.hashes[call] = task.hash;
     for (uint8_t block = 0; block < task.shape.channels; ++block)
-      group.parts[task.firstChannel + block] = {static_cast<uint8_t>(call), block};
+      group.parts[task.firstChannel + block] = {call, block, task.shape.channels,
+                                                static_cast<uint8_t>(grid.threads / kWarp)};
     all.blocks = task.firstChannel + grid.blocks;
     all.threads = std::max(all.threads, grid.threads);
     all.sharedBytes = std::max(all.sharedBytes, grid.sharedBytes);

@@ -67,13 +67,13 @@ struct PartOfGrid : Turn {
   DirectGroupArguments::Part part = group.parts[channel];
 
   [[nodiscard]] BRAID_DEVICE uint32_t block() const { return part.block; }
-  [[nodiscard]] BRAID_DEVICE uint32_t blocks() const { return group.calls[part.call].blocks; }
-  [[nodiscard]] BRAID_DEVICE int warps() const { return group.calls[part.call].warps; }
+  [[nodiscard]] BRAID_DEVICE uint32_t blocks() const { return part.blocks; }
+  [[nodiscard]] BRAID_DEVICE int warps() const { return part.warps; }
   [[nodiscard]] BRAID_DEVICE CallDigest digestOfCall(const CallDigest& before, const DirectArguments& /*call*/) const {
     return withCalls(before, 0, part.call + 1);
   }
   [[nodiscard]] BRAID_DEVICE CallDigest digestOfLaunch(const CallDigest& ofCall) const {
-    return withCalls(ofCall, part.call + 1, group.calls[part.call].launchCalls);
+    return withCalls(ofCall, part.call + 1, group.count);
   }
 
   [[nodiscard]] BRAID_DEVICE CallDigest withCalls(CallDigest digest, int first, int end) const {
@@ -435,7 +435,7 @@ BRAID_DEVICE void runLoneCall(const DirectArguments& call) {
 template <Protocol kProtocol, bool kIsAdmitted>
 BRAID_DEVICE void runGroup(const DirectGroupArguments& group) {
   const DirectArguments& first = group.calls[0];
-  const bool hasPart = group.parts[blockIdx.x].call != DirectGroupArguments::Part::kNone;
+  const bool hasPart = group.parts[blockIdx.x].blocks > 0;
   arrive(first.admission, first.round.own, hasPart ? kWholeArrival : 0);
   if (hasPart) {
     runChannels<kIsAdmitted>(first.admission, first.rank, applicantOf(first), [&](Turn turn) {
@@ -446,8 +446,7 @@ BRAID_DEVICE void runGroup(const DirectGroupArguments& group) {
     // No call uses this block's channel, but its digest must still count them all.
     const CallStart start = beginCall(first.rank, blockIdx.x, sharedMemory<BlockMemory>().abortCheck, [] {});
     __syncwarp();
-    storeDigest(*first.rank.device, blockIdx.x,
-                PartOfGrid{Turn::own(), group}.withCalls(start.before, 0, first.launchCalls));
+    storeDigest(*first.rank.device, blockIdx.x, PartOfGrid{Turn::own(), group}.withCalls(start.before, 0, group.count));
   }
   // The warps that a call does not use wait here too, so this cannot be the barrier that the others use for it.
   countCompletionAfter(turnBarrier(), first.rank, first.completion);
