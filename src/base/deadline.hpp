@@ -1,6 +1,7 @@
 // The clock, and the deadline that bounds every wait on the host.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 
 #include "base/first_error.hpp"
@@ -16,6 +17,11 @@ class Deadline {
  public:
   /// How long a wait may sleep between two calls of check().
   static constexpr std::chrono::milliseconds kCheckInterval{20};
+  /// The same for a set-up wait in which all of a job's ranks take part. A large job's waits are long, and where its
+  /// ranks share cores, the checks of those that wait would take much of the time that the others need.
+  static constexpr std::chrono::milliseconds checkIntervalAmong(int ranks) {
+    return kCheckInterval * std::clamp(ranks / 100, 1, 10);
+  }
 
   explicit Deadline(Seconds limit, const FirstError* cancel = nullptr)
       : limit_(limit), start_(Clock::now()), cancel_(cancel) {}

@@ -147,7 +147,7 @@ const BruckAllGather& ControlRing::finishGather(Series& series, const Deadline& 
   while (!gather.isComplete()) {
     deadline.check(text("rank {}, or a rank that it waits for", ahead(gather.awaitedDistance())));
     if (&series != &forWindows_) throwIfPeerGone(series, gather);
-    gathered_.wait_for(lock, Deadline::kCheckInterval);
+    gathered_.wait_for(lock, Deadline::checkIntervalAmong(ranks_));
   }
   series.gathers.erase(series.gathers.begin(), series.gathers.find(series.started - 1));
   series.finished = series.started;

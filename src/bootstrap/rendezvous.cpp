@@ -316,8 +316,8 @@ class RootClient {
   /// Returns nothing if the root closes the connection. A rank that has to give up says so, and still takes the reply:
   /// it names the missing ranks, or shows that the others have gone on to the ring and must be told there.
   std::optional<CheckInReply> receiveReply(const Socket& socket) {
-    for (pollfd answer = socket.readable();
-         !hasWithdrawn_ && poll(&answer, 1, Deadline::kCheckInterval.count()) <= 0;) {
+    const auto interval = static_cast<int>(Deadline::checkIntervalAmong(request_.ranks).count());
+    for (pollfd answer = socket.readable(); !hasWithdrawn_ && poll(&answer, 1, interval) <= 0;) {
       const std::optional<Error> cancellation = cancellationOf(deadline_);
       if (cancellation || deadline_.expired()) withdraw(socket, cancellation);
     }

@@ -116,7 +116,8 @@ void Watchdog::watch(std::vector<pollfd>& watched) {
 }
 
 milliseconds Watchdog::tick() {
-  if (!isAttached()) return kSampleInterval;
+  // Until attach() wakes the thread there is nothing to sample, and a large job's init needs the cores.
+  if (!isAttached()) return std::max(kSampleInterval, 5 * Deadline::checkIntervalAmong(ranks_));
   if (Clock::now() >= nextSample_) sample();
   health_.alertSubscribers();
   if (!hasFailed()) {
