@@ -136,6 +136,7 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
     for (const Batch* batch : batches) count += batch->schedule.transfers.size() + batch->schedule.copies.size();
     if (count < kFewTransfers) return;
     std::vector<Participant> ranks;
+    ranks.reserve(batches.size());
     for (const Batch* batch : batches)
       ranks.push_back({ownerOf(*batch).resources_.get(), {.onDevice = true}, nullptr, &batch->schedule});
     checkTransfers(ranks);
