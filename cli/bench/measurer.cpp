@@ -5,6 +5,7 @@
 #include "algorithm/buffers.hpp"
 #include "base/deadline.hpp"
 #include "base/element.hpp"
+#include "bench/medians.hpp"
 
 namespace braid::bench {
 namespace {
@@ -147,12 +148,7 @@ std::vector<double> Measurer::medianTimes(std::span<const Batch> batches) {
   for (int turn = 0; turn < options_.batches; ++turn) {
     for (size_t i = 0; i < batches.size(); ++i) times[i].push_back(time(batches[i].run) / batches[i].calls);
   }
-  std::vector<double> medians;
-  for (std::vector<double>& each : times) {
-    std::ranges::sort(each);
-    medians.push_back(each[each.size() / 2]);
-  }
-  return medians;
+  return pairedMedians(times);
 }
 
 }  // namespace braid::bench

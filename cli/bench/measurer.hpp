@@ -51,7 +51,7 @@ class Measurer {
   uint64_t check(size_t library, const Action& run);
   /// Runs after a barrier, and returns the slowest rank's microseconds.
   double time(const Action& run);
-  /// Runs each batch several times, and returns its median time for one call.
+  /// Runs each batch several times, and returns its time for one call, by pairedMedians().
   std::vector<double> medianTimes(std::span<const Batch> batches);
 
   const Options& options_;

@@ -116,7 +116,7 @@ void addSweepOptions(CLI::App& app, Options& options) {
   app.add_option("-f,--factor", options.factor, "From one size to the next")
       ->check(CLI::Range(2, 1 << 20))
       ->capture_default_str();
-  app.add_option("--batches", options.batches, "Timed batches; the median is reported")
+  app.add_option("--batches", options.batches, "Timed batches, of which medians are reported")
       ->check(CLI::Range(1, 1000))
       ->capture_default_str();
 }

@@ -39,7 +39,7 @@ std::string seriesName(Collective collective, bool fromGraph) {
 
 Report::Report(const Options& options, Setup setup) : options_(options), setup_(std::move(setup)) {
   print("# " + title());
-  print(text("# Times are the slowest rank's, for {}, median of {} batches",
+  print(text("# Times are the slowest rank's, for {}, by medians of {} batches",
              options.group == 1 ? "one call" : text("a group of {} calls", options.group), options.batches));
 }
 

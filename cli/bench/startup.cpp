@@ -5,6 +5,7 @@
 
 #include "base/deadline.hpp"
 #include "bench/entry_points.hpp"
+#include "bench/medians.hpp"
 #include "bench/nccl_library.hpp"
 
 namespace braid::bench {
@@ -35,7 +36,7 @@ std::string measureSuspend(NcclLibrary& library, Team& team, Workspace& workspac
     team.largest(0);
     return bytes;
   };
-  std::array<double, 5> times{};
+  std::vector<double> times(5);
   double freed = 0;
   for (double& seconds : times) {
     const double before = bytesInUse();
@@ -47,9 +48,8 @@ std::string measureSuspend(NcclLibrary& library, Team& team, Workspace& workspac
     library.resume();
     seconds += team.largest(Seconds(Clock::now() - start).count());
   }
-  std::ranges::sort(times);
   return text("# {} suspends and resumes the first in {:.1f} ms, and frees {:.2f} MiB a rank", library.name(),
-              1e3 * times[times.size() / 2], freed / kMiB);
+              1e3 * medianOf(times), freed / kMiB);
 }
 
 }  // namespace
