@@ -114,6 +114,8 @@ struct Shape {
   uint8_t layers : 4 = 1;
   uint8_t sparesRoot : 1 = 0;
   uint8_t widening : 7 = 1;  ///< Bytes in the scratch and in slots for each byte of the user's; see scratch.hpp.
+
+  bool operator==(const Shape&) const = default;
 };
 
 /// A rank's place in one channel's ring and tree.

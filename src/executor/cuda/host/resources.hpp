@@ -15,6 +15,23 @@
 
 namespace braid::gpu {
 
+/// The part of a Direct launch that follows from the key. Programs repeat one call many times, and a small call's rate
+/// is bound by the host's work for it, so a rank keeps the last layout. Only the thread that holds the communicator
+/// uses it.
+struct DirectLayout {
+  struct Key {
+    Shape shape;
+    int64_t distance = 0;
+    Protocol protocol{};
+
+    bool operator==(const Key&) const = default;
+  };
+
+  Key key;
+  DirectArguments arguments{};
+  Grid grid;
+};
+
 class Resources {
  public:
   static std::shared_ptr<Resources> make(const Context& context, Connections connections,
@@ -52,6 +69,7 @@ class Resources {
   [[nodiscard]] Admission admission(int blocks) const { return claim_->admission(blocks); }
   TrafficReader& traffic() { return traffic_; }
   StreamOrder& order() { return order_; }
+  DirectLayout& lastDirectLayout() { return lastDirectLayout_; }
   /// The links for sends to a peer, or for receives from it, on the route of Pair or of MeshPair: an array in GPU
   /// memory, indexed by channel.
   [[nodiscard]] Link* transferLinks(Route route, int peer, Direction direction) const {
@@ -128,6 +146,7 @@ class Resources {
   PeerStatus peerStatus_;
   SentToPeer* sent_ = nullptr;
   StreamOrder order_;
+  DirectLayout lastDirectLayout_;
   TrafficReader traffic_;
   int ports_ = 0;
   std::shared_ptr<std::byte> scratch_;

@@ -18,28 +18,37 @@ struct Runs {
       : tilesEach(static_cast<int>(ceilDiv(tiles, warps))), count(ceilDiv<uint32_t>(tiles, tilesEach)) {}
 };
 
-ResolvedCall resolveCall(const Participant& rank, const Task& task) {
-  ResolvedCall call{.rank = rank.resources->state(),
-                    .round = resolveToSlots(task.shape, distanceOf(task.input, task.output)),
-                    .completion = rank.completion,
-                    .rounds = static_cast<uint32_t>(task.shape.rounds),
-                    .ranks = static_cast<uint32_t>(task.shape.ranks),
-                    .hash = task.hash,
-                    .reduction = task.reduction,
-                    .signature = task.signature,
-                    .admission = rank.resources->admission(task.shape.channels)};
+/// Fills what follows from the call's shape, and from the distance between its buffers.
+void resolveRound(const Task& task, ResolvedCall& call) {
+  call.round = resolveToSlots(task.shape, distanceOf(task.input, task.output));
+  call.rounds = static_cast<uint32_t>(task.shape.rounds);
+  call.ranks = static_cast<uint32_t>(task.shape.ranks);
   for (const size_t shot : {0, 1})
     call.firstPorts[shot] = static_cast<uint16_t>(firstPortOf(call.round.shots[shot].route));
+}
+
+/// Fills what can differ between calls of one shape: the signature, the operator, and the state of the rank.
+void identifyCall(const Participant& rank, const Task& task, ResolvedCall& call) {
+  call.rank = rank.resources->state();
+  call.completion = rank.completion;
+  call.hash = task.hash;
+  call.reduction = task.reduction;
+  call.signature = task.signature;
+  call.admission = rank.resources->admission(task.shape.channels);
+}
+
+ResolvedCall resolveCall(const Participant& rank, const Task& task) {
+  ResolvedCall call;
+  resolveRound(task, call);
+  identifyCall(rank, task, call);
   return call;
 }
 
-/// Fills the arguments, and returns the call's grid.
-Grid describeDirect(const Participant& rank, const Task& task, ZeroCopyMode zeroCopy, DirectArguments& call) {
+/// Shares the call's tiles out among a block's warps, and returns the call's grid.
+Grid layOutDirect(const Task& task, DirectArguments& call) {
   const auto rows = static_cast<uint32_t>(directWarpRows(task.shape));
   const Runs runs(tilesOf(task), kDirectWarps / rows);
-  call = {resolveCall(rank, task), task.input, task.output};
-  call.zeroCopy = zeroCopy;
-  call.hasNetworkLinks = rank.completion.onHost;
+  resolveRound(task, call);
   const SlotRound& round = call.round;
   // A rank that hears from all peers in the first shot knows by then that they have all started.
   call.pdlShot = round.hasSecondShot && round.sources < call.ranks ? 1 : 0;
@@ -52,6 +61,22 @@ Grid describeDirect(const Participant& rank, const Task& task, ZeroCopyMode zero
   return {.blocks = task.shape.channels,
           .threads = kWarp * (1 + runs.count * rows),
           .sharedBytes = round.sources > 0 ? call.ranks * call.operandStride : 0};
+}
+
+/// Fills the arguments, and returns the call's grid.
+Grid describeDirect(const Participant& rank, const Task& task, ZeroCopyMode zeroCopy, DirectArguments& call) {
+  DirectLayout& last = rank.resources->lastDirectLayout();
+  if (const DirectLayout::Key key{task.shape, distanceOf(task.input, task.output), task.protocol}; key != last.key) {
+    last.grid = layOutDirect(task, last.arguments);
+    last.key = key;
+  }
+  call = last.arguments;
+  identifyCall(rank, task, call);
+  call.input = task.input;
+  call.output = task.output;
+  call.zeroCopy = zeroCopy;
+  call.hasNetworkLinks = rank.completion.onHost;
+  return last.grid;
 }
 
 }  // namespace
@@ -91,6 +116,8 @@ void launchFused(const Participant& rank, const Task& task, cudaStream_t stream)
   const FusedAllReduce& fused = rank.schedule->fused.front();
   FusedArguments arguments{resolveCall(rank, task), static_cast<int>(fused.calls.size())};
 
+  // A call that uses an earlier call's memory must wait for it, so each such call begins a new launch. Every launch has
+  // the whole layout, with no bytes for the calls that are not its own.
   for (size_t run = 0, first = 0; run <= fused.waitingCalls.size(); ++run) {
     arguments.endsCall = run == fused.waitingCalls.size();
     const size_t end = arguments.endsCall ? fused.calls.size() : fused.waitingCalls[run];

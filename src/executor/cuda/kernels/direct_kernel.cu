@@ -27,6 +27,8 @@
 //   1. The slots are free. The control warp votes true to go on; if no vote is true, the rank has stopped.
 //   2. The payload is sent. Only a communicator with network links has this one.
 //   3. The peers' pieces have arrived. Any warp that has stopped votes true.
+//
+// Before a second shot the workers also meet without the control warp, once they have stored the reduction.
 #include "executor/cuda/device/link_end.cuh"
 #include "executor/cuda/device/reduce.cuh"
 #include "executor/cuda/device/slot_run.cuh"
@@ -300,6 +302,7 @@ class WorkerWarp {
     const int sent = inRun(round_.bytesTo(peer_, 0, left_));
     if (isFirst) pdlWaitAfterComputing(input, sent);
 
+    // An unaligned run is read in whole vectors, which is safe only if the buffer goes on for one more after it.
     const bool mayOverread = left_ - static_cast<int>(peer_ * round_.ownerStride) - runStart() - sent >= kVectorBytes;
     Run<kTiles> packs = readRun<kProtocol, kTiles>(input, sent, 0, mayOverread);
 
