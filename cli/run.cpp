@@ -80,6 +80,9 @@ void startMpsIfWanted(std::optional<PrivateMps>& mps, const RunOptions& options)
   if (!options.startsMps.value_or(isUseful)) return;
   try {
     mps.emplace();
+    // MPS gives a process 2 hardware queues where CUDA otherwise gives 8. All its clients draw on one pool of them.
+    if (const int clients = std::max(options.ranks, options.gpus); clients > 0 && clients <= 8)
+      setenv("CUDA_DEVICE_MAX_CONNECTIONS", "8", 0);
   } catch (const std::exception& error) {
     if (options.startsMps) throw;
     std::fprintf(stderr, "braid: %s. The ranks will get the GPU in turn, which is slower\n", error.what());

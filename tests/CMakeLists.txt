@@ -4,6 +4,7 @@ include(GoogleTest)
 # The pure parts, from inside.
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(unit_tests ${unit_sources} support/numbers.cpp)
+target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/cli)
 target_link_libraries(unit_tests PRIVATE braid_core braid_verifier)
 
 # The library, through its C ABI alone, on CPUs and on the GPU.
@@ -56,5 +57,5 @@ endforeach()
 
 # No other unit test shares memory between threads.
 if(BRAID_SANITIZE STREQUAL thread)
-  set_target_properties(unit_tests PROPERTIES SOURCES unit/life_cycle_test.cpp)
+  set_target_properties(unit_tests PROPERTIES SOURCES "unit/enqueue_lock_test.cpp;unit/life_cycle_test.cpp")
 endif()

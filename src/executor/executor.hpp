@@ -24,7 +24,8 @@ struct Batch {
   Executor* executor = nullptr;
   Schedule schedule;
   std::vector<cudaStream_t> streams;
-  bool gaveUp = false;  ///< Set if a wait ended on an abort or a fault. Only a CPU knows that by its return.
+  bool hasBegun = false;  ///< Set once its collectives have started, or have been enqueued.
+  bool gaveUp = false;    ///< Set if a wait ended on an abort or a fault. Only a CPU knows that by its return.
 };
 
 /// What this rank has sent to one peer, over all their links.
@@ -48,14 +49,14 @@ class Executor {
   virtual PeerStatus peerStatus() = 0;
   /// Makes sleeping waits look at status() again. Any thread may call it; it never blocks.
   virtual void wake() = 0;
-  /// For a rank that has failed: once it returns, no put that the rank itself receives writes to a window. A GPU's
-  /// peers write without its help, and so cannot be stopped. Any thread may call it.
-  virtual void refusePuts() {}
+  /// For a rank that has failed: once it returns, no put that the rank itself receives writes to a window. Any
+  /// thread may call it.
+  virtual void refusePuts() = 0;
   /// Indexed by rank. Any thread may call it, while calls run.
   [[nodiscard]] virtual std::vector<PeerTraffic> traffic() const = 0;
   /// False if the rank is surely in no wait, although the status page may still hold one that has ended. Any thread
   /// may call it.
-  [[nodiscard]] virtual bool mayBeWaiting() const { return true; }
+  [[nodiscard]] virtual bool mayBeWaiting() const = 0;
 };
 
 /// What only a GPU's executor can do, because its calls run later, on CUDA streams.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 #include <stdexcept>
 #include <utility>
 
@@ -75,6 +76,9 @@ class GpuWorkspace : public Workspace {
   void run(const std::function<void()>& makeCalls, bool asGraph) override {
     if (asGraph) {
       if (!graph_) capture(makeCalls);
+      // Launches at the same instant could get one hardware queue, and Braid cannot order those of graphs.
+      static std::mutex launching;
+      const std::scoped_lock lock(launching);
       requireCuda(cudaGraphLaunch(graph_.get(), stream(0)), "launch the graph");
     } else {
       makeCalls();

@@ -84,6 +84,16 @@ class Mps(unittest.TestCase):
             self.run_with("--mps", "--", *SHOW, CUDA_VISIBLE_DEVICES=given)
             self.assertEqual([line[2] for line in self.lines()], [given, seen, given])
 
+    def test_a_few_ranks_get_as_many_hardware_queues_as_without_mps(self):
+        def queues(*options, **environment):
+            show = "printenv", "CUDA_DEVICE_MAX_CONNECTIONS"
+            return set(self.run_with(*options, "--", *show, **environment).stdout.split())
+
+        self.assertEqual(queues("--mps", "-n", 8), {"8"})
+        self.assertEqual(queues("--mps", "-n", 2, CUDA_DEVICE_MAX_CONNECTIONS="1"), {"1"})
+        for options in [("--mps", "-n", 9), ("--mps",), ("-n", 2)]:
+            self.assertEqual(queues(*options), set())
+
     def test_nccl_can_be_kept(self):
         self.assertEqual(self.run_with("--mps", "--keep-nccl", "--", "printenv", "LD_PRELOAD").stdout, "")
         self.assertIn("libnccl", self.run_with("--mps", "--", "printenv", "LD_PRELOAD").stdout)

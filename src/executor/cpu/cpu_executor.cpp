@@ -53,9 +53,11 @@ class CpuExecutor : public Executor, public P2pEngine {
 
   bool run(const Task& task, cudaStream_t /*stream*/) override {
     if (shortCalls_.takes(task.shape)) {
-      callDigest_ = callDigest_.then(task.hash);
-      status_.logCall(callDigest_.calls, task.signature);
-      return shortCalls_.run({.task = &task, .number = callDigest_.calls, .digest = callDigest_.digest});
+      // The member is not read back, since one wide load of its two fresh words would stall until they are stored.
+      const CallDigest call = callDigest_.then(task.hash);
+      callDigest_ = call;
+      status_.logCall(call.calls, task.signature);
+      return shortCalls_.run({.task = &task, .number = call.calls, .digest = call.digest});
     }
     CpuExecutor* self = this;
     beginCalls(nullptr);
@@ -70,6 +72,7 @@ class CpuExecutor : public Executor, public P2pEngine {
     for (Batch& batch : batches) {
       auto* owner = owners.emplace_back(static_cast<CpuExecutor*>(batch.executor));
       if (owner->connections_.proxy) networked.push_back(owner);
+      batch.hasBegun = true;
       owner->beginCalls(&batch.schedule);
       owner->beginPhase();
       owner->addQueues(batch.schedule.transfers, owner->transferCursors_);

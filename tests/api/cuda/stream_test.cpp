@@ -1,4 +1,5 @@
 // Tests of what only a GPU communicator has: streams and graphs.
+#include <atomic>
 #include <list>
 #include <thread>
 
@@ -200,6 +201,27 @@ TEST_F(StreamsGpu, RanksMayBeThreads) {
       rank.barrier();
       for (const Operation& operation : operations) operation.check();
     }
+  });
+}
+
+// CUDA can give new streams one hardware queue if threads first use them at the same instant.
+TEST_F(StreamsGpu, ThreadsMayStartOnNewStreamsAtTheSameInstant) {
+  constexpr int kRanks = 4;
+  std::atomic<int> arrivals = 0;
+  runConnected({Device::gpu, kRanks, true, {{"CUDA_DEVICE_MAX_CONNECTIONS", "8"}}}, [&](Rank& rank, ncclComm_t comm) {
+    const Array<int> one(rank, 1, 1);
+    const Array<int> sum(rank, 1, 0);
+    for (int round = 1; round <= 500; ++round) {
+      const auto stream = makeStream();
+      // A barrier that sleeps would wake the threads too far apart.
+      arrivals.fetch_add(1, std::memory_order_relaxed);
+      while (arrivals.load(std::memory_order_relaxed) < round * kRanks && !HasFailure()) std::this_thread::yield();
+      for (int call = 0; call < 8; ++call)
+        ASSERT_OK(ncclAllReduce(one.data(), sum.data(), 1, ncclInt, ncclSum, comm, stream.get()));
+      ASSERT_CUDA(cudaStreamSynchronize(stream.get()));
+    }
+    rank.barrier();
+    EXPECT_EQ(sum.values()[0], kRanks);
   });
 }
 

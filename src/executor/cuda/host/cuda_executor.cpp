@@ -36,6 +36,7 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
     }
     const ContextScope scope(resources_->context());
     const Capture capture = Capture::of(stream);
+    const auto lock = resources_->order().lockUnless(capture);
     launchCollective(enter(stream, capture), task, stream);
     resources_->order().leave(stream, capture);
     return true;
@@ -59,7 +60,10 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
     // A launch waits for the ones before it on its stream, so all ranks must take their communicators in one order,
     // whatever the order of their calls. Collectives come before sends and receives, as in NCCL.
     std::ranges::sort(jobs, {}, [](const auto& job) { return jobOf(*job.front()); });
-    for (const auto& job : jobs) launchTogether(job, launchCollectives);
+    for (const auto& job : jobs) {
+      launchTogether(job, launchCollectives);
+      for (Batch& batch : batches) batch.hasBegun |= jobOf(batch) == jobOf(*job.front());
+    }
     if (!transferring.empty()) launchTogether(transferring, launchTransfers);
   }
 
@@ -68,6 +72,7 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
     cudaStream_t stream = calls.front().stream;
     const Capture capture = Capture::of(stream);
     checkOneSided(*resources_, calls, capture ? &shareOf(capture) : nullptr);
+    const auto lock = resources_->order().lockUnless(capture);
     launchOneSided(enter(stream, capture), calls, stream);
     resources_->order().leave(stream, capture);
     return true;
@@ -84,6 +89,11 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
     const auto isSet = [](const uint32_t& word) { return loadRelaxed(word) != 0; };
     if (isSet(status().abort) || std::ranges::any_of(status().departedGpus, isSet)) streamBarrier->holdOpen();
   }
+
+  /// A GPU's peers write to its windows without its help, and so cannot be stopped.
+  void refusePuts() override {}
+  /// The host cannot see whether a kernel is running.
+  [[nodiscard]] bool mayBeWaiting() const override { return true; }
 
   void limitStreamWaits() override {
     if (StreamBarrier* streamBarrier = resources_->streamBarrier()) streamBarrier->limitGroupWaits();
@@ -114,6 +124,7 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
     const ContextScope scope(resources_->context());
     auto held = std::make_unique<Mark>(mark);
     const auto call = [](void* given) { (*std::unique_ptr<Mark>(static_cast<Mark*>(given)))(); };
+    const auto lock = resources_->order().lockUnless({});
     check(driver().cudaLaunchHostFunc(stream, call, held.get()), "mark the stream");
     std::ignore = held.release();
   }
@@ -181,6 +192,7 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
         others.push_back(other);
       }
     }
+    const auto lock = resources_->order().lockUnless(capture);
     for (cudaStream_t other : others) chain(other, stream);
     std::vector<Participant> ranks;
     for (const Batch* batch : batches) {

@@ -32,7 +32,7 @@ Resources::Resources(const Context& context, Connections connections, const Sett
       runtime_(Runtime::of(context)),
       connections_(std::move(connections)),
       memory_(runtime_),
-      order_(context, &state().device->completedBlocks, settings.graphMixing),
+      order_(context, runtime_.enqueueLock(), &state().device->completedBlocks, settings.graphMixing),
       stagingBytes_(settings.fusionBytes),
       capturesOnlyKernels_(settings.kernelOnlyGraphs) {
   *state().status = {};

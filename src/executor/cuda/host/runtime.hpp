@@ -9,6 +9,7 @@
 
 #include "driver/driver.hpp"
 #include "executor/cuda/host/block_budget.hpp"
+#include "executor/cuda/host/enqueue_lock.hpp"
 #include "executor/cuda/kernel_table.hpp"
 
 namespace braid::gpu {
@@ -49,6 +50,8 @@ class Runtime {
               cudaEvent_t started = nullptr) const;
 
   BlockBudget& budget() { return budget_; }
+  /// Hold it while putting work on a stream, if that work may wait for a peer.
+  EnqueueLock& enqueueLock() { return enqueueLock_; }
 
   /// The memory holds whatever its last user left. Needs a SetupScope.
   RankMemory takeMemory();
@@ -61,6 +64,7 @@ class Runtime {
   bool supportsPdl_ = false;
   Context context_;
   BlockBudget budget_;
+  EnqueueLock enqueueLock_;
 
   std::mutex mutex_;
   std::vector<RankMemory> spare_;

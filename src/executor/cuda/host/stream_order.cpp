@@ -29,8 +29,12 @@ Capture Capture::of(cudaStream_t stream) {
   return capture;
 }
 
-StreamOrder::StreamOrder(const Context& context, uint32_t* completedBlocks, bool graphMixing)
-    : context_(context), completedBlocks_(completedBlocks), graphMixing_(graphMixing), idle_(makeEvent()) {}
+StreamOrder::StreamOrder(const Context& context, EnqueueLock& enqueueLock, uint32_t* completedBlocks, bool graphMixing)
+    : context_(context),
+      enqueueLock_(enqueueLock),
+      completedBlocks_(completedBlocks),
+      graphMixing_(graphMixing),
+      idle_(makeEvent()) {}
 
 StreamOrder::Graph* StreamOrder::find(const Capture& capture) {
   const auto found = std::ranges::find(graphs_, capture.id, &Graph::id);
@@ -98,6 +102,7 @@ void StreamOrder::switchToEvent() {
   if (usesEvent_) return;
   const SetupScope scope(context_);
   const Stream stream = makeStream();
+  const auto lock = enqueueLock_.acquire();
   if (hasLaunched_) awaitCounter(stream.get());
   check(driver().cudaEventRecord(idle_.get(), stream.get()), "record an event");
   usesEvent_ = true;

@@ -17,6 +17,7 @@
 #include <memory>
 
 #include "driver/driver.hpp"
+#include "executor/cuda/host/enqueue_lock.hpp"
 
 namespace braid::gpu {
 
@@ -33,7 +34,12 @@ struct Capture {
 /// All functions need the rank's context to be current.
 class StreamOrder {
  public:
-  StreamOrder(const Context& context, uint32_t* completedBlocks, bool graphMixing);
+  StreamOrder(const Context& context, EnqueueLock& enqueueLock, uint32_t* completedBlocks, bool graphMixing);
+
+  /// Hold the result from enter() to leave(). A capture puts no work on the GPU, and so takes no lock.
+  [[nodiscard]] std::unique_lock<std::timed_mutex> lockUnless(const Capture& capture) const {
+    return capture ? std::unique_lock<std::timed_mutex>() : enqueueLock_.acquire();
+  }
 
   /// Makes the stream wait for the communicator's earlier kernels. Returns whether the kernels that follow must add to
   /// the completion counter.
@@ -60,6 +66,7 @@ class StreamOrder {
   Graph* find(const Capture& capture);
 
   Context context_;
+  EnqueueLock& enqueueLock_;
   uint32_t* completedBlocks_;  ///< The completion counter, in GPU memory.
   bool graphMixing_;
   uint32_t expectedBlocks_ = 0;
