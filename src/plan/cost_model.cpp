@@ -16,6 +16,9 @@ constexpr double kBytesPerMicrosecondPerGbps = 1e3;
 constexpr double kUnsharedCost = 0.45;
 /// A shared GPU's L2 starts to write slots back to memory once those of all ranks have this many bytes.
 constexpr uint64_t kSpillingSlotBytes = 18 * kMiB;
+/// At 6 and at 8 ranks on one H200, the ring was the fastest broadcast up to 8 MiB, and no longer at 16 MiB.
+constexpr uint64_t kMostRingBroadcastBytes = 8 * kMiB;
+constexpr int kMostRingBroadcastRanks = 5;
 
 /// Whether a broadcast over all rails but one outruns one whose root also serves a rail. Such a root sends the other
 /// rails' share of the bytes twice over within its host; see hierarchical.hpp.
@@ -91,7 +94,12 @@ double CostModel::movingInSharedMemory(const Candidate& call) const {
   const size_t protocol = indexOf(choice.protocol);
   const double sharers = double(machine_.ranks) / commSize_.hosts * choice.concurrent;
   const double size = sharers * static_cast<double>(shape.bytes) / kBytesPerMicrosecondPerGbps;
-  const double traffic = touched(round.mean, choice.protocol);
+  // A direct broadcast's receivers all read the same few slots, and on a shared GPU those reads were measured to add no
+  // time. The ring's estimate is too high as well, so where the ring is faster they still count, or it would lose.
+  const bool isPastRing = shape.bytes > kMostRingBroadcastBytes && machine_.ranks > kMostRingBroadcastRanks;
+  const bool sharesReads = machine_.fabric == Fabric::sharedGpu && shape.collective == Collective::broadcast &&
+                           isDirect(choice.algorithm) && choice.protocol == Protocol::simple && isPastRing;
+  const double traffic = touched(round.mean, choice.protocol) - (sharesReads ? round.mean.received : 0);
   const double bandwidth = fabric.memoryBandwidth[protocol];
   const double cached = bandwidth > 0 ? size * traffic / bandwidth : 0;
   if (fabric.spillBandwidth == 0) return cached;

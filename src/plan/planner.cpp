@@ -15,7 +15,7 @@
 namespace braid {
 namespace {
 
-/// A call in a group gets a channel for each of these, even beyond its fair share: it keeps such a channel busy anyway.
+/// A call in a group gets a channel for every so many bytes, even beyond its fair share, since it keeps those busy.
 constexpr uint64_t kBytesThatFillAChannel = kMiB;
 
 /// Buckets end at 5, 6, 7 and 8 times each power of two.
@@ -98,9 +98,9 @@ Planner::Planner(const Machine& machine, const Settings& settings, int rank, boo
     latencyBound_[kind] = largestBoundByLatency(static_cast<Collective>(kind));
   for (size_t kind = 0; kind < kCollectiveCount; ++kind)
     nvlsFrom_[kind] = smallestForNvls(static_cast<Collective>(kind));
-  // Fusion adds two copies through the staging buffer, which pays while a call's time is mostly latency. It also takes
-  // more calls than there are channels, since calls that each get a channel run side by side anyway, unless the ranks
-  // are time-sliced.
+  // Fusion adds two copies through the staging buffer, which pays while a call's time is mostly latency. It also pays
+  // only for more calls than there are channels, since calls that each get a channel run side by side anyway, unless
+  // the ranks are time-sliced.
   const int smallCallChannels = std::min(
       model_.channelsFor(Collective::allReduce, table_[indexOf(Collective::allReduce)][0]), machine.maxChannels);
   fusion_ = {.callBytes = latencyBound_[indexOf(Collective::allReduce)],
@@ -254,11 +254,11 @@ Task Planner::planReplay(const FusedAllReduce& fused, const Task& carrier) const
 Schedule Planner::schedule(std::span<const Call> calls) const {
   Schedule schedule;
   std::vector<Call> collectives;
-  collectives.reserve(calls.size());
-  std::ranges::copy_if(calls, std::back_inserter(collectives),
-                       [](const Call& call) { return !isTransfer(call.signature.collective); });
+  const auto isCollective = [](const Call& call) { return !isTransfer(call.signature.collective); };
+  collectives.reserve(std::ranges::count_if(calls, isCollective));
+  std::ranges::copy_if(calls, std::back_inserter(collectives), isCollective);
   if (collectives.size() < calls.size()) planTransfers(calls, schedule);
-  if (!planForFusedKernel(collectives, schedule)) {
+  if (!collectives.empty() && !planForFusedKernel(collectives, schedule)) {
     schedule.fused = fuse(collectives, fusion_, machine_.ranks);
     planCollectives(std::move(collectives), schedule);
   }
@@ -381,6 +381,7 @@ void Planner::planTransfers(std::span<const Call> calls, Schedule& schedule) con
   }
   std::vector<Call> ownSends;
   std::vector<Call> ownReceives;
+  schedule.transfers.reserve(calls.size());
   for (const Call& call : calls) {
     if (!isTransfer(call.signature.collective)) continue;
     if (call.signature.root != rank_) {
@@ -395,11 +396,13 @@ void Planner::planTransfers(std::span<const Call> calls, Schedule& schedule) con
 
 /// Each rank starts with its own neighbour, so that no rank is everyone's target at once.
 void Planner::sortIntoQueues(std::vector<Task>& transfers) const {
-  std::ranges::stable_sort(transfers, {}, [&](const Task& task) {
+  const auto order = [&](const Task& task) {
     const int ahead = task.shape.root - rank_;
     const bool sends = task.shape.collective == Collective::send;
     return std::tuple(!sends, ((sends ? ahead : -ahead) + machine_.ranks) % machine_.ranks);
-  });
+  };
+  // A stable sort allocates even if it has nothing to move, which shows in a small group's time.
+  if (!std::ranges::is_sorted(transfers, {}, order)) std::ranges::stable_sort(transfers, {}, order);
 }
 
 Prediction Planner::predict(const Task& task) const {

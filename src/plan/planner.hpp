@@ -2,13 +2,12 @@
 //
 // At init the planner asks the cost model for the fastest choice for each collective and size, and keeps the answers
 // in a table, so that a lone call costs a look-up. A group's calls are planned together, in this order:
-//   1. If the group is nothing but small all-reduces, they become one task for a GPU's Fused kernel, and the next two
-//      steps are skipped. Otherwise runs of small all-reduces are fused through a staging buffer (fusion.hpp).
-//   2. A collective that no algorithm can run here (all-to-all, gather or scatter without direct links) is lowered to
-//      sends and receives.
-//   3. The other collectives share the channels out by size, and run side by side. A large one is planned as a lone
-//      call, if that is predicted to be faster.
-//   4. Sends and receives are sorted into a queue for each peer and direction.
+//   1. Sends and receives are sorted into a queue for each peer and direction.
+//   2. If the group's collectives are all small all-reduces, they become one task for a GPU's Fused kernel, and step 3
+//      is skipped. Otherwise runs of small all-reduces are fused through a staging buffer (fusion.hpp).
+//   3. The collectives share the channels out by size, and run side by side. A large one is planned as a lone call, if
+//      that is predicted to be faster. One that no algorithm can run here (all-to-all, gather or scatter without direct
+//      links) is lowered to sends and receives.
 //
 // A collective's plan depends only on the signatures of the communicator's collectives in the group, and a send's only
 // on its size and its two ranks. So all ranks reach the same plan without exchanging a word.

@@ -29,6 +29,18 @@ std::vector<Algorithm> allowed(const std::string& list, Collective kind) {
   return enabledAlgorithms(gpuMachine(4), {.algorithms = list}).algorithms[indexOf(kind)];
 }
 
+TEST(Planner, ALargeBroadcastOnASharedGpuTakesTwoShots) {
+  for (const int ranks : {6, 8}) {
+    const Planner planner(gpuMachine(ranks), {}, 0, false);
+    EXPECT_EQ(planner.plan(callOf(Collective::broadcast, 4 * kMiB)).shape.algorithm, Algorithm::ring);
+    for (const uint64_t bytes : {16 * kMiB, 64 * kMiB, 256 * kMiB})
+      EXPECT_EQ(planner.plan(callOf(Collective::broadcast, bytes)).shape.algorithm, Algorithm::twoShot) << bytes;
+  }
+  const Machine four{.fabric = Fabric::sharedGpu, .ranks = 4, .maxChannels = 32, .routes = gpuRoutes(4, 32)};
+  EXPECT_EQ(Planner(four, {}, 0, false).plan(callOf(Collective::broadcast, 64 * kMiB)).shape.algorithm,
+            Algorithm::ring);
+}
+
 TEST(EnabledAlgorithms, ReadsNcclsSyntax) {
   EXPECT_THAT(allowed(" tree , RING", Collective::allReduce), ElementsAre(Algorithm::ring, Algorithm::tree));
   EXPECT_THAT(allowed("^oneshot,Ring", Collective::allReduce), ElementsAre(Algorithm::twoShot, Algorithm::tree));
