@@ -15,6 +15,7 @@
 #include "bench/nccl_library.hpp"
 #include "bootstrap/check_in.hpp"
 #include "bootstrap/control_ring.hpp"
+#include "bootstrap/zero_runs.hpp"
 #include "comm/init/rank_facts.hpp"
 #include "processes.hpp"
 
@@ -26,8 +27,8 @@ constexpr Seconds kTimeForMadeUpJob{120};
 template <class T>
 T blockAs(std::span<const std::byte> block) {
   T value;
-  if (block.size() != sizeof value) fail(ncclInternalError, "the library was not built with this program");
-  std::ranges::copy(block, writableBytesOf(value).begin());
+  if (decodeZeroRuns(block, writableBytesOf(value)) != sizeof value)
+    fail(ncclInternalError, "the library was not built with this program");
   return value;
 }
 
@@ -119,7 +120,7 @@ class MadeUpRanks : ControlConnections::Handler {
     if (gathers_ == kAddressGather) {
       const AddressList& shared = connections_.addressList();
       const AddressList successor = rank + 1 < ranks_ ? shared : blockAs<RingAddresses>(first).own;
-      BruckAllGather::append(bytesOf(RingAddresses{shared, successor}), body);
+      BruckAllGather::append(encodeZeroRuns(bytesOf(RingAddresses{shared, successor})), body);
     } else if (gathers_ == kFactsGather) {
       auto facts = blockAs<RankFacts>(first);
       facts.process = getpid();
@@ -128,7 +129,7 @@ class MadeUpRanks : ControlConnections::Handler {
       facts.hostKey += host;
       if (host > 0) facts.host = FixedText<64>(text("made-up-host-{}.example", host));
       if (host == 0) facts.exchange = neighbours_[rank - 1].address();
-      BruckAllGather::append(bytesOf(facts), body);
+      BruckAllGather::append(encodeZeroRuns(bytesOf(facts)), body);
     } else {
       const bool isSilent = hasTopology_ && gathers_ == kRoutesGather && hostOf(rank - 1) == host;
       BruckAllGather::append(isSilent ? first.first(0) : first, body);

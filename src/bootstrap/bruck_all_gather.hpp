@@ -23,7 +23,7 @@ class BruckAllGather {
   using Block = std::span<const std::byte>;
   using Send = std::function<void(const ControlMessage&)>;
 
-  static constexpr size_t kMaxBlockBytes = size_t{64} * 1024;
+  static constexpr size_t kMaxBlockBytes = size_t{65} * 1024;
 
   BruckAllGather(uint64_t number, int rank, int ranks) : number_(number), rank_(rank), blocks_(ranks) {}
   BruckAllGather(BruckAllGather&&) = default;

@@ -2,6 +2,7 @@
 
 #include "base/system.hpp"
 #include "bootstrap/rendezvous.hpp"
+#include "bootstrap/zero_runs.hpp"
 
 namespace braid {
 namespace {
@@ -9,6 +10,9 @@ namespace {
 using Kind = ControlMessage::Kind;
 using std::chrono::milliseconds;
 
+constexpr size_t kMaxBlobBytes = size_t{64} * 1024;
+// Each run of zeros saves more than its head takes, but a blob may need two heads with no zeros.
+static_assert(kMaxBlobBytes + 2 * sizeof(ZeroRun) <= BruckAllGather::kMaxBlockBytes);
 constexpr size_t kMaxCauseBytes = 4096;
 constexpr size_t kNoticesRemembered = 4096;
 constexpr size_t kNoticesRepeated = 32;
@@ -29,8 +33,9 @@ constexpr milliseconds kGraceForOtherRank{1500};
 Bytes copyOf(std::span<const std::byte> bytes) { return {bytes.begin(), bytes.end()}; }
 
 Bytes bodyWith(std::span<const std::byte> block) {
+  if (block.size() > kMaxBlobBytes) fail(ncclInternalError, "{} bytes are too many to gather", block.size());
   Bytes body;
-  BruckAllGather::append(block, body);
+  BruckAllGather::append(encodeZeroRuns(block), body);
   return body;
 }
 
@@ -122,7 +127,12 @@ std::vector<Bytes> ControlRing::allGatherBlobs(std::span<const std::byte> own, c
   startGather(own);
   const BruckAllGather& gather = finishGather(own_, deadline);
   std::vector<Bytes> blocks(ranks_);
-  for (int rank = 0; rank < ranks_; ++rank) blocks[rank] = copyOf(gather.blockOf(rank));
+  for (int rank = 0; rank < ranks_; ++rank) {
+    const size_t size = decodeZeroRuns(gather.blockOf(rank), {});
+    if (size > kMaxBlobBytes) fail(ncclInternalError, "rank {} sent a block of {} bytes", rank, size);
+    blocks[rank].resize(size);
+    decodeZeroRuns(gather.blockOf(rank), blocks[rank]);
+  }
   return blocks;
 }
 
@@ -157,9 +167,8 @@ const BruckAllGather& ControlRing::finishGather(Series& series, const Deadline& 
 void ControlRing::unpack(const BruckAllGather& gather, std::span<std::byte> all) const {
   const size_t size = all.size() / ranks_;
   for (int rank = 0; rank < ranks_; ++rank) {
-    const BruckAllGather::Block block = gather.blockOf(rank);
-    if (block.size() != size) fail(ncclInvalidUsage, "rank {} is in another set-up call than this rank", rank);
-    std::memcpy(&all[rank * size], block.data(), size);
+    if (decodeZeroRuns(gather.blockOf(rank), all.subspan(rank * size, size)) != size)
+      fail(ncclInvalidUsage, "rank {} is in another set-up call than this rank", rank);
   }
 }
 
@@ -197,8 +206,8 @@ void ControlRing::sendRound(const BruckAllGather& gather, int distance) {
 
 void ControlRing::learnAddresses(int origin, std::span<const std::byte> block) {
   RingAddresses addresses;
-  if (block.size() != sizeof addresses) fail(ncclInternalError, "rank {} sent a malformed address", origin);
-  std::memcpy(writableBytesOf(addresses).data(), block.data(), sizeof addresses);
+  if (decodeZeroRuns(block, writableBytesOf(addresses)) != sizeof addresses)
+    fail(ncclInternalError, "rank {} sent a malformed address", origin);
   const int next = (origin + 1) % ranks_;
   if (!isGone(peers_[origin].departure.how())) connections_.setAddresses(origin, addresses.own);
   if (!isGone(peers_[next].departure.how())) connections_.setAddresses(next, addresses.successor);

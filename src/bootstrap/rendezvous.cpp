@@ -55,10 +55,11 @@ class RootServer {
     return won ? *fresh.release() : *known;
   }
 
+  /// Starts a root with a new secret. For `lingers`, see linger().
   UniqueId open(bool lingers) {
     const std::scoped_lock lock(mutex_);
     const auto secret = randomValue<Secret>();
-    const UniqueId id{.secret = secret, .root = open(secret, {})};
+    const UniqueId id{.secret = secret, .root = addRoot(secret, {})};
     roots_.at(secret).lingers = lingers;
     return id;
   }
@@ -69,11 +70,11 @@ class RootServer {
     // the wait is bounded.
     changed_.wait_for(lock, kBriefWait, [&] { return !roots_.contains(id.secret); });
     roots_.erase(id.secret);
-    open(id.secret, {.fixed = id.root});
+    addRoot(id.secret, {.fixed = id.root});
   }
 
   /// If the failed root runs in this process, gives late ranks a moment to learn the cause before the process may exit.
-  /// That ends early if `deadline` is cancelled.
+  /// That ends early if `deadline` is cancelled, and is skipped for a root that was opened with `lingers` false.
   void linger(const Secret& secret, const Deadline& deadline) {
     std::unique_lock lock(mutex_);
     if (const auto found = roots_.find(secret); found != roots_.end() && !found->second.lingers) return;
@@ -128,7 +129,7 @@ class RootServer {
   };
 
   /// Adds a root, and starts its listener and the thread if need be. The caller holds the lock.
-  AddressList open(const Secret& secret, Listener::OnNetwork binding) {
+  AddressList addRoot(const Secret& secret, Listener::OnNetwork binding) {
     binding.onKeyMismatch = [this](uint64_t label, const Error& cause) {
       for (auto& [known, hosted] : roots_) {
         if (labelOf(known) != label) continue;
@@ -261,7 +262,7 @@ class RootClient {
       const std::optional<CheckInReply> reply = tryCheckIn();
       if (reply && reply->kind == CheckInReply::Kind::outcome) return *reply;
       if (reply && reply->kind == CheckInReply::Kind::rootLost) failLost(text("{} commIds[0]", kRootName));
-      // Only a fixed root has a successor to tell of a failure.
+      // A rank that reports a failure tries again only at a fixed address, where another root may follow this one.
       if (reply && request_.code != ncclSuccess && !id_.root.isFixed()) return *reply;
       if (request_.timedOut != 0) deadline_.check(rootName_);
       pause(delay);

@@ -1,7 +1,10 @@
 // The parts of the control ring that do no I/O: its all-gather, and the decoders of what other ranks send.
 #include <gmock/gmock.h>
 
+#include <random>
+
 #include "bootstrap/bruck_all_gather.hpp"
+#include "bootstrap/zero_runs.hpp"
 #include "protocol/report.hpp"
 
 namespace braid {
@@ -48,6 +51,31 @@ TEST(BruckAllGather, ABlockThatIsCutShortIsRefused) {
   Bytes body;
   BruckAllGather::append(Bytes(5), body);
   for (body.pop_back(); !body.empty(); body.pop_back()) EXPECT_THROW(BruckAllGather(0, 0, 2).add(1, body), Error);
+}
+
+TEST(ZeroRuns, ABlockComesBackAsItWasAndGrowsByAtMostTwoHeads) {
+  std::mt19937 random(1);
+  for (const size_t size : {0, 1, 15, 16, 17, 500, 65535, 65536}) {
+    for (const unsigned spacing : {1, 2, 17, 100, 1'000'000}) {
+      Bytes block(size);
+      for (std::byte& each : block) each = std::byte(random() % spacing == 0 ? random() % 255 + 1 : 0);
+      const Bytes encoded = encodeZeroRuns(block);
+      EXPECT_LE(encoded.size(), size + 2 * sizeof(ZeroRun));
+      EXPECT_TRUE(spacing < 100 || size < 500 || encoded.size() < size / 4) << size << " " << spacing;
+      Bytes room(size, std::byte{7});
+      EXPECT_EQ(decodeZeroRuns(encoded, room), size);
+      EXPECT_EQ(room, block);
+      EXPECT_EQ(decodeZeroRuns(encoded, {}), size);
+    }
+  }
+}
+
+TEST(ZeroRuns, NothingIsReadOrWrittenPastAnEnd) {
+  Bytes encoded = encodeZeroRuns(Bytes(5, std::byte{1}));
+  Bytes room(5);
+  EXPECT_EQ(decodeZeroRuns(encoded, std::span(room).first(4)), 5);
+  EXPECT_EQ(room.back(), std::byte{0});
+  for (encoded.pop_back(); !encoded.empty(); encoded.pop_back()) EXPECT_THROW(decodeZeroRuns(encoded, room), Error);
 }
 
 TEST(ControlMessage, APartialMessageWaitsAndAnInvalidOneIsRefused) {
