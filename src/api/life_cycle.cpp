@@ -51,15 +51,23 @@ void prepareProcess() {
   loadSettings();
 }
 
-/// `checkMore` checks the caller's further arguments, so that a fault in those reaches the other ranks too.
-bool initRank(ncclComm_t* comm, int ranks, const JobIds& ids, int rank, const Placement& placement,
-              const ncclConfig_t* given = nullptr, const std::function<void()>& checkMore = {}) {
+/// A fault cancels the bootstrap root, so that the other ranks fail with its cause. A caller with further arguments
+/// checks them in `checkMore`, so that their faults do so too. That is no std::function, which could run out of memory
+/// before the try block.
+template <class Check = void (*)()>
+bool initRank(
+    ncclComm_t* comm, int ranks, const JobIds& ids, int rank, const Placement& placement,
+    const ncclConfig_t* given = nullptr, const Check& checkMore = [] {}) {
   group::noteInit();
-  const auto communicator = createOrCancelRoot(ids, rank, ranks, [&] {
+  std::shared_ptr<Communicator> communicator;
+  try {
     required(comm, "comm") = nullptr;
-    if (checkMore) checkMore();
-    return Communicator::create(rank, ranks, placement, readConfig(given));
-  });
+    checkMore();
+    communicator = Communicator::create(rank, ranks, placement, readConfig(given));
+  } catch (const std::exception&) {
+    cancelRoot(ids, rank, ranks, currentError());
+    throw;
+  }
   return group::submit(initSetup(communicator, ids, comm));
 }
 
@@ -68,15 +76,16 @@ Config childConfig(const Communicator& parent, const ncclConfig_t* given) {
 }
 
 /// Submits the split, shrink or grow that `make` returns. If that throws, the call ends on the other ranks too.
-bool submitOrRefuse(Communicator& parent, const std::function<Setup()>& make, const std::function<Refusal()>& refusal) {
+bool submitOrRefuse(Communicator& parent, const auto& make, const auto& refusal) {
   Setup setup;
   try {
     setup = make();
   } catch (const std::exception&) {
-    group::refuse(parent, refusal(), currentError());
+    const Error cause = currentError();  // This comes first, since it frees memory if none is left.
+    group::refuse(parent, refusal(), cause);
     throw;
   }
-  return group::submit(std::move(setup));
+  return group::submit(setup);
 }
 
 /// A parent whose init is still to come, in this group or in the background, is as good as one that is ready.

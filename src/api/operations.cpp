@@ -41,7 +41,8 @@ void applyOperator(int op, Communicator& communicator, Call& call) {
   call.signature.op = std::array{Operator::bitAnd, Operator::bitOr, Operator::bitXor}[op - BRAID_OP_AND];
 }
 
-Call check(const Arguments& given, Communicator& communicator) {
+/// It is inlined, since a function call shows in the time of a small collective on CPUs.
+[[gnu::always_inline]] inline Call check(const Arguments& given, Communicator& communicator) {
   const int ranks = communicator.ranks();
   const TypeFacts& type = checkType(given.type);
   if (given.root < 0 || given.root >= ranks) {

@@ -384,7 +384,8 @@ void Communicator::keepBarrierByte() {
   if (barrierByte_) bytes.push_back(barrierByte_);
 }
 
-bool Communicator::runAlone(const Call& call, cudaStream_t stream) {
+/// What it calls is inlined, since function calls show in the time of a small collective on CPUs.
+[[gnu::flatten]] bool Communicator::runAlone(const Call& call, cudaStream_t stream) {
   if (!lifeCycle_.isInitialized() || !dispatcher_->planner.isOneTask(call.signature)) return false;
   const Lock lock = use();
   if (!dispatcher_->run(call, stream)) health_.throwIfFailed();

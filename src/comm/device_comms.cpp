@@ -39,8 +39,14 @@ struct DeviceComms {
 };
 
 /// A rank that has left in good order is no loss: its kernels have ended, and the memory of its windows stays mapped.
+/// One that aborts may never launch the kernels for which its peers' kernels wait, so it fails them itself.
 void failIfPeerIsLost(Communicator& communicator) {
   Health& health = communicator.health();
+  if (health.ending().get() != nullptr && !health.isRevoked()) {
+    return health.announce(
+        {ncclRemoteError, text("{} aborted while it had a device communicator, whose kernels may need it",
+                               health.describe(communicator.rank()))});
+  }
   const auto lost = health.lossAmong(RankSet::first(communicator.ranks()), DepartureKind::died);
   if (!lost) return;
   health.conclude(

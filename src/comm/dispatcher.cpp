@@ -18,14 +18,18 @@ Dispatcher::Dispatcher(const Device& device, Connections connections, std::span<
 }
 
 bool Dispatcher::runObserved(const Task& task, cudaStream_t stream) {
-  if (isTransfer(task.signature.collective)) {
-    enqueueLog_.addTransfers({&task, 1});
-  } else if (barrier && barrier->arrive(stream)) {
-    barrier->wait(task.signature);
+  const bool isCollective = !isTransfer(task.signature.collective);
+  if (!isCollective) enqueueLog_.addTransfers({&task, 1});
+  const bool hasBarrier = isCollective && barrier && barrier->arrive(stream);
+  if (hasBarrier) barrier->wait(task.signature);
+  try {
+    if (!tracer) return parts.executor->run(task, stream);
+    const Tracer::Span span(*tracer, {&task, 1}, {}, stream);
+    return parts.executor->run(task, stream);
+  } catch (const std::exception&) {
+    if (hasBarrier) barrier->isAlreadyPassed = true;
+    throw;
   }
-  if (!tracer) return parts.executor->run(task, stream);
-  const Tracer::Span span(*tracer, {&task, 1}, {}, stream);
-  return parts.executor->run(task, stream);
 }
 
 Batch Dispatcher::batchOf(std::span<const Call> calls) {

@@ -42,16 +42,17 @@ std::vector<Communicator::Lock> useAll(std::span<const Queue> queues) {
   return locks;
 }
 
-/// The NCCL_DEBUG=SYNC barrier. All of this thread's ranks must have arrived before any of them waits.
-void passSyncBarriers(std::span<const Queue> queues, const std::vector<Batch>& batches) {
-  std::vector<std::pair<const SyncBarrier*, Signature>> arrived;
+/// The NCCL_DEBUG=SYNC barrier. All of this thread's ranks must have arrived before any of them waits. Returns the
+/// barriers that were passed, each with the index of its queue.
+auto passSyncBarriers(std::span<const Queue> queues, const std::vector<Batch>& batches) {
+  std::vector<std::pair<SyncBarrier*, size_t>> arrived;
   for (size_t i = 0; i < queues.size(); ++i) {
-    const SyncBarrier* barrier = queues[i].communicator->dispatcher().barrier.get();
-    const std::vector<Task>& collectives = batches[i].schedule.collectives;
-    if (barrier != nullptr && !collectives.empty() && barrier->arrive(batches[i].streams.front()))
-      arrived.emplace_back(barrier, collectives.front().signature);
+    SyncBarrier* barrier = queues[i].communicator->dispatcher().barrier.get();
+    if (barrier != nullptr && !batches[i].schedule.collectives.empty() && barrier->arrive(batches[i].streams.front()))
+      arrived.emplace_back(barrier, i);
   }
-  for (const auto& [barrier, call] : arrived) barrier->wait(call);
+  for (const auto& [barrier, i] : arrived) barrier->wait(batches[i].schedule.collectives.front().signature);
+  return arrived;
 }
 
 /// As in NCCL, a group's one-sided calls run before its other calls.
@@ -68,7 +69,7 @@ void runOneSided(std::span<Queue> queues) {
 
 /// Runs each queue's batch of collectives and transfers.
 void runBatches(std::span<const Queue> queues, std::vector<Batch>& batches) {
-  passSyncBarriers(queues, batches);
+  const auto barriers = passSyncBarriers(queues, batches);
   std::list<Tracer::Span> spans;
   for (size_t i = 0; i < queues.size(); ++i) {
     const Schedule& schedule = batches[i].schedule;
@@ -79,7 +80,12 @@ void runBatches(std::span<const Queue> queues, std::vector<Batch>& batches) {
   for (size_t first = 0, last = 0; first < queues.size(); first = last) {
     const int device = queues[first].communicator->deviceOrdinal();
     while (last < queues.size() && queues[last].communicator->deviceOrdinal() == device) ++last;
-    batches[first].executor->runGroup(std::span(batches).subspan(first, last - first));
+    try {
+      batches[first].executor->runGroup(std::span(batches).subspan(first, last - first));
+    } catch (const std::exception&) {
+      for (const auto& [barrier, i] : barriers) barrier->isAlreadyPassed = !batches[i].hasBegun;
+      throw;
+    }
   }
   for (size_t i = 0; i < queues.size(); ++i) {
     if (batches[i].gaveUp) queues[i].communicator->health().throwIfFailed();
@@ -91,7 +97,8 @@ void runQueues(std::span<Queue> queues, const std::function<void()>& whenHeld = 
   const auto locks = useAll(queues);
   if (whenHeld) whenHeld();
   // GPUs come first, since their work is only enqueued while a CPU's blocks.
-  std::ranges::stable_sort(queues, {}, [](const Queue& queue) { return -queue.communicator->deviceOrdinal(); });
+  const auto order = [](const Queue& queue) { return -queue.communicator->deviceOrdinal(); };
+  if (!std::ranges::is_sorted(queues, {}, order)) std::ranges::stable_sort(queues, {}, order);  // Sorting allocates.
   const std::span<Queue> all = queues;
   const auto hasCalls = [](const Queue& queue) { return !queue.calls.empty(); };
   if (!std::ranges::all_of(all, hasCalls))
@@ -115,7 +122,8 @@ void runQueues(std::span<Queue> queues, const std::function<void()>& whenHeld = 
   }
 }
 
-void keepFirstError(FirstError& failure, const std::function<void()>& work) {
+/// `work` is no std::function, which could run out of memory before the try block.
+void keepFirstError(FirstError& failure, const auto& work) {
   try {
     work();
   } catch (const std::exception&) {
@@ -359,9 +367,14 @@ void submit(Communicator& communicator, std::span<const OneSidedCall> calls) {
   communicator.runOneSided(calls);
 }
 
-bool submit(Setup setup) {
+bool submit(const Setup& setup) {
   if (current == nullptr) return SetupBatch({&setup, 1}).finish();
-  return !current->setups.emplace_back(std::move(setup)).blocks();
+  try {
+    return !current->setups.emplace_back(setup).blocks();
+  } catch (const std::bad_alloc&) {
+    setup.undo(currentError(), false);
+    throw;
+  }
 }
 
 void refuse(Communicator& owner, const std::function<void(const Error&)>& tellOthers, const Error& cause) {

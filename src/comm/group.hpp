@@ -34,7 +34,7 @@ void submit(Communicator& communicator, const Call& call, cudaStream_t stream);
 void submitConfigured(Communicator& communicator, const Call& call, cudaStream_t stream, cudaEvent_t launchEvent);
 /// Takes one put or signal, or the waits of one ncclWaitSignal.
 void submit(Communicator& communicator, std::span<const OneSidedCall> calls);
-bool submit(Setup setup);
+bool submit(const Setup& setup);
 /// Calls `tellOthers` for a setup that was refused: at once, or in its place among the open group's other setups.
 void refuse(Communicator& owner, const std::function<void(const Error&)>& tellOthers, const Error& cause);
 /// Frees the communicator. A group does so at its end, after all its aborts have stopped their kernels.

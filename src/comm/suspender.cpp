@@ -66,14 +66,13 @@ void Suspender::suspend(const Block& barrierBlock) {
   runOrFailAllRanks([&] {
     if (buffers_ != nullptr) buffers_->awaitDevice();
     parts_.health.throwIfFailed();
+    const Health::InMeeting meeting(parts_.health, Meeting::suspend);
     const SuspendFacts own{CallLog(parts_.dispatcher.parts.executor->status()).last(), isZeroAboutToBeAFlag()};
     const std::vector<SuspendFacts> all = parts_.ring.allGather(own, untilFailure());
     const auto [least, most] = std::ranges::minmax_element(all, {}, &SuspendFacts::collectives);
     if (least->collectives != most->collectives) {
-      parts_.health.conclude(
-          {ncclInvalidUsage, text("call {} differs: rank {} made a collective; rank {} called ncclCommSuspend",
-                                  least->collectives + 1, most - all.begin(), least - all.begin())});
-      return;
+      return parts_.health.concludeSuspendMismatch(least->collectives + 1, static_cast<int>(most - all.begin()),
+                                                   static_cast<int>(least - all.begin()));
     }
     idle_.clear();
     if (std::ranges::none_of(all, &SuspendFacts::keepsAllSlots)) idle_ = ArenaLayout(machine()).slotsOfCollectives();
@@ -101,6 +100,7 @@ void Suspender::resume(const Block& barrierBlock) {
     allocationError = currentError();
   }
   runOrFailAllRanks([&] {
+    const Health::InMeeting meeting(parts_.health, Meeting::resume);
     const std::vector<ResumeFacts> all = parts_.ring.allGather(own, untilFailure());
     if (const auto lacking = std::ranges::find(all, false, &ResumeFacts::isReady); lacking != all.end()) {
       const std::string peer = parts_.health.describe(static_cast<int>(lacking - all.begin()));

@@ -59,6 +59,7 @@ class WindowSetup {
     std::optional<Tracer::Span> span;
     if (const auto& tracer = communicator_.dispatcher().tracer)
       span.emplace(*tracer, request_.isForDeviceComm ? "DevCommCreate" : "CommWindowRegister");
+    const Health::InMeeting meeting(health, request_.isForDeviceComm ? Meeting::deviceComm : Meeting::window);
     try {
       const Deadline deadline = initDeadline(communicator_.settings(), health.failureOrDeparture());
       std::vector<WindowOffer> offers;

@@ -8,12 +8,29 @@
 
 namespace braid {
 
+/// The call for which all ranks must meet on their hosts.
+// NOLINTNEXTLINE(performance-enum-size): see Wait::Kind.
+enum class Meeting : uint16_t { unknown, sync, split, grow, suspend, resume, window, deviceComm };
+
+/// Completes "waits for all ranks to meet".
+inline std::string_view placeOf(Meeting meeting) {
+  constexpr std::array<std::string_view, 8> kPlaces{"",
+                                                    " before a call, under NCCL_DEBUG=SYNC",
+                                                    " in ncclCommSplit",
+                                                    " in ncclCommGrow",
+                                                    " in ncclCommSuspend",
+                                                    " in ncclCommResume",
+                                                    " in ncclCommWindowRegister",
+                                                    " in ncclDevCommCreate"};
+  return kPlaces.at(static_cast<size_t>(meeting));
+}
+
 struct Wait {
-  enum class Kind : uint32_t {  // NOLINT(performance-enum-size): it leaves no padding to send.
+  enum class Kind : uint16_t {  // NOLINT(performance-enum-size): it leaves no padding to send.
     data,
     credit,
     stream,   ///< A GPU's stream waits with no kernel running, for no peer in particular.
-    barrier,  ///< In a split, grow, suspend, resume or window's registration, or before a call under NCCL_DEBUG=SYNC.
+    barrier,  ///< For a Meeting.
     signal,
     put  ///< For a put or a signal to land.
   };
@@ -22,12 +39,13 @@ struct Wait {
   uint64_t milliseconds = 0;
   int32_t peer = -1;
   Kind kind = Kind::data;
+  Meeting meeting = Meeting::unknown;  ///< Only a barrier has one.
 
   [[nodiscard]] double seconds() const { return static_cast<double>(milliseconds) / 1000; }
 
   /// Completes "waits ...".
   [[nodiscard]] std::string toString() const {
-    if (kind == Kind::barrier) return "for the others to meet it";
+    if (kind == Kind::barrier) return text("for all ranks to meet{}", placeOf(meeting));
     if (kind == Kind::stream) return text("in call {}", call);
     if (kind == Kind::signal) return text("for a signal from rank {}", peer);
     if (kind == Kind::put) return text("to put to rank {}", peer);
@@ -123,7 +141,7 @@ struct RankReport {
       for (const LoggedCall& logged : *list) require(isSound(logged.signature));
     }
     for (const Wait& wait : report.waits) {
-      require(wait.kind <= Wait::Kind::put && wait.peer < ranks);
+      require(wait.kind <= Wait::Kind::put && wait.meeting <= Meeting::deviceComm && wait.peer < ranks);
       require(wait.peer >= (wait.kind == Wait::Kind::stream || wait.kind == Wait::Kind::barrier ? -1 : 0));
     }
     for (const LinkTraffic& link : report.traffic) require(link.peer < static_cast<uint64_t>(ranks));

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "support/faults.hpp"
 #include "support/hosts.hpp"
 #include "support/memory.hpp"
 
@@ -30,6 +31,15 @@ ncclCollConfig_t selecting(const char* selection, int fewest = NCCL_CONFIG_UNDEF
 ncclResult_t sumInPlace(const Rank& rank, ncclComm_t comm, const Array<int>& data, const ncclCollConfig_t& config) {
   return ncclAllReduceConfig(data.data(), data.data(), data.size() / sizeof(int), ncclInt, ncclSum, comm, rank.stream,
                              &config);
+}
+
+TEST_P(CollConfig, TheCallShowsInTheTrace) {
+  const ScratchFile trace;
+  runConnected({GetParam(), 2, false, {{"BRAID_TRACE", trace.path()}}}, [](Rank& rank, ncclComm_t comm) {
+    const Array<int> data(rank, 24, 1);
+    EXPECT_OK(rank.outcome(sumInPlace(rank, comm, data, selecting("Ring")), comm));
+  });
+  EXPECT_EQ(trace.count("AllReduce(count=24, int32"), 2);
 }
 
 /// A file for the plans that a rank logs.

@@ -64,7 +64,7 @@ TEST_P(Diagnostics, ATimeoutSaysWhoIsMissing) {
         "to receive from rank . .latest: Recv.count=4.*they wait for each other");
     ncclComm_t child = nullptr;
     expectTimeout([&](ncclComm_t comm) { return ncclCommSplit(comm, 0, 0, &child, nullptr); },
-                  "for all ranks to meet.*rank 1 has not reached it");
+                  "for all ranks to meet in ncclCommSplit.*rank 1 has not reached it");
   });
 }
 

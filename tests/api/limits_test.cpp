@@ -90,6 +90,61 @@ TEST_F(Limits, TheDataLimitIsNamedWhereverItStrikes) {
       RLIMIT_DATA, [](int step) { return bytesInUse("VmData:") + (rlim_t{1} << 20 << step); }, "ulimit -d");
 }
 
+/// Takes all that the heap can give under the current limits, but for one free block of `spare` bytes.
+class FullHeap {
+ public:
+  explicit FullHeap(size_t spare) : kept_(std::malloc(spare)), limit_(RLIMIT_DATA, bytesInUse("VmData:")) {
+    // The C library keeps freed blocks by size, and so each size must be asked for.
+    for (size_t bytes = 4096; bytes >= sizeof(void*); bytes -= sizeof(void*)) {
+      for (void* block = nullptr; !ignoresLimit() && (block = std::malloc(bytes)) != nullptr; takenBytes_ += bytes)
+        *static_cast<void**>(block) = std::exchange(taken_, block);
+    }
+    std::free(kept_);
+  }
+  FullHeap(const FullHeap&) = delete;
+  FullHeap& operator=(const FullHeap&) = delete;
+  ~FullHeap() {
+    while (taken_ != nullptr) std::free(std::exchange(taken_, *static_cast<void**>(taken_)));
+  }
+
+  /// A kernel can be told not to enforce the limit, and the machine's whole memory must not be taken then.
+  bool ignoresLimit() const { return takenBytes_ > 256 << 20; }
+
+ private:
+  size_t takenBytes_ = 0;
+  void* volatile kept_;  ///< Volatile, or the compiler would drop the block.
+  LoweredLimit limit_;
+  void* taken_ = nullptr;  ///< A list, linked through each block's first word.
+};
+
+/// The heap runs out a little later each time, so that each early allocation of an init fails in turn.
+void initWithFullHeaps(bool isGrouped) {
+  runJob({.ranks = 2, .environment = {{"BRAID_INIT_TIMEOUT", "30"}}}, [&](Rank& rank) {
+    for (size_t spare = 1; spare < 32 << 10 && !testing::Test::HasFailure(); spare += 128) {
+      SCOPED_TRACE(std::to_string(spare) + " spare bytes");
+      EXPECT_OK(ncclCommDestroy(rank.connect()));  // Sets memory aside for the error, as the first init does.
+      const ncclUniqueId id = rank.freshId();
+      ncclComm_t comm = nullptr;
+      std::optional<FullHeap> heap;
+      if (isGrouped) ncclGroupStart();
+      if (rank.rank == 1) heap.emplace(spare);
+      ASSERT_FALSE(heap && heap->ignoresLimit());
+      ncclResult_t result = ncclCommInitRank(&comm, rank.size, id, rank.rank);
+      if (isGrouped) result = ncclGroupEnd();
+      heap.reset();
+      if (result == ncclSuccess) {
+        EXPECT_OK(ncclCommDestroy(comm));
+      } else {
+        EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr("ulimit -d"));
+      }
+      EXPECT_TRUE(spare > 1 || result != ncclSuccess);
+    }
+  });
+}
+
+TEST_F(Limits, AFullHeapIsNamedWhereverItStrikes) { initWithFullHeaps(false); }
+TEST_F(Limits, AFullHeapIsNamedWhereverItStrikesAGroup) { initWithFullHeaps(true); }
+
 /// CUDA takes descriptors too. It has started before the limit is lowered. Braid raises the soft limit, so each step
 /// lowers the hard one, in fresh processes.
 TEST_F(Limits, TheOpenFileLimitIsNamedOnAGpu) {

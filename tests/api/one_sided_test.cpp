@@ -405,6 +405,9 @@ TEST_P(OneSided, QueriesSayWhichRanksAreMapped) {
     EXPECT_EQ(device_abi::ncclTeamWorld(comm).rank, rank.rank);
     EXPECT_EQ(device_abi::ncclTeamLsa(comm).ranks, rank.onGpu ? 2 : 1);
     EXPECT_EQ(ncclTeamRankToWorld(comm, device_abi::ncclTeamRail(comm), 0), rank.onGpu ? rank.rank : 0);
+    EXPECT_EQ(ncclTeamRankToLsa(comm, device_abi::ncclTeamWorld(comm), rank.rank), rank.onGpu ? rank.rank : 0);
+    EXPECT_EQ(device_abi::ncclTeamCft(comm, 0).ranks, 1);
+    EXPECT_EQ(device_abi::ncclTeamCftMultimem(comm).ranks, 1);
     EXPECT_EQ(device_abi::ncclTeamWorld(nullptr).ranks, 0);
 
     const TestWindow window(rank, comm, 100);

@@ -2,6 +2,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "support/faults.hpp"
 #include "support/memory.hpp"
 
 namespace braid::test {
@@ -88,6 +89,18 @@ TEST(Parameters, TheDumpHasEveryKeyAndNoSecret) {
       EXPECT_THAT(dump, testing::HasSubstr(std::string(key) + "=" + parameter(key) + " ("));
   });
   std::filesystem::remove(path);
+}
+
+TEST(Parameters, AResetReadsTheLogsVariablesAgain) {
+  const ScratchFile log;
+  runConnected({.ranks = 1}, [&](Rank& rank, ncclComm_t comm) {
+    rank.setEnvironment({{"NCCL_DEBUG", "WARN"}, {"NCCL_DEBUG_FILE", log.path()}});
+    EXPECT_EQ(ncclCommCount(comm, nullptr), ncclInvalidArgument);
+    ncclResetDebugInit();
+    EXPECT_EQ(ncclCommUserRank(comm, nullptr), ncclInvalidArgument);
+  });
+  EXPECT_EQ(log.count("ncclCommCount"), 0);
+  EXPECT_EQ(log.count("ncclCommUserRank"), 1);
 }
 
 TEST(Parameters, AChildReadsTheVariablesAgain) {

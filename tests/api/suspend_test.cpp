@@ -139,6 +139,20 @@ TEST(SuspendOnCpus, APeerThatDiesIsNamed) {
   }
 }
 
+TEST_P(Suspend, ACollectiveThatWaitsForASuspendingRankIsAMismatch) {
+  runJob({GetParam(), 2}, [](Rank& rank) {
+    ncclComm_t comm = rank.connect();
+    const Array<int> value(rank, 1, 1);
+    const auto sum = [&] {
+      return rank.outcome(ncclAllReduce(value.data(), value.data(), 1, ncclInt, ncclSum, comm, rank.stream), comm);
+    };
+    ASSERT_OK(sum());
+    EXPECT_ERROR(rank.rank == 1 ? sum() : ncclCommSuspend(comm, NCCL_SUSPEND_MEM), ncclInvalidUsage,
+                 "call 2 differs: rank 1 made a collective; rank 0 called ncclCommSuspend");
+    EXPECT_OK(ncclCommAbort(comm));
+  });
+}
+
 TEST(SuspendOnCpus, ACollectiveThatOnlyOneRankHasMadeIsAMismatch) {
   runConnected({.ranks = 2}, [](Rank& rank, ncclComm_t comm) {
     int value = 0;

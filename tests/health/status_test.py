@@ -163,6 +163,7 @@ class StatusTest(unittest.TestCase):
         with tempfile.TemporaryDirectory() as folder, Job(2, BRAID_TRACE=f"{folder}/trace.json") as job:
             job.tell([0], "ncclCommSuspend 1")
             self.assertEqual(job.status_once(lambda seen: seen["ranks"][0]["waits"])["lagging"], [1])
+            job.expect_status("for all ranks to meet in ncclCommSuspend")
             job.tell([1], "ncclCommSuspend 1")
             self.assertEqual(job.hear(job.everyone), ["0", "0"])
             self.assertEqual([rank["state"] for rank in job.status_once(lambda _: True)["ranks"]], ["suspended"] * 2)

@@ -2,6 +2,7 @@
 #include "api/device_api.hpp"
 
 #include "simulated/machines.hpp"
+#include "support/faults.hpp"
 #include "support/window.hpp"
 
 namespace braid::test {
@@ -288,14 +289,19 @@ TEST_F(DeviceApi, ResourcesSpanAnNvlinkDomain) {
   });
 }
 
+/// Makes a device communicator with one barrier, and returns once every rank has its own.
+void createOnAllRanks(Rank& rank, ncclComm_t comm, DevComm231& made) {
+  const Requirements wanted{.version = kNewestHeaders, .lsaBarriers = 1};
+  ASSERT_OK(ncclDevCommCreate(comm, &wanted, &made));
+  rank.barrier();
+}
+
 TEST_F(DeviceApi, ADeathRaisesTheAbortFlagAndTheMemoryOutlastsTheAbort) {
   run("switched", 3, {}, [](Rank& rank) {
     simulated::setDevice(rank.rank);
     ncclComm_t comm = rank.connect();
-    const Requirements wanted{.version = kNewestHeaders, .lsaBarriers = 1};
     DevComm231 made;
-    ASSERT_OK(ncclDevCommCreate(comm, &wanted, &made));
-    rank.barrier();
+    ASSERT_NO_FATAL_FAILURE(createOnAllRanks(rank, comm, made));
     if (rank.rank == 1) Rank::die();
     const std::atomic_ref flag(*const_cast<uint32_t*>(made.abortFlag));
     for (int tries = 0; tries < 60'000 && flag.load(std::memory_order_acquire) == 0; ++tries) usleep(1000);
@@ -308,6 +314,54 @@ TEST_F(DeviceApi, ADeathRaisesTheAbortFlagAndTheMemoryOutlastsTheAbort) {
     for (int peer = 0; peer < 3; ++peer) EXPECT_TRUE(simulated::canAccess(rank.rank, resourceOn(made, peer, 0)));
     EXPECT_OK(device_abi::ncclDevCommDestroy(comm, &made));
     expectAllFreed();
+  });
+}
+
+TEST_F(DeviceApi, APeersAbortRaisesTheAbortFlag) {
+  run("switched", 2, {}, [](Rank& rank) {
+    simulated::setDevice(rank.rank);
+    ncclComm_t comm = rank.connect();
+    DevComm231 made;
+    ASSERT_NO_FATAL_FAILURE(createOnAllRanks(rank, comm, made));
+    if (rank.rank == 0) {
+      const std::atomic_ref flag(*const_cast<uint32_t*>(made.abortFlag));
+      EXPECT_TRUE(becomesTrue([&] { return flag.load(std::memory_order_acquire) != 0; }));
+      EXPECT_ERROR(stateOf(comm), ncclRemoteError, "rank 1 (host");
+      EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr("aborted while it had a device communicator"));
+    }
+    EXPECT_OK(ncclCommAbort(comm));
+    EXPECT_OK(device_abi::ncclDevCommDestroy(comm, &made));
+    expectAllFreed();
+  });
+}
+
+TEST_F(DeviceApi, ALateRankIsNamedWithTheCall) {
+  run("switched", 2, {{"BRAID_TIMEOUT", "1"}}, [](Rank& rank) {
+    simulated::setDevice(rank.rank);
+    ncclComm_t comm = rank.connect();
+    const Requirements wanted{.version = kNewestHeaders};
+    DevComm231 made;
+    if (rank.rank == 0) {
+      EXPECT_ERROR(ncclDevCommCreate(comm, &wanted, &made), ncclRemoteError, "to meet in ncclDevCommCreate");
+    }
+    rank.barrier();
+    EXPECT_OK(ncclCommAbort(comm));
+  });
+}
+
+TEST_F(DeviceApi, BarriersCanBeAskedForAsAResource) {
+  runConnected("switched", 3, Processes::seeAllGpus, {}, [](Rank&, ncclComm_t comm) {
+    device_abi::ResourceHandle barriers;
+    device_abi::ResourceRequirement resource;
+    const device_abi::Team team = device_abi::ncclTeamLsa(comm);
+    EXPECT_ERROR(ncclLsaBarrierCreateRequirement(team, -1, &barriers, &resource), ncclInvalidArgument, "-1 barriers");
+    ASSERT_OK(ncclLsaBarrierCreateRequirement(team, 7, &barriers, &resource));
+    const Requirements wanted{.version = kNewestHeaders, .resources = &resource, .lsaBarriers = 1};
+    DevComm231 made;
+    ASSERT_OK(ncclDevCommCreate(comm, &wanted, &made));
+    // A barrier has three words, and one more for each rank. They follow the communicator's own barrier.
+    EXPECT_EQ(std::tuple(barriers.count, resource.bytes, barriers.buffer), std::tuple(7, size_t{7} * 6 * 4, 1U));
+    EXPECT_OK(device_abi::ncclDevCommDestroy(comm, &made));
   });
 }
 

@@ -68,20 +68,25 @@ TEST_F(SimulatedGroups, MoreSendsThanFitAKernelsArguments) {
 }
 
 TEST_F(SimulatedGroups, AGroupWithTooManySendsIsRefusedBeforeItsCollectivesRun) {
-  runKernels("switched", kThreeGpus, [](Rank& rank) {
-    withCommunicator(rank, {}, [&](ncclComm_t comm) {
-      const Array<int32_t> number(rank, 1, 1);
-      if (rank.rank == 0) {
-        ncclGroupStart();
-        EXPECT_OK(ncclAllReduce(number.data(), number.data(), 1, ncclInt32, ncclSum, comm, rank.stream));
-        for (int i = 0; i < 20'000; ++i) EXPECT_OK(ncclSend(number.data(), 1, ncclInt32, 1, comm, rank.stream));
-        EXPECT_EQ(ncclGroupEnd(), ncclInvalidUsage);
-        EXPECT_THAT(ncclGetLastError(comm), testing::HasSubstr("at most about 16000 sends"));
-        EXPECT_THAT(kernelsLaunched(), testing::IsEmpty());
-      }
-      runAndCheck(rank, comm, {{.count = 100}}, Issue::oneByOne);
-    });
-  });
+  // Under SYNC the refused groups have passed a barrier, which the peers pass only for the call that follows.
+  for (const char* level : {"WARN", "SYNC"}) {
+    runKernels("switched", {.ranks = 3, .environment = {{"NCCL_MAX_CTAS", "2"}, {"NCCL_DEBUG", level}}},
+               [](Rank& rank) {
+                 withCommunicator(rank, {}, [&](ncclComm_t comm) {
+                   const Array<int32_t> number(rank, 1, 1);
+                   for (int attempt = 0; attempt < 2 && rank.rank == 0; ++attempt) {
+                     ncclGroupStart();
+                     EXPECT_OK(ncclAllReduce(number.data(), number.data(), 1, ncclInt32, ncclSum, comm, rank.stream));
+                     for (int i = 0; i < 20'000; ++i)
+                       EXPECT_OK(ncclSend(number.data(), 1, ncclInt32, 1, comm, rank.stream));
+                     EXPECT_EQ(ncclGroupEnd(), ncclInvalidUsage);
+                     EXPECT_THAT(ncclGetLastError(comm), testing::HasSubstr("at most about 16000 sends"));
+                     EXPECT_THAT(kernelsLaunched(), testing::IsEmpty());
+                   }
+                   runAndCheck(rank, comm, {{.count = 100}, {.count = 200}}, Issue::oneByOne);
+                 });
+               });
+  }
 }
 
 TEST_F(SimulatedGroups, ZeroCopyBetweenGpus) {

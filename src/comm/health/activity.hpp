@@ -121,8 +121,8 @@ class EnqueueLog {
 /// each sample clears the word, and a wait's age is the time since its word was first seen.
 class WaitTimer {
  public:
-  /// `barrier` is the number of the control ring's all-gather that the rank is waiting in, or 0.
-  void sample(const Status& status, const PeerStatus& peers, uint64_t barrier) {
+  /// `barrier` is the number of the control ring's all-gather that the rank is waiting in for `meeting`, or 0.
+  void sample(const Status& status, const PeerStatus& peers, uint64_t barrier, Meeting meeting) {
     const auto now = Clock::now();
     current_.clear();
     // Old waits are forgotten first, so that time for which this process was itself stopped does not count.
@@ -150,7 +150,10 @@ class WaitTimer {
       const auto peer = static_cast<int>(word % (uint64_t{1} << Status::kParkedPeerBits)) - 1;
       see(Wait::Kind::data, peer, Status::kTransferWait | (word >> Status::kParkedPeerBits));
     }
-    if (barrier != 0) see(Wait::Kind::barrier, -1, barrier);
+    if (barrier != 0) {
+      see(Wait::Kind::barrier, -1, barrier);
+      current_.back().meeting = meeting;
+    }
     std::ranges::stable_sort(current_, std::greater(), &Wait::milliseconds);
   }
 

@@ -175,10 +175,7 @@ std::string describeStall(Reports reports, int rank, const Wait& wait) {
   const RankReport& own = reports[rank];
   std::vector<std::string> parts;
   if (wait.kind == Wait::Kind::barrier) {
-    parts.push_back(
-        text("rank {} has waited {:.0f} s for all ranks to meet, in a split, a grow, a suspend, a resume, a window's "
-             "registration or NCCL_DEBUG=SYNC",
-             rank, wait.seconds()));
+    parts.push_back(text("rank {} has waited {:.0f} s {}", rank, wait.seconds(), wait.toString()));
     describeLaggards(reports, [&](const RankReport& other) { return other.head.barriers < own.head.barriers; }, parts);
   } else if (wait.call != 0) {
     const Signature* made = own.call(wait.call);

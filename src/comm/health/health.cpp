@@ -87,6 +87,11 @@ void Health::conclude(const Error& error) {
   failLocally(error);
 }
 
+void Health::concludeSuspendMismatch(uint64_t call, int caller, int suspender) {
+  conclude({ncclInvalidUsage, text("call {} differs: rank {} made a collective; rank {} called ncclCommSuspend", call,
+                                   caller, suspender)});
+}
+
 void Health::revoke() {
   revoked_.store(true, std::memory_order_release);
   failLocally({ncclInvalidUsage, "the communicator was revoked"});

@@ -30,6 +30,20 @@ class Health {
     std::function<void()> onChange_;
   };
 
+  /// While this object lives, reports name `meeting` as the call in which the rank waits for the others.
+  class InMeeting {
+   public:
+    InMeeting(Health& health, Meeting meeting) : health_(health) {
+      health_.meeting_.store(meeting, std::memory_order_release);
+    }
+    InMeeting(const InMeeting&) = delete;
+    InMeeting& operator=(const InMeeting&) = delete;
+    ~InMeeting() { health_.meeting_.store(Meeting::unknown, std::memory_order_release); }
+
+   private:
+    Health& health_;
+  };
+
   explicit Health(int rank) : rank_(rank) {}
 
   /// From now on, errors stop this executor's waits. Null detaches.
@@ -76,6 +90,9 @@ class Health {
   /// Tells the others that this rank makes no more calls.
   void announceAbsence();
   [[nodiscard]] bool isRevoked() const { return revoked_.load(std::memory_order_acquire); }
+  [[nodiscard]] Meeting meeting() const { return meeting_.load(std::memory_order_acquire); }
+  /// Concludes that `caller` has made collective number `call`, where `suspender` has called ncclCommSuspend.
+  void concludeSuspendMismatch(uint64_t call, int caller, int suspender);
 
   /// The first error. This and the next two are what a Deadline can be cancelled by.
   [[nodiscard]] const FirstError& failure() const { return first_; }
@@ -110,6 +127,8 @@ class Health {
   std::atomic<bool> revoked_{false};            ///< Stored with release before the error is set.
   std::atomic<bool> hasShownError_{false};      ///< Relaxed: it publishes nothing.
   std::atomic<const Status*> status_{nullptr};  ///< Stored with release, and loaded with acquire.
+  /// Stored with release, so that whoever sees a suspend also sees the log of the calls before it.
+  std::atomic<Meeting> meeting_{Meeting::unknown};
 
   mutable std::mutex mutex_;
   std::condition_variable failed_;

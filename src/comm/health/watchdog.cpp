@@ -185,7 +185,8 @@ std::optional<RankReport> Watchdog::report(const Query& query, bool now) {
 void Watchdog::sample() {
   nextSample_ = Clock::now() + kSampleInterval;
   const auto [started, finished] = ring_->gathers();
-  waits_.sample(status(), subject_.executor->peerStatus(), started > finished && !hasFailed() ? started : 0);
+  waits_.sample(status(), subject_.executor->peerStatus(), started > finished && !hasFailed() ? started : 0,
+                health_.meeting());
   if (subject_.streams != nullptr) subject_.streams->limitStreamWaits();
   logCredits(false);
   if (subject_.tracer != nullptr) subject_.tracer->flush(Seconds(0));
@@ -315,8 +316,11 @@ void Watchdog::publishSummary() {
 
 void Watchdog::checkSummaries() {
   const CallLog log(status());
+  // A peer that waits in a later collective never comes to the suspend's all-gather, which would show the mismatch.
+  const uint64_t lastAllowed = health_.meeting() == Meeting::suspend ? log.last() : UINT64_MAX;
   for (const RankReport& summary : summaries_) {
     for (const auto& [number, signature] : summary.calls) {
+      if (number > lastAllowed) return health_.concludeSuspendMismatch(lastAllowed + 1, summary.head.rank, rank_);
       const auto own = log.find(number);
       if (own && own->hash() != signature.hash()) investigateMismatch(number);
     }

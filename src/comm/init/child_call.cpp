@@ -75,6 +75,7 @@ void ChildCall::run(const std::function<void()>& work) {
 
 void ChildCall::meet(const std::function<void(ControlRing&, uint32_t)>& allGather) {
   try {
+    const Health::InMeeting meeting(parent_.health(), kind_ == Kind::split ? Meeting::split : Meeting::grow);
     const uint32_t number = turn_ * kGathersInTurn + gathers_++;
     if (!parent_.asParent().withRing([&](ControlRing& ring) { allGather(ring, number); }))
       parent_.health().ending().throwIfSet();

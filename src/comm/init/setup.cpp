@@ -36,7 +36,7 @@ class PlaceAtFixedRoot {
 
 }  // namespace
 
-SetupBatch::SetupBatch(std::span<const Setup> setups) {
+SetupBatch::SetupBatch(std::span<const Setup> setups) try {
   for (const Setup& setup : setups) {
     auto chain =
         std::ranges::find_if(chains_, [&](const Chain& each) { return each.owner == setup.owner && each.blocks; });
@@ -46,6 +46,9 @@ SetupBatch::SetupBatch(std::span<const Setup> setups) {
   }
   // A blocking chain waits for its owner's background jobs, so those start first.
   std::ranges::stable_partition(chains_, std::logical_not(), &Chain::blocks);
+} catch (const std::bad_alloc&) {
+  // A constructor's handler rethrows at its end.
+  for (const Setup& setup : setups) setup.undo(currentError(), false);
 }
 
 void SetupBatch::Chain::run() const {
@@ -116,18 +119,7 @@ bool SetupBatch::finish() {
   return !std::ranges::all_of(chains_, &Chain::blocks);
 }
 
-std::shared_ptr<Communicator> createOrCancelRoot(const JobIds& ids, int rank, int ranks,
-                                                 const std::function<std::shared_ptr<Communicator>()>& create) {
-  try {
-    return create();
-  } catch (const std::exception&) {
-    cancelRoot(ids, rank, ranks, currentError());
-    throw;
-  }
-}
-
-Setup initSetup(const std::shared_ptr<Communicator>& communicator, const JobIds& ids, ncclComm_t* handle) {
-  *handle = communicator->handle();
+Setup initSetup(const std::shared_ptr<Communicator>& communicator, const JobIds& ids, ncclComm_t* handle) try {
   const auto place = std::make_shared<PlaceAtFixedRoot>(ids.id, communicator->rank());
   const auto run = [communicator, ids, place] {
     place->await(communicator->health().failure());
@@ -144,7 +136,13 @@ Setup initSetup(const std::shared_ptr<Communicator>& communicator, const JobIds&
     *handle = nullptr;
     communicator->close();
   };
-  return {communicator, run, undo};
+  Setup setup{communicator, run, undo};
+  *handle = communicator->handle();
+  return setup;
+} catch (const std::bad_alloc&) {
+  cancelRoot(ids, communicator->rank(), communicator->ranks(), currentError());
+  communicator->close();
+  throw;
 }
 
 }  // namespace braid

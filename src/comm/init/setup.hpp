@@ -65,11 +65,6 @@ class SetupBatch {
   FirstError failure_;
 };
 
-/// Returns what `create` returns. If that throws, the bootstrap root is cancelled, so the other ranks fail with its
-/// cause.
-std::shared_ptr<Communicator> createOrCancelRoot(const JobIds& ids, int rank, int ranks,
-                                                 const std::function<std::shared_ptr<Communicator>()>& create);
-
 /// Stores the handle now, and clears it if a blocking init fails.
 Setup initSetup(const std::shared_ptr<Communicator>& communicator, const JobIds& ids, ncclComm_t* handle);
 
