@@ -5,7 +5,7 @@ option(BRAID_CUDA "Build for GPUs if the CUDA toolkit is found" ON)
 option(BRAID_ALL_GPUS "Build for every generation of GPU, not only this machine's" OFF)
 option(BRAID_TESTS "Build the tests and examples" ON)
 option(BRAID_WERROR "Treat warnings as errors" OFF)
-option(BRAID_UNITY "Compile each layer as one file, which halves the time of a build from nothing" ON)
+option(BRAID_UNITY "Compile several layers as one file, which halves the time of a build from nothing" ON)
 set(BRAID_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")
 
 if(NOT CMAKE_BUILD_TYPE)

@@ -11,13 +11,18 @@ function(join_sources_below directory)
     set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP CXX_COMPILER_LAUNCHER "${launcher}")
     # GCC takes an included source for a header, in which a class should have no member of a file-local type.
     target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
+    # A joined file is so large that GCC would otherwise spend a twelfth of its time on collecting its own garbage.
+    target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:--param=ggc-min-heapsize=1048576>)
     foreach(source ${sources})
       cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${directory} NORMALIZE)
       cmake_path(GET source PARENT_PATH folder)
       file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR} ${folder})
-      # A layer's subfolders go together, and so do the command's.
-      string(REGEX MATCH "^(cli|src/[a-z]+|.+)" layer ${folder})
-      string(MAKE_C_IDENTIFIER ${layer} group)
+      # Of a target's files in the library, those below the executors go together, and so do those above them.
+      string(REGEX REPLACE "^src/(api|comm).*" "upper" part ${folder})
+      string(REGEX REPLACE "^src/executor.*" "executor" part ${part})
+      string(REGEX REPLACE "^src/.*" "lower" part ${part})
+      string(REGEX REPLACE "^cli.*" "cli" part ${part})
+      string(MAKE_C_IDENTIFIER ${part} group)
       set_source_files_properties(${source} TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${group})
     endforeach()
   endforeach()

@@ -72,7 +72,7 @@ def count_clean(files: list[Path], flags: Sequence[str]) -> int:
 
 
 def sources_in(file: Path) -> list[Path]:
-    """Under BRAID_UNITY the build compiles generated files, each of which includes a layer's sources."""
+    """Under BRAID_UNITY the build compiles generated files, each of which includes many sources."""
     if file.parent.name != "Unity":
         return [file]
     return [Path(name) for name in re.findall(r'^#include "(.*)"$', file.read_text(), re.MULTILINE)]
