@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "algorithm/buffers.hpp"
-#include "plan/fabric_constants.hpp"
 #include "plan/planner.hpp"
 #include "transport/slot_sizes.hpp"
 #include "transport/wire_windows.hpp"
@@ -12,7 +11,7 @@ namespace braid::cli {
 namespace {
 
 /// The GB/s at which each pair's block can move in an all-to-all, or in a gather or scatter whose root is rank 0. The
-/// cost model times each send alone, which ignores that the sends share the hardware's edges.
+/// planner knows nothing of the hardware's edges that several ranks' sends share.
 double blockSpeed(const topology::HostPlan& plan, Collective collective) {
   const topology::LoadModel model = plan.loadModel(topology::Pattern::ring, topology::PathView::asRun);
   const auto gpus = static_cast<int>(plan.graph.gpus.size());
@@ -34,22 +33,18 @@ double blockSpeed(const topology::HostPlan& plan, Collective collective) {
 
 /// The call's one task, or of a lowered collective the send or receive that takes longest.
 const Task& slowestTask(const Planner& planner, const Schedule& schedule) {
-  if (schedule.lowered.empty() || schedule.lowered.front().transfers.empty()) return schedule.collectives.front();
-  return *std::ranges::max_element(schedule.lowered.front().transfers, {},
-                                   [&](const Task& task) { return planner.predict(task).microseconds; });
-}
-
-/// What rank 0's proxy spends on the slots of a lowered collective, in the busier direction.
-double proxyMicroseconds(const Machine& machine, const Schedule& schedule) {
-  std::array<double, 2> slots{};
+  const Task* slowest = &schedule.collectives.front();
+  double longest = 0;
   for (const LoweredCollective& lowered : schedule.lowered) {
-    for (const Task& task : lowered.transfers) {
-      const Shape& shape = task.shape;
-      if (machine.hostOfRank[shape.root] == machine.hostOfRank[shape.rank]) continue;
-      slots[shape.collective == Collective::send ? 0 : 1] += static_cast<double>(shape.rounds * shape.channels);
+    for (const LoweredCollective::Exchange& exchange : lowered.exchanges) {
+      for (const Task& task : exchange.transfers) {
+        const double time = planner.predict(task).microseconds;
+        if (time > longest) slowest = &task;
+        longest = std::max(longest, time);
+      }
     }
   }
-  return std::ranges::max(slots) * kNetworkConstants[indexOf(machine.network)].message;
+  return *slowest;
 }
 
 }  // namespace
@@ -77,10 +72,9 @@ Forecasts forecast(const topology::HostPlan& plan, const Settings& settings) {
       if (call.signature.count == 0) continue;
       const Schedule schedule = planner.schedule({&call, 1});
       const Task& task = slowestTask(planner, schedule);
-      Prediction time{planner.microseconds(schedule), planner.predict(task).limit};
+      Prediction time = schedule.lowered.empty() ? planner.predict(task) : planner.predict(schedule.lowered.front());
       time.raiseTo({microsecondsPerCount * static_cast<double>(call.signature.count),
                     plan.hosts > 1 ? Limit::network : Limit::interconnect});
-      time.raiseTo({proxyMicroseconds(machine, schedule), Limit::proxy});
       forecasts.calls.push_back(
           {.collective = nameOf(collective),
            .bytes = bytes,

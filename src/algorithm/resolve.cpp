@@ -12,19 +12,6 @@ constexpr uint64_t kSliceAlignment = 512;
 
 /// A direct algorithm's ports are ranks.
 uint32_t ranksOf(const Ports& ports) { return ((1U << ports.count) - 1) << ports.first; }
-/// The count of all the ranks of the largest communicator fits only without a sign.
-bool reaches(const Ports& ports, int rank) {
-  return rank >= ports.first && rank < ports.first + static_cast<uint16_t>(ports.count);
-}
-uint64_t offsetFor(const Pieces& pieces, int rank) { return pieces.offsetOf(rank - pieces.ports.first); }
-
-/// A rank's round when the whole call is one round of one-byte chunks. Its offsets are then the numbers of pieces.
-Step roundInPieces(Shape shape, int rank) {
-  shape.rank = rank;
-  shape.chunk = 1;
-  shape.bytes = partsPerRound(shape.algorithm, shape.collective, {shape.ranks});
-  return firstRound(shape);
-}
 
 PeerRound::Operand pieceAt(int rank, uint64_t piece) {
   return {static_cast<uint8_t>(rank), 1, static_cast<uint8_t>(piece)};
@@ -58,6 +45,13 @@ PeerRound::Move resolveCombine(const Shape& shape, const Combine& combine) {
 }
 
 }  // namespace
+
+Step roundInPieces(Shape shape, int rank) {
+  shape.rank = rank;
+  shape.chunk = 1;
+  shape.bytes = partsPerRound(shape.algorithm, shape.collective, {shape.ranks});
+  return firstRound(shape);
+}
 
 SlotRound resolveToSlots(const Shape& shape, int64_t distance) {
   const auto [spread, combine, collect] = firstRound(shape);
@@ -129,24 +123,6 @@ PeerRound resolveToPeerBuffers(const Shape& shape) {
     }
   }
   return round;
-}
-
-std::vector<BlockTransfer> resolveToTransfers(const Shape& shape, int64_t distance) {
-  Shape direct = shape;
-  direct.algorithm = OneShot::kId;
-  const auto [spread, combine, collect] = roundInPieces(direct, shape.rank);
-  std::vector<BlockTransfer> transfers;
-  if (combine.bytes > 0 && combine.input * shape.bytes != combine.output * shape.bytes + distance)
-    transfers.push_back({shape.rank, combine.input * shape.bytes, combine.output * shape.bytes});
-  for (int peer = 0; peer < shape.ranks; ++peer) {
-    if (peer == shape.rank) continue;
-    const uint64_t input = reaches(spread.ports, peer) ? offsetFor(spread, peer) * shape.bytes : kNowhere;
-    const uint64_t output = reaches(collect.ports, peer) ? offsetFor(collect, peer) * shape.bytes : kNowhere;
-    const bool isSwap = input != kNowhere && output != kNowhere && input == output + distance;
-    if (input != kNowhere) transfers.push_back({.peer = peer, .input = input, .isSwap = isSwap});
-    if (output != kNowhere) transfers.push_back({.peer = peer, .output = output, .isSwap = isSwap});
-  }
-  return transfers;
 }
 
 }  // namespace braid

@@ -2,25 +2,24 @@
 // statement of who needs which bytes. It has up to three moves: a spread sends pieces of the input to peers, a combine
 // reduces what it reads and passes the result on, and a collect writes peers' pieces to the output (step.hpp).
 //
-// The three functions here restate nothing of a collective: each rewrites the round
+// The two functions here restate nothing of a collective: each rewrites the round
 // for another kind of operand, the executors run what they give, and the verifier proves it.
 //
 //   resolveToSlots        the rank's buffers and its links' slots     the Direct and Fused kernels
 //   resolveToPeerBuffers  the buffers of all ranks, mapped here       the ZeroCopy kernel
-//   resolveToTransfers    whole blocks, as sends and receives         where ranks have no direct links
 //
-// multicast.hpp has a fourth, for memory that an NVSwitch sums and copies.
+// transfers.hpp has a third, for ranks that have no direct links, and multicast.hpp a fourth, for memory that an
+// NVSwitch sums and copies.
 #pragma once
 
 #include <algorithm>
 #include <array>
-#include <vector>
 
 #include "algorithm/step.hpp"
 
 namespace braid {
 
-/// The most ranks that the first two forms serve. A warp then has a thread for each link in each direction.
+/// The most ranks that these two forms serve. A warp then has a thread for each link in each direction.
 constexpr int kMaxDirectGpuRanks = 16;
 /// Up to this many ranks, a GPU's tables by peer lie at fixed offsets, which the specialised kernels rely on. A larger
 /// communicator has tables of its own size (LargeTables), and runs only the general kernels.
@@ -28,6 +27,16 @@ constexpr int kFixedTableRanks = 1024;
 
 /// How many of `bytes` lie in the part that starts at `first` and holds at most `most`.
 BRAID_PORTABLE int bytesWithin(int bytes, int first, int most) { return std::min(std::max(bytes - first, 0), most); }
+
+/// Whether a direct algorithm's ports, which are ranks, include `rank`.
+constexpr bool reaches(const Ports& ports, int rank) {
+  // The count of all the ranks of the largest communicator fits only without a sign.
+  return rank >= ports.first && rank < ports.first + static_cast<uint16_t>(ports.count);
+}
+inline uint64_t offsetFor(const Pieces& pieces, int rank) { return pieces.offsetOf(rank - pieces.ports.first); }
+
+/// A rank's round when the whole call is one round of one-byte chunks. Its offsets are then the numbers of pieces.
+Step roundInPieces(Shape shape, int rank);
 
 /// A round as one or two shots. In a shot the rank sends a piece to each of some peers and receives one from each of
 /// some peers. Its own piece takes part like a peer's, but is copied where the others cross a link.
@@ -121,18 +130,5 @@ PeerRound resolveToPeerBuffers(const Shape& shape);
 
 /// In place, an all-to-all's moves would overwrite blocks that peers have yet to read.
 constexpr bool peerBuffersWorkInPlace(Collective kind) { return kind != Collective::allToAll; }
-
-/// A block that a collective sends, receives, or copies within the rank if it has both offsets.
-struct BlockTransfer {
-  int peer;
-  uint64_t input = kNowhere;
-  uint64_t output = kNowhere;
-  /// Marks a send and a receive with one peer that use the same memory. Each chunk must then be sent before the peer's
-  /// chunk is written over it.
-  bool isSwap = false;
-};
-
-/// For the collectives in which no byte is reduced or has two receivers. `distance` is as in resolveToSlots().
-std::vector<BlockTransfer> resolveToTransfers(const Shape& shape, int64_t distance);
 
 }  // namespace braid

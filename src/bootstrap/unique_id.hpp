@@ -10,7 +10,7 @@ namespace braid {
 
 struct UniqueId {
   /// "Braid" in ASCII, then a version that changes whenever ranks of two builds could misread each other.
-  static constexpr uint64_t kMagic = 0x4272616964'000006;
+  static constexpr uint64_t kMagic = 0x4272616964'000007;
 
   uint64_t magic = kMagic;
   Secret secret{};

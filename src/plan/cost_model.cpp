@@ -69,6 +69,8 @@ void CostModel::setConstants(const FabricConstants& constants) {
   constants_ = std::make_shared<FabricConstants>(constants);
 }
 
+double CostModel::launchMicroseconds() const { return constants_->start; }
+
 Shape CostModel::outline(Collective kind, Algorithm algorithm) const {
   return {.rounds = 1,
           .ranks = machine_.ranks,

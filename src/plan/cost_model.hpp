@@ -42,6 +42,8 @@ class CostModel {
   /// Throws if the machine's overrides are malformed.
   explicit CostModel(const Machine& machine);
 
+  /// What a prediction counts for the launch, which the tasks of one queue share.
+  [[nodiscard]] double launchMicroseconds() const;
   /// For a fit, which tries many constants on one machine.
   void setConstants(const FabricConstants& constants);
 

@@ -215,31 +215,6 @@ bool Planner::seeksZeroCopy(const Signature& call, const Choice& choice) const {
          std::ranges::count(enabled_.protocols[kind], Protocol::simple) > 0;
 }
 
-LoweredCollective Planner::lower(const Call& call) const {
-  const Signature& whole = call.signature;
-  const Shape shape{.bytes = whole.bytes(),
-                    .rank = rank_,
-                    .ranks = machine_.ranks,
-                    .root = whole.root,
-                    .collective = whole.collective};
-  const size_t bucket = std::min(bucketOf(shape.bytes), kBuckets - 1);
-  LoweredCollective lowered{.place = whole.place};
-  for (const BlockTransfer& block : resolveToTransfers(shape, distanceOf(call.input, call.output))) {
-    Call part{whole, block.input != kNowhere ? call.input + block.input : nullptr,
-              block.output != kNowhere ? call.output + block.output : nullptr, Factor::none, block.isSwap};
-    part.signature.collective = block.input != kNowhere ? Collective::send : Collective::receive;
-    part.signature.root = block.peer;
-    if (block.peer == rank_) {
-      lowered.copies.push_back({part.input, part.output, shape.bytes});
-    } else {
-      const Choice& choice = loweredRows_[indexOf(machine_.distanceBetween(rank_, block.peer))][bucket];
-      lowered.transfers.emplace_back(build(part, choice)).continuesCall = true;
-    }
-  }
-  sortIntoQueues(lowered.transfers);
-  return lowered;
-}
-
 /// A replay keeps the carrier's algorithm, so that it obeys the same settings. A GPU has a kernel for it only under
 /// Simple.
 Task Planner::planReplay(const FusedAllReduce& fused, const Task& carrier) const {
@@ -294,8 +269,10 @@ const Choice& Planner::loneChoice(const Signature& call) const {
   const size_t far = isTransfer(call.collective) ? indexOf(machine_.distanceBetween(rank_, call.root)) : 0;
   const Row& row =
       enabled_.needsExact(call) ? exactTable_[indexOf(call.collective)] : table_[rowOf(call.collective) + far];
-  return row[std::min(bucketOf(call.bytes()), kBuckets - 1)];
+  return lookUp(row, call.bytes());
 }
+
+const Choice& Planner::lookUp(const Row& row, uint64_t bytes) { return row[std::min(bucketOf(bytes), kBuckets - 1)]; }
 
 Choice Planner::chooseInGroup(const Signature& call, double groupBytes, bool mayRunAlone, const Task* before) const {
   const uint64_t bytes = call.bytes();
@@ -415,25 +392,15 @@ Prediction Planner::predict(const Task& task) const {
 }
 
 double Planner::microseconds(const Schedule& schedule) const {
-  const auto timeOf = [&](const Task& task) { return predict(task).microseconds; };
-  const auto longestQueue = [&](std::span<const Task> transfers) {
-    double longest = 0;
-    forEachQueue(transfers, [&](std::span<const Task> queue) {
-      double time = 0;
-      for (const Task& task : queue) time += timeOf(task);
-      longest = std::max(longest, time);
-    });
-    return longest;
-  };
   std::array<double, kMaxChannels> busy{};
   for (const Task& task : schedule.collectives) {
     if (task.waitsForEarlier) busy.fill(std::ranges::max(busy));
     const LoweredCollective* lowered = schedule.loweredOf(task);
-    const double time = lowered != nullptr ? longestQueue(lowered->transfers) : timeOf(task);
+    const double time = (lowered != nullptr ? predict(*lowered) : predict(task)).microseconds;
     const auto channels = std::span(busy).subspan(task.firstChannel, task.shape.channels);
     std::ranges::fill(channels, std::ranges::max(channels) + time);
   }
-  return std::ranges::max(busy) + longestQueue(schedule.transfers);
+  return std::ranges::max(busy) + predictQueues(schedule.transfers).microseconds;
 }
 
 std::string Planner::describe(Collective kind, ncclDataType_t type) const {

@@ -51,6 +51,7 @@ class Planner {
   [[nodiscard]] double microseconds(const Schedule& schedule) const;
   /// The predicted time of one task, and what limits it.
   [[nodiscard]] Prediction predict(const Task& task) const;
+  [[nodiscard]] Prediction predict(const LoweredCollective& lowered) const;
   /// The table for one collective, as in "OneShot/LL on up to 2 channels to 4 KiB, then TwoShot/Simple on up to 32
   /// channels". With `type`, it is the table for that type's sums.
   [[nodiscard]] std::string describe(Collective kind, ncclDataType_t type = ncclFloat32) const;
@@ -73,6 +74,7 @@ class Planner {
     Distance distance = Distance::host;
   };
 
+  [[nodiscard]] static const Choice& lookUp(const Row& row, uint64_t bytes);
   [[nodiscard]] Options optionsFor(Collective kind) const;
   /// The fastest choice for a call in a group of `groupSize` collectives.
   [[nodiscard]] Choice choose(Collective kind, uint64_t bytes, const Options& options, int groupSize) const;
@@ -81,8 +83,6 @@ class Planner {
   [[nodiscard]] Task build(const Call& call, const Choice& choice) const;
   /// Plans a configured call as a lone one, and completes its signature with the choice.
   [[nodiscard]] Task planConfigured(Call& call) const;
-  /// Plans the sends and receives of a collective that is not isOneTask().
-  [[nodiscard]] LoweredCollective lower(const Call& call) const;
   [[nodiscard]] Task planReplay(const FusedAllReduce& fused, const Task& carrier) const;
   /// The collective's row of the table, with an exact algorithm wherever that has another.
   [[nodiscard]] Row tabulateExact(Collective kind) const;
@@ -96,6 +96,15 @@ class Planner {
   void planCollectives(std::vector<Call> calls, Schedule& schedule) const;
   void planTransfers(std::span<const Call> calls, Schedule& schedule) const;
   void sortIntoQueues(std::vector<Task>& transfers) const;
+
+  // lowered_calls.cpp has these.
+  /// Plans the sends and receives of a collective that is not isOneTask().
+  [[nodiscard]] LoweredCollective lower(const Call& call) const;
+  /// Whether an all-to-all of this size is forwarded inside each host to the right rail.
+  [[nodiscard]] bool keepsToRails(const Signature& call) const;
+  /// The time of the slowest queue, as if it ran alone.
+  [[nodiscard]] Prediction predictQueues(std::span<const Task> transfers) const;
+  [[nodiscard]] Prediction predictExchange(std::span<const Task> transfers) const;
 
   // nvls_calls.cpp has these.
   [[nodiscard]] uint64_t smallestForNvls(Collective kind) const;

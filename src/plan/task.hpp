@@ -146,9 +146,14 @@ struct FusedAllReduce {
 
 /// A collective that runs as sends and receives, because the communicator cannot run a direct algorithm.
 struct LoweredCollective {
-  uint32_t place = 0;           ///< Signature::place of the task that numbers it, and which has no steps.
-  std::vector<Task> transfers;  ///< In queues, as Schedule::transfers.
-  std::vector<LocalCopy> copies;
+  /// See algorithm/transfers.hpp.
+  struct Exchange {
+    std::vector<Task> transfers;  ///< In queues, as Schedule::transfers.
+    std::vector<LocalCopy> copies;
+  };
+
+  uint32_t place = 0;  ///< Signature::place of the task that numbers it, and which has no steps.
+  std::vector<Exchange> exchanges;
 };
 
 /// The RMSNorm that follows an all-reduce of a group.

@@ -125,6 +125,21 @@ void enlargeForSockets(Machine& machine) {
   }
 }
 
+/// See Machine::hostsOnRails. On GPUs the further hop is cheap only where NVLink joins all of a host's.
+int hostsOnRails(const Machine& machine, const Settings& settings) {
+  const bool hasFastHosts =
+      machine.fabric == Fabric::cpu ||
+      (machine.hasKnownWires() && machine.interconnect.allNvlink && machine.interconnect.allowsDirect);
+  if (settings.network.pxnDisabled || machine.network == Network::none || !hasFastHosts) return 1;
+  const std::vector<int32_t>& hostOf = machine.hostOfRank;
+  const auto places = static_cast<int>(std::ranges::count(hostOf, 0));
+  if (places < 2 || machine.ranks % places != 0) return 1;
+  for (int rank = 0; rank < machine.ranks; ++rank) {
+    if (hostOf[rank] != rank / places) return 1;
+  }
+  return machine.ranks / places;
+}
+
 /// Where the slots suit a cache and not a wire, NCCL_BUFFSIZE can only shrink them.
 void obeySizeSettings(Machine& machine, const Settings& settings) {
   for (size_t index = 0; index < kRouteCount; ++index) {
@@ -221,6 +236,7 @@ void sizeMachine(Machine& machine, int channelLimit, const Settings& settings) {
   if (onCpu && machine.network != Network::none) enlargeForSockets(machine);
   for (RouteCapacity& route : machine.routes) route.networkSlots = onCpu ? kCpuNetworkSlots : route.networkSlots;
   machine.networkDelay = settings.network.delayMicroseconds;
+  machine.hostsOnRails = hostsOnRails(machine, settings);
   machine.remoteRoutes = {};
   machine.hasKnownWires() ? fitWindowsToWires(machine, settings) : obeySizeSettings(machine, settings);
   machine.placeOfRank.clear();

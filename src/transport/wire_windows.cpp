@@ -218,11 +218,15 @@ class WireSizing {
 double shareOf(Route route, Distance distance, const Machine& machine) {
   // By Route: mesh, fan, ring, tree, pair, inward, outward, cube, knomial.
   constexpr std::array<double, kRouteCount> kShares{12, 12, 24, 6, 10, 24, 24, 6, 4};
-  // By Distance. A user's sends mostly keep to a rail, and an all-to-all's mostly cross rails.
+  // By Distance. A user's sends mostly keep to a rail, and an all-to-all's mostly cross rails unless it
+  // keeps to them. Only gathers and scatters then cross.
   constexpr std::array<double, kDistances.size()> kOfSends{kShares[indexOf(Route::pair)], 8, 5};
   constexpr std::array<double, kDistances.size()> kOfLowered{5, 4, 8};
+  constexpr std::array<double, kDistances.size()> kOfLoweredOnRails{4, 7, 7};
   if (!machine.carriesTransfers(route)) return kShares[indexOf(route)];
-  return (route == Route::pair ? kOfSends : kOfLowered)[indexOf(distance)];
+  return (route == Route::pair       ? kOfSends
+          : machine.hostsOnRails > 1 ? kOfLoweredOnRails
+                                     : kOfLowered)[indexOf(distance)];
 }
 
 /// Makes the route one size smaller. Slots go through 64, 48, 32, 24 KiB and so on. Returns false if it is as small as

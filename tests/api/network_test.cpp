@@ -98,6 +98,33 @@ TEST_P(AsSends, WorkInPlace) {
   });
 }
 
+// A rank's blocks for another host go through its neighbours, so it talks only to the ranks of its own rail.
+TEST(AllToAll, KeepsToTheRailsUnlessAnyRankTurnsThatOff) {
+  constexpr int kPlaces = 6;
+  for (const Environment& setting :
+       std::vector<Environment>{{}, {{"NCCL_PXN_DISABLE", "1"}}, {{"NCCL_P2P_PXN_LEVEL", "0"}}}) {
+    const ScratchFile log;
+    runJob({.ranks = 3 * kPlaces}, [&](Rank& rank) {
+      Environment environment = rank.rank == 7 ? setting : Environment();
+      if (rank.rank == 0)
+        environment = {{"NCCL_DEBUG", "INFO"}, {"NCCL_DEBUG_SUBSYS", "NET"}, {"NCCL_DEBUG_FILE", log.path()}};
+      runWith(rank, onHost(rank, "aaaaaabbbbbbcccccc", environment), [&](ncclComm_t comm) {
+        for (const size_t count : {1, 333, 4096}) {
+          // Ranks differ in whether their calls are in place.
+          const Operation operation(rank,
+                                    {.kind = Kind::allToAll, .count = count, .inPlace = (rank.rank + count) % 3 == 0});
+          ASSERT_OK(operation.enqueue(comm, rank.stream));
+          operation.check();
+        }
+      });
+    });
+    for (int peer = kPlaces; peer < 3 * kPlaces; ++peer) {
+      const int connections = log.count("has connection 0 with rank " + std::to_string(peer) + "\n");
+      EXPECT_EQ(connections > 0, !setting.empty() || peer % kPlaces == 0) << peer;
+    }
+  }
+}
+
 using ManyHosts = OnEachDevice;
 ON_EACH_DEVICE(ManyHosts);
 

@@ -123,6 +123,10 @@ class Layout {
     for (int process = 0; process < processes; ++process)
       hostOf[process] = process < hosts || random.percent(60) ? process % hosts : random.below(hosts);
     if (random.percent(50)) std::ranges::sort(hostOf);
+    // Only on hosts of equal size does an all-to-all keep to the rails. Chance alone would rarely give those.
+    if (job_.ranks > 16 && processes % hosts == 0) {
+      for (int process = 0; process < processes; ++process) hostOf[process] = process * hosts / processes;
+    }
     ranksOnHost_.resize(hosts);
     for (const Thread& thread : job_.threads) ranksOnHost_[hostOf[thread.process]] += thread.ranks;
     for (int process = 0; process < processes && spreads; ++process)

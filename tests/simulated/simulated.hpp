@@ -59,6 +59,8 @@ struct Record {
   /// The calls that break CUDA's rules. Each also returned an error, but destructors ignore those.
   std::vector<std::string> misuses;
   std::vector<cudaEvent_t> launchEvents;  ///< The launch completion events. Each is recorded just before its kernel.
+  /// For each registration of host memory: its size, and how many cores the calling thread might run on.
+  std::vector<std::pair<size_t, int>> pinnings;
 };
 
 Record record();

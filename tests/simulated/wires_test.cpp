@@ -1,4 +1,6 @@
 // The plans that only wires, many hosts or many links lead to, with checked results.
+#include <sched.h>
+
 #include <numeric>
 #include <regex>
 
@@ -17,11 +19,13 @@ JobOptions onHostsOfTwoGpus(int hosts) {
           }};
 }
 
-// Beyond 16 ranks the knomial route takes the direct algorithms' ports, and all-to-all has links of three sizes.
+// Beyond 16 ranks the knomial route takes the direct algorithms' ports, and without PXN all-to-all has links of three
+// sizes.
 TEST_F(SimulatedWires, NineHosts) {
   runKernels("switched", onHostsOfTwoGpus(9), [](Rank& rank) {
     for (const char* protocol : {"LL", "Simple"}) {
-      const Environment forced{{"NCCL_ALGO", "Knomial"}, {"NCCL_PROTO", protocol}, {"NCCL_MAX_CTAS", "1"}};
+      const Environment forced{
+          {"NCCL_ALGO", "Knomial"}, {"NCCL_PROTO", protocol}, {"NCCL_MAX_CTAS", "1"}, {"NCCL_PXN_DISABLE", "1"}};
       const std::vector<Recipe> recipes{
           {.kind = Kind::allReduce, .type = ncclBfloat16, .op = ncclAvg, .count = 9001, .pairwise = true},
           {.kind = Kind::allReduce, .count = 3, .inPlace = true, .pairwise = true},
@@ -30,6 +34,20 @@ TEST_F(SimulatedWires, NineHosts) {
     }
   });
   EXPECT_FALSE(linesWith(": Knomial/LL on ").empty());
+}
+
+// The larger blocks outgrow a link's slots, so a rank's receive along the rail could overtake its send.
+TEST_F(SimulatedWires, AllToAllKeepsToTheRails) {
+  runKernels("switched", onHostsOfTwoGpus(9), [](Rank& rank) {
+    const std::vector<Recipe> recipes{{.kind = Kind::allToAll, .type = ncclUint8, .count = 3, .aligned = false},
+                                      {.kind = Kind::gather, .count = 5, .root = 9},
+                                      {.kind = Kind::allToAll, .count = 3000, .inPlace = rank.rank % 3 == 0}};
+    withCommunicator(rank, {{"NCCL_MAX_CTAS", "2"}, {"NCCL_BUFFSIZE", "4096"}}, [&](ncclComm_t comm) {
+      runAndCheck(rank, comm, {recipes.front()}, Issue::oneByOne);
+      EXPECT_EQ(std::ranges::count(kernelsLaunched(), "SendRecvAdmitted"), 2);
+      runAndCheck(rank, comm, recipes, Issue::asGroup);
+    });
+  });
 }
 
 // A ring that leaves the host has slots that are too large for the Ring kernel, and the calls outgrow all its links.
@@ -71,6 +89,26 @@ TEST_F(SimulatedWires, ChainsThatSpareTheirRoot) {
     std::ranges::copy(simulated::record().launches.back().arguments, reinterpret_cast<std::byte*>(&last));
     EXPECT_TRUE(last.tasks[0].task.shape.sparesRoot);
   });
+}
+
+// Linux places a page near the thread that first touches it, which pinning does.
+TEST_F(SimulatedWires, HostMemoryForSlotsIsPinnedFromTheCoresOfTheGpu) {
+  cpu_set_t allowed;
+  ASSERT_EQ(sched_getaffinity(0, sizeof allowed, &allowed), 0);
+  if (!CPU_ISSET(0, &allowed) || CPU_COUNT(&allowed) == 1) GTEST_SKIP() << "needs core 0 and another";
+  put("sys/devices/system/node/node0/cpumap", "00000001");
+  for (const char* setting : {"NCCL_P2P_DISABLE", "NCCL_HOSTID"}) {
+    run("switched", 2, {}, [&](Rank& rank) {
+      rank.setEnvironment({{setting, setting == std::string("NCCL_HOSTID") ? std::to_string(rank.rank) : "1"}});
+      simulated::setDevice(rank.rank);
+      ncclComm_t comm = rank.connect();
+      EXPECT_EQ(std::ranges::max(simulated::record().pinnings).second, 1) << setting;
+      cpu_set_t after;
+      ASSERT_EQ(sched_getaffinity(0, sizeof after, &after), 0);
+      EXPECT_TRUE(CPU_EQUAL(&after, &allowed));
+      EXPECT_OK(ncclCommDestroy(comm));
+    });
+  }
 }
 
 // One block serves 64 links, and five communicators have 70.

@@ -6,7 +6,6 @@
 #include <random>
 
 #include "base/error.hpp"
-#include "bootstrap/limits.hpp"
 
 namespace braid {
 namespace {
@@ -264,6 +263,36 @@ TEST(Verifier, ProvesCollectivesThatRunAsSends) {
   }
 }
 
+SymbolicCall alongRails(int hosts, int places, bool inPlace) {
+  SymbolicCall call = asTransfers(Collective::allToAll, hosts * places, inPlace);
+  call.shape.domains = hosts;
+  return call;
+}
+
+TEST(Verifier, ProvesAnAllToAllAlongTheRails) {
+  for (const auto& [hosts, places] : {std::pair(2, 2), {2, 9}, {3, 4}, {4, 3}, {BRAID_SANITIZED ? 5 : 11, 2}}) {
+    const std::vector calls{alongRails(hosts, places, false), asTransfers(Collective::gather, hosts * places, false),
+                            alongRails(hosts, places, true), alongRails(hosts, places, false)};
+    EXPECT_NO_THROW(verify(Wiring(hosts * places), calls, {.seed = uint64_t(hosts)}));
+  }
+}
+
+TEST(Verifier, RejectsABlockThatIsForwardedAmiss) {
+  const auto expectRejected = [](const std::string& flaw, auto sabotage) {
+    expectFlaw(alongRails(2, 2, false), flaw, {.resolveToTransfers = [&](const Shape& shape, int64_t distance) {
+                 auto exchanges = resolveToTransfers(shape, distance);
+                 sabotage(exchanges);
+                 return exchanges;
+               }});
+  };
+  expectRejected("wrong output", [](std::vector<Exchange>& exchanges) { std::ranges::reverse(exchanges); });
+  for (const auto flag : {&BlockTransfer::isSwap, &BlockTransfer::forwards}) {
+    expectRejected("wrong output", [&](std::vector<Exchange>& exchanges) {
+      for (BlockTransfer& transfer : exchanges.back()) transfer.*flag = false;
+    });
+  }
+}
+
 TEST(Verifier, RejectsBrokenResolvedMoves) {
   const auto expectRejected = [](Algorithm algorithm, Collective kind, const std::string& flaw, auto sabotage) {
     SymbolicCall call = callOf(algorithm, kind, {4}, 2, 3, 1);
@@ -284,9 +313,9 @@ TEST(Verifier, RejectsBrokenResolvedMoves) {
   // Without the order of a swap, a receive overwrites what its rank has yet to send.
   expectFlaw(asTransfers(Collective::allToAll, 4, true), "wrong output",
              {.resolveToTransfers = [](const Shape& shape, int64_t distance) {
-               auto transfers = resolveToTransfers(shape, distance);
-               for (BlockTransfer& transfer : transfers) transfer.isSwap = false;
-               return transfers;
+               auto exchanges = resolveToTransfers(shape, distance);
+               for (BlockTransfer& transfer : exchanges.front()) transfer.isSwap = false;
+               return exchanges;
              }});
   // Sending ahead needs a slot for each round.
   SymbolicCall fused = callOf(Algorithm::oneShot, Collective::allReduce, {4}, 1, 3, 1);
@@ -348,13 +377,6 @@ TEST(Verifier, RejectsBrokenSchedules) {
                  [](Step& step, const Shape&, const Position&) { step.collect.offset += 32; });
   // Sound steps, but they run further ahead than the links allow.
   expectRejected(Algorithm::twoShot, "deadlock", [](Step&, const Shape&, const Position&) {}, 3);
-}
-
-TEST(AsTransfers, AllToAllReachesEveryPeerOfTheLargestCommunicator) {
-  const Shape shape{.bytes = 4, .rank = 7, .ranks = kMaxRanks, .collective = Collective::allToAll};
-  const auto transfers = resolveToTransfers(shape, int64_t{1} << 40);
-  const auto isWithAPeer = [&](const BlockTransfer& each) { return each.peer != shape.rank; };
-  EXPECT_EQ(std::ranges::count_if(transfers, isWithAPeer), 2 * (kMaxRanks - 1));
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "algorithm/verifier/symbolic_lanes.hpp"
 
+#include <map>
+
 namespace braid::symbolic {
 namespace {
 
@@ -110,26 +112,56 @@ Moves movesOfAllRanks(Shape shape) {
   return moves;
 }
 
-/// A lane for each transfer. A swap's receive comes right after its send.
-std::vector<Lane> transferLanes(const Site& site, const VerifierOptions& options) {
-  std::vector<Lane> lanes;
-  for (const BlockTransfer& transfer : options.resolveToTransfers(site.shape, site.distance)) {
-    Shape shape = site.shape;
-    if (transfer.peer == shape.rank) {
-      const Move copy{
-          {{Kind::input, shape.rank, transfer.input}}, {{Kind::output, shape.rank, transfer.output}}, shape.bytes};
-      if (site.channel == 0) lanes.push_back({1, [copy](uint64_t) { return Moves{copy}; }});
+/// The steps of a send or receive on one channel.
+std::vector<Moves> stepsOf(const BlockTransfer& transfer, const Site& site) {
+  const bool sends = transfer.input != kNowhere;
+  Shape shape = site.shape;
+  shape.collective = sends ? Collective::send : Collective::receive;
+  shape.algorithm = MeshPair::kId;
+  shape.root = transfer.peer;
+  shape.bytes *= transfer.blocks;
+  shape.rounds *= transfer.blocks;
+  std::vector<Moves> steps;
+  for (uint64_t index = 0; index < stepCount(shape); ++index) {
+    steps.push_back(
+        movesOf(stepAt(shape, {}, {site.channel, 0, index}), shape, sends ? transfer.input : transfer.output));
+    if (transfer.forwards) steps.back().back().from.front().kind = Kind::output;
+  }
+  return steps;
+}
+
+/// Adds a lane for each copy of an exchange, and one for its transfers with each peer in each direction.
+void addLanesOf(const Exchange& exchange, int number, const Site& site, std::vector<Lane>& lanes) {
+  struct Queue {
+    std::vector<Moves> steps;
+    bool swaps = false;
+  };
+  const int rank = site.shape.rank;
+  const auto add = [&](const std::vector<Moves>& steps, int follows) {
+    lanes.push_back({steps.size(), [steps](uint64_t index) { return steps[index]; }, follows, {}, number});
+  };
+  std::map<std::pair<int, Direction>, Queue> queues;
+  for (const BlockTransfer& transfer : exchange) {
+    if (transfer.peer == rank) {
+      const Move copy{{{Kind::input, rank, transfer.input}}, {{Kind::output, rank, transfer.output}}, site.shape.bytes};
+      if (site.channel == 0) add({Moves{copy}}, -1);
       continue;
     }
-    const bool sends = transfer.input != kNowhere;
-    shape.collective = sends ? Collective::send : Collective::receive;
-    shape.algorithm = MeshPair::kId;
-    shape.root = transfer.peer;
-    const auto movesAt = [=](uint64_t index) {
-      return movesOf(stepAt(shape, {}, {site.channel, 0, index}), shape, sends ? transfer.input : transfer.output);
-    };
-    lanes.push_back({stepCount(shape), movesAt, transfer.isSwap && !sends ? static_cast<int>(lanes.size()) - 1 : -1});
+    Queue& queue = queues[{transfer.peer, transfer.input != kNowhere ? Direction::out : Direction::in}];
+    std::ranges::move(stepsOf(transfer, site), std::back_inserter(queue.steps));
+    queue.swaps = transfer.isSwap;
   }
+  // The map has a peer's sends right before its receives.
+  static_assert(Direction::out < Direction::in);
+  for (const auto& [end, queue] : queues)
+    add(queue.steps, queue.swaps && end.second == Direction::in ? static_cast<int>(lanes.size()) - 1 : -1);
+}
+
+std::vector<Lane> transferLanes(const Site& site, const VerifierOptions& options) {
+  std::vector<Lane> lanes;
+  int number = 0;
+  for (const Exchange& exchange : options.resolveToTransfers(site.shape, site.distance))
+    addLanesOf(exchange, number++, site, lanes);
   return lanes;
 }
 

@@ -34,6 +34,7 @@ struct Lane {
   std::function<Moves(uint64_t)> movesAt;
   int follows = -1;  ///< The lane that must have run each step before this one may run its step of the same number.
   std::optional<MulticastWait> wait;  ///< Only the lanes of a multicast round have one.
+  int exchange = 0;  ///< It begins once the lanes of earlier exchanges have ended, on all of the rank's channels.
 };
 
 /// One channel of one rank, in one call.

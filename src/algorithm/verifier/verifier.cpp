@@ -186,6 +186,7 @@ class Simulation {
       finished = false;
       if (!moves) moves = lane.movesAt(next);
       if ((lane.follows >= 0 && worker.cursors[lane.follows].next <= next) || !isReady(worker, *moves)) continue;
+      if (next == 0 && !mayBegin(worker, lane.exchange)) continue;
       if (lane.wait) {
         const symbolic::HappensBefore::StepId step{worker.call, worker.rank, worker.channel,
                                                    static_cast<int>(worker.lane), next};
@@ -199,6 +200,18 @@ class Simulation {
     }
     if (finished) worker = workerAt(worker.rank, worker.channel, worker.call + 1);
     return finished;
+  }
+
+  /// Whether the worker's rank has ended all earlier exchanges of its call.
+  [[nodiscard]] bool mayBegin(const Worker& worker, int exchange) const {
+    const auto isEarlier = [&](const Cursor& each) {
+      return each.lane.exchange < exchange && each.next < each.lane.steps;
+    };
+    return exchange == 0 || std::ranges::none_of(workers_, [&](const Worker& other) {
+             return other.rank == worker.rank &&
+                    (other.call < worker.call ||
+                     (other.call == worker.call && std::ranges::any_of(other.cursors, isEarlier)));
+           });
   }
 
   Fifo& linkOf(const Worker& worker, const Operand& slot, Direction direction) {
@@ -296,7 +309,9 @@ class Simulation {
   Fifo& use(const Worker& worker, const Operand& slot, Direction direction) {
     Fifo& link = linkOf(worker, slot, direction);
     const auto [call, lane, step] = std::exchange(link.lastUse[indexOf(direction)], {worker.call, worker.lane, steps_});
-    if (call == worker.call && lane != worker.lane) flaw(worker, "two lanes share a link");
+    const auto exchangeOf = [&](size_t which) { return worker.cursors[which].lane.exchange; };
+    if (call == worker.call && lane != worker.lane && exchangeOf(lane) >= exchangeOf(worker.lane))
+      flaw(worker, "two lanes share a link");
     if (step == steps_) flaw(worker, "a step uses a link twice");
     return link;
   }
@@ -323,12 +338,13 @@ class Simulation {
   std::span<Symbol> inBuffers(const Worker& worker, const symbolic::Move& move, const Operand& operand, bool writes) {
     Memory& memory = memory_[worker.call][operand.rank];
     const uint64_t end = operand.offset + move.bytes;
-    uint64_t start = writes ? memory.outputStart : memory.inputStart;
+    const bool isOutput = operand.kind == Operand::Kind::output;
+    uint64_t start = isOutput ? memory.outputStart : memory.inputStart;
     if (operand.kind == Operand::Kind::scratch) {
       if (end > memory.scratchBytes) flaw(worker, "a move leaves the scratch");
       start = memory.scratchStart + memory.scratchBytes * worker.channel;
-    } else if (end > (writes ? memory.outputBytes : memory.inputBytes)) {
-      flaw(worker, writes ? "a move writes outside the output" : "a move reads outside the input");
+    } else if (end > (isOutput ? memory.outputBytes : memory.inputBytes)) {
+      flaw(worker, writes ? "a move writes outside the output" : "a move reads outside its buffer");
     }
     accesses_.push_back({operand.rank, start + operand.offset, start + end, &move, writes});
     return std::span(memory.cells).subspan(start + operand.offset, move.bytes);

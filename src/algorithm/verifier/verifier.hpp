@@ -7,6 +7,7 @@
 #include "algorithm/algorithms.hpp"
 #include "algorithm/multicast.hpp"
 #include "algorithm/resolve.hpp"
+#include "algorithm/transfers.hpp"
 #include "algorithm/wiring.hpp"
 
 namespace braid {
@@ -19,7 +20,7 @@ enum class Form : uint8_t {
   peerBuffers,       ///< resolveToPeerBuffers().
   multicastSlots,    ///< resolveToMulticast(), through the slots.
   multicastBuffers,  ///< The same, straight between the users' buffers.
-  transfers          ///< resolveToTransfers(). The shape's chunk, channels and rounds are those of each transfer.
+  transfers          ///< resolveToTransfers(). Each transfer has the shape's chunk and channels.
 };
 
 struct SymbolicCall {
@@ -37,7 +38,7 @@ struct VerifierOptions {
   // Tests replace these with broken versions, to show that the verifier notices.
   std::function<Step(const Shape&, const ChannelTopology&, const Position&)> stepAt = braid::stepAt;
   std::function<SlotRound(const Shape&, int64_t)> resolveToSlots = braid::resolveToSlots;
-  std::function<std::vector<BlockTransfer>(const Shape&, int64_t)> resolveToTransfers = braid::resolveToTransfers;
+  std::function<std::vector<Exchange>(const Shape&, int64_t)> resolveToTransfers = braid::resolveToTransfers;
   std::function<MulticastWait(MulticastMove)> waitOf = braid::waitOf;
 };
 

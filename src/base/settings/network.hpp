@@ -61,6 +61,7 @@ struct NetworkSettings {
   int socketsPerThread = 0;  ///< 0 leaves the choice to Braid, as it does for `socketThreads`.
   int socketThreads = 0;
   bool alwaysProxies = false;
+  bool pxnDisabled = false;
   double delayMicroseconds = 0;     ///< How long a frame is held back on arrival.
   uint32_t transferChunkBytes = 0;  ///< The slot of a send to another host; 0 leaves the choice to Braid.
 

@@ -1,7 +1,8 @@
-// The settings table's rows that choose the transport between hosts.
+// The settings table's rows that choose the transport and the paths between hosts.
 #include <array>
 
 #include "base/settings.hpp"
+#include "base/settings/row.hpp"
 
 namespace braid {
 namespace {
@@ -32,6 +33,10 @@ constexpr std::array kNetworkChoiceRows{
                [](Settings& s, std::string_view value) { s.network.choose(value); }},
     SettingRow{"NCCL_NET_PLUGIN", "list", "",
                "The network plugins to try, as files or as the NAME of libnccl-net-NAME.so, or none.", applyPlugins},
+    SettingRow{"NCCL_PXN_DISABLE", "0 or 1", "0", "Send an all-to-all's blocks straight to their ranks, across rails.",
+               [](Settings& s, std::string_view value) { s.network.pxnDisabled |= parseSwitch(value); }},
+    SettingRow{"NCCL_P2P_PXN_LEVEL", "0, 1 or 2", "2", "0 does what NCCL_PXN_DISABLE=1 does.",
+               [](Settings& s, std::string_view value) { s.network.pxnDisabled |= parseNumber(value, 0, 2) == 0; }},
 };
 
 }  // namespace

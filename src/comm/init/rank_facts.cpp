@@ -30,7 +30,8 @@ RankFacts RankFacts::ofThisRank(const DeviceFacts& device, const Address& exchan
                                .deterministic = settings.deterministic,
                                .p2pDisabled = settings.p2pDisabled,
                                .sharedMemoryDisabled = settings.network.sharedMemoryDisabled,
-                               .alwaysProxies = settings.network.alwaysProxies}};
+                               .alwaysProxies = settings.network.alwaysProxies,
+                               .pxnDisabled = settings.network.pxnDisabled}};
   cpu_set_t allowed;
   const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
   for (size_t core = 0; core < facts.cores.size(); ++core) facts.cores[core] = !known || CPU_ISSET(core, &allowed);

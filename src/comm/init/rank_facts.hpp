@@ -22,6 +22,7 @@ struct RankFacts {
     bool p2pDisabled = false;
     bool sharedMemoryDisabled = false;
     bool alwaysProxies = false;
+    bool pxnDisabled = false;
   };
 
   FixedText<64> host;

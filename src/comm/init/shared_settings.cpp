@@ -59,11 +59,12 @@ void checkAgreement(std::span<const RankFacts> ranks) {
   }
 }
 
-Settings withCommonSizes(std::span<const RankFacts> ranks, Settings settings) {
+Settings withCommonValues(std::span<const RankFacts> ranks, Settings settings) {
   for (const RankFacts& rank : ranks) {
     settings.linkBytes = std::max<uint64_t>(settings.linkBytes, rank.settings.linkBytes);
     uint32_t& chunk = settings.network.transferChunkBytes;
     chunk = std::max(chunk, rank.settings.transferChunkBytes);
+    settings.network.pxnDisabled |= rank.settings.pxnDisabled;
   }
   return settings;
 }

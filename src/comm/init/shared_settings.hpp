@@ -12,9 +12,9 @@ namespace braid {
 /// Checks the ranks' kind of device, and the settings that decide how they connect.
 void checkAgreement(std::span<const RankFacts> ranks);
 
-/// The settings with the largest NCCL_BUFFSIZE and NCCL_P2P_NET_CHUNKSIZE that any rank has. They may differ, since a
-/// network plugin sets them where it loads.
-Settings withCommonSizes(std::span<const RankFacts> ranks, Settings settings);
+/// The settings with the largest NCCL_BUFFSIZE and NCCL_P2P_NET_CHUNKSIZE that any rank has, and without PXN if any
+/// rank turns it off. These may differ, since a network plugin sets them where it loads.
+Settings withCommonValues(std::span<const RankFacts> ranks, Settings settings);
 
 /// Checks that every rank's settings give the same channels, before any arena is made for them. `unsized` is the
 /// machine as sizeMachine() gets it.

@@ -8,6 +8,7 @@
 #include "comm/init/nvls_setup.hpp"
 #include "comm/init/shared_settings.hpp"
 #include "plan/enabled_algorithms.hpp"
+#include "topology/affinity.hpp"
 #include "transport/slot_sizes.hpp"
 
 namespace braid {
@@ -229,6 +230,7 @@ std::variant<Connections, RefusedMapping> planAndConnect(const TransportSetup& s
   const JobHosts hosts = JobHosts::find(setup);
   const std::vector<int32_t>& hostOfRank = hosts.hostOfRank;
   const Routing routing = chooseRouting(setup, hosts);
+  const topology::ScopedAffinity nearGpu(routing.cores);
   Connections result{.machine = {.fabric = ranks.front().device.isGpu ? Fabric::sharedGpu : Fabric::cpu,
                                  .ranks = count,
                                  .hostOfRank = hostOfRank,
@@ -254,7 +256,7 @@ std::variant<Connections, RefusedMapping> planAndConnect(const TransportSetup& s
   };
   if (result.wiring.commSize().hosts > 1 || routing.networkInsideHosts) openNetwork();
   checkChannels(ranks, result.machine, settings);
-  sizeMachine(result.machine, channelLimit(ranks), withCommonSizes(ranks, settings));
+  sizeMachine(result.machine, channelLimit(ranks), withCommonValues(ranks, settings));
 
   LocalTransports neighbours(setup, hosts, routing, result);
   if (const std::optional<int> refused = neighbours.connect())

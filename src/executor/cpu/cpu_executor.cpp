@@ -161,11 +161,11 @@ class CpuExecutor : public Executor, public P2pEngine {
 
   /// Returns false if the group has no more collectives.
   bool beginPhase() {
-    const auto [collectives, transfers] = phases_.next();
-    if (collectives.empty()) return false;
+    const Phases::Work work = phases_.next();
+    if (work.isEmpty()) return false;
     cursors_.clear();
-    addCursors(collectives, gaveUp_, cursors_);
-    addQueues(transfers, cursors_);
+    addCursors(work.collectives, gaveUp_, cursors_);
+    addQueues(work.transfers, cursors_);
     return true;
   }
 

@@ -15,8 +15,10 @@ class Phases {
  public:
   /// The tasks of a phase, which may all run at once. They stay valid until the next call of next().
   struct Work {
-    std::span<const Task> collectives;  ///< Empty if no phase is left.
-    std::span<const Task> transfers;    ///< Those of a lowered collective.
+    std::span<const Task> collectives;
+    std::span<const Task> transfers;  ///< One exchange of a lowered collective. Only the first comes with its task.
+
+    [[nodiscard]] bool isEmpty() const { return collectives.empty() && transfers.empty(); }
   };
 
   /// Starts on a group, or with null on none.
@@ -25,10 +27,12 @@ class Phases {
     next_ = 0;
     staged_ = nullptr;
     normed_ = nullptr;
+    exchanges_ = {};
   }
 
-  /// Call it first, and then whenever the work that it gave has ended.
+  /// Call it first, and then whenever the work that it gave has ended. The result is empty if no phase is left.
   Work next() {
+    if (!exchanges_.empty()) return {{}, beginExchange()};
     if (const FusedAllReduce* fused = std::exchange(staged_, nullptr)) {
       if (isFlagRaised(*fused)) return {replay(*fused)};
       for (const FusedCall& call : fused->calls) std::memcpy(call.output, &staging_[call.offset], call.bytes);
@@ -43,11 +47,18 @@ class Phases {
     if (staged_ != nullptr) stage(*staged_, tasks.front());
     const LoweredCollective* lowered = schedule_->loweredOf(tasks.front());
     if (lowered == nullptr) return {tasks};
-    for (const LocalCopy& copy : lowered->copies) std::memmove(copy.to, copy.from, copy.bytes);
-    return {tasks, lowered->transfers};
+    exchanges_ = lowered->exchanges;
+    return {tasks, beginExchange()};
   }
 
  private:
+  std::span<const Task> beginExchange() {
+    const auto& [transfers, copies] = exchanges_.front();
+    exchanges_ = exchanges_.subspan(1);
+    for (const LocalCopy& copy : copies) std::memmove(copy.to, copy.from, copy.bytes);
+    return transfers;
+  }
+
   void stage(const FusedAllReduce& fused, Task& carrier) {
     staging_.resize(std::max<size_t>(staging_.size(), fused.bytes + kDependencyFlagBytes));
     carrier.input = carrier.output = staging_.data();
@@ -73,9 +84,10 @@ class Phases {
   }
 
   Schedule* schedule_ = nullptr;
-  size_t next_ = 0;                         ///< The first collective of the next phase.
-  const FusedAllReduce* staged_ = nullptr;  ///< The one that the current phase reduces, if any.
-  const Task* normed_ = nullptr;            ///< The current phase's task, if an RMSNorm follows it.
+  size_t next_ = 0;                                         ///< The first collective of the next phase.
+  const FusedAllReduce* staged_ = nullptr;                  ///< The one that the current phase reduces, if any.
+  const Task* normed_ = nullptr;                            ///< The current phase's task, if an RMSNorm follows it.
+  std::span<const LoweredCollective::Exchange> exchanges_;  ///< Those that the current phase has yet to begin.
   std::vector<std::byte> staging_;
   std::vector<Task> replayed_;
 };

@@ -307,6 +307,9 @@ void addMemoryFunctions(gpu::Driver& table) {
     require(bytes > 0, "the range is empty");
     addRegion(addressOf(block), {bytes, nullptr, &currentContext(), {}});
     backend().pin({addressOf(block), bytes});
+    cpu_set_t cores;
+    if (sched_getaffinity(0, sizeof cores, &cores) == 0)
+      lasting<Record>().pinnings.emplace_back(bytes, CPU_COUNT(&cores));
   });
   SIMULATE(cudaHostUnregister, [](void* block) { dropRegion(block, false); });
   SIMULATE(cudaHostGetDevicePointer, [](void** onGpu, void* onHost, unsigned) {

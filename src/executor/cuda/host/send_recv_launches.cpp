@@ -266,14 +266,19 @@ void launchTransfers(std::span<const Participant> ranks, cudaStream_t stream) {
 }
 
 void launchLowered(std::span<const Participant> ranks, size_t index, cudaStream_t stream) {
-  const auto workOf = [&](const Participant& rank) {
-    const LoweredCollective& lowered = *rank.schedule->loweredOf(rank.schedule->collectives[index]);
-    return Work{lowered.transfers, lowered.copies};
+  const auto exchangesOf = [&](const Participant& rank) {
+    return std::span(rank.schedule->loweredOf(rank.schedule->collectives[index])->exchanges);
   };
-  const auto hasWork = [&](const Participant& rank) {
-    return !workOf(rank).transfers.empty() || !workOf(rank).copies.empty();
-  };
-  if (std::ranges::any_of(ranks, hasWork)) launchInWaves(ranks, workOf, stream, Sending::always);
+  for (size_t exchange = 0; exchange < exchangesOf(ranks.front()).size(); ++exchange) {
+    const auto workOf = [&](const Participant& rank) {
+      const auto& [transfers, copies] = exchangesOf(rank)[exchange];
+      return Work{transfers, copies};
+    };
+    const auto hasWork = [&](const Participant& rank) {
+      return !workOf(rank).transfers.empty() || !workOf(rank).copies.empty();
+    };
+    if (std::ranges::any_of(ranks, hasWork)) launchInWaves(ranks, workOf, stream, Sending::always);
+  }
 }
 
 const std::byte* uploadWorkList(const Resources& rank, std::span<const std::byte> list, cudaStream_t stream) {
