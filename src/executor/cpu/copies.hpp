@@ -17,4 +17,14 @@ constexpr size_t kCacheLine = 64;
 /// store fence, so later stores do not overtake it.
 [[gnu::noinline]] void copyStreaming(std::byte* to, const std::byte* from, size_t bytes);
 
+/// Asks for a cache line in the state that a store needs.
+inline void prefetchToWrite(const std::byte* line) {
+#ifdef __x86_64__
+  // The built-in gives this instruction only in functions that are compiled for it. Older processors ignore it.
+  asm volatile("prefetchw %0" : : "m"(*line));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 }  // namespace braid::cpu

@@ -49,6 +49,22 @@ void ShortCalls::inferCredits(const Ports& ports) {
   ends_.forEach(ports, 0, Direction::out, [](Link& link, int) { link.creditSeen = link.sequence - 1; });
 }
 
+/// Takes over the cache lines that another call of this size would write, which the reader has held since the slot's
+/// last use. That was measured to pay only for a few lines, and only for one where the sender runs ahead of its reader.
+template <Protocol kProtocol>
+void ShortCalls::prefetchNextSlots(const Ports& ports, uint32_t bytes, bool runsAhead) {
+  constexpr LineFormat kFormat = cpuFormat(kProtocol);
+  // LL's first words share the header's line.
+  constexpr uint32_t kBesideHeader = kProtocol == Protocol::ll ? kCacheLine - sizeof(uint64_t) : 0;
+  const uint32_t filled = ceilDiv(bytes, kFormat.payload) * kFormat.wire;
+  if (filled > kBesideHeader + (runsAhead ? 0 : 4 * kCacheLine)) return;
+  ends_.forEach(ports, 0, Direction::out, [&](const Link& link, int) {
+    if (!link.hasRoom()) return;
+    prefetchToWrite(link.slotLines());
+    for (uint32_t at = kBesideHeader; at < filled; at += kCacheLine) prefetchToWrite(link.area(kProtocol) + at);
+  });
+}
+
 template <Protocol kProtocol>
 bool ShortCalls::runRound(const Step& round, const Context& context) {
   const Pieces& spread = round.spread;
@@ -75,6 +91,11 @@ bool ShortCalls::runRound(const Step& round, const Context& context) {
   if (std::max(combine.from.count, collect.ports.count) == context.task->shape.ranks) {
     inferCredits(spread.ports);
     inferCredits(combine.to);
+  }
+  if (context.task->shape.ranks == 2) {
+    const bool runsAhead = hasRoot(context.task->shape.collective);
+    prefetchNextSlots<kProtocol>(spread.ports, spread.bytes, runsAhead);
+    prefetchNextSlots<kProtocol>(combine.to, combine.bytes, runsAhead);
   }
   return true;
 }

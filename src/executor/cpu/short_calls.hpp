@@ -40,6 +40,8 @@ class ShortCalls {
   bool haveArrived(const Ports& ports, uint64_t digest, Sizes bytesOf);
   bool await(const Step& step, const Context& context);
   void inferCredits(const Ports& ports);
+  template <Protocol kProtocol>
+  void prefetchNextSlots(const Ports& ports, uint32_t bytes, bool runsAhead);
 
   LinkEnds& ends_;
   Workspace& workspace_;
