@@ -125,6 +125,14 @@ void enlargeForSockets(Machine& machine) {
   }
 }
 
+/// Each piece that is lent costs a system call of about 2 microseconds, and must fit a slot in case it is refused.
+void enlargeForSingleCopy(Machine& machine) {
+  for (const Route route : {Route::mesh, Route::fan}) {
+    machine.routes[indexOf(route)].slots = kFewestCpuSlots;
+    machine.routes[indexOf(route)].slotPayload[indexOf(Protocol::simple)] = 512 * kKiB;
+  }
+}
+
 /// See Machine::hostsOnRails. On GPUs the further hop is cheap only where NVLink joins all of a host's.
 int hostsOnRails(const Machine& machine, const Settings& settings) {
   const bool hasFastHosts =
@@ -237,6 +245,8 @@ void sizeMachine(Machine& machine, int channelLimit, const Settings& settings) {
   for (RouteCapacity& route : machine.routes) route.networkSlots = onCpu ? kCpuNetworkSlots : route.networkSlots;
   machine.networkDelay = settings.network.delayMicroseconds;
   machine.hostsOnRails = hostsOnRails(machine, settings);
+  machine.hasSingleCopy = settings.singleCopy && onCpu && machine.ranks == 2 && machine.network == Network::none;
+  if (machine.hasSingleCopy) enlargeForSingleCopy(machine);
   machine.remoteRoutes = {};
   machine.hasKnownWires() ? fitWindowsToWires(machine, settings) : obeySizeSettings(machine, settings);
   machine.placeOfRank.clear();

@@ -210,6 +210,7 @@ class Layout {
     if (!job_.onGpu && scope_.draws(Feature::settings, 20, random)) {
       for (Environment& process : job_.processes) process["NCCL_AGG_CHANNEL_TIME"] = random.oneOf({"0", "300", "9000"});
     }
+    if (!job_.onGpu && job_.ranks == 2) perhaps(50, "BRAID_SINGLE_COPY", {"1"});
   }
 
   /// Small slots make many rounds, and time-sliced GPU ranks can lose milliseconds in each.

@@ -105,6 +105,8 @@ constexpr std::array kRows{
         [](Settings& s, Value value) { s.fusionMicroseconds = parseNumber<uint64_t>(value, 0, 60'000'000); }},
     Row{"NCCL_FLUSH_ENABLE", "0 or 1", "0", "Fuse nothing, for debugging.",
         [](Settings& s, Value value) { s.fusionDisabled = parseSwitch(value); }},
+    Row{"BRAID_SINGLE_COPY", "0 or 1", "0", "Let two CPU ranks read each other's buffers through the kernel.",
+        [](Settings& s, Value value) { s.singleCopy = parseSwitch(value); }},
     Row{"NCCL_P2P_DISABLE", "0 or 1", "0", "Connect GPUs through shared host memory, not each other's memory.",
         [](Settings& s, Value value) { s.p2pDisabled = parseSwitch(value); }},
     Row{"NCCL_NVLS_ENABLE", "0, 1 or 2", "2", "Let NVSwitches sum and copy data (NVLS), unless this is 0.",

@@ -31,7 +31,8 @@ RankFacts RankFacts::ofThisRank(const DeviceFacts& device, const Address& exchan
                                .p2pDisabled = settings.p2pDisabled,
                                .sharedMemoryDisabled = settings.network.sharedMemoryDisabled,
                                .alwaysProxies = settings.network.alwaysProxies,
-                               .pxnDisabled = settings.network.pxnDisabled}};
+                               .pxnDisabled = settings.network.pxnDisabled,
+                               .singleCopy = settings.singleCopy}};
   cpu_set_t allowed;
   const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
   for (size_t core = 0; core < facts.cores.size(); ++core) facts.cores[core] = !known || CPU_ISSET(core, &allowed);

@@ -23,6 +23,7 @@ struct RankFacts {
     bool sharedMemoryDisabled = false;
     bool alwaysProxies = false;
     bool pxnDisabled = false;
+    bool singleCopy = false;
   };
 
   FixedText<64> host;

@@ -65,6 +65,7 @@ Settings withCommonValues(std::span<const RankFacts> ranks, Settings settings) {
     uint32_t& chunk = settings.network.transferChunkBytes;
     chunk = std::max(chunk, rank.settings.transferChunkBytes);
     settings.network.pxnDisabled |= rank.settings.pxnDisabled;
+    settings.singleCopy |= rank.settings.singleCopy;
   }
   return settings;
 }

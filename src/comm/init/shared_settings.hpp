@@ -12,8 +12,8 @@ namespace braid {
 /// Checks the ranks' kind of device, and the settings that decide how they connect.
 void checkAgreement(std::span<const RankFacts> ranks);
 
-/// The settings with the largest NCCL_BUFFSIZE and NCCL_P2P_NET_CHUNKSIZE that any rank has, and without PXN if any
-/// rank turns it off. These may differ, since a network plugin sets them where it loads.
+/// The settings with the largest NCCL_BUFFSIZE and NCCL_P2P_NET_CHUNKSIZE that any rank has. They may differ, since a
+/// network plugin sets them where it loads. One rank also suffices to turn PXN off, or single copy on.
 Settings withCommonValues(std::span<const RankFacts> ranks, Settings settings);
 
 /// Checks that every rank's settings give the same channels, before any arena is made for them. `unsized` is the

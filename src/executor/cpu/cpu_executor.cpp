@@ -52,7 +52,7 @@ class CpuExecutor : public Executor, public P2pEngine {
   [[nodiscard]] const std::shared_ptr<CpuWindows>& windows() const { return windows_; }
 
   bool run(const Task& task, cudaStream_t /*stream*/) override {
-    if (shortCalls_.takes(task.shape)) {
+    if (shortCalls_.takes(task.shape) && !singleCopy_.covers(task)) {
       // The member is not read back, since one wide load of its two fresh words would stall until they are stored.
       const CallDigest call = callDigest_.then(task.hash);
       callDigest_ = call;
@@ -62,7 +62,9 @@ class CpuExecutor : public Executor, public P2pEngine {
     CpuExecutor* self = this;
     beginCalls(nullptr);
     addCursors({&task, 1}, gaveUp_, cursors_);
+    singleCopy_.beginCall(task);
     finishCalls({&self, 1}, {&self, connections_.proxy ? 1U : 0U});
+    singleCopy_.endCall();
     return !gaveUp_;
   }
 
@@ -224,7 +226,8 @@ class CpuExecutor : public Executor, public P2pEngine {
     for (int lane = 0; lane < cursor.lanes; ++lane) {
       uint64_t& index = cursor.next[lane];
       if (index == cursor.steps) continue;
-      const Outcome outcome = attemptStep(cursor.pending[lane], cursor.context, thorough, ends_, workspace_);
+      const Outcome outcome =
+          attemptStep(cursor.pending[lane], cursor.context, thorough, ends_, workspace_, singleCopy_);
       if (outcome == Outcome::done) {
         ++index;
         if (index < cursor.steps) prepare(cursor, lane);
@@ -242,6 +245,13 @@ class CpuExecutor : public Executor, public P2pEngine {
     return progressed || *cursor.gaveUp;
   }
 
+  /// Returns whether the lone call still has loans out.
+  bool settleLoans(bool thorough) {
+    const Outcome outcome = singleCopy_.settle({.number = callDigest_.calls}, thorough);
+    gaveUp_ = outcome == Outcome::faulted || (outcome == Outcome::blocked && loadAcquire(status_.abort) != 0);
+    return outcome != Outcome::done;
+  }
+
   /// Tries each cursor of this executor's call or group once. Returns whether any work is left.
   bool advanceCalls(bool thorough, bool& progressed) {
     bool collectivesRun = false;
@@ -250,6 +260,7 @@ class CpuExecutor : public Executor, public P2pEngine {
       progressed |= advance(cursor, thorough);
       collectivesRun |= !cursor.tasks.empty();
     }
+    if (singleCopy_.hasLoansOut() && !gaveUp_) collectivesRun |= settleLoans(thorough);
     if (!collectivesRun && !gaveUp_ && beginPhase()) collectivesRun = progressed = true;
     bool transfersRun = false;
     for (Cursor& cursor : transferCursors_) {
@@ -342,6 +353,7 @@ class CpuExecutor : public Executor, public P2pEngine {
   Doorbell doorbell_;
   std::shared_ptr<CpuWindows> windows_;
   Workspace workspace_{connections_.machine};
+  SingleCopy singleCopy_{connections_, ends_};
   ShortCalls shortCalls_{connections_, ends_, workspace_, status_, doorbell_};
   std::vector<ChannelTopology> topos_;
   CallDigest callDigest_;

@@ -81,11 +81,7 @@ bool LinkEnds::readCredit(Link& link) {
 
 Outcome LinkEnds::checkRoom(Link& link, const Context& context, bool thorough) {
   if (link.hasRoom()) return Outcome::done;
-  // The departure is read before the link: all that a peer sent is visible once it counts as departed.
-  const bool left = thorough && peerStatus().hasDeparted(link.peer);
-  if (readCredit(link)) return Outcome::done;
-  if (thorough) peerStatus().noteWait(link, true, context.number);
-  return left ? fault(FaultKind::peerLeft, link, 0, context) : Outcome::blocked;
+  return await(link, Direction::out, context, thorough, [&] { return readCredit(link); });
 }
 
 Outcome LinkEnds::checkSlot(const Link& link, uint32_t bytes, const Context& context, bool thorough) {

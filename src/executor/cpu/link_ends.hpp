@@ -48,6 +48,15 @@ class LinkEnds {
   /// Returns `done` if the step can run. With `thorough`, a link that is not ready is noted in the status page as a
   /// wait, and is a fault if its peer has left.
   Outcome check(const Step& step, const Context& context, bool thorough);
+  /// The same for one link that is ready once `isReady()`. `direction` says whether that is a wait for a credit.
+  template <class Condition>
+  Outcome await(const Link& link, Direction direction, const Context& context, bool thorough, Condition isReady) {
+    // The departure is read before the link: all that a peer sent is visible once it counts as departed.
+    const bool left = thorough && peerStatus().hasDeparted(link.peer);
+    if (isReady()) return Outcome::done;
+    if (thorough) peerStatus().noteWait(link, direction == Direction::out, context.number);
+    return left ? fault(FaultKind::peerLeft, link, 0, context) : Outcome::blocked;
+  }
   /// Whether the link has a free slot. This also times the wait for a credit.
   bool hasRoom(Link& link) { return link.hasRoom() || readCredit(link); }
   /// For a step of a swap (see BlockTransfer) whose link is ready. Returns whether it may run, and if so counts it.

@@ -7,6 +7,7 @@
 #include "executor/cpu/copies.hpp"
 #include "executor/cpu/lines.hpp"
 #include "executor/cpu/link_ends.hpp"
+#include "executor/cpu/single_copy.hpp"
 #include "executor/cpu/vector_code.hpp"
 
 namespace braid::cpu {
@@ -63,8 +64,15 @@ class Workspace {
 template <bool kSharedOnly = false, Protocol kProtocol = Protocol::simple>
 class Moves {
  public:
-  Moves(LinkEnds& ends, Workspace& workspace, const Task& task, const Context& context)
-      : ends_(ends), workspace_(workspace), task_(task), channel_(context.channel), digest_(context.digest) {}
+  /// `singleCopy` is null unless it covers the task, and has then borrowed the step's pieces.
+  Moves(LinkEnds& ends, Workspace& workspace, const Task& task, const Context& context,
+        SingleCopy* singleCopy = nullptr)
+      : ends_(ends),
+        workspace_(workspace),
+        task_(task),
+        channel_(context.channel),
+        digest_(context.digest),
+        singleCopy_(singleCopy) {}
 
   void spread(const Pieces& move) {
     if (move.ports.count == 0) return;
@@ -81,9 +89,8 @@ class Moves {
     if (count == 0) return;
     std::array<const std::byte*, kMaxSources> sources;  // NOLINT(cppcoreguidelines-pro-type-member-init)
     if (move.input != kNowhere) sources[move.inputPlace(task_.shape.rank)] = readInput(move.input, move.bytes);
-    ends_.forEach(move.from, channel_, Direction::in, [&](Link& link, int i) {
-      sources[i] = readSlot(link, protocolOn(link), move.bytes, workspace_.unpacked(i));
-    });
+    ends_.forEach(move.from, channel_, Direction::in,
+                  [&](Link& link, int i) { sources[i] = receive(link, move.bytes, workspace_.unpacked(i)); });
 
     const std::byte* result = sources[0];
     if (count > 1 && move.bytes > 0) {
@@ -101,7 +108,7 @@ class Moves {
     ends_.forEach(move.ports, channel_, Direction::in, [&](Link& link, int i) {
       if (const uint32_t bytes = move.bytesOf(i); bytes > 0) {
         // Flagged lines are unpacked straight into the output.
-        writeOutput(move.offsetOf(i), readSlot(link, protocolOn(link), bytes, task_.output + move.offsetOf(i)), bytes);
+        writeOutput(move.offsetOf(i), receive(link, bytes, task_.output + move.offsetOf(i)), bytes);
       }
       release(link);
     });
@@ -113,11 +120,20 @@ class Moves {
     return kSharedOnly ? kProtocol : ends_.protocolOn(link, task_.protocol);
   }
 
+  [[nodiscard]] bool hasLoans() const { return !kSharedOnly && singleCopy_ != nullptr; }
+
+  /// The payload of the link's slot. Flagged lines are unpacked into `room`.
+  const std::byte* receive(const Link& link, uint32_t bytes, std::byte* room) const {
+    const std::byte* borrowed = hasLoans() ? singleCopy_->borrowedFrom(link) : nullptr;
+    return borrowed != nullptr ? borrowed : readSlot(link, protocolOn(link), bytes, room);
+  }
+
   /// Where a combine reduces into, to save a copy: one of its destinations, preferably a Simple slot that a peer is
   /// waiting for. A network link's slot is the last choice, since a socket can send from anywhere.
   std::byte* placeForResult(const Combine& move) {
     std::byte* place = move.output != kNowhere ? task_.output + move.output : nullptr;
-    if (place != nullptr && workspace_.writer().streams(move.bytes)) return place;
+    if (place != nullptr && (workspace_.writer().streams(move.bytes) || (hasLoans() && singleCopy_->lends())))
+      return place;
     ends_.forEach(move.to, channel_, Direction::out, [&](const Link& link, int) {
       if (protocolOn(link) == Protocol::simple && (!isNetwork(link) || place == nullptr)) {
         place = link.area(Protocol::simple);
@@ -145,7 +161,8 @@ class Moves {
     } else if (link.writesLines) {  // The links of a CPU's fan share whole slots, so one of them writes for all.
       uint64_t& headerInSlot = *link.header();
       link.cleanIfDue();
-      fillSlot(link, protocolOn(link), payload, bytes, workspace_.writer());
+      if (!hasLoans() || !singleCopy_->offer(link, {payload, bytes}))
+        fillSlot(link, protocolOn(link), payload, bytes, workspace_.writer());
       if (isNetwork(link)) storeRelaxed(*link.filling(), fillingWord(protocolOn(link), bytes));
       storeRelease(headerInSlot, header);
     }
@@ -169,6 +186,7 @@ class Moves {
   const Task& task_;
   int channel_;
   uint64_t digest_;
+  SingleCopy* singleCopy_;
 };
 
 }  // namespace braid::cpu

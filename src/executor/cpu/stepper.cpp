@@ -38,8 +38,9 @@ void copyScratch(const Combine& copy, const Task& task, std::byte* scratch) {
   }
 }
 
-void runMoves(const Step& step, const Task& task, const Context& context, LinkEnds& ends, Workspace& workspace) {
-  Moves<> moves(ends, workspace, task, context);
+void runMoves(const Step& step, const Task& task, const Context& context, LinkEnds& ends, Workspace& workspace,
+              SingleCopy* singleCopy = nullptr) {
+  Moves<> moves(ends, workspace, task, context, singleCopy);
   moves.spread(step.spread);
   moves.combine(step.combine);
   moves.collect(step.collect);
@@ -61,13 +62,18 @@ void runMoves(const Step& step, const Task& task, const Context& context, LinkEn
 
 }  // namespace
 
-Outcome attemptStep(const Step& step, const Context& context, bool thorough, LinkEnds& ends, Workspace& workspace) {
+Outcome attemptStep(const Step& step, const Context& context, bool thorough, LinkEnds& ends, Workspace& workspace,
+                    SingleCopy& singleCopy) {
   const Outcome outcome = ends.check(step, context, thorough);
   if (outcome != Outcome::done) return outcome;
   const Task& task = *context.task;
   if (task.isSwap && !ends.claimSwapStep(context)) return Outcome::blocked;
+  SingleCopy* loans = singleCopy.covers(task) ? &singleCopy : nullptr;
+  if (loans != nullptr) {
+    if (const Outcome borrowed = loans->borrow(step, context, thorough); borrowed != Outcome::done) return borrowed;
+  }
   usesScratch(task.shape.algorithm) ? runInScratch(step, context, ends, workspace)
-                                    : runMoves(step, task, context, ends, workspace);
+                                    : runMoves(step, task, context, ends, workspace, loans);
   return Outcome::done;
 }
 

@@ -1,0 +1,114 @@
+// BRAID_SINGLE_COPY, under which one of two CPU ranks reads the other's buffers through the kernel.
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#include <thread>
+
+#include "support/faults.hpp"
+#include "support/operation.hpp"
+
+namespace braid::test {
+namespace {
+
+constexpr size_t kLentFloats = 100'000;
+
+/// Leaves the peer's collective as it is, but keeps this rank from lending, as any group does.
+ncclResult_t inAGroup(const Rank& rank, ncclComm_t comm, const std::function<ncclResult_t()>& call) {
+  const Array<int> own(rank, 2, 0);
+  ncclGroupStart();
+  EXPECT_OK(call());
+  EXPECT_OK(ncclSend(own.at(0), 1, ncclInt, rank.rank, comm, nullptr));
+  EXPECT_OK(ncclRecv(own.at(1), 1, ncclInt, rank.rank, comm, nullptr));
+  return ncclGroupEnd();
+}
+
+/// Calls of one round and of more rounds than a link has slots, in which the ranks differ in all that they may.
+void runEveryKind(const Rank& rank, ncclComm_t comm) {
+  uint64_t seed = 0;
+  for (const Kind kind : {Kind::allReduce, Kind::allGather, Kind::reduceScatter, Kind::allToAll}) {
+    for (const size_t count : {size_t{40'001}, BRAID_SANITIZED ? size_t{300'003} : size_t{1'000'003}}) {
+      for (int variant = 0; variant < 4; ++variant) {
+        const bool inPlace = (variant >> rank.rank) % 2 != 0;
+        const Operation operation(rank, {.kind = kind, .count = count, .inPlace = inPlace, .seed = ++seed});
+        const auto call = [&] { return operation.enqueue(comm, nullptr); };
+        ASSERT_OK(seed % 3 == 0 && rank.rank == 1 ? inAGroup(rank, comm, call) : call());
+        operation.check();
+      }
+    }
+  }
+}
+
+void forbidReadingOtherProcesses() {
+  std::array<sock_filter, 4> rules{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                    BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
+                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                                    BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+  const sock_fprog filter{rules.size(), rules.data()};
+  ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+  ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter), 0);
+}
+
+TEST(SingleCopy, GivesTheSameResultsIfEitherRankAsksForIt) {
+  for (const Environment& more : std::vector<Environment>{{},
+                                                          {{"NCCL_ALGO", "OneShot"}, {"NCCL_MIN_CTAS", "2"}},
+                                                          {{"BRAID_FIRST_SEQUENCE", "18446744073709551552"}}}) {
+    const auto ofRank = [](int rank) { return Environment{{"BRAID_SINGLE_COPY", std::to_string(rank)}}; };
+    runConnected({.environment = more, .environmentOf = ofRank}, runEveryKind);
+  }
+}
+
+TEST(SingleCopy, IsTriedOnlyOnRequestAndARefusalDrawsOneLine) {
+  for (const int isOn : {0, 1}) {
+    const ScratchFile errors;
+    runConnected({.environment = {{"BRAID_SINGLE_COPY", std::to_string(isOn)}}}, [&](Rank& rank, ncclComm_t comm) {
+      if (rank.rank == 1) forbidReadingOtherProcesses();
+      if (rank.rank == 0) dup2(open(errors.path().c_str(), O_WRONLY | O_APPEND), STDERR_FILENO);
+      runEveryKind(rank, comm);
+    });
+    EXPECT_EQ(errors.count("BRAID_SINGLE_COPY has no effect"), isOn);
+    EXPECT_EQ(errors.count("Operation not permitted"), isOn);
+  }
+}
+
+TEST(SingleCopy, ALateRankNeverTakesABufferThatItsPeerHasLeftAndReused) {
+  for (const bool dies : {false, true}) {
+    runJob({.environment = {{"BRAID_SINGLE_COPY", "1"}}}, [&](Rank& rank) {
+      ncclComm_t comm = rank.connect();
+      const Array<float> input(rank, kLentFloats, 1);
+      const Array<float> output(rank, 2 * kLentFloats, 0);
+      const auto gather = [&] {
+        return ncclAllGather(input.data(), output.data(), kLentFloats, ncclFloat, comm, nullptr);
+      };
+      if (rank.rank == 0) {
+        std::thread caller([&] { EXPECT_NE(gather(), ncclSuccess); });
+        // The call cannot end without its peer, and needs far less time than this to lend its input.
+        usleep(300'000);
+        if (dies) Rank::die();
+        // An abort would also unmap the slots, after which no loan can be read anyway.
+        EXPECT_OK(ncclCommRevoke(comm, 0));
+        caller.join();
+        input.set(std::vector<float>(kLentFloats, 7));
+        rank.barrier();
+        rank.barrier();
+        EXPECT_OK(ncclCommAbort(comm));
+        return;
+      }
+      if (dies) {
+        usleep(600'000);
+      } else {
+        rank.barrier();
+      }
+      // On a slow machine a doomed rank may still be there, and its data is then right.
+      const ncclResult_t result = inAGroup(rank, comm, gather);
+      EXPECT_TRUE(result == ncclRemoteError || (dies && output.values() == std::vector<float>(2 * kLentFloats, 1)));
+      if (!dies) rank.barrier();
+      EXPECT_OK(ncclCommAbort(comm));
+    });
+  }
+}
+
+}  // namespace
+}  // namespace braid::test
