@@ -19,7 +19,7 @@ void checkNames(std::vector<SettingProblem>& problems) {
   for (const std::string& warning : misspeltSettings())
     problems.push_back({warning.substr(0, warning.find(' ')), warning});
   for (const Variable& variable : ignoredSettings()) {
-    // NCCL has hundreds of variables, and some differ by only two letters, as NCCL_P2P_DISABLE and NCCL_PXN_DISABLE do.
+    // NCCL has hundreds of variables, and some differ by only two letters, as NCCL_IB_TC and NCCL_IB_SL do.
     for (const SettingRow& row : settingRows()) {
       if (editDistance(variable.name, row.name) > 1) continue;
       problems.push_back(

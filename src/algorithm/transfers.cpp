@@ -7,8 +7,9 @@
 namespace braid {
 namespace {
 
-/// An exchange has about two transfers for each rank of a group, and a GPU's launch holds about 16,000.
-constexpr int kMostRanksInGroup = 2048;
+/// Along the rails, an exchange has about two transfers for each rank of the hosts that it serves. This keeps their
+/// count well under the 16,000 that a GPU's launch holds.
+constexpr int kMostRanksInBand = 2048;
 
 /// Lists a rank's transfers. Blocks are named by the rank that OneShot's round sends them to, or takes them from.
 class Transfers {
@@ -29,25 +30,27 @@ class Transfers {
   }
 
   /// One exchange has the first hops, and the next has the second hops with the blocks that stay in the host. A very
-  /// large job takes the other hosts in groups, by their distance from this one, which is the same from both ends.
-  /// Exchange g then has the first hops for group g and the second hops for group g - 1.
+  /// large job divides the other hosts into bands, by how far apart they are in the circle of hosts, so that two hosts
+  /// have each other in the same band. Exchange b then has the first hops for band b and the second for band b - 1.
   [[nodiscard]] std::vector<Exchange> alongRails() const {
     const int hosts = shape_.domains;
     const int places = shape_.ranks / hosts;
     const int own = shape_.rank / places;
     const int farthest = hosts / 2;
-    const int groups = std::min(ceilDiv(shape_.ranks, kMostRanksInGroup), farthest);
+    const int bands = std::min(ceilDiv(shape_.ranks, kMostRanksInBand), farthest);
 
-    std::vector<Exchange> exchanges(groups + 1);
+    std::vector<Exchange> exchanges(bands + 1);
     for (int host = 0; host < hosts; ++host) {
       const int apart = std::min(std::abs(host - own), hosts - std::abs(host - own));
-      const int group = host == own ? groups : (apart - 1) * groups / farthest;
+      const int band = host == own ? bands : (apart - 1) * bands / farthest;
       const int first = host * places;
+      // The neighbour at each place gets the block for that place of `host`. What it gives in return is for this rank's
+      // place there, and is put where the block from that place of `host` will end up.
       for (int place = 0; place < places; ++place)
-        add(own * places + place, inputFor(first + place), outputFor(first + place), exchanges[group]);
+        add(own * places + place, inputFor(first + place), outputFor(first + place), exchanges[band]);
       if (host == own) continue;
       const int peer = first + shape_.rank % places;
-      Exchange& next = exchanges[group + 1];
+      Exchange& next = exchanges[band + 1];
       next.push_back({.peer = peer, .input = outputFor(first), .isSwap = true, .forwards = true, .blocks = places});
       next.push_back({.peer = peer, .output = outputFor(first), .isSwap = true, .blocks = places});
     }

@@ -1,6 +1,6 @@
 // Resolves a collective to sends and receives of whole blocks, where ranks have no direct links. It serves the
 // collectives in which no byte is reduced or has two receivers: all-to-all, gather and scatter. Like the forms in
-// resolve.hpp, it takes from OneShot's round which block goes where.
+// resolve.hpp, it rewrites OneShot's round, which says where each block goes.
 //
 // As a rule each block goes straight to its receiver. An all-to-all can instead keep to the rails, as under NCCL's PXN.
 // A rail is the ranks that have the same place on their hosts. A block for another host then makes two hops: inside its
@@ -21,7 +21,8 @@
 
 namespace braid {
 
-/// Consecutive blocks that a rank sends, receives, or copies within itself if it has both offsets.
+/// Consecutive blocks that a rank sends from `input` or receives at `output`. With both offsets, which count bytes, it
+/// copies them within itself.
 struct BlockTransfer {
   int peer;
   uint64_t input = kNowhere;

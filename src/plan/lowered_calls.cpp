@@ -38,7 +38,7 @@ LoweredCollective Planner::lower(const Call& call) const {
 }
 
 bool Planner::keepsToRails(const Signature& call) const {
-  // Between CPUs only the count of messages gains, and each block is copied twice more.
+  // CPUs gain only by sending fewer messages, which for larger blocks does not pay for the further hop's copies.
   constexpr uint64_t kLargestCpuBlock = 16 * kKiB;
   return machine_.hostsOnRails > 1 && (machine_.fabric != Fabric::cpu || call.bytes() <= kLargestCpuBlock);
 }
@@ -47,6 +47,7 @@ Prediction Planner::predictQueues(std::span<const Task> transfers) const {
   Prediction slowest;
   forEachQueue(transfers, [&](std::span<const Task> queue) {
     Prediction time = predict(queue.front());
+    // Each prediction includes a launch, but the queue needs only one.
     for (const Task& task : queue.subspan(1))
       time.microseconds += predict(task).microseconds - model_.launchMicroseconds();
     slowest.raiseTo(time);
@@ -71,14 +72,14 @@ Prediction Planner::predictExchange(std::span<const Task> transfers) const {
     if (leavesHost) traffic.networkSlots += static_cast<double>(shape.rounds * shape.channels);
   }
   Prediction time = predictQueues(transfers);
-  const auto over = [](double bytes, double gigabytesPerSecond) {
+  const auto microsecondsFor = [](double bytes, double gigabytesPerSecond) {
     return gigabytesPerSecond > 0 ? bytes / (1e3 * gigabytesPerSecond) : 0;
   };
   for (const Traffic& traffic : directions) {
     time.raiseTo({traffic.networkSlots * kNetworkConstants[indexOf(machine_.network)].message, Limit::proxy});
     if (!machine_.hasKnownWires()) continue;
-    time.raiseTo({over(traffic.insideHost, machine_.interconnect.directBandwidth), Limit::interconnect});
-    time.raiseTo({over(traffic.betweenHosts, machine_.interconnect.nicBandwidth()), Limit::network});
+    time.raiseTo({microsecondsFor(traffic.insideHost, machine_.interconnect.directBandwidth), Limit::interconnect});
+    time.raiseTo({microsecondsFor(traffic.betweenHosts, machine_.interconnect.nicBandwidth()), Limit::network});
   }
   return time;
 }

@@ -83,7 +83,7 @@ struct Machine {
   std::vector<int32_t> placeOfRank;  ///< Each rank's index on its host. It is empty if `remoteRoutes` is.
   /// The count of hosts if an all-to-all that runs as sends may keep to the rails (algorithm/transfers.hpp), else 1.
   int hostsOnRails = 1;
-  bool hasSingleCopy = false;  ///< Whether any rank sets BRAID_SINGLE_COPY.
+  bool hasSingleCopy = false;  ///< Whether these are two CPU ranks of a host, and either sets BRAID_SINGLE_COPY.
 
   /// Whether the ranks are GPUs, and a topology has told the bandwidth of the wires between them.
   [[nodiscard]] bool hasKnownWires() const { return fabric != Fabric::cpu && interconnect.ringBandwidth > 0; }

@@ -4,6 +4,7 @@
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 
 #include <thread>
 
@@ -41,6 +42,11 @@ void runEveryKind(const Rank& rank, ncclComm_t comm) {
   }
 }
 
+void writeErrorsTo(const ScratchFile& file) { dup2(open(file.path().c_str(), O_WRONLY | O_APPEND), STDERR_FILENO); }
+
+/// Under Yama's usual rule a process may otherwise be read only by its ancestors. Without Yama the call fails.
+void letPeerRead() { prctl(PR_SET_PTRACER, getppid(), 0, 0, 0); }
+
 void forbidReadingOtherProcesses() {
   std::array<sock_filter, 4> rules{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
                                     BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 0, 1),
@@ -56,7 +62,14 @@ TEST(SingleCopy, GivesTheSameResultsIfEitherRankAsksForIt) {
                                                           {{"NCCL_ALGO", "OneShot"}, {"NCCL_MIN_CTAS", "2"}},
                                                           {{"BRAID_FIRST_SEQUENCE", "18446744073709551552"}}}) {
     const auto ofRank = [](int rank) { return Environment{{"BRAID_SINGLE_COPY", std::to_string(rank)}}; };
-    runConnected({.environment = more, .environmentOf = ofRank}, runEveryKind);
+    const ScratchFile errors;
+    runConnected({.environment = more, .environmentOf = ofRank}, [&](Rank& rank, ncclComm_t comm) {
+      letPeerRead();
+      writeErrorsTo(errors);
+      rank.barrier();
+      runEveryKind(rank, comm);
+    });
+    EXPECT_EQ(errors.contents(), "");
   }
 }
 
@@ -64,13 +77,58 @@ TEST(SingleCopy, IsTriedOnlyOnRequestAndARefusalDrawsOneLine) {
   for (const int isOn : {0, 1}) {
     const ScratchFile errors;
     runConnected({.environment = {{"BRAID_SINGLE_COPY", std::to_string(isOn)}}}, [&](Rank& rank, ncclComm_t comm) {
+      letPeerRead();
+      rank.barrier();
       if (rank.rank == 1) forbidReadingOtherProcesses();
-      if (rank.rank == 0) dup2(open(errors.path().c_str(), O_WRONLY | O_APPEND), STDERR_FILENO);
+      writeErrorsTo(errors);
       runEveryKind(rank, comm);
     });
-    EXPECT_EQ(errors.count("BRAID_SINGLE_COPY has no effect"), isOn);
+    EXPECT_EQ(errors.count("BRAID_SINGLE_COPY is set, but"), isOn);
     EXPECT_EQ(errors.count("Operation not permitted"), isOn);
   }
+}
+
+// That is not NCCL's in-place form on rank 1, but it works through slots.
+TEST(SingleCopy, OneAddressMayBeBothBuffers) {
+  runConnected({.environment = {{"BRAID_SINGLE_COPY", "1"}}}, [](Rank& rank, ncclComm_t comm) {
+    letPeerRead();
+    for (int round = 0; round < 50; ++round) {
+      const Array<float> both(rank, 2 * kLentFloats, static_cast<float>(1 + rank.rank));
+      ASSERT_OK(ncclAllGather(both.data(), both.data(), kLentFloats, ncclFloat, comm, nullptr));
+      ASSERT_EQ(std::pair(*both.at(kLentFloats - 1), *both.at(2 * kLentFloats - 1)), std::pair(1.0F, 2.0F));
+      ASSERT_OK(ncclReduceScatter(both.data(), both.data(), kLentFloats, ncclFloat, ncclSum, comm, nullptr));
+      ASSERT_EQ(*both.at(kLentFloats - 1), static_cast<float>(2 + 2 * rank.rank));
+    }
+  });
+}
+
+// Each rank is process 1 of its own namespace, so the peer's process id names the rank itself.
+TEST(SingleCopy, RanksInTwoPidNamespacesCopyAsUsual) {
+  const auto passesInChild = [](const std::function<bool()>& body) {
+    const pid_t child = fork();
+    if (child == 0) _exit(body() ? 0 : 1);
+    int status = -1;
+    return waitpid(child, &status, 0) == child && status == 0;
+  };
+  if (BRAID_SANITIZED || !passesInChild([] { return unshare(CLONE_NEWPID) == 0; }))
+    GTEST_SKIP() << "needs the right to make a PID namespace, and no sanitizer's threads";
+  // With a root in neither rank, their address spaces stay alike.
+  ncclUniqueId id;
+  ASSERT_OK(ncclGetUniqueId(&id));
+  const ScratchFile errors;
+  runJob({.environment = {{"BRAID_SINGLE_COPY", "1"}}}, [&](Rank& rank) {
+    ASSERT_EQ(unshare(CLONE_NEWPID), 0);
+    EXPECT_TRUE(passesInChild([&] {
+      writeErrorsTo(errors);
+      const Array<float> input(rank, kLentFloats, static_cast<float>(1 + rank.rank));
+      const Array<float> output(rank, 2 * kLentFloats, 0);
+      ncclComm_t comm = nullptr;
+      return ncclCommInitRank(&comm, 2, id, rank.rank) == ncclSuccess &&
+             ncclAllGather(input.data(), output.data(), kLentFloats, ncclFloat, comm, nullptr) == ncclSuccess &&
+             *output.at(0) == 1 && *output.at(kLentFloats) == 2 && ncclCommDestroy(comm) == ncclSuccess;
+    }));
+  });
+  EXPECT_EQ(errors.count("BRAID_SINGLE_COPY is set, but"), 2);
 }
 
 TEST(SingleCopy, ALateRankNeverTakesABufferThatItsPeerHasLeftAndReused) {

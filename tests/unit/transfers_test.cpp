@@ -49,8 +49,8 @@ TEST(AsTransfers, AlongTheRailsEachExchangeFitsALaunchAndEachHostHasOnePeer) {
   }
 }
 
-// Only from 2,049 ranks on are the hosts taken in groups. This follows the blocks through one rank's output.
-TEST(AsTransfers, InGroupsOfHostsABlockIsForwardedOnlyAfterItHasComeAndBothEndsAgree) {
+// Only from 2,049 ranks on are the hosts divided into bands. This follows the blocks through one rank's output.
+TEST(AsTransfers, InBandsOfHostsABlockIsForwardedOnlyAfterItHasComeAndBothEndsAgree) {
   constexpr int kPlaces = 8;
   for (const int hosts : {257, 1000}) {
     Shape shape = allToAll(1, hosts, kPlaces);

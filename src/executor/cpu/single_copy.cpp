@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "algorithm/algorithms.hpp"
+#include "algorithm/buffers.hpp"
 #include "base/log.hpp"
 
 namespace braid::cpu {
@@ -16,7 +17,8 @@ struct SingleCopy::Loan {
 
   /// The addresses are the sender's.
   struct Source {
-    int64_t process;
+    int32_t process;
+    int32_t rank;  ///< Ranks in two PID namespaces can agree in all else.
     const std::byte* piece;
     const Source* self;
 
@@ -29,7 +31,10 @@ struct SingleCopy::Loan {
 };
 
 SingleCopy::SingleCopy(const Connections& connections, LinkEnds& ends)
-    : ends_(ends), isOn_(connections.machine.hasSingleCopy && !connections.proxy), process_(getpid()) {}
+    : ends_(ends),
+      isOn_(connections.machine.hasSingleCopy && !connections.proxy),
+      process_(getpid()),
+      rank_(connections.rank) {}
 
 bool SingleCopy::suits(const Task& task) {
   // Below this range the system calls cost too much, and beyond it the buffers outgrow the caches.
@@ -45,16 +50,27 @@ SingleCopy::Loan& SingleCopy::loanOf(const Link& link) {
   return *reinterpret_cast<Loan*>(link.area(Protocol::ll128));
 }
 
+bool SingleCopy::keepsPiecesIntact(const Task& task) {
+  const Shape& shape = task.shape;
+  const Blocks blocks = blocksOf(shape.collective, shape.ranks, true);
+  const int64_t distance = distanceOf(task.input, task.output);
+  const auto block = static_cast<int64_t>(shape.bytes);
+  if (distance >= block * blocks.input || -distance >= block * blocks.output) return true;
+  // TwoShot overwrites a piece only with the peer's result for it.
+  if (shape.algorithm == Algorithm::twoShot) return distance == 0;
+  // In NCCL's in-place form, only the rank's own block is both input and output.
+  if (shape.collective == Collective::allGather) return -distance == block * shape.rank;
+  return shape.collective == Collective::reduceScatter && distance == block * shape.rank;
+}
+
 void SingleCopy::beginCall(const Task& task) {
-  // These two write a piece's place in the output without knowing that the peer has read the same place of the input.
-  const Collective kind = task.shape.collective;
-  const bool overwritesPieces = task.input == task.output && task.shape.algorithm == Algorithm::oneShot &&
-                                (kind == Collective::allReduce || kind == Collective::allToAll);
-  lends_ = covers(task) && !wasRefused_ && !overwritesPieces && task.reduction.factor == Factor::none;
+  // A scaled sum sends its pieces from a work area, which the next piece overwrites.
+  lends_ = covers(task) && !wasRefused_ && keepsPiecesIntact(task) && task.reduction.factor == Factor::none;
 }
 
 void SingleCopy::endCall() {
-  // The acquire keeps the caller's next writes to its buffers behind any read that fetch() has confirmed.
+  // fetch() confirms each read by an exchange on the same word. If that comes first, its release and this acquire order
+  // the read before the caller's next writes to its buffers. If it comes second, it fails.
   for (const LoanOut& loan : out_)
     std::atomic_ref(loanOf(loan.link).state).exchange(Loan::State::withdrawn, std::memory_order_acq_rel);
   out_.clear();
@@ -64,7 +80,7 @@ void SingleCopy::endCall() {
 bool SingleCopy::offer(const Link& link, std::span<const std::byte> piece) {
   Loan& loan = loanOf(link);
   const bool isLent = lends_ && !piece.empty();
-  loan.source = {process_, piece.data(), &loan.source};
+  loan.source = {process_, rank_, piece.data(), &loan.source};
   storeRelaxed(loan.state, isLent ? Loan::State::lent : Loan::State::none);  // The header's release publishes it.
   if (isLent) out_.push_back({link, piece});
   return isLent;
@@ -74,6 +90,7 @@ Outcome SingleCopy::settle(const Context& context, bool thorough) {
   Outcome worst = Outcome::done;
   std::erase_if(out_, [&](const LoanOut& loan) {
     const Link& link = loan.link;
+    // The credit counts freed slots, and may wrap. It is at most a link's length past this slot.
     const auto isBack = [&] { return loadAcquire(*link.credit) - (link.sequence + 1) < link.slots; };
     const Outcome outcome = ends_.await(link, Direction::out, context, thorough, isBack);
     worst = std::max(worst, outcome);
@@ -85,9 +102,8 @@ Outcome SingleCopy::settle(const Context& context, bool thorough) {
 
 void SingleCopy::fillInstead(const LoanOut& refused) {
   Loan& loan = loanOf(refused.link);
-  log::notice("BRAID_SINGLE_COPY has no effect, since the peer cannot read this rank's buffer: {}. {}",
-              explainErrno(loan.cause),
-              "The ranks need one PID namespace, and the right to trace each other (kernel.yama.ptrace_scope)");
+  log::notice("BRAID_SINGLE_COPY is set, but the peer cannot read this rank's buffer: {}. {}", explainErrno(loan.cause),
+              "Unset it, or give the ranks one PID namespace and the right to trace each other");
   std::ranges::copy(refused.piece, refused.link.area(Protocol::simple));
   storeRelease(loan.state, Loan::State::none);
   ends_.ring(refused.link);
@@ -122,19 +138,18 @@ bool SingleCopy::fetch(const Link& link, std::span<std::byte> to) {
   Loan::State state = loadAcquire(loan.state);
   if (state != Loan::State::lent) return state == Loan::State::none;
 
-  // The loan is read through the same process. That shows the process id to be the sender's, which it is not in another
-  // PID namespace, or after the sender's death.
+  // The same system call also reads the loan back from the sender's mapping. A match shows that the process id names
+  // the sender, which it does not in another PID namespace, or after the sender's death.
   const Loan::Source source = loan.source;
   Loan::Source echo{};
   const std::array local{iovec{to.data(), to.size()}, iovec{&echo, sizeof echo}};
   const std::array remote{iovec{const_cast<std::byte*>(source.piece), to.size()},
                           iovec{const_cast<Loan::Source*>(source.self), sizeof echo}};
-  const auto process = static_cast<pid_t>(source.process);
-  const int failure = process_vm_readv(process, local.data(), 2, remote.data(), 2, 0) < 0 ? errno : EFAULT;
+  const int failure = process_vm_readv(source.process, local.data(), 2, remote.data(), 2, 0) < 0 ? errno : EFAULT;
   const bool isRead = echo == source;
   if (!isRead) loan.cause = failure;
 
-  // Even where it changes nothing this is a release, which keeps the read ahead of a withdrawal that it does not see.
+  // The exchange is needed even where it changes nothing; see endCall().
   const Loan::State next = isRead ? Loan::State::lent : Loan::State::refused;
   if (!std::atomic_ref(loan.state).compare_exchange_strong(state, next, std::memory_order_acq_rel)) return false;
   if (isRead) {

@@ -6,11 +6,12 @@
 //
 //   none        the piece is in the slot
 //   lent        it is in the sender's buffer, where it stays unchanged until the slot's credit is back
-//   refused     the receiver could not read it; the sender then copies it into the slot, and lends no more
+//   refused     the receiver could not read it; the sender then copies it into the slot, and lends in no later call
 //   withdrawn   the sender has given up its call, so whatever was read may be wrong
 //
-// The sender alone chooses whether to lend, and does so only in a lone call, which it does not leave until its loans
-// are back. Calls with a root are not covered, since their senders may otherwise run ahead.
+// The sender alone chooses whether to lend. It does so only in a call outside any group, which it does not leave until
+// its loans are back. Calls with a root are not covered: a broadcast's root may return before its peer has arrived, and
+// a loan would make it wait.
 #pragma once
 
 #include "executor/cpu/link_ends.hpp"
@@ -36,6 +37,7 @@ class SingleCopy {
   bool offer(const Link& link, std::span<const std::byte> piece);
   [[nodiscard]] bool hasLoansOut() const { return !out_.empty(); }
   /// Forgets the loans that are back, and fills the slots of those that were refused. Returns `done` if none is left.
+  /// `thorough` is as for LinkEnds::check().
   Outcome settle(const Context& context, bool thorough);
 
   // The receiver's side.
@@ -55,6 +57,8 @@ class SingleCopy {
   };
 
   static bool suits(const Task& task);
+  /// Whether the call writes over no piece that its peer may have yet to read.
+  static bool keepsPiecesIntact(const Task& task);
   static Loan& loanOf(const Link& link);
   void fillInstead(const LoanOut& refused);
   bool fetch(const Link& link, std::span<std::byte> to);
@@ -62,6 +66,7 @@ class SingleCopy {
   LinkEnds& ends_;
   bool isOn_;
   int32_t process_;
+  int32_t rank_;
   bool lends_ = false;
   bool wasRefused_ = false;
   std::vector<LoanOut> out_;

@@ -3,7 +3,7 @@
 // CUDA gives a stream a hardware queue when work is first put on it, and again whenever another stream has used that
 // queue since. Two threads that enqueue at the same instant can be given the same queue, although others are free, as
 // CUPTI's channel numbers show with driver 580. One thread's second kernel then blocks the queue until its first has
-// ended, which waits for ever if it needs the other thread's kernel.
+// ended. The first waits for the other thread's kernel, which is queued behind the second, and so none ever ends.
 //
 // A launch can itself wait for another thread's kernel: under CUDA_LAUNCH_BLOCKING, or when CUDA's buffer of pending
 // launches is full. So a thread waits for the lock only for a time, the patience, and then goes ahead without it. After
@@ -28,7 +28,7 @@ class EnqueueLock {
   [[nodiscard]] std::unique_lock<std::timed_mutex> acquire() {
     std::unique_lock lock(mutex_, std::try_to_lock);
     if (lock || Clock::now() < pauseEnd_.load(std::memory_order_relaxed)) return lock;
-    // GCC 12's ThreadSanitizer does not know the call behind a wait by the steady clock.
+    // GCC 12's ThreadSanitizer does not know pthread_mutex_clocklock, which a wait by the steady clock calls.
     if (!lock.try_lock_until(std::chrono::system_clock::now() + patience_))
       pauseEnd_.store(Clock::now() + pause_, std::memory_order_relaxed);
     return lock;
