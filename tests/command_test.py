@@ -67,6 +67,16 @@ class Bench(unittest.TestCase):
         self.assertIn("time/copy", table)
         self.assertEqual([len(line.split()) for line in table.splitlines() if line.startswith(" ")], [11] * 3)
 
+    def test_the_prediction_follows_the_cost_model(self):
+        def predicted(**environment):
+            result = bench("-n", 2, "-c", COLLECTIVES, "--predict", *QUICK, "--json", "-", **environment)
+            return [row["predicted_us"] for row in self.rows(result)]
+
+        slow = predicted(BRAID_COST_MODEL="start=5000,short_start=5000,tiny_start=5000")
+        for usual, slower in zip(predicted(), slow, strict=True):
+            self.assertTrue(0 < usual < 5000 < slower, (usual, slower))
+        self.assertIn("predicted (us)", bench("-n", 2, "--predict", *QUICK).stdout)
+
     def test_a_wrong_result_fails_the_run(self):
         result = bench("-n", 2, "--vs", BUILD / "lib/libfaulty_library.so", *QUICK, "--json", "-")
         self.assertEqual(result.returncode, 1)

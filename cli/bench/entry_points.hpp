@@ -50,6 +50,7 @@ class EntryPoints {
   BRAID_BIND(abort, ncclCommAbort, true);
   BRAID_BIND(groupStart, ncclGroupStart, true);
   BRAID_BIND(groupEnd, ncclGroupEnd, true);
+  BRAID_BIND(groupSimulateEnd, ncclGroupSimulateEnd, false);
   BRAID_BIND(allReduce, ncclAllReduce, true);
   BRAID_BIND(broadcast, ncclBroadcast, true);
   BRAID_BIND(reduce, ncclReduce, true);

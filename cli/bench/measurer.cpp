@@ -79,6 +79,8 @@ std::optional<Row> Measurer::measure(Collective collective, bool fromGraph, uint
   const std::vector<double> times = medianTimes(batches);
   for (size_t i = 0; i < chosen.size(); ++i) row.outcomes[i].microseconds = times[i];
   if (options_.floor) row.floorMicroseconds = times.back();
+  if (options_.predict)
+    row.predictedMicroseconds = team_.largest(libraries_.front()->predict(buffers_.front().calls, workspace_.stream()));
   return row;
 }
 

@@ -62,6 +62,10 @@ class MpiLibrary : public Library {
 
   [[nodiscard]] std::string name() const override { return "MPI"; }
 
+  double predict(std::span<const Work> /*calls*/, cudaStream_t /*stream*/) override {
+    fail(ncclInvalidUsage, "MPI predicts no times");
+  }
+
   [[nodiscard]] std::string version() const override {
     std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> banner{};
     int length = 0;

@@ -60,6 +60,15 @@ class OpenedLibrary : public NcclLibrary {
     check(present(api_.waitSignal, calls.front())(1, &wait, comm_, stream));
   }
 
+  double predict(std::span<const Work> calls, cudaStream_t stream) override {
+    if (api_.groupSimulateEnd == nullptr) fail(ncclInvalidUsage, "{} is too old for --predict", api_.path());
+    check(api_.groupStart());
+    for (const Work& work : calls) check(call(work, stream));
+    ncclSimInfo_t simulated = NCCL_SIM_INFO_INITIALIZER;
+    check(api_.groupSimulateEnd(&simulated));
+    return simulated.estimatedTime;
+  }
+
   std::byte* allocateRegistered(size_t bytes, Registering how) override {
     if (api_.registerWindow == nullptr) fail(ncclInvalidUsage, "{} is too old for --register", api_.path());
     void* block = nullptr;

@@ -125,6 +125,7 @@ void addOptions(CLI::App& app, Options& options) {
   addSweepOptions(app, options);
   addConditionOptions(app, options);
   addBufferOptions(app, options);
+  app.add_flag("--predict", options.predict, "Also show the time that Braid's cost model predicts");
   app.add_flag("--floor", options.floor, "Also time each rank copying its input to its output");
   app.add_option_function<std::string>(
          "--launch",
@@ -156,6 +157,7 @@ void checkOptions(const Options& options) {
     fail(ncclInvalidArgument, "put_signal needs 'braid bench -R windows', with neither --in-place nor --offset");
   if (options.op != ncclSum && std::ranges::none_of(options.collectives, reduces))
     fail(ncclInvalidArgument, "--op needs all_reduce, reduce or reduce_scatter");
+  if (options.predict && runs(Collective::putSignal)) fail(ncclInvalidArgument, "--predict has no model of put_signal");
   if (options.inPlace && options.floor) fail(ncclInvalidArgument, "--floor has nothing to copy with --in-place");
   if (!options.json.empty() && options.json != "-") requireNewFile("--json", options.json);
   if (options.plot.empty()) return;

@@ -34,6 +34,7 @@ struct Options {
   Registering registering = Registering::none;
   bool inPlace = false;
   bool floor = false;
+  bool predict = false;
   bool between = false;  ///< Whether a small kernel runs before each call.
   bool eager = true;
   bool graph = true;

@@ -76,6 +76,7 @@ void Report::beginSeries(Collective collective, bool fromGraph) {
   if (setup_.libraries.size() > 1)
     heads += text(" {:>14} {:>6} {:>7}", setup_.libraries[1].name + " (us)", "wrong", "ratio");
   if (options_.floor) heads += text(" {:>11} {:>10}", "copy (us)", "time/copy");
+  if (options_.predict) heads += text(" {:>14}", "predicted (us)");
   print(heads);
 }
 
@@ -92,6 +93,7 @@ void Report::add(Row row) {
   if (row.outcomes.size() > 1)
     line += text(" {:>14.2f} {:>6} {:>7.2f}", row.outcomes[1].microseconds, row.outcomes[1].wrong, ratio(row));
   if (options_.floor) line += text(" {:>11.2f} {:>10.2f}", row.floorMicroseconds, overFloor(row));
+  if (options_.predict) line += text(" {:>14.2f}", row.predictedMicroseconds);
   print(line);
   rows_.push_back(std::move(row));
 }
@@ -130,6 +132,7 @@ std::string Report::json() const {
     }
     if (row.outcomes.size() > 1) entry["ratio"] = ratio(row);
     if (options_.floor) entry["floor"] = {{"time_us", row.floorMicroseconds}, {"ratio", overFloor(row)}};
+    if (options_.predict) entry["predicted_us"] = row.predictedMicroseconds;
     all["rows"].push_back(std::move(entry));
   }
   return all.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";

@@ -18,8 +18,9 @@ struct Row {
   bool fromGraph;
   uint64_t bytes;  ///< The size of one call's larger buffer.
   uint64_t count;
-  std::vector<Outcome> outcomes;  ///< Indexed by library.
-  double floorMicroseconds = 0;   ///< The time of the plain copy that --floor adds.
+  std::vector<Outcome> outcomes;     ///< Indexed by library.
+  double floorMicroseconds = 0;      ///< The time of the plain copy that --floor adds.
+  double predictedMicroseconds = 0;  ///< Under --predict, Braid's for the slowest rank.
 };
 
 struct Setup {

@@ -39,6 +39,8 @@ class Library {
   [[nodiscard]] virtual std::string version() const = 0;
   /// Makes the calls, as one group if there are several.
   virtual void run(std::span<const Work> calls, cudaStream_t stream) = 0;
+  /// The microseconds that the library expects run() to take. Throws if it has no model.
+  virtual double predict(std::span<const Work> calls, cudaStream_t stream) = 0;
   /// Allocates and registers memory that lives as long as the library. All ranks must call this together.
   virtual std::byte* allocateRegistered(size_t bytes, Registering how) = 0;
 };
