@@ -4,6 +4,7 @@ project(Braid VERSION 0.1.0 DESCRIPTION "Collective communication for GPUs and C
 option(BRAID_CUDA "Build for GPUs if the CUDA toolkit is found" ON)
 option(BRAID_ALL_GPUS "Build for every generation of GPU, not only this machine's" OFF)
 option(BRAID_TESTS "Build the tests and examples" ON)
+option(BRAID_DELAYS_LINKS "For tests: build slower kernels that obey BRAID_LOCAL_DELAY" OFF)
 option(BRAID_WERROR "Treat warnings as errors" OFF)
 option(BRAID_UNITY "Compile several layers as one file, which halves the time of a build from nothing" ON)
 set(BRAID_SANITIZE "" CACHE STRING "What to pass to -fsanitize=")

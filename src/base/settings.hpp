@@ -40,6 +40,7 @@ struct Settings {
   int maxChannels = 0;
   uint64_t linkBytes = 0;  ///< Of all a link's Simple areas; 0 leaves the choice to Braid.
   bool deterministic = false;
+  double localDelayMicroseconds = 0;
   bool singleCopy = false;
   bool p2pDisabled = false;
   bool nvlsDisabled = false;

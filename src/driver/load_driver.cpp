@@ -23,6 +23,9 @@ Driver loadDriver() noexcept {
   BRAID_NEWER_DRIVER_FUNCTIONS(BRAID_FIND)
   table.lookupResult = required.lookupResult;
   table.missingFunction = required.missingFunction;
+#ifdef BRAID_DELAYS_LINKS
+  table.kernelsDelayLinks = true;
+#endif
   return table;
 }
 

@@ -54,6 +54,8 @@ struct Driver {
   // which reports these two failures.
   cudaError_t lookupResult;     ///< Why the driver could not be opened, or cudaSuccess.
   const char* missingFunction;  ///< The first function that the driver lacks, or null.
+
+  bool kernelsDelayLinks;  ///< Whether the kernels that this table launches were built with BRAID_DELAYS_LINKS.
 };
 
 /// Fills the table, also on a machine with no driver. load_driver.cpp defines nothing else, so a test build can link a

@@ -98,9 +98,9 @@ Shape CostModel::cut(Collective kind, uint64_t bytes, const Choice& choice, uint
   if (widening > 1) capacity = capacity / widening / 16 * 16;
   // In a direct all-reduce of two hops every rank fills slots for every other. On a shared GPU those stay in L2 only if
   // each is used in part.
-  if (machine_.fabric == Fabric::sharedGpu && !(machine_.isWired() || machine_.networkDelay > 0) &&
-      machine_.launching != Launching::timeSliced && isDirect(choice.algorithm) && round.hops.all > 1 &&
-      kind == Collective::allReduce && choice.protocol == Protocol::simple) {
+  if (machine_.fabric == Fabric::sharedGpu && !machine_.hasLongHops() && machine_.launching != Launching::timeSliced &&
+      isDirect(choice.algorithm) && round.hops.all > 1 && kind == Collective::allReduce &&
+      choice.protocol == Protocol::simple) {
     const uint64_t slots = uint64_t{choice.channels} * round.slots * machine_.ranks * machine_.ranks;
     capacity = std::min(capacity, std::max<uint64_t>(kCachedSlotBytes / slots / (4 * kKiB), 1) * 4 * kKiB);
   }

@@ -183,7 +183,8 @@ CostModel::Parts CostModel::insideHosts(const Candidate& call) const {
   const bool inRingKernel = call.isSpecialised && call.kernel == Kernel::ring;
   Parts parts{.start = inRingKernel ? fabric.ringStart : fabric.start,
               .step = (inRingKernel ? fabric.ringStep : fabric.step)[protocol],
-              .latency = hops * (inRingKernel ? fabric.ringHop : fabric.hop)[protocol],
+              .latency = hops * (inRingKernel ? fabric.ringHop : fabric.hop)[protocol] +
+                         (hops - (commSize_.hosts > 1 ? call.round.hops.betweenHosts : 0)) * machine_.localDelay,
               .moving = std::max(movingOnChannels(call), movingInSharedMemory(call))};
   if (const double wire = movingOverInterconnect(call); wire > parts.moving) {
     parts.moving = wire;
@@ -281,9 +282,8 @@ Prediction CostModel::predict(Shape shape, const Choice& choice) const {
   const Candidate call{round, shape, choice, kernel, isSpecialised, size};
   // A Direct kernel ends each round before it begins the next. CPUs and the Collective kernel overlap them.
   const bool takesRoundsInTurn = isDirectKernel(kernel) && (isSpecialised || shape.rounds == 1);
-  const bool isPipelined = (machine_.isWired() || machine_.networkDelay > 0) &&
-                           machine_.launching != Launching::timeSliced && round.hops.all > 0 &&
-                           !usesScratch(choice.algorithm) && !takesRoundsInTurn;
+  const bool isPipelined = machine_.hasLongHops() && machine_.launching != Launching::timeSliced &&
+                           round.hops.all > 0 && !usesScratch(choice.algorithm) && !takesRoundsInTurn;
   return isPipelined ? asPipeline(call) : asSum(call);
 }
 
@@ -329,6 +329,7 @@ Prediction CostModel::asPipeline(const Candidate& call) const {
   Parts parts = insideHosts(call);
   const double localHop = parts.latency / round.hops.all;
   Pipeline pipeline{.steps = static_cast<double>(shape.rounds) * round.stepsPerRound,
+                    .slots = static_cast<double>(shape.rounds) * std::min(round.stepsPerRound, round.hops.all),
                     .eachStep = parts.step,
                     .moving = movingOnChannels(call),
                     .eachHop = localHop,

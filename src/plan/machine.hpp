@@ -78,6 +78,7 @@ struct Machine {
   std::string costModel;    ///< Overrides of the fabric's constants, as in BRAID_COST_MODEL.
   Launching launching = Launching::alone;
   double networkDelay = 0;  ///< The microseconds that BRAID_NETWORK_DELAY adds to a hop between hosts.
+  double localDelay = 0;    ///< Those that BRAID_LOCAL_DELAY adds to a hop between a host's GPU ranks.
   /// By Distance beyond the host: where links for sends have other sizes than `routes` gives.
   std::array<Routes, kDistances.size() - 1> remoteRoutes{};
   std::vector<int32_t> placeOfRank;  ///< Each rank's index on its host. It is empty if `remoteRoutes` is.
@@ -89,6 +90,8 @@ struct Machine {
   [[nodiscard]] bool hasKnownWires() const { return fabric != Fabric::cpu && interconnect.ringBandwidth > 0; }
   /// Whether GPUs talk over wires, and not through the memory of one that they share.
   [[nodiscard]] bool isWired() const { return fabric > Fabric::sharedGpu || hasKnownWires(); }
+  /// Whether a link's round trip can be long enough for its window to limit it.
+  [[nodiscard]] bool hasLongHops() const { return isWired() || networkDelay > 0 || localDelay > 0; }
   /// Whether the route's links carry sends and receives: the user's, or those of a lowered collective.
   [[nodiscard]] bool carriesTransfers(Route route) const {
     return route == Route::pair || (route == Route::mesh && !allowsDirect());
@@ -120,10 +123,11 @@ struct Machine {
     return std::max({column, slotOf(Route::cube), std::bit_floor(size_t{kMaxDomainRanks}) * slotOf(Route::knomial)});
   }
   /// PCIe may split a 128-byte store, so that its flag arrives before its data. A GPU reaches the slots of its network
-  /// links over PCIe too.
+  /// links over PCIe too. A local delay holds back only headers, for which LL's and LL128's payloads do not wait.
   [[nodiscard]] bool allows(Protocol protocol) const {
     const bool crossesPcie =
         fabric == Fabric::pcie || !interconnect.allNvlink || (network != Network::none && fabric != Fabric::cpu);
+    if (localDelay > 0) return protocol == Protocol::simple;
     return protocol != Protocol::ll128 || !crossesPcie;
   }
 };

@@ -35,10 +35,11 @@ struct Prediction {
 };
 
 struct Pipeline {
-  double steps = 1;            ///< In which a channel moves data.
-  double eachStep = 0;         ///< A step's fixed cost.
-  double moving = 0;           ///< What a channel alone needs for its bytes.
-  double eachHop = 0;          ///< The mean latency from a rank's store to its peer's next one.
+  double steps = 1;     ///< In which a channel moves data.
+  double slots = 1;     ///< That a link passes. A ring has fewer than steps, since its round's last step sends none.
+  double eachStep = 0;  ///< A step's fixed cost.
+  double moving = 0;    ///< What a channel alone needs for its bytes.
+  double eachHop = 0;   ///< The mean latency from a rank's store to its peer's next one.
   double eachBlockingHop = 0;  ///< That of the hop which a step waits for: a peer's slot, or else a credit.
   double lag = 1;              ///< How many steps may pass meanwhile; see Shape::lag.
   double eachFarHop = 0;       ///< The latency of a hop over the network; 0 if there is none.
@@ -50,9 +51,9 @@ struct Pipeline {
     const double work = eachStep + moving / steps;
     Prediction slowest{wire.microseconds + eachStep + eachHop, wire.limit};
     slowest.raiseTo({steps * work + eachHop, Limit::channels});
-    slowest.raiseTo({steps * (eachBlockingHop + work) / lag, Limit::window});
+    slowest.raiseTo({slots * (eachBlockingHop + work) / lag, Limit::window});
     // A round trip is the sender's step, a hop, the receiver's step and the credit's hop.
-    if (eachFarHop > 0) slowest.raiseTo({steps * 2 * (eachFarHop + work) / networkSlots, Limit::window});
+    if (eachFarHop > 0) slowest.raiseTo({slots * 2 * (eachFarHop + work) / networkSlots, Limit::window});
     return slowest;
   }
 };

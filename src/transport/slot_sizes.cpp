@@ -244,6 +244,7 @@ void sizeMachine(Machine& machine, int channelLimit, const Settings& settings) {
   if (onCpu && machine.network != Network::none) enlargeForSockets(machine);
   for (RouteCapacity& route : machine.routes) route.networkSlots = onCpu ? kCpuNetworkSlots : route.networkSlots;
   machine.networkDelay = settings.network.delayMicroseconds;
+  machine.localDelay = onCpu ? 0 : settings.localDelayMicroseconds;
   machine.hostsOnRails = hostsOnRails(machine, settings);
   machine.hasSingleCopy = settings.singleCopy && onCpu && machine.ranks == 2 && machine.network == Network::none;
   if (machine.hasSingleCopy) enlargeForSingleCopy(machine);

@@ -9,6 +9,7 @@ add_compile_definitions(BRAID_SIMULATED_ARCH=${BRAID_SIMULATED_ARCH})
 file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/*.cu kernels/*.cu)
 set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
 add_library(simulated_kernels OBJECT ${kernel_sources})
+target_compile_definitions(simulated_kernels PRIVATE BRAID_DELAYS_LINKS)
 target_include_directories(simulated_kernels PRIVATE gpu/stand_ins ..)
 target_link_libraries(simulated_kernels PRIVATE braid_core CUDA::toolkit)
 # The warnings and clang-tidy take these files as CUDA.

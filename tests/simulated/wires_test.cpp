@@ -1,6 +1,7 @@
 // The plans that only wires, many hosts or many links lead to, with checked results.
 #include <sched.h>
 
+#include <chrono>
 #include <numeric>
 #include <regex>
 
@@ -57,10 +58,12 @@ TEST_F(SimulatedWires, LargeCallsBetweenThreeHosts) {
       std::vector<Recipe> recipes;
       for (const Kind kind : {Kind::allReduce, Kind::broadcast, Kind::reduce})
         recipes.push_back({.kind = kind, .type = ncclInt64, .count = 350'001, .root = 3});
-      withCommunicator(rank, {{"NCCL_ALGO", algorithm}, {"NCCL_MAX_CTAS", "1"}},
-                       [&](ncclComm_t comm) { runAndCheck(rank, comm, recipes, Issue::oneByOne); });
+      // The planner could otherwise fill the slots only in part, for the Ring kernel's sake.
+      withCommunicator(
+          rank, {{"NCCL_ALGO", algorithm}, {"NCCL_MAX_CTAS", "1"}, {"BRAID_COST_MODEL", "ring_step_simple=1000"}},
+          [&](ncclComm_t comm) { runAndCheck(rank, comm, recipes, Issue::oneByOne); });
+      expectLaunched({"Collective_Simple"});
     }
-    EXPECT_EQ(kernelsLaunched().at(0), "Collective_Simple");
   });
 }
 
@@ -88,6 +91,48 @@ TEST_F(SimulatedWires, ChainsThatSpareTheirRoot) {
     gpu::CollectiveArguments last;
     std::ranges::copy(simulated::record().launches.back().arguments, reinterpret_cast<std::byte*>(&last));
     EXPECT_TRUE(last.tasks[0].task.shape.sparesRoot);
+  });
+}
+
+// A link passes its slots once in a round trip, which takes two delays. No call can be quicker, however fast the
+// machine.
+TEST_F(SimulatedWires, ALocalDelayHoldsEachWindowBackAndTheModelCountsIt) {
+  if (isOverRealGpu()) GTEST_SKIP() << "nvcc's kernels have the delay only in a build for it";
+  constexpr double kDelay = 20'000;
+  constexpr size_t kWindow = 8 * kKiB;
+  constexpr size_t kWindows = 8;
+  runKernels("switched", {.ranks = 2}, [&](Rank& rank) {
+    for (const auto& [kind, algorithm] :
+         {std::pair(Kind::shift, "Ring"), {Kind::allToAll, "OneShot"}, {Kind::allGather, "Ring"}}) {
+      const Environment slow{{"BRAID_LOCAL_DELAY", std::to_string(kDelay)},
+                             {"NCCL_BUFFSIZE", std::to_string(kWindow)},
+                             {"NCCL_ALGO", algorithm},
+                             {"NCCL_MAX_CTAS", "1"}};
+      withCommunicator(rank, slow, [&](ncclComm_t comm) {
+        const Operation operation(rank, {.kind = kind, .type = ncclUint8, .count = kWindows * kWindow, .root = 1});
+        ncclSimInfo_t model = NCCL_SIM_INFO_INITIALIZER;
+        ncclGroupStart();
+        EXPECT_OK(operation.enqueue(comm, rank.stream));
+        ASSERT_OK(ncclGroupSimulateEnd(&model));
+        const auto start = std::chrono::steady_clock::now();
+        rank.barrier();
+        ASSERT_OK(rank.outcome(operation.enqueue(comm, rank.stream), comm));
+        const std::chrono::duration<double, std::micro> taken = std::chrono::steady_clock::now() - start;
+        operation.check();
+        EXPECT_GT(taken.count(), (kWindows - 1) * 2 * kDelay);
+        EXPECT_NEAR(model.estimatedTime, kWindows * 2 * kDelay, 2 * kDelay);
+      });
+    }
+    expectLaunched({"Ring_Simple", "Collective_Simple"});
+  });
+}
+
+TEST_F(SimulatedWires, KernelsWithoutTheDelayRefuseIt) {
+  run("switched", 2, {{"BRAID_LOCAL_DELAY", "5"}}, [](Rank& rank) {
+    simulated::setDevice(rank.rank);
+    ncclComm_t comm = nullptr;
+    EXPECT_NE(ncclCommInitRank(&comm, rank.size, rank.freshId(), rank.rank), ncclSuccess);
+    EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr("-DBRAID_DELAYS_LINKS=ON"));
   });
 }
 

@@ -23,6 +23,7 @@ RankFacts RankFacts::ofThisRank(const DeviceFacts& device, const Address& exchan
                   .settings = {.firstSequence = settings.firstSequence,
                                .fusionBytes = settings.fusionDisabled ? 0 : settings.fusionBytes,
                                .networkDelay = settings.network.delayMicroseconds,
+                               .localDelay = settings.localDelayMicroseconds,
                                .linkBytes = static_cast<uint32_t>(settings.linkBytes),
                                .transferChunkBytes = settings.network.transferChunkBytes,
                                .minChannels = settings.minChannels,

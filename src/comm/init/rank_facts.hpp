@@ -14,6 +14,7 @@ struct RankFacts {
     uint64_t firstSequence = 0;
     uint64_t fusionBytes = 0;  ///< 0 if fusion is off.
     double networkDelay = 0;
+    double localDelay = 0;
     uint32_t linkBytes = 0;
     uint32_t transferChunkBytes = 0;
     int32_t minChannels = 0;

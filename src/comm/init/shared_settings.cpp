@@ -53,6 +53,7 @@ void checkAgreement(std::span<const RankFacts> ranks) {
     require(first.p2pDisabled == other.p2pDisabled || !onGpus, "NCCL_P2P_DISABLE");
     require(first.firstSequence == other.firstSequence, "BRAID_FIRST_SEQUENCE");
     require(first.networkDelay == other.networkDelay, "BRAID_NETWORK_DELAY");
+    require(first.localDelay == other.localDelay, "BRAID_LOCAL_DELAY");
     require(first.fusionBytes == other.fusionBytes, "NCCL_AGG_CHANNEL_SIZE or NCCL_FLUSH_ENABLE");
     require(first.sharedMemoryDisabled == other.sharedMemoryDisabled, "NCCL_SHM_DISABLE");
     require(first.alwaysProxies == other.alwaysProxies || onGpus, "BRAID_ALWAYS_PROXY");

@@ -101,6 +101,8 @@ struct LargeTables {
 /// The most links of one rank that a launch of the SendRecv kernel serves.
 constexpr uint32_t kMostLinksOfRank = 2048;
 
+constexpr uint32_t kDelayTickNanoseconds = 32;
+
 struct DeviceState {
   /// Each channel has its own copy, so that no block reads one that another is changing.
   std::array<CallDigest, kMaxChannels> digests{};
@@ -132,6 +134,8 @@ struct DeviceState {
   std::array<std::array<uint32_t, kSignals>, kMaxTeamRanks> signalsConsumed{};
   std::array<uint32_t, kSignals> signalsToSelf{};  ///< A rank that is alone has no arena to hold them.
   uint32_t endedPutBlocks = 0;                     ///< Of the running launch.
+
+  uint32_t linkDelayTicks = 0;  ///< See link_delay.cuh.
 };
 // CUDA rounds larger allocations up to 2 MiB.
 static_assert(sizeof(DeviceState) <= kMiB && sizeof(DeviceTables) <= kMiB);

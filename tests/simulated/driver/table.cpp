@@ -1,4 +1,5 @@
 // Takes the place of src/driver/load_driver.cpp.
+#include "base/environment.hpp"
 #include "base/text.hpp"
 #include "simulated/driver/backend.hpp"
 #include "simulated/driver/state.hpp"
@@ -80,6 +81,8 @@ Driver loadDriver() noexcept {
   int count = 0;
   table.lookupResult = table.cudaGetDeviceCount(&count);
   if (simulated::hasFault("lacks-function")) table.missingFunction = "cuStreamGetCaptureInfo";
+  // Only the kernels that are compiled for the CPU always have the delay.
+  table.kernelsDelayLinks = environmentValue("SIMULATED_CUDA_KERNELS") == "run";
   return table;
 }
 

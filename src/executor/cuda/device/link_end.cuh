@@ -10,6 +10,7 @@
 // Under LL and LL128 the payload carries its own flags, so the receiver's workers need not wait for the header.
 #pragma once
 
+#include "executor/cuda/device/link_delay.cuh"
 #include "executor/cuda/device/runner.cuh"
 #include "executor/cuda/device/slot_format.cuh"
 
@@ -35,6 +36,9 @@ struct Signal {
   }
 
   BRAID_DEVICE void post() const {
+    if constexpr (kDelaysLinks) {
+      if (word != nullptr && !isNetwork) stamp(word, value);
+    }
     if (word != nullptr) storeRelaxed(*word, value);
   }
 
@@ -101,7 +105,11 @@ struct LinkEnd {
     // This is read first, since all that a peer sent is visible once its departure is.
     const bool left = checksHost && tables.peers(rank).hasDeparted(link.peer);
     const uint64_t& word = sends ? *link.credit : *link.header();
-    const uint64_t seen = kAcquire ? loadAcquire(word) : loadRelaxed(word);
+    uint64_t seen = kAcquire ? loadAcquire(word) : loadRelaxed(word);
+    if constexpr (kDelaysLinks) {
+      // What a departed peer has sent must not pass for lost.
+      if (!left) seen = sends ? delayedCredit(*rank.device, link, seen) : delayedHeader(*rank.device, link, seen);
+    }
     const uint64_t expected = headerWord(link.sequence, call.digest);
     if (sends) {
       link.creditSeen = seen;

@@ -158,6 +158,9 @@ void Resources::upload(uint64_t firstSequence) {
   const LinkMaker links(machine, connections_.wiring, connections_.rank, connections_.arenas, firstSequence,
                         connections_.proxy.get());
   const auto image = std::make_unique<DeviceState>();
+  if (machine.localDelay > 0 && !driver().kernelsDelayLinks)
+    fail(ncclInvalidUsage, "BRAID_LOCAL_DELAY needs a build with -DBRAID_DELAYS_LINKS=ON");
+  image->linkDelayTicks = static_cast<uint32_t>(machine.localDelay * 1e3 / kDelayTickNanoseconds);
   // The slots for the zero-copy pointer exchange lie in the reserved bytes at the front of each arena.
   static_assert(sizeof(ExchangeSlot) * kMaxChannels * kMaxDirectGpuRanks <= ArenaLayout::kReservedGpuBytes);
   for (int peer = 0; peer < machine.ranks && machine.ranks <= kMaxDirectGpuRanks; ++peer) {

@@ -141,10 +141,14 @@ class ControlWarp {
     for (ControlPollInterval interval; freed < steps;) {
       // A step uses at most one slot, so only the next `slots` steps are worth polling for their headers.
       const bool isNear = step < freed + in_.link.slots;
-      const uint64_t credit = loadRelaxed(*out_.link.credit);
+      uint64_t credit = loadRelaxed(*out_.link.credit);
       uint64_t header = 0;
       if (!hasHeader_ && isNear)
         header = kIsFlagged ? loadRelaxed(*in_.link.header()) : loadAcquire(*in_.link.header());
+      if constexpr (kDelaysLinks) {
+        credit = delayedCredit(device_, out_.link, credit);
+        header = delayedHeader(device_, in_.link, header);
+      }
 
       const uint32_t passed = passedByAll();
       if (step >= posted && step < passed) filled.postHeader(kProtocol);
@@ -165,6 +169,10 @@ class ControlWarp {
       if (step == 0) storeInBlock(memory_.opened, opened);
       if (endsCall && __all_sync(kFullMask, hasRoom_ && hasHeader_)) turn_.launchNext();
       const uint32_t checked = min(passed, leadingThreads(hasHeader_));
+      if constexpr (kDelaysLinks) {
+        if (step >= freed && step < checked && in_.exists()) stamp(in_.link.credit, in_.link.sequence + 1);
+        __syncwarp();
+      }
       // Credits are counts, so the last one stands for those before it.
       if (checked > freed && step + 1 == checked)
         storeRelaxed(*in_.link.credit, in_.link.sequence + (in_.exists() ? 1 : 0));
