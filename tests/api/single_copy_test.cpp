@@ -2,10 +2,12 @@
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
+#include <csignal>
 #include <thread>
 
 #include "support/faults.hpp"
@@ -86,6 +88,30 @@ TEST(SingleCopy, IsTriedOnlyOnRequestAndARefusalDrawsOneLine) {
     EXPECT_EQ(errors.count("BRAID_SINGLE_COPY is set, but"), isOn);
     EXPECT_EQ(errors.count("Operation not permitted"), isOn);
   }
+}
+
+// The call has five rounds, and a link four slots. A protected page stops each rank in one round's sum. Rank 0 stops in
+// the first, so that rank 1 waits for the first slot. Rank 1 stops just after it has reused that slot, and so comes
+// back to find all five freed.
+TEST(SingleCopy, ALoanIsBackHoweverFarTheCreditHasRunPastIt) {
+  runConnected({.environment = {{"BRAID_SINGLE_COPY", "1"}, {"BRAID_TIMEOUT", "30"}}}, [](Rank& rank, ncclComm_t comm) {
+    letPeerRead();
+    constexpr size_t kCount = 600'000;
+    const Array<float> input(rank, 2 * kCount, 1);
+    const Array<float> output(rank, kCount, 0);
+    static const auto kPageBytes = static_cast<size_t>(getpagesize());
+    std::byte* inside = output.data() + (rank.rank == 0 ? kPageBytes : output.size() / 2);
+    static std::byte* const kPage = inside - reinterpret_cast<uintptr_t>(inside) % kPageBytes;
+    std::signal(SIGSEGV, [](int) {
+      usleep(50'000);
+      mprotect(kPage, kPageBytes, PROT_READ | PROT_WRITE);
+      std::signal(SIGSEGV, SIG_DFL);
+    });
+    ASSERT_EQ(mprotect(kPage, kPageBytes, PROT_NONE), 0);
+    rank.barrier();
+    ASSERT_OK(ncclReduceScatter(input.data(), output.data(), kCount, ncclFloat, ncclSum, comm, nullptr));
+    EXPECT_EQ(std::ranges::count(output.values(), 2.0F), kCount);
+  });
 }
 
 // That is not NCCL's in-place form on rank 1, but it works through slots.

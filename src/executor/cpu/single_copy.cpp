@@ -79,6 +79,8 @@ void SingleCopy::endCall() {
 
 bool SingleCopy::offer(const Link& link, std::span<const std::byte> piece) {
   Loan& loan = loanOf(link);
+  // The slot is free, so its last loan is back. settle() could no longer tell that once the peer frees the slot again.
+  std::erase_if(out_, [&](const LoanOut& earlier) { return &loanOf(earlier.link) == &loan; });
   const bool isLent = lends_ && !piece.empty();
   loan.source = {process_, rank_, piece.data(), &loan.source};
   storeRelaxed(loan.state, isLent ? Loan::State::lent : Loan::State::none);  // The header's release publishes it.
@@ -90,7 +92,8 @@ Outcome SingleCopy::settle(const Context& context, bool thorough) {
   Outcome worst = Outcome::done;
   std::erase_if(out_, [&](const LoanOut& loan) {
     const Link& link = loan.link;
-    // The credit counts freed slots, and may wrap. It is at most a link's length past this slot.
+    // The credit counts freed slots, and may wrap. Until this slot is used again, it is at most a link's length past
+    // it.
     const auto isBack = [&] { return loadAcquire(*link.credit) - (link.sequence + 1) < link.slots; };
     const Outcome outcome = ends_.await(link, Direction::out, context, thorough, isBack);
     worst = std::max(worst, outcome);
