@@ -161,6 +161,7 @@ TEST(SingleCopy, ALateRankNeverTakesABufferThatItsPeerHasLeftAndReused) {
   for (const bool dies : {false, true}) {
     runJob({.environment = {{"BRAID_SINGLE_COPY", "1"}}}, [&](Rank& rank) {
       ncclComm_t comm = rank.connect();
+      const pid_t lender = processesOf(rank, comm).front();
       const Array<float> input(rank, kLentFloats, 1);
       const Array<float> output(rank, 2 * kLentFloats, 0);
       const auto gather = [&] {
@@ -181,13 +182,11 @@ TEST(SingleCopy, ALateRankNeverTakesABufferThatItsPeerHasLeftAndReused) {
         return;
       }
       if (dies) {
-        usleep(600'000);
+        ASSERT_TRUE(becomesTrue([&] { return kill(lender, 0) != 0; }));
       } else {
         rank.barrier();
       }
-      // On a slow machine a doomed rank may still be there, and its data is then right.
-      const ncclResult_t result = inAGroup(rank, comm, gather);
-      EXPECT_TRUE(result == ncclRemoteError || (dies && output.values() == std::vector<float>(2 * kLentFloats, 1)));
+      EXPECT_EQ(inAGroup(rank, comm, gather), ncclRemoteError);
       if (!dies) rank.barrier();
       EXPECT_OK(ncclCommAbort(comm));
     });
