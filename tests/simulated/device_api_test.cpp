@@ -304,11 +304,8 @@ TEST_F(DeviceApi, ADeathRaisesTheAbortFlagAndTheMemoryOutlastsTheAbort) {
     ASSERT_NO_FATAL_FAILURE(createOnAllRanks(rank, comm, made));
     if (rank.rank == 1) Rank::die();
     const std::atomic_ref flag(*const_cast<uint32_t*>(made.abortFlag));
-    for (int tries = 0; tries < 60'000 && flag.load(std::memory_order_acquire) == 0; ++tries) usleep(1000);
-    EXPECT_NE(flag.load(std::memory_order_acquire), 0);
-    ncclResult_t state = ncclSuccess;
-    EXPECT_OK(ncclCommGetAsyncError(comm, &state));
-    EXPECT_ERROR(state, ncclRemoteError, "rank 1 (host");
+    EXPECT_TRUE(becomesTrue([&] { return flag.load(std::memory_order_acquire) != 0; }));
+    EXPECT_ERROR(stateOf(comm), ncclRemoteError, "rank 1 (host");
     EXPECT_THAT(ncclGetLastError(nullptr), testing::HasSubstr("had a device communicator"));
     EXPECT_OK(ncclCommAbort(comm));
     for (int peer = 0; peer < 3; ++peer) EXPECT_TRUE(simulated::canAccess(rank.rank, resourceOn(made, peer, 0)));
