@@ -32,9 +32,18 @@ BRAID_DEVICE Applicant applicantOf(const CollectiveArguments& arguments) {
   return applicant;
 }
 
-/// Runs the launch's tasks from `first` up to `end` on one channel.
-template <Protocol kProtocol, bool kNotesCommitted>
-BRAID_DEVICE void runTasks(const CollectiveArguments& arguments, uint32_t channel, int first, int end) {
+/// The launch's tasks from `first` up to `end`, on one channel.
+struct Assignment {
+  uint32_t channel;
+  int first;
+  int end;
+  bool isRunner;
+  uint64_t runnersChannels;  ///< All that a runner of several tasks goes through.
+};
+
+template <Protocol kProtocol, bool kIsAdmitted>
+BRAID_DEVICE void runTasks(const CollectiveArguments& arguments, const Assignment& assignment) {
+  const uint32_t& channel = assignment.channel;
   auto& memory = sharedMemory<BlockMemory>();
   const RankState& rank = arguments.members[blockIdx.y];
   const int warp = warpIndex();
@@ -45,14 +54,14 @@ BRAID_DEVICE void runTasks(const CollectiveArguments& arguments, uint32_t channe
   // Without MPS a call is one launch for each step, and between them the stream waits for the peers. The status page
   // names the call during such a wait, for stall reports, and this launch shows that the wait is over.
   if (arguments.steps.first > 0 && threadIdx.x == 0 && channel == 0) storeRelaxed(rank.status->parkedCall, uint64_t{0});
-  if (kNotesCommitted && arguments.tasksEach > 1) noteCommitted(*rank.device, start.before);
+  if (kIsAdmitted && arguments.tasksEach > 1 && !assignment.isRunner) noteCommitted(*rank.device, start.before);
   bool hadStopped = __syncthreads_or(start.hasFailed) != 0;
 
   CallDigest digest = start.before;
-  for (int i = 0; i < end; ++i) {
+  for (int i = 0; i < assignment.end; ++i) {
     const auto& [task, whole] = entryAt(arguments, i);
     digest = digest.then(task.hash);
-    if (i < first || !usesChannel(task, channel)) continue;
+    if (i < assignment.first || !usesChannel(task, channel)) continue;
     static_assert(kMaxLanes == 2);
     const int warps = kBlockThreads / kWarp / laneCount(task.shape.algorithm);
     const int lane = warp >= warps ? 1 : 0;
@@ -73,21 +82,42 @@ BRAID_DEVICE void runTasks(const CollectiveArguments& arguments, uint32_t channe
 
   copyChannel(rank.device->channels[channel], memory.channel, arguments.ports);
   // Any one warp could store the digest. This one is no worker, and so has had least to do.
-  if (warp == kWorkerWarps && end == arguments.tasksEach && arguments.steps.endsCall())
+  if (warp == kWorkerWarps && assignment.end == arguments.tasksEach && arguments.steps.endsCall())
     storeDigest(*rank.device, channel, digest);
 }
 
-/// A runner ends each task on all its channels before it begins the next, since a peer may have the next in a later
-/// launch. It is out of line, as runAsRunner() is.
-template <Protocol kProtocol>
-__device__ __noinline__ void runTaskByTask(const CollectiveArguments& arguments) {
+/// Gives a runner its first assignment, or its next, and returns false if there is none. It ends each task on all its
+/// channels before it begins the next, since a peer may have the next in a later launch. All its threads call it.
+inline __device__ __noinline__ bool assignRunner(const CollectiveArguments& arguments, Assignment& shared) {
   const RankState& rank = arguments.members[blockIdx.y];
-  const uint64_t channels = arguments.tasksEach > 1 && warpIndex() == 0 ? awaitRunnersChannels(rank) : 0;
-  for (int task = 0; task < arguments.tasksEach; ++task) {
-    int channel = arguments.tasksEach > 1 ? takeChannelsAgain(rank, channels) : static_cast<int>(blockIdx.x);
-    for (; channel != kNoChannel; channel = channelAfter(rank, channel))
-      runTasks<kProtocol, false>(arguments, channel, task, task + 1);
+  Assignment next = shared;
+  int channel = next.isRunner ? channelAfter(rank, static_cast<int>(next.channel)) : static_cast<int>(blockIdx.x);
+  if (!next.isRunner && arguments.tasksEach > 1) {
+    if (warpIndex() == 0) next.runnersChannels = awaitRunnersChannels(rank);
+    channel = takeChannelsAgain(rank, next.runnersChannels);
+  } else if (channel == kNoChannel) {
+    if (++next.first == arguments.tasksEach) return false;
+    channel = takeChannelsAgain(rank, next.runnersChannels);
   }
+  __syncthreads();
+  if (threadIdx.x == 0)
+    shared = {static_cast<uint32_t>(channel), next.first, next.first + 1, true, next.runnersChannels};
+  __syncthreads();
+  return true;
+}
+
+/// One copy of runTasks() serves a block that has committed and a runner. Each copy takes long to compile, and one that
+/// is out of line runs a tenth slower. The assignment lies in shared memory, since the workers have no register to
+/// spare.
+template <Protocol kProtocol>
+BRAID_DEVICE void runAdmitted(const CollectiveArguments& arguments, bool isRunner) {
+  auto& assignment = sharedMemory<Assignment>();
+  if (threadIdx.x == 0) assignment = {blockIdx.x, 0, arguments.tasksEach};
+  __syncthreads();
+  if (isRare(isRunner)) assignRunner(arguments, assignment);
+  do {
+    runTasks<kProtocol, true>(arguments, assignment);
+  } while (isRare(assignment.isRunner) && assignRunner(arguments, assignment));
 }
 
 /// runChannels() says why there are two forms.
@@ -97,13 +127,14 @@ BRAID_DEVICE void run(const CollectiveArguments& arguments) {
   const uint32_t tasks = arguments.admission.ranks > 0 && warpIndex() == 0 ? tasksOn(arguments, blockIdx.x) : 0;
   arrive(arguments.admission, entryAt(arguments, 0).task.shape.rank, tasks * arrivalOf(arguments.zeroCopy));
   if (!ranZeroCopy(rank, arguments.zeroCopy)) {
-    const Outcome outcome = kIsAdmitted ? admit(arguments.admission, rank, applicantOf(arguments)) : Outcome::commits;
-    if (isLikely(outcome == Outcome::commits)) {
-      runTasks<kProtocol, kIsAdmitted>(arguments, blockIdx.x, 0, arguments.tasksEach);
-    } else if (outcome == Outcome::isRunner) {
-      runTaskByTask<kProtocol>(arguments);
+    if constexpr (kIsAdmitted) {
+      const Outcome outcome = admit(arguments.admission, rank, applicantOf(arguments));
+      if (outcome == Outcome::commits || outcome == Outcome::isRunner)
+        runAdmitted<kProtocol>(arguments, outcome == Outcome::isRunner);
+      returnTicket(arguments.admission);
+    } else {
+      runTasks<kProtocol, false>(arguments, {blockIdx.x, 0, arguments.tasksEach});
     }
-    if constexpr (kIsAdmitted) returnTicket(arguments.admission);
   }
   countCompletionAfter(blockBarrier(), rank, arguments.completions[blockIdx.y]);
 }
