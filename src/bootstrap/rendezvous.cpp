@@ -249,7 +249,6 @@ class RootClient {
   /// Checks in, with exponential backoff, until the root replies with success or an error. After the deadline there is
   /// one last attempt, so that the root can say which ranks are missing.
   CheckInReply awaitOutcome() {
-    if (id_.root.isFixed() && request_.rank == 0) RootServer::ofThisProcess().openFixed(id_);
     request_.hostsRoot = RootServer::ofThisProcess().hosts(request_.root.secret) ? 1 : 0;
     // A failure, or a rank or count that the root will refuse, is reported at once.
     const bool isSound = request_.code == ncclSuccess && request_.rank >= 0 && request_.rank < request_.ranks &&
@@ -372,6 +371,24 @@ void lingerFor(const JobIds& ids, const Deadline& deadline) {
   if (ids.relay) RootServer::ofThisProcess().linger(ids.relay->id.secret, deadline);
 }
 
+/// Call it once for each rendezvous, since it replaces a root that is running.
+void startIfFixed(const UniqueId& id, int rank) {
+  if (id.root.isFixed() && rank == 0) RootServer::ofThisProcess().openFixed(id);
+}
+
+void reportFailure(const JobIds& ids, int rank, int ranks, const Error& cause, bool mayStartRoot) {
+  try {
+    if (mayStartRoot) startIfFixed(ids.id, rank);
+    const ErrorText message(blamedOn(rank, cause));
+    const Deadline deadline(kBriefWait);
+    RootClient(ids, {.rank = rank, .ranks = ranks, .code = cause.code(), .cause = message}, deadline).awaitOutcome();
+    lingerFor(ids, deadline);
+  } catch (const Error& error) {
+    if (ids.relay) return reportFailure(ids.id, rank, ranks, cause, /*mayStartRoot=*/false);
+    log::warn("cannot tell the other ranks that this one failed: {}", error.what());
+  }
+}
+
 }  // namespace
 
 UniqueId startRoot() { return RootServer::ofThisProcess().open(true); }
@@ -427,6 +444,7 @@ AddressList checkIn(const JobIds& ids, int rank, int ranks, const AddressList& a
   RootClient client(ids, {.rank = rank, .ranks = ranks, .addresses = addresses}, deadline);
   CheckInReply reply;
   try {
+    startIfFixed(ids.id, rank);
     reply = client.awaitOutcome();
   } catch (const RootLost& error) {
     // A relay may have ended before the root knew of it.
@@ -434,7 +452,7 @@ AddressList checkIn(const JobIds& ids, int rank, int ranks, const AddressList& a
     throw;
   } catch (const Error& error) {
     if (const std::optional<Error> cancellation = cancellationOf(deadline)) {
-      if (!client.hasWithdrawn()) cancelRoot(ids, rank, ranks, *cancellation);
+      if (!client.hasWithdrawn()) reportFailure(ids, rank, ranks, *cancellation, /*mayStartRoot=*/false);
       throw Error(*cancellation);
     }
     if (ids.relay) cancelRoot(ids.id, rank, ranks, error);
@@ -448,15 +466,7 @@ AddressList checkIn(const JobIds& ids, int rank, int ranks, const AddressList& a
 }
 
 void cancelRoot(const JobIds& ids, int rank, int ranks, const Error& cause) {
-  try {
-    const ErrorText message(blamedOn(rank, cause));
-    const Deadline deadline(kBriefWait);
-    RootClient(ids, {.rank = rank, .ranks = ranks, .code = cause.code(), .cause = message}, deadline).awaitOutcome();
-    lingerFor(ids, deadline);
-  } catch (const Error& error) {
-    if (ids.relay) return cancelRoot(ids.id, rank, ranks, cause);
-    log::warn("cannot tell the other ranks that this one failed: {}", error.what());
-  }
+  reportFailure(ids, rank, ranks, cause, /*mayStartRoot=*/true);
 }
 
 void stopRoot(const UniqueId& id, const Error& cause) { RootServer::ofThisProcess().stop(id.secret, cause); }

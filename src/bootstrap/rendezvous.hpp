@@ -20,7 +20,7 @@
 // job the root holds only some ranks' connections during step 4, and the other ranks repeat step 3.
 //
 // ncclCommInitRankScalable has several ids. The first is the root's, and each further one serves as a relay (relay.hpp)
-// for an equal share of the ranks. The root then has one connection for each relay in place of one for each rank.
+// for an equal share of the ranks. The root then has connections only to the relays and to the first id's share.
 //
 // A fixed root listens at an address that all ranks know beforehand, from NCCL_COMM_ID or a launcher. Each rank then
 // computes the id for itself, rank 0 starts the root just before it checks in, and the others retry until it listens.
@@ -44,8 +44,8 @@ UniqueId fixedRoot(const HostAndPort& address, const NetworkSettings& settings, 
 /// Implements ncclGetUniqueId: the fixed root at NCCL_COMM_ID if that is set, and otherwise a new root.
 UniqueId makeUniqueId();
 
-/// Chooses where a rank of ncclCommInitRankScalable checks in. Throws if an id is malformed. If there are more ids than
-/// the root takes relays, the rank with a spare id's number ends that id's root.
+/// Chooses where a rank of ncclCommInitRankScalable checks in. Throws if an id is malformed. Only the first 256 ids are
+/// used, and rank i ends the root of any further id i.
 JobIds spreadOver(std::span<const ncclUniqueId> ids, int rank, int ranks);
 
 /// The root's process has ended after it recorded this rank. It may have told other ranks of success first.

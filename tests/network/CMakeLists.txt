@@ -12,7 +12,8 @@ target_compile_options(network_tests PRIVATE -O0)
 add_test_program(network_tests)
 
 # Sockets, TLS and the Dialer, from inside.
-add_executable(connection_tests connection_test.cpp ${PROJECT_SOURCE_DIR}/src/transport/network/dialer.cpp)
+add_executable(connection_tests connection_test.cpp rendezvous_test.cpp
+                                ${PROJECT_SOURCE_DIR}/src/transport/network/dialer.cpp)
 target_link_libraries(connection_tests PRIVATE braid_control)
 add_test_program(connection_tests)
 
