@@ -6,8 +6,8 @@
 
 namespace braid::gpu {
 
-/// What a launch adds to a channel's count of arrivals for each call that uses the channel. A rank that offers zero
-/// copy arrives in two halves, since its planned kernel needs multiprocessors of its own.
+/// What a launch adds to a channel's count of arrivals for each call that uses the channel. A call that offers zero
+/// copy has two kernels, the attempt and the planned one to fall back on. Each needs multiprocessors, and counts half.
 constexpr uint32_t kWholeArrival = 2;
 constexpr uint32_t kHalfArrival = 1;
 
@@ -54,6 +54,7 @@ struct Applicant {
  private:
   /// Thread r looks at rank r. The counts may wrap around.
   [[nodiscard]] BRAID_DEVICE bool allReach(const Admission& admission, uint32_t channel, uint32_t beyondOwn) const {
+    __syncwarp();  // One thread counted this block's arrival, and another reads it.
     const bool looks = threadInWarp() < admission.ranks;
     const uint32_t seen =
         looks ? OnDevice<uint32_t>(arrivalsOf(admission, channel, threadInWarp())).load(cuda::memory_order_relaxed) : 0;
