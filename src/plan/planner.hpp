@@ -5,9 +5,9 @@
 //   1. Sends and receives are sorted into a queue for each peer and direction.
 //   2. If the group's collectives are all small all-reduces, they become one task for a GPU's Fused kernel, and step 3
 //      is skipped. Otherwise runs of small all-reduces are fused through a staging buffer (fusion.hpp).
-//   3. The collectives share the channels out by size, and run side by side. A large one is planned as a lone call, if
-//      that is predicted to be faster. One that no algorithm can run here (all-to-all, gather or scatter without direct
-//      links) is lowered to sends and receives.
+//   3. The collectives share the channels out by size, and run side by side. On a GPU a large one is planned as a lone
+//      call, if it would fill all channels or is predicted to be faster so. One that no algorithm can run here
+//      (all-to-all, gather or scatter without direct links) is lowered to sends and receives.
 //
 // A collective's plan depends only on the signatures of the communicator's collectives in the group, and a send's only
 // on its size and its two ranks. So all ranks reach the same plan without exchanging a word.
@@ -15,6 +15,13 @@
 // Collectives keep the order of their calls on every link. A rank can therefore make any of them wait for those before
 // it, as it must if they use the same memory, and no peer needs to know: the earliest call that has not ended can
 // always go on.
+//
+//   configured  a call with settings of its own (call_config.hpp)
+//   normed      an all-reduce that an RMSNorm follows in the same call
+//   exact       an algorithm that rounds a sum to the element's type only once
+//   carrier     the one all-reduce that stands for fused calls
+//   replay      running fused calls again one by one, since on some rank one of them reads another's result
+//   phase       consecutive calls of a group that may run side by side
 #pragma once
 
 #include <span>
@@ -84,7 +91,7 @@ class Planner {
   /// Plans a configured call as a lone one, and completes its signature with the choice.
   [[nodiscard]] Task planConfigured(Call& call) const;
   [[nodiscard]] Task planReplay(const FusedAllReduce& fused, const Task& carrier) const;
-  /// The collective's row of the table, with an exact algorithm wherever that has another.
+  /// The collective's row of the table, with each inexact choice replaced by the fastest exact one.
   [[nodiscard]] Row tabulateExact(Collective kind) const;
   [[nodiscard]] uint64_t largestBoundByLatency(Collective kind) const;
   [[nodiscard]] const Choice& loneChoice(const Signature& call) const;
@@ -120,16 +127,16 @@ class Planner {
   CostModel model_;
   EnabledAlgorithms enabled_;
   NvlsModel nvls_{machine_};
-  std::array<uint64_t, kCollectiveCount> nvlsFrom_{};  ///< The smallest block that NVLS takes.
+  std::array<uint64_t, kCollectiveCount> nvlsFrom_{};  ///< The least Signature::bytes() that NVLS takes.
   FusionLimits fusion_;
   uint32_t fusedChunk_ = 0;  ///< The Fused kernel's largest chunk; 0 if this communicator cannot use that kernel.
   /// The last rows serve sends and receives, by Distance.
   std::array<Row, kCollectiveCount + kDistances.size()> table_{};
   /// For the calls that EnabledAlgorithms::needsExact(). Only the collectives that reduce have a row.
   std::array<Row, kCollectiveCount> exactTable_{};
-  /// By Distance, for the blocks of collectives that run as sends and receives.
+  /// By Distance, for the sends and receives of lowered collectives.
   std::array<Row, kDistances.size()> loweredRows_{};
-  /// The largest block for which a collective's time is mostly latency.
+  /// The largest Signature::bytes() for which a collective's time is mostly latency.
   std::array<uint64_t, kCollectiveCount> latencyBound_{};
 };
 

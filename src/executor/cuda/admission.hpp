@@ -7,16 +7,21 @@
 // process's communicators fit the budget together, every launch is exempt.
 //
 // Any other launch relies on a call's channels being independent. A rank may run them one after another on one block,
-// and no peer need know, provided that every rank goes in increasing order. Each block first takes a ticket, and then:
+// and no peer need know, provided that every rank goes in increasing order. The budget beyond the reserves is given
+// out as tickets. Each block first counts itself, has a ticket if the count was below their number, and then:
 //
-//   commits      to run its own channel, if tickets were left, or if all peers' blocks of that channel have arrived,
+//   commits      to run its own channel, if it has a ticket, or if all peers' blocks of that channel have arrived,
 //                which is to say started, since it then needs no further multiprocessor
 //   waits        otherwise, until one of those holds
 //   is runner    if it is the launch's lowest waiting block, and has waited a millisecond. It runs in the reserve
 //   hands over   its channel to the runner and exits, if the GPU is crowded
 //
 // Ranks may divide a group into launches differently, so the order is by call, and then by channel. Where each block
-// runs several calls, the runner must therefore know all its channels first, and every waiting block hands over to it.
+// runs several calls, the runner must therefore know all its channels first. It is then the first block to have waited
+// so long, and every other waiting block hands over to it.
+//
+// A block that starts after the runner has taken a higher channel cannot hand over, and commits without a ticket. CUDA
+// starts a launch's blocks in order in practice, so that is rare.
 //
 // device/admission.cuh and runner.cuh have this protocol. The SendRecv kernel, whose blocks serve several channels at
 // once, has another in device/suspension.cuh.

@@ -24,9 +24,11 @@
 //
 // All warps meet at these barriers in a round, the last two once for each shot:
 //
-//   1. The slots are free. The control warp votes true to go on; if no vote is true, the rank has stopped.
+//   1. The slots are free. The block goes on only if the control warp votes true.
 //   2. The payload is sent. Only a communicator with network links has this one.
-//   3. The peers' pieces have arrived. Any warp that has stopped votes true.
+//   3. The peers' pieces have arrived. The block stops if any warp votes true.
+//
+// A rank stops when it is aborted, has failed or has lost a peer.
 //
 // Before a second shot the workers also meet without the control warp, once they have stored the reduction.
 #include "executor/cuda/device/link_end.cuh"
@@ -170,8 +172,8 @@ class ControlWarp {
   /// Posts the shot's headers, checks the peers', and returns credits once the workers have read the slots. Returns
   /// false if the rank has stopped.
   ///
-  /// The slots are free, so nothing can keep the workers from sending, and a header may go ahead of its payload. Only a
-  /// proxy takes the header to mean that the payload is there.
+  /// The slots are free, so nothing can keep the workers from sending, and a header may go ahead of its payload. A GPU
+  /// polls the payload's own flags, and only a proxy takes the header to mean that the payload is there.
   template <int kShot>
   BRAID_DEVICE bool shoot(LinkEnd& end, uint32_t round) const {
     // Only a proxy needs the payload's size before the header, which is on the call's critical path.
@@ -262,7 +264,7 @@ BRAID_DEVICE Pack reduceOperands(std::byte* first, uint32_t stride, int count, c
   const auto sum = [&](auto width) {
     // Adding -0 changes no number, so padding with it makes the count a constant.
     const uint32_t zeros = how.type == ncclFloat32 ? 0x80000000 : 0x80008000;
-    // An average over a power of two needs no division: multiplying each term by 1 / width is exact.
+    // An average over a power of two needs no division: multiplying each term by 1 / width is exact, subnormals aside.
     const Averaging averaging{.headroom = how.divisor > 1 ? 1.0F / width() : 1};
     const Operands<width(), 1> packs{loadOperands<kPackBytes, width()>(first, stride, count, zeros)};
     return sumFloats<kProtocol>(packs, width(), how, averaging)[0];

@@ -18,7 +18,7 @@ constexpr uint8_t kPayloadApart = 0x80;
 class MessageRing {
  public:
   static constexpr size_t kMessages = 16;
-  /// Room for the largest inline payload with its header and some credits. It bounds the memory for each peer.
+  /// Room for the largest inline Simple payload with its header and some credits. It bounds the memory for each peer.
   static constexpr size_t kMessageBytes = 8 * kKiB;
 
   MessageRing(const PluginAccess& access, Direction direction);

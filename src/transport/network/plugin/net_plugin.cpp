@@ -89,8 +89,8 @@ class PluginUse {
 struct PluginRecord {
   bool isInitialised = false;
   bool hasStarted = false;  ///< Whether it has also had devices that Braid can use.
-  /// Why its first start failed. A plugin may not survive a second try, so only a rank that brings the first CUDA
-  /// context makes one.
+  /// Why its first start failed. A plugin may not survive a second try, so there is at most one: by the first GPU rank,
+  /// if the first try had no CUDA context.
   std::optional<Error> failure;
   std::shared_ptr<const GpuDirect> gpu;  ///< That of the last GPU rank to start it.
 };
@@ -277,7 +277,7 @@ class PluginOfVersion : public NetPlugin {
     const auto context = record.gpu ? record.gpu->enter() : nullptr;
     if (!record.isInitialised || kHasContexts) init(id);
     isStarted_ = true;
-    // Exit handlers run in reverse order, so this one comes before any that the plugin has registered.
+    // Exit handlers run in reverse order, so this one comes before any that the plugin's init has registered.
     if (!std::exchange(record.isInitialised, true)) std::ignore = std::atexit(PluginUse::endPlugins);
     listNics();
   }

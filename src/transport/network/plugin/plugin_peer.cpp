@@ -6,7 +6,8 @@
 namespace braid {
 namespace {
 
-/// A payload up to this size is copied through the frame stream, which spares small calls a connection for each link.
+/// A Simple payload between host slots up to this size is copied through the frame stream, as all LL and LL128 payloads
+/// are. That spares small calls a connection for each link.
 constexpr uint32_t kLargestInlineSlot = 4 * kKiB;
 
 uint64_t keyOf(const Frame& frame) { return uint64_t{frame.route} << 40 | uint64_t{frame.channel} << 32 | frame.port; }
@@ -134,8 +135,8 @@ bool PluginPeer::advance() {
 bool PluginPeer::readNotices() {
   const auto ended = channel_.receive([&](auto message) { take(channel_.decode<Notice>(message)); });
   if (!ended) return true;
-  // The peer has died or exited. What has reached this host can still be used. A new receive might
-  // write to the peer, and fail.
+  // The peer has died or exited. One that exits in good order has waited for its receipts, so this only saves what it
+  // can of a killed peer's last slots. It posts no new receive, which might write to the peer and fail.
   while (guarded([&] { return advanceInbound(false); })) continue;
   end(*ended);
   return true;

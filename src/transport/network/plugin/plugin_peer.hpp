@@ -1,5 +1,6 @@
 // All that a rank has with one peer over a network plugin: a frame stream each way, a slot stream for each link that
-// has carried a large payload, and a TCP side channel. The side channel does four things that a plugin cannot:
+// has carried a Simple payload that is large or in GPU memory, and a TCP side channel. The side channel does four
+// things that a plugin cannot:
 //
 //   Set-up     It passes the handle of each listening end to the peer.
 //   Waking     A plugin has no descriptor to sleep on. A rank says when it stops polling, and how many frames it has
