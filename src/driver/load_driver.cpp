@@ -6,23 +6,23 @@ namespace braid::gpu {
 
 Driver loadDriver() noexcept {
   Driver table{};
-  const auto find = [&](const char* name, unsigned version) {
+  const auto find = [&](const char* name, unsigned version, bool isRequired) {
     void* function = nullptr;
     cudaDriverEntryPointQueryResult found{};
     if (table.lookupResult != cudaSuccess || table.missingFunction != nullptr) return function;
-    table.lookupResult = cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableLegacyStream, &found);
+    const cudaError_t result =
+        cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableLegacyStream, &found);
+    if (!isRequired) return function;
+    table.lookupResult = result;
     if (found != cudaDriverEntryPointSuccess) table.missingFunction = name;
     return function;
   };
 #define BRAID_LINK(name) table.name = ::name;
-#define BRAID_FIND(name, version) table.name = reinterpret_cast<decltype(table.name)>(find(#name, version));
+#define BRAID_REQUIRE(name, version) table.name = reinterpret_cast<decltype(table.name)>(find(#name, version, true));
+#define BRAID_TRY(name, version) table.name = reinterpret_cast<decltype(table.name)>(find(#name, version, false));
   BRAID_RUNTIME_FUNCTIONS(BRAID_LINK)
-  BRAID_DRIVER_FUNCTIONS(BRAID_FIND)
-  // A failure from here on leaves a null pointer, and is no reason to refuse the driver.
-  const Driver required = table;
-  BRAID_NEWER_DRIVER_FUNCTIONS(BRAID_FIND)
-  table.lookupResult = required.lookupResult;
-  table.missingFunction = required.missingFunction;
+  BRAID_DRIVER_FUNCTIONS(BRAID_REQUIRE)
+  BRAID_NEWER_DRIVER_FUNCTIONS(BRAID_TRY)
 #ifdef BRAID_DELAYS_LINKS
   table.kernelsDelayLinks = true;
 #endif

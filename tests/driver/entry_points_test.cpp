@@ -30,6 +30,7 @@ TEST(EntryPoints, TheOldestDriverThatTheManualNamesHasAllThatAreRequired) {
   EXPECT_STREQ(table.missingFunction, nullptr);
   EXPECT_NE(table.cuStreamWaitValue32, nullptr);
   EXPECT_EQ(table.cuCtxGetDevResource, nullptr);
+  EXPECT_NE(table.cuMulticastCreate, nullptr);
 }
 
 TEST(EntryPoints, ANewerDriverGivesTheOptionalOnesToo) {
