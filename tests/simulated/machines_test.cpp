@@ -342,10 +342,12 @@ TEST_F(Simulated, KernelsFitAGreenContext) {
 }
 
 TEST_F(Simulated, AStaleTopologyFileBringsNoLl128ToPcie) {
-  runConnected("pcie", 4, Processes::seeAllGpus, {{"NCCL_TOPO_FILE", describe("switched")}}, useEveryKind);
-  EXPECT_THAT(linesWith("4 ranks on PCIe"), SizeIs(1));
-  EXPECT_THAT(linesWith("LL128"), IsEmpty());
-  EXPECT_THAT(linesWith("check NCCL_TOPO_FILE"), Not(IsEmpty()));
+  for (const Processes processes : {Processes::seeAllGpus, Processes::seeOneGpu}) {
+    runConnected("pcie", 4, processes, {{"NCCL_TOPO_FILE", describe("switched")}}, useEveryKind);
+    EXPECT_THAT(linesWith("4 ranks on PCIe"), SizeIs(1));
+    EXPECT_THAT(linesWith("LL128"), IsEmpty());
+    EXPECT_THAT(linesWith("check NCCL_TOPO_FILE"), Not(IsEmpty()));
+  }
 }
 
 TEST_F(Simulated, TheP2pLevelHoldsWithoutNvml) {

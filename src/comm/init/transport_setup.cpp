@@ -133,9 +133,10 @@ class LocalTransports {
         const Fabric interconnect = routing_.hosts.empty() || machine_.fabric == Fabric::cpu
                                         ? setup_.device.fabricTo(result_.devices[peer])
                                         : searchedFabricTo(peer);
-        if (!usesHostMemory && interconnect == Fabric::nvlink && transport->fabric() == Fabric::pcie)
-          log::notice("the topology shows NVLink between GPUs that CUDA says have none; check NCCL_TOPO_FILE");
-        reach.slowest = std::max({reach.slowest, transport->fabric(), interconnect});
+        const Fabric proved = lacksNvlinkTo(peer) ? Fabric::pcie : transport->fabric();
+        if (!usesHostMemory && interconnect == Fabric::nvlink && proved == Fabric::pcie)
+          log::notice("the topology shows NVLink between GPUs that the driver says have none; check NCCL_TOPO_FILE");
+        reach.slowest = std::max({reach.slowest, proved, interconnect});
       } catch (const Error& error) {
         const std::string line = text("rank {} cannot reach {} through {}: {}", rank, setup_.ranks[peer].describe(peer),
                                       transport->name(), error.what());
@@ -182,7 +183,15 @@ class LocalTransports {
     }
   }
 
-  /// After a topology search, only the hardware links that the rings use count, not the worst pair of GPUs.
+  /// Whether NVML lists no NVLink for one of the two GPUs, and CUDA does not vouch for one, as it cannot if a process
+  /// sees only its own GPU. A stale topology file may claim one all the same, and LL128 gives wrong data over PCIe.
+  [[nodiscard]] bool lacksNvlinkTo(int peer) const {
+    const auto lacks = [&](int rank) { return job_.gpus[rank].dev >= 0 && job_.gpus[rank].nvlinks == 0; };
+    return !job_.gpus.empty() && isOnOtherGpu(peer) && (lacks(setup_.rank) || lacks(peer)) &&
+           setup_.device.fabricTo(result_.devices[peer]) != Fabric::nvlink;
+  }
+
+  /// After a topology search, a host counts as NVLink only if that joins every pair of its GPUs.
   [[nodiscard]] Fabric searchedFabricTo(int peer) const {
     const bool sharesGpu = setup_.device.fabricTo(result_.devices[peer]) == Fabric::sharedGpu;
     if (sharesGpu && !routing_.standsIn) return Fabric::sharedGpu;
