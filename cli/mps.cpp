@@ -42,11 +42,14 @@ void survive(int /*signal*/) {}
 /// The daemon serves the GPUs that its own CUDA_VISIBLE_DEVICES names, and numbers them from 0 for its clients.
 void renumberVisibleGpus() {
   const char* value = std::getenv("CUDA_VISIBLE_DEVICES");
-  const std::string_view list = value != nullptr ? value : "";
-  if (list.empty() || list.find_first_not_of("0123456789,") != std::string_view::npos) return;
-  std::string numbers = "0";
-  for (int gpu = 1; gpu <= std::ranges::count(list, ','); ++gpu) numbers += text(",{}", gpu);
-  setenv("CUDA_VISIBLE_DEVICES", numbers.c_str(), 1);
+  std::vector<std::string> names;
+  for (const std::string_view part : split(value != nullptr ? value : "", ',')) {
+    const std::string_view name = trim(part);
+    const bool isIndex = name.find_first_of("0123456789") == 0;
+    if (!isIndex && !name.starts_with("GPU-") && !name.starts_with("MIG-")) break;  // CUDA reads no further either.
+    names.push_back(isIndex ? std::to_string(names.size()) : std::string(name));
+  }
+  if (!names.empty()) setenv("CUDA_VISIBLE_DEVICES", join(names, ",").c_str(), 1);
 }
 
 }  // namespace

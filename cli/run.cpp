@@ -49,7 +49,7 @@ void substituteLibrary() {
 std::string firstVisibleGpu() {
   const char* value = std::getenv("CUDA_VISIBLE_DEVICES");
   const std::string list = value != nullptr ? value : "0";
-  std::string first = list.substr(0, list.find(','));
+  std::string first(trim(std::string_view(list).substr(0, list.find(','))));
   const bool isIndex = !first.empty() && first.find_first_not_of("0123456789") == std::string::npos;
   const bool isUuid = first.starts_with("GPU-") || first.starts_with("MIG-");
   if ((!isIndex && !isUuid) || first.size() > virtual_gpus::kLongestGpuName)
