@@ -24,7 +24,7 @@ enum class DepartureKind : uint8_t {
 constexpr bool isGone(DepartureKind kind) { return kind > DepartureKind::revoked; }
 
 struct Departure {
-  uint64_t finishedGathers = 0;  ///< How many all-gathers the rank completed; known only if it left.
+  uint64_t finishedGathers = 0;  ///< How many all-gathers the rank completed; known only if it left or revoked.
   int16_t rank = 0;
   uint16_t kind = 0;                 ///< A DepartureKind, widened so that the struct has no padding.
   uint32_t finishedForChildren = 0;  ///< Like `finishedGathers`, for the all-gathers of splits and grows.

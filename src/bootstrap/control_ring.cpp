@@ -219,11 +219,13 @@ void ControlRing::throwIfPeerGone(const Series& series, const BruckAllGather& ga
     const Clock::time_point since = peers_[reported.rank].since;
     // A rank that left after completing this all-gather has sent all that it had to.
     const uint64_t finished = &series == &own_ ? departure.finishedGathers : departure.finishedForChildren;
-    if (!isGone(departure.how()) || finished >= series.started) continue;
+    // A rank that has revoked still makes children, but takes part in nothing else.
+    const bool hasRevoked = departure.how() == DepartureKind::revoked && &series == &own_ && departure.rank != rank_;
+    if (!(isGone(departure.how()) || hasRevoked) || finished >= series.started) continue;
     // Until the ring has formed, every rank is still needed.
     const bool isAwaited = own_.finished == 0 || departure.rank == ahead(gather.awaitedDistance());
     const bool left = departure.how() == DepartureKind::left;
-    if (Clock::now() - since <= (isAwaited || left ? kGraceForAwaitedRank : kGraceForOtherRank)) continue;
+    if (Clock::now() - since <= (isAwaited || left || hasRevoked ? kGraceForAwaitedRank : kGraceForOtherRank)) continue;
     // A rank may have left only because of another's death, which is then the cause to name.
     const auto isLost = [&](const Departure& other) {
       const DepartureKind how = peers_[other.rank].departure.how();
@@ -234,7 +236,7 @@ void ControlRing::throwIfPeerGone(const Series& series, const BruckAllGather& ga
     const Error error(ncclRemoteError, text("{} while the others needed it for set-up{}",
                                             observer_.describeDeparture(blamed.departure.rank, blamed.departure.how()),
                                             blamed.tried.empty() ? "" : "; tried " + blamed.tried));
-    sendFailure(error);
+    if (!hasRevoked) sendFailure(error);
     throw Error(error);
   }
 }
@@ -386,7 +388,9 @@ void ControlRing::forwardNotice(const ControlMessage& notice, int source) {
 void ControlRing::announceRevoked() {
   const std::scoped_lock lock(mutex_);
   if (peers_.empty() || peers_[rank_].departure.how() != DepartureKind::none) return;
-  recordDeparture(departureOf(rank_, DepartureKind::revoked));
+  Departure own = departureOf(rank_, DepartureKind::revoked);
+  own.finishedGathers = own_.finished;
+  recordDeparture(own);
   // Other ranks' departures are left to the thread, which repairs the ring as it broadcasts them.
   connections_.sendToAll(encode(departuresFrom(departures_.size() - 1)));
 }

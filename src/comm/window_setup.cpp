@@ -18,10 +18,11 @@ struct WindowOffer {
 };
 
 /// Whether the ranks can no longer all meet, and do not all map each other's memory. Registrations then succeed with a
-/// null handle, since programs written for release 0fd8674 count on their success.
-bool mustGoWithoutWindow(Communicator& communicator) {
+/// null handle, since programs written for release 0fd8674 count on their success. A device communicator has no
+/// null form.
+bool mustGoWithoutWindow(Communicator& communicator, bool isForDeviceComm) {
   const Error* cause = communicator.health().failureOrDeparture().get();
-  if (cause == nullptr) return false;
+  if (cause == nullptr || isForDeviceComm) return false;
   const bool mapsAll = communicator.lifeCycle().isInitialized() && communicator.deviceOrdinal() != Device::kCpu &&
                        communicator.dispatcher().parts.team.size == communicator.ranks();
   if (mapsAll) return false;
@@ -53,7 +54,7 @@ class WindowSetup {
 
   void run() {
     communicator_.lifeCycle().requireNotSuspended();
-    if (mustGoWithoutWindow(communicator_)) return withdraw();
+    if (mustGoWithoutWindow(communicator_, request_.isForDeviceComm)) return withdraw();
     Health& health = communicator_.health();
     if (!add()) return health.failure().throwIfSet();
     std::optional<Tracer::Span> span;
@@ -77,7 +78,7 @@ class WindowSetup {
       refreshWindowTables(communicator_);
     } catch (const std::exception&) {
       withdraw();
-      if (!isDeparture(currentError()) || !mustGoWithoutWindow(communicator_)) throw;
+      if (!isDeparture(currentError()) || !mustGoWithoutWindow(communicator_, request_.isForDeviceComm)) throw;
     }
   }
 
@@ -185,9 +186,10 @@ void registerWindow(Communicator& communicator, WindowRequest request) {
   communicator.backgroundJobs().await();
   const LifeCycle& lifeCycle = communicator.lifeCycle();
   if (!group::isOpen()) lifeCycle.requireNotSuspended();
+  const bool isForDeviceComm = request.isForDeviceComm;
   const auto setup = std::make_shared<WindowSetup>(communicator, std::move(request));
   const bool canAddNow = lifeCycle.isInitialized() && !lifeCycle.isSuspended();
-  if (canAddNow && (mustGoWithoutWindow(communicator) || !setup->add())) return;
+  if (canAddNow && (mustGoWithoutWindow(communicator, isForDeviceComm) || !setup->add())) return;
   group::submit({.owner = owner,
                  .run = [setup] { setup->run(); },
                  .undo = [setup](const Error&, bool hasRun) { setup->undo(hasRun); },

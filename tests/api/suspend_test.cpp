@@ -211,5 +211,27 @@ TEST(SuspendOnCpus, OneThreadNeedsAGroupOrNonBlockingCommunicators) {
   });
 }
 
+TEST(SuspendOnCpus, APeerThatHasRevokedIsNamedAndCanStillSplit) {
+  for (const bool whileSuspended : {false, true}) {
+    runJob({.ranks = 3, .environment = {{"BRAID_TIMEOUT", "30"}}}, [&](Rank& rank) {
+      ncclComm_t comm = rank.connect();
+      EXPECT_OK(whileSuspended ? ncclCommSuspend(comm, NCCL_SUSPEND_MEM) : ncclSuccess);
+      if (rank.rank != 1) {
+        EXPECT_ERROR(whileSuspended ? ncclCommResume(comm) : ncclCommSuspend(comm, NCCL_SUSPEND_MEM), ncclRemoteError,
+                     "while the others needed it");
+        EXPECT_THAT(ncclGetLastError(nullptr), testing::ContainsRegex("rank 1 .* revoked"));
+      }
+      EXPECT_OK(ncclCommRevoke(comm, NCCL_REVOKE_DEFAULT));
+      rank.barrier();
+      ncclComm_t child = nullptr;
+      if (!whileSuspended) {
+        ASSERT_OK(ncclCommSplit(comm, 0, 0, &child, nullptr));
+        expectWorking(rank, child);
+      }
+      for (ncclComm_t each : {child, comm}) EXPECT_OK(ncclCommDestroy(each));
+    });
+  }
+}
+
 }  // namespace
 }  // namespace braid::test

@@ -196,6 +196,26 @@ TEST_F(DeviceApi, RanksThatMapNoOtherAreRefusedByName) {
   });
 }
 
+TEST_F(DeviceApi, ARankThatHasLeftAnotherHostIsNamed) {
+  run("switched", 4, {}, [](Rank& rank) {
+    simulated::setDevice(rank.rank);
+    setenv("NCCL_HOSTID", std::to_string(rank.rank / 2).c_str(), 1);
+    ncclComm_t comm = rank.connect();
+    rank.barrier();
+    if (rank.rank != 3) {
+      const Requirements wanted{.version = kNewestHeaders};
+      DevComm231 made;
+      EXPECT_ERROR(ncclDevCommCreate(comm, &wanted, &made), ncclRemoteError, "rank 3");
+      // The departure is known from the start this time.
+      EXPECT_ERROR(ncclDevCommCreate(comm, &wanted, &made), ncclRemoteError, "rank 3");
+    } else {
+      EXPECT_OK(ncclCommAbort(std::exchange(comm, nullptr)));
+    }
+    rank.barrier();
+    EXPECT_OK(ncclCommAbort(comm));
+  });
+}
+
 /// Where a kernel's multimem instructions would go, as ncclGetMultimemPointer computes it.
 std::byte* multicastAddressOf(const device_abi::MultimemHandle& handle, uint32_t offsetIn4KiB) {
   return static_cast<std::byte*>(handle.base) + size_t{offsetIn4KiB} * 4096;
