@@ -1,7 +1,11 @@
 // Tagged messages between CPU ranks, through braid.hpp.
+#include <sys/socket.h>
+
+#include <csignal>
 #include <numeric>
 
 #include "support/cpp_ranks.hpp"
+#include "support/faults.hpp"
 
 namespace braid::test {
 namespace {
@@ -133,6 +137,58 @@ TEST(Tagged, AWrongSizeFailsOnlyItsReceiveAndADepartureAll) {
     comm.recv_tagged(numbers, 1, 4).wait();
     EXPECT_THAT(numbers, Each(1));
     EXPECT_THAT(errorOf([&] { comm.recv_tagged(numbers, 1, 4).wait(); }), HasSubstr("rank 1"));
+  });
+}
+
+TEST(Tagged, AReceiveOverTcpEndsIfItsConnectionBreaksOrItsPeerRevokes) {
+  for (const bool revokes : {false, true}) {
+    runJob({.ranks = 2}, [&](Rank& rank) {
+      rank.setEnvironment(over("Socket", rank));
+      ncclComm_t handle = rank.connect();
+      Communicator comm(handle);
+      Ints number{1};
+      rank.rank == 1 ? comm.send_tagged(number, 0).wait() : comm.recv_tagged(number, 1).wait();
+      rank.barrier();
+      if (rank.rank == 0) {
+        EXPECT_THAT(errorOf([&] { std::ignore = comm.recv_tagged(number, 1).wait_for(30s); }),
+                    HasSubstr(revokes ? "revoked" : " broke"));
+      } else if (revokes) {
+        EXPECT_OK(ncclCommRevoke(handle, NCCL_REVOKE_DEFAULT));
+      } else {
+        for (const int connection : ownConnections()) shutdown(connection, SHUT_RDWR);
+      }
+      rank.barrier();
+      comm.abort();
+    });
+  }
+}
+
+TEST(Tagged, ASendToAStoppedRankHoldsUpNeitherAWaitsDeadlineNorOtherMessages) {
+  runJob({.ranks = 3}, [](Rank& rank) {
+    rank.setEnvironment(over("Socket", rank, {{"BRAID_TIMEOUT", "30"}}));
+    ncclComm_t first = rank.connect();
+    const std::vector<pid_t> processes = processesOf(rank, first);
+    EXPECT_OK(ncclCommDestroy(first));
+    // This communicator has no data connection yet, and a stopped rank cannot accept one.
+    Communicator comm(rank.connect());
+    Ints number{rank.rank == 0 ? 7 : 0};
+    rank.barrier();
+    if (rank.rank == 0) {
+      kill(processes[1], SIGSTOP);
+      EXPECT_TRUE(becomesTrue([&] { return isStopped(processes[1]); }));
+      usleep(100'000);  // For its other threads.
+      const Request held = comm.send_tagged(number, 1);
+      EXPECT_EQ(errorOf([&] {
+                  EXPECT_FALSE(held.wait_for(100ms));
+                  comm.send_tagged(number, 2).wait();
+                }),
+                "no error");
+      kill(processes[1], SIGCONT);
+      held.wait();
+    } else {
+      comm.recv_tagged(number, 0).wait();
+    }
+    EXPECT_THAT(number, ElementsAre(7));
   });
 }
 

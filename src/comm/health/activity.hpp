@@ -6,6 +6,7 @@
 
 #include "base/deadline.hpp"
 #include "protocol/report.hpp"
+#include "protocol/tagged_digest.hpp"
 
 namespace braid {
 
@@ -125,6 +126,7 @@ class WaitTimer {
   void sample(const Status& status, const PeerStatus& peers, uint64_t barrier, Meeting meeting) {
     const auto now = Clock::now();
     current_.clear();
+    all_.clear();
     // Old waits are forgotten first, so that time for which this process was itself stopped does not count.
     std::erase_if(seen_, [&](const auto& entry) { return now - entry.second.last > kMemory; });
     const auto see = [&](Wait::Kind kind, int peer, uint64_t word) {
@@ -132,7 +134,8 @@ class WaitTimer {
       times.last = now;
       const bool isCall = kind != Wait::Kind::barrier && (word & Status::kTransferWait) == 0;
       const auto age = std::chrono::duration_cast<std::chrono::milliseconds>(now - times.first);
-      current_.push_back({isCall ? word : 0, static_cast<uint64_t>(age.count()), peer, kind});
+      const Wait& wait = all_.emplace_back(Wait{isCall ? word : 0, static_cast<uint64_t>(age.count()), peer, kind});
+      if (word >> 32 != kTaggedWait >> 32) current_.push_back(wait);
     };
     // The words are only hints, and so are read and cleared relaxed.
     for (int peer = 0; peer < std::ssize(peers.waits); ++peer) {
@@ -154,11 +157,13 @@ class WaitTimer {
       see(Wait::Kind::barrier, -1, barrier);
       current_.back().meeting = meeting;
     }
-    std::ranges::stable_sort(current_, std::greater(), &Wait::milliseconds);
+    for (auto* waits : {&current_, &all_}) std::ranges::stable_sort(*waits, std::greater(), &Wait::milliseconds);
   }
 
   /// As of the last sample, longest first.
   [[nodiscard]] const std::vector<Wait>& current() const { return current_; }
+  /// Those, and the waits of tagged receives, which may last for ever without being a stall.
+  [[nodiscard]] const std::vector<Wait>& withTagged() const { return all_; }
 
  private:
   /// How long a wait is remembered without being seen. It can miss samples, since channels that wait for one peer
@@ -172,6 +177,7 @@ class WaitTimer {
 
   std::map<std::tuple<Wait::Kind, int, uint64_t>, SeenWait> seen_;
   std::vector<Wait> current_;
+  std::vector<Wait> all_;
 };
 
 }  // namespace braid

@@ -240,9 +240,9 @@ void Watchdog::settleDepartures() {
     if (subject_.proxy != nullptr && isGone(health_.absenceOf(rank))) subject_.proxy->stopDialling(rank);
     if (subject_.proxy != nullptr && subject_.proxy->stateOf(rank).mayDeliver) {
       const auto wait = std::ranges::find_if(
-          waits_.current(), [&](const Wait& each) { return each.peer == rank || each.kind == Wait::Kind::stream; });
+          waits_.withTagged(), [&](const Wait& each) { return each.peer == rank || each.kind == Wait::Kind::stream; });
       const Seconds limit = timeToDeliver(health_.absenceOf(rank));
-      if (wait == waits_.current().end() || wait->seconds() < limit.count() || Clock::now() - entry.second < limit) {
+      if (wait == waits_.withTagged().end() || wait->seconds() < limit.count() || Clock::now() - entry.second < limit) {
         return false;
       }
     }
@@ -267,7 +267,7 @@ void Watchdog::checkProxy() {
 }
 
 void Watchdog::checkConnections() {
-  for (const Wait& wait : waits_.current()) {
+  for (const Wait& wait : waits_.withTagged()) {
     if (wait.peer < 0 || health_.absenceOf(wait.peer) != DepartureKind::none) continue;
     const std::string breakage = subject_.proxy->stateOf(wait.peer).breakage;
     if (breakage.empty()) continue;

@@ -127,16 +127,33 @@ class CpuExecutor : public Executor, public P2pEngine {
     const Owners networked(&self, connections_.proxy ? 1 : 0);
     enter(networked);
     bool progressed = false;
-    for (Cursor& cursor : p2pCursors_) progressed |= advance(cursor, p2pIdler_.isLong());
-    if (std::erase_if(p2pCursors_, [](const Cursor& cursor) { return cursor.tasks.empty(); }) > 0) flush(networked);
+    for (Cursor& cursor : p2pCursors_) progressed |= !cursor.tasks.empty() && advance(cursor, p2pIdler_.isLong());
+    progressed |= retireTransfers();
     setWaiting({&self, 1}, !p2pCursors_.empty());
     pace(p2pIdler_, progressed, networked);
     if (p2pCursors_.empty()) leave(networked);
     return !p2pGaveUp_ && loadAcquire(status_.abort) == 0;
   }
 
+  /// Drops the cursors that have run all their steps, and returns whether there were any. A send stays in flight until
+  /// it has left the process, as flush() says, but holds up neither the caller nor the other messages.
+  bool retireTransfers() {
+    const auto hasRun = [](const Cursor& cursor) { return cursor.tasks.empty(); };
+    if (std::ranges::none_of(p2pCursors_, hasRun)) return false;
+    const auto backlogged = driven_ == nullptr || driven_->flush() ? std::vector<int>() : driven_->backloggedPeers();
+    return 0 < std::erase_if(p2pCursors_, [&](const Cursor& cursor) {
+             if (!hasRun(cursor)) return false;
+             const Task* task = cursor.context.task;
+             if (task == nullptr || task->shape.collective != Collective::send) return true;
+             const int peer = task->shape.root;
+             if (std::ranges::count(backlogged, peer) == 0 || peerStatus().hasDeparted(peer)) return true;
+             peerStatus().noteWait(Link{.peer = static_cast<int16_t>(peer)}, true, 0);
+             return false;
+           });
+  }
+
   [[nodiscard]] bool isInFlight(const Task& task) const override {
-    return std::ranges::any_of(p2pCursors_, [&](const Cursor& cursor) { return cursor.tasks.data() == &task; });
+    return std::ranges::any_of(p2pCursors_, [&](const Cursor& cursor) { return cursor.context.task == &task; });
   }
 
   bool hasSendFrom(int peer) override {

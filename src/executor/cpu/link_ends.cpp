@@ -2,6 +2,7 @@
 
 #include "algorithm/pair.hpp"
 #include "executor/cpu/lines.hpp"
+#include "protocol/tagged_digest.hpp"
 
 namespace braid::cpu {
 
@@ -90,7 +91,10 @@ Outcome LinkEnds::checkSlot(const Link& link, uint32_t bytes, const Context& con
   const bool linesArrived = linesHaveArrived(link, protocolOn(link, context.task->protocol), bytes);
   const bool agrees = header == headerWord(link.sequence, context.digest);
   if (agrees && linesArrived) return Outcome::done;
-  if (thorough && context.mayStall) peerStatus().noteWait(link, false, context.number);
+  if (thorough) {
+    const uint64_t tagged = kTaggedWait | static_cast<uint32_t>(link.sequence);
+    peerStatus().noteWait(link, false, context.mayStall ? context.number : tagged);
+  }
   if (!agrees && hasArrived(header, link.sequence)) return fault(FaultKind::mismatch, link, header, context);
   return left ? fault(FaultKind::peerLeft, link, header, context) : Outcome::blocked;
 }
