@@ -66,12 +66,16 @@ int numberIn(const char* name, int least, int most) {
 
 std::optional<PalsJob> palsJob() { return readPalsJob(std::string(environmentValue("PALS_APINFO"))); }
 
+/// A batch script and the shell of salloc see the variables for all the job's tasks, but are a single process.
+bool isSlurmShell() {
+  constexpr std::string_view kInteractiveStep = "4294967290";
+  const std::string_view step = environmentValue("SLURM_STEP_ID");
+  return step == kInteractiveStep || (step.empty() && environmentValue("ENVIRONMENT") == "BATCH");
+}
+
 const Launcher* findLauncher() {
   for (const Launcher* launcher : kLaunchers) {
-    // A Slurm batch script sees the variables for all its tasks, but is a single process.
-    const bool isScript =
-        launcher == &kSrun && environmentValue("ENVIRONMENT") == "BATCH" && !hasValue("SLURM_STEP_ID");
-    if (!hasValue(launcher->rank) || isScript) continue;
+    if (!hasValue(launcher->rank) || (launcher == &kSrun && isSlurmShell())) continue;
     // Under PMIx, PALS has no variable for the number of ranks.
     if (hasValue(launcher->ranks) || (launcher == &kPals && palsJob())) return launcher;
   }
@@ -96,6 +100,8 @@ bool isUnderMpirun() { return firstWithValue({kOpenMpi.rank, "MPI_LOCALRANKID", 
 
 bool isOnOneHost(const Launcher& launcher, int ranks) {
   if (const char* local = firstWithValue(launcher.localRanks)) return environmentValue(local) == std::to_string(ranks);
+  // Ranks that a script has numbered may belong to a step on each host.
+  if (&launcher == &kTorchrun && hasValue("MASTER_ADDR")) return false;
   return !isUnderMpirun() && environmentValue("SLURM_STEP_NUM_NODES") == "1";
 }
 

@@ -147,6 +147,7 @@ TEST(Namespaces, EachLaunchersRanksFindEachOther) {
     addTwoHosts(lab);
     expectLaunch(lab, "01", "RANK",
                  {{"WORLD_SIZE", "2"}, {"MASTER_ADDR", "10.1.0.1"}, {"SLURM_PROCID", "5"}, {"SLURM_NTASKS", "9"}});
+    expectLaunch(lab, "01", "RANK", {{"WORLD_SIZE", "2"}, {"MASTER_ADDR", "10.1.0.1"}, {"SLURM_STEP_NUM_NODES", "1"}});
     expectLaunch(lab, "10", "SLURM_PROCID", {{"SLURM_NTASKS", "2"}, {"SLURM_STEP_NODELIST", "10.1.0.[2-3,7],b"}});
     expectLaunch(lab, "11", "OMPI_COMM_WORLD_RANK",
                  {{"OMPI_COMM_WORLD_SIZE", "2"}, {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}});
@@ -154,6 +155,12 @@ TEST(Namespaces, EachLaunchersRanksFindEachOther) {
       ncclUniqueId id;
       rank.setEnvironment({{"PMI_RANK", "1"}, {"PMI_SIZE", "4"}, {"MPI_LOCALNRANKS", "2"}});
       EXPECT_ERROR(braidGetLaunchId(&id), ncclInvalidUsage, "set NCCL_COMM_ID");
+      for (const auto& shell : {Environment::value_type{"ENVIRONMENT", "BATCH"}, {"SLURM_STEP_ID", "4294967290"}}) {
+        rank.setEnvironment({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}, shell});
+        braidLaunch_t launch{};
+        EXPECT_OK(braidGetLaunch(&launch));
+        EXPECT_EQ(launch.nranks, 1) << shell.first;
+      }
       rank.setEnvironment({{"RANK", "4"}, {"WORLD_SIZE", "4"}});
       EXPECT_ERROR(braidGetLaunchId(&id), ncclInvalidArgument, "RANK=4: expected a number from 0 to 3");
     });

@@ -62,6 +62,17 @@ TEST(Plugin, NcclNetChoosesByThePluginsOwnName) {
   }
 }
 
+TEST(Plugin, NcclNetTakesTheNameThatItHasOnceStarted) {
+  EXPECT_THAT(logOf("ab", strict("renames", {{"NCCL_NET", "IBext_v12"}})), HasSubstr("through the plugin IBext_v12"));
+}
+
+TEST(Plugin, ItSeesAConfigurationFilesVariablesAsItIsLoaded) {
+  const ScratchFile file;
+  std::ofstream(file.path()) << "BRAID_TEST_PLUGIN=renames\n";
+  EXPECT_THAT(logOf("ab", {{"NCCL_NET_PLUGIN", strictPlugin(12)}, {"NCCL_CONF_FILE", file.path()}}),
+              HasSubstr("through the plugin IBext_v12"));
+}
+
 TEST(Plugin, OneThatIsUnfitIsPassedOverWithItsCause) {
   const std::map<std::string, std::string> causes{{"fails-init", "cannot start: no fabric manager answers"},
                                                   {"no-device", "has no device"},

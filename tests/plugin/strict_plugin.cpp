@@ -247,8 +247,16 @@ ncclResult_t testRequest(void* opaque, int* isDone, int* size) {
   return ncclSuccess;
 }
 
+constinit std::array<char, 32> ownName{"Strict"};
+
+/// With this quirk the plugin reads its variables as it is loaded, as AWS's did, and is renamed as HPC-X's is.
+[[gnu::constructor]] void load() {
+  if (hasQuirk("renames")) ownName = {"NCCL RDMA Plugin v12"};
+}
+
 ncclResult_t start(Logger log) {
   logger.store(log, std::memory_order_relaxed);
+  if (ownName[0] == 'N') ownName = {"IBext_v12"};
   if (hasQuirk("sets-protocol")) setenv("NCCL_PROTO", "simple", 0);
   if (const char* topology = std::getenv("BRAID_TEST_PLUGIN_TOPOLOGY")) setenv("NCCL_TOPO_FILE", topology, 0);
   if (lacksContext()) return refuse("there is no CUDA context");
@@ -386,7 +394,7 @@ template <int kVersion>
 constexpr Table<kVersion> makeTable() noexcept {
   using Size = typename Table<kVersion>::Size;
   using enum Request::Kind;
-  Table<kVersion> table{.name = "Strict"};
+  Table<kVersion> table{.name = ownName.data()};
   table.devices = [](int* count) {
     *count = hasQuirk("no-device") ? 0 : kDevices;
     return ncclSuccess;

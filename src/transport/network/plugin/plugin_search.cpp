@@ -8,6 +8,8 @@ namespace braid {
 namespace {
 
 constexpr std::string_view kDefaultPlugin = "libnccl-net.so";
+/// HPC-X's plugin has this name until it starts, and then one such as IBext_v8.
+constexpr std::string_view kProvisionalName = "NCCL RDMA Plugin";
 
 struct PluginLibrary {
   void* handle = nullptr;  ///< Never closed, since a plugin's threads and exit handlers outlive its last use.
@@ -53,18 +55,23 @@ PluginSearch PluginSearch::run(const NetworkSettings& settings, const NetPlugin:
   PluginSearch search;
   if (settings.choice != NetworkChoice::automatic && settings.choice != NetworkChoice::plugin) return search;
   const bool isDefault = !settings.plugins;
-  // As it is loaded, AWS's plugin looks in NCCL_NET for one of its older names.
-  if (settings.choice == NetworkChoice::plugin) exportFileSettings();
   const auto names = settings.plugins.value_or(std::vector{std::string(kDefaultPlugin)});
+  // Some releases of AWS's plugin read their variables as they are loaded.
+  if (!names.empty()) exportFileSettings();
   for (const std::string& name : names) {
     try {
       std::unique_ptr<NetPlugin> plugin = loadPlugin(name, isDefault);
       if (!plugin) continue;
-      if (!settings.pluginName.empty() && !equalsIgnoringCase(plugin->name(), settings.pluginName)) {
-        fail(ncclInvalidUsage, "the network plugin {} calls itself {}", name, plugin->name());
-      }
-      exportFileSettings();
+      const auto requireName = [&] {
+        if (!settings.pluginName.empty() && !equalsIgnoringCase(plugin->name(), settings.pluginName))
+          fail(ncclInvalidUsage, "the network plugin {} calls itself {}", name, plugin->name());
+      };
+      // A plugin that is not wanted should not start, since it may set variables.
+      const bool isNamedLate =
+          plugin->name().starts_with(kProvisionalName) && !settings.pluginName.starts_with(kProvisionalName);
+      if (!isNamedLate) requireName();
       plugin->start(client);
+      if (isNamedLate) requireName();
       log::info(log::kInit | log::kNet, "the network plugin {} is {}, with {} devices", name, plugin->description(),
                 plugin->nics().size());
       search.plugin = std::move(plugin);
