@@ -105,6 +105,7 @@ TEST_F(Rdma, EachHostThatFallsToTcpSaysWhyInOneLine) {
     expectPrinted(2, "uses TCP instead of RDMA");
     expectPrinted(2, words);
   };
+  expectLine({{"NCCL_NET", "IB"}}, "NCCL_NET=IB finds no RDMA port");
   makeUpPort("fake_0", "1: DOWN");
   expectLine({}, "its RDMA ports (fake_0:1) are down; bring one up");
   makeUpPort("fake_1", "4: ACTIVE");
@@ -113,6 +114,15 @@ TEST_F(Rdma, EachHostThatFallsToTcpSaysWhyInOneLine) {
   expectLine({{"NCCL_IB_PKEY", "3"}}, "fake_1:1 has no partition key at NCCL_IB_PKEY=3");
   // What some clouds set for MPI must not pass for RDMA.
   expectLine({{"UCX_TLS", "tcp"}, {"UCX_NET_DEVICES", "lo"}}, "it cannot use fake_1:1: ");
+}
+
+TEST_F(Rdma, TheGidIndexCountsOnlyOnRoce) {
+  makeUpPort("fake_0", "4: ACTIVE");
+  for (const std::string_view layer : {"Ethernet", "InfiniBand"}) {
+    std::ofstream(root + "/sys/class/infiniband/fake_0/ports/1/link_layer") << layer << '\n';
+    run("ab", {{"NCCL_IB_GID_INDEX", "3"}, {"NCCL_DEBUG", "INFO"}});
+    expectPrinted(layer == "InfiniBand" ? 4 : 0, "NCCL_IB_GID_INDEX=3 is ignored on InfiniBand");
+  }
 }
 
 class SoftRoce : public Rdma {

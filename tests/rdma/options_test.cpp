@@ -86,6 +86,19 @@ TEST(UcxOptions, AreSpeltAsEachReleaseWants) {
               Not(Contains(Key("IB_ROCE_SUBNETS"))));
 }
 
+TEST(UcxOptions, TakeTheConfigsTrafficClassWhereNcclsVariablesAreUnset) {
+  using Options = decltype(NetworkSettings::ucxOptions);
+  const auto optionsWith = [](int trafficClass, Options given) {
+    NetworkSettings settings;
+    settings.ucxOptions = std::move(given);
+    settings.preferTrafficClass(trafficClass);
+    return settings.ucxOptions;
+  };
+  EXPECT_EQ(optionsWith(9, {}), (Options{{"IB_TRAFFIC_CLASS", "9"}, {"IB_SL", "9"}}));
+  EXPECT_EQ(optionsWith(9, {{"IB_SL", "2"}}), (Options{{"IB_SL", "2"}, {"IB_TRAFFIC_CLASS", "9"}}));
+  EXPECT_EQ(optionsWith(106, {}), (Options{{"IB_TRAFFIC_CLASS", "106"}}));
+}
+
 TEST(UcxOptions, LeaveOutTcpUnderEncryption) {
   const auto transportsUnder = [](const char* given) {
     return valueOf(ucxOptionsFor({.rdmaPorts = {"rxe0:1"}, .overrides = {{"TLS", given}}, .mayUseTcp = false}, 13),

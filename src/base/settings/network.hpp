@@ -69,6 +69,8 @@ struct NetworkSettings {
   void choose(std::string_view name);
   /// Takes ncclConfig_t's netName, which NCCL_NET overrides. Unlike that, it ends no job that lacks the network.
   void prefer(std::string_view name);
+  /// Takes ncclConfig_t's trafficClass, which as in NCCL is the default of both NCCL_IB_TC and NCCL_IB_SL.
+  void preferTrafficClass(int value);
 };
 
 }  // namespace braid

@@ -1,4 +1,5 @@
 // The settings table's rows for InfiniBand and RoCE. Most become options of UCX, named as in its latest release.
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -72,6 +73,13 @@ constexpr std::array kRdmaRows{
 };
 
 }  // namespace
+
+void NetworkSettings::preferTrafficClass(int value) {
+  for (const auto& [name, most] : {std::pair{"IB_TRAFFIC_CLASS", 255}, {"IB_SL", 15}}) {
+    const bool isSet = std::ranges::count(ucxOptions, name, [](const auto& option) { return option.first; }) > 0;
+    if (!isSet && value >= 0 && value <= most) ucxOptions.emplace_back(name, text("{}", value));
+  }
+}
 
 std::span<const SettingRow> rdmaRows() { return kRdmaRows; }
 

@@ -51,8 +51,12 @@ Ucx::Request UcxSetup::requestFor(std::vector<std::string> ports) const {
     const std::string_view value = plainUcxVariable(option);
     if (settings.choice == NetworkChoice::ucx && !value.empty()) request.overrides.emplace_back(option, value);
   }
+  // NCCL reads the GID's index only on RoCE. On InfiniBand, UCX would drop a port that has no GID there.
+  const bool takesGidIndex = request.rdmaPorts.empty() || !isInfiniBand(setup_.settings, request.rdmaPorts.front());
   for (const auto& [name, value] : settings.ucxOptions) {
-    if (name != "IB_PKEY_INDEX") {
+    if (name == "IB_GID_INDEX" && !takesGidIndex) {
+      log::info(log::kInit | log::kNet, "NCCL_IB_GID_INDEX={} is ignored on InfiniBand, as in NCCL", value);
+    } else if (name != "IB_PKEY_INDEX") {
       request.overrides.emplace_back(name, value);
     } else if (!request.rdmaPorts.empty()) {
       // NCCL takes an index into the port's table, and UCX the key itself, without the bit for full membership.
@@ -113,6 +117,8 @@ UcxFacts UcxSetup::open(const Routing& routing, const AddressList& own) {
   if (ports.empty() && hindrance_.empty() && !settings.rdmaDevices.empty() && !settings.rdmaDisabled) {
     log::warn("NCCL_IB_HCA={} leaves no active RDMA device", settings.rdmaDevices.text());
   }
+  if (ports.empty() && hindrance_.empty() && settings.choice == NetworkChoice::ib && !settings.rdmaDisabled)
+    hindrance_ = "NCCL_NET=IB finds no RDMA port; load the NIC's driver, or give the container its device";
   if (ports.empty() && !isForced) return {.isHindered = !hindrance_.empty()};
   if (settings.choice != NetworkChoice::ucx) logIgnoredUcxVariables();
 

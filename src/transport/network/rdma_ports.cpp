@@ -20,6 +20,11 @@ std::filesystem::path rdmaFolder(const Settings& settings) {
   return settings.topology.systemRoot + "/sys/class/infiniband";
 }
 
+std::filesystem::path folderOfPort(const Settings& settings, std::string_view port) {
+  const size_t colon = port.rfind(':');
+  return rdmaFolder(settings) / port.substr(0, colon) / "ports" / port.substr(colon + 1);
+}
+
 std::string firstLineOf(const std::filesystem::path& path) {
   std::string line;
   std::getline(std::ifstream(path), line);
@@ -66,10 +71,12 @@ std::string whyNoRdmaPort(const Settings& settings) {
   return down.empty() ? "" : text("its RDMA ports ({}) are down; bring one up", join(down, ", "));
 }
 
+bool isInfiniBand(const Settings& settings, std::string_view port) {
+  return firstLineOf(folderOfPort(settings, port) / "link_layer") == "InfiniBand";
+}
+
 std::string partitionKey(const Settings& settings, std::string_view port, std::string_view index) {
-  const size_t colon = port.rfind(':');
-  std::string key =
-      firstLineOf(rdmaFolder(settings) / port.substr(0, colon) / "ports" / port.substr(colon + 1) / "pkeys" / index);
+  std::string key = firstLineOf(folderOfPort(settings, port) / "pkeys" / index);
   if (key.empty() || key == "0x0000") fail(ncclSystemError, "{} has no partition key at NCCL_IB_PKEY={}", port, index);
   return key;
 }

@@ -15,6 +15,8 @@ namespace braid {
 std::vector<std::string> rdmaPorts(const Settings& settings, const std::vector<std::string>& nearest);
 /// Why rdmaPorts() finds none, and the mend. Empty if the host has no RDMA port at all.
 std::string whyNoRdmaPort(const Settings& settings);
+/// False for a RoCE port.
+bool isInfiniBand(const Settings& settings, std::string_view port);
 /// The InfiniBand partition key at `index` in a port's table, as in "0x8001". Throws if there is none.
 std::string partitionKey(const Settings& settings, std::string_view port, std::string_view index);
 
