@@ -77,12 +77,19 @@ void endGroup(const braidCallOptions_t* given, braidRequest_t* handle) {
   const braidCallOptions_t options = given != nullptr ? *given : braidCallOptions_t{};
   if (handle != nullptr) *handle = nullptr;
   RequestHandle owner;
-  group::endAndTake([&](Communicator& communicator, std::vector<Call> calls) {
+  const auto take = [&](Communicator& communicator, std::vector<Call> calls, bool setupsFollow) {
     checkSeconds(options.timeout);
     if (options.name != nullptr) nameCalls(calls, options.name);
     const auto queue = asyncQueueOf<CallQueue>(communicator);
-    owner = {queue, queue->submit(std::move(calls), handle == nullptr, Seconds(options.timeout))};
-  });
+    owner = {queue, queue->submit(std::move(calls), handle == nullptr && !setupsFollow, Seconds(options.timeout))};
+  };
+  try {
+    group::endAndTake(take);
+  } catch (const std::exception&) {
+    // The caller gets no request, and so could not tell when the calls have let go of its buffers.
+    if (owner.request) owner.queue->wait(*owner.request, std::nullopt);
+    throw;
+  }
   if (!owner.request) {
     owner.request = std::make_shared<Request>();
     owner.request->end(std::nullopt);

@@ -61,6 +61,7 @@ std::shared_ptr<Communicator> Communicator::create(int rank, int ranks, const Pl
   if (settings.maxChannels == 0) settings.maxChannels = config.maxChannels;
   if (settings.network.encryptionKey.empty()) settings.network.encryptionKey = config.parentsKey;
   settings.network.prefer(config.netName);
+  if (config.trafficClass) settings.network.preferTrafficClass(*config.trafficClass);
   config.blocking = settings.blocking.value_or(config.blocking);
   auto device = openDevice(placement, settings);
   auto* made = new Communicator(rank, ranks, std::move(settings), config, std::move(device));
@@ -193,11 +194,9 @@ Communicator::Remainder Communicator::finalize() {
     lifeCycle_.requireInitialized(health_.failure());
     lifeCycle_.finishFinalize();
     dispatcher_->drain();
-    const std::optional<Error> loss = deliver();
-    if (!loss) return;
-    // The other ranks may have work left that does not need this one. A non-blocking communicator's state has the
-    // error.
-    health_.failLocally(*loss);
+    // The other ranks may have work left that does not need this one.
+    if (const std::optional<Error> loss = deliver()) health_.failLocally(*loss);
+    // A GPU's calls may also have failed in the drain. A non-blocking communicator's state has the error.
     if (config_.blocking) health_.throwIfFailed();
   };
 }
@@ -317,9 +316,10 @@ std::optional<Error> Communicator::tearDown() {
 }
 
 const std::shared_ptr<AsyncQueue>& Communicator::asyncQueue(std::shared_ptr<AsyncQueue> (*make)(Communicator&)) {
-  if (hasAsyncQueue_.load(std::memory_order_acquire)) return asyncQueue_;
+  if (hasAsyncQueue_.load(std::memory_order_acquire) && !backgroundJobs_.isBusy()) return asyncQueue_;
   const auto keeper = shared_from_this();  // An abort may free the communicator while this thread waits.
-  backgroundJobs_.await();
+  backgroundJobs_.await();                 // A split waits for the queue's calls, so a later one must not join them.
+  if (hasAsyncQueue_.load(std::memory_order_acquire)) return asyncQueue_;
   const Lock lock = hold();
   lifeCycle_.requireOpen(health_.failure());
   const std::scoped_lock queueLock(asyncQueueMutex_);

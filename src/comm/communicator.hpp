@@ -38,8 +38,8 @@ struct Config {
   int minChannels = 0;  ///< 0 leaves the choice to Braid, as for maxChannels.
   int maxChannels = 0;
   std::string netName;
-  std::optional<int> trafficClass;  ///< For a network plugin.
-  std::string parentsKey;           ///< The encryption key that a child has if none is in force.
+  std::optional<int> trafficClass;
+  std::string parentsKey;  ///< The encryption key that a child has if none is in force.
 };
 
 /// Which device a new rank runs on.

@@ -1,135 +1,25 @@
 #include "comm/group.hpp"
 
 #include "base/system.hpp"
+#include "comm/group_queues.hpp"
 
 namespace braid::group {
 namespace {
-
-/// One communicator's calls in the group, and the distinct streams that they name.
-struct Queue {
-  std::shared_ptr<Communicator> communicator;
-  std::vector<Call> calls;
-  std::vector<cudaStream_t> streams;
-  cudaEvent_t launchEvent = nullptr;
-  std::vector<OneSidedCall> oneSided;  ///< Each names its own stream.
-  bool hasCallAfterSetup = false;
-  bool hasRun = false;  ///< Whether the calls were given to the communicator, whatever became of them there.
-  bool hasRunOneSided = false;
-};
 
 struct Group {
   int depth = 0;
   std::optional<Error> error;
   std::vector<Setup> setups;
   std::vector<Queue> queues;
-  bool beginsWithCall = false;  ///< Whether a collective or a transfer came before all setups.
-  bool isPrediction = false;    ///< Whether the calls are only to be timed, so that no peer expects them.
-  bool hasInit = false;         ///< A refused init leaves nothing in `setups`.
+  bool hasCallBeforeSetup = false;  ///< Whether a collective or a transfer came before a setup other than a finalize.
+  bool isPrediction = false;        ///< Whether the calls are only to be timed, so that no peer expects them.
+  bool hasInit = false;             ///< A refused init leaves nothing in `setups`.
   std::vector<std::shared_ptr<Communicator>> closing;
 };
 
 /// The thread's open group. It is a plain pointer, so that a lone call pays one load and calls from static destructors
 /// stay safe.
 thread_local Group* current = nullptr;
-
-/// Holds all the communicators. They are locked in the order of their addresses, so that two threads cannot deadlock.
-std::vector<Communicator::Lock> useAll(std::span<const Queue> queues) {
-  std::vector<Communicator*> communicators(queues.size());
-  std::ranges::transform(queues, communicators.begin(), [](const Queue& queue) { return queue.communicator.get(); });
-  std::ranges::sort(communicators);
-  std::vector<Communicator::Lock> locks(queues.size());
-  std::ranges::transform(communicators, locks.begin(), &Communicator::use);
-  return locks;
-}
-
-/// The NCCL_DEBUG=SYNC barrier. All of this thread's ranks must have arrived before any of them waits. Returns the
-/// barriers that were passed, each with the index of its queue.
-auto passSyncBarriers(std::span<const Queue> queues, const std::vector<Batch>& batches) {
-  std::vector<std::pair<SyncBarrier*, size_t>> arrived;
-  for (size_t i = 0; i < queues.size(); ++i) {
-    SyncBarrier* barrier = queues[i].communicator->dispatcher().barrier.get();
-    if (barrier != nullptr && !batches[i].schedule.collectives.empty() && barrier->arrive(batches[i].streams.front()))
-      arrived.emplace_back(barrier, i);
-  }
-  for (const auto& [barrier, i] : arrived) barrier->wait(batches[i].schedule.collectives.front().signature);
-  return arrived;
-}
-
-/// As in NCCL, a group's one-sided calls run before its other calls.
-void runOneSided(std::span<Queue> queues) {
-  if (std::ranges::all_of(queues, [](const Queue& queue) { return queue.oneSided.empty(); })) return;
-  std::vector<OneSidedQueue> calls;
-  for (const Queue& queue : queues)
-    calls.push_back({queue.communicator->dispatcher().job, queue.communicator->rank(), queue.oneSided});
-  for (const OneSidedRun& run : orderOneSided(std::move(calls))) {
-    queues[run.queue].communicator->runOneSided(run.calls);
-    queues[run.queue].hasRunOneSided = true;
-  }
-}
-
-/// Runs each queue's batch of collectives and transfers.
-void runBatches(std::span<const Queue> queues, std::vector<Batch>& batches) {
-  const auto barriers = passSyncBarriers(queues, batches);
-  std::list<Tracer::Span> spans;
-  for (size_t i = 0; i < queues.size(); ++i) {
-    const Schedule& schedule = batches[i].schedule;
-    if (const auto& tracer = queues[i].communicator->dispatcher().tracer)
-      spans.emplace_front(*tracer, schedule.collectives, schedule.transfers, batches[i].streams.front());
-  }
-  // One executor runs all the batches of a device, so that they progress together.
-  for (size_t first = 0, last = 0; first < queues.size(); first = last) {
-    const int device = queues[first].communicator->deviceOrdinal();
-    while (last < queues.size() && queues[last].communicator->deviceOrdinal() == device) ++last;
-    try {
-      batches[first].executor->runGroup(std::span(batches).subspan(first, last - first));
-    } catch (const std::exception&) {
-      for (const auto& [barrier, i] : barriers) barrier->isAlreadyPassed = !batches[i].hasBegun;
-      throw;
-    }
-  }
-  for (size_t i = 0; i < queues.size(); ++i) {
-    if (batches[i].gaveUp) queues[i].communicator->health().throwIfFailed();
-  }
-}
-
-/// Calls `whenHeld` once the communicators' earlier work has ended.
-void runQueues(std::span<Queue> queues, const std::function<void()>& whenHeld = {}) {
-  const auto locks = useAll(queues);
-  if (whenHeld) whenHeld();
-  // GPUs come first, since their work is only enqueued while a CPU's blocks.
-  const auto order = [](const Queue& queue) { return -queue.communicator->deviceOrdinal(); };
-  if (!std::ranges::is_sorted(queues, {}, order)) std::ranges::stable_sort(queues, {}, order);  // Sorting allocates.
-  const std::span<Queue> all = queues;
-  const auto hasCalls = [](const Queue& queue) { return !queue.calls.empty(); };
-  if (!std::ranges::all_of(all, hasCalls))
-    queues = all.first(all.size() - std::ranges::stable_partition(all, hasCalls).size());
-  std::vector<Batch> batches;
-  for (Queue& queue : queues) {
-    batches.push_back(queue.communicator->dispatcher().batchOf(queue.calls));
-    batches.back().streams = std::move(queue.streams);
-    batches.back().schedule.launchEvent = queue.launchEvent;
-  }
-  for (Queue& queue : all) queue.hasRun = true;
-  try {
-    runOneSided(all);
-    runBatches(queues, batches);
-  } catch (const std::exception&) {
-    // A program that repeated the group would raise its signals twice, and each later wait would end a put too early.
-    for (const Queue& queue : all) {
-      if (queue.hasRunOneSided) queue.communicator->health().fail(currentError());
-    }
-    throw;
-  }
-}
-
-/// `work` is no std::function, which could run out of memory before the try block.
-void keepFirstError(FirstError& failure, const auto& work) {
-  try {
-    work();
-  } catch (const std::exception&) {
-    failure.set(currentError());
-  }
-}
 
 /// Finishes the setups and then runs `queues`. If a setup fails, it runs only `regardless`, the part of them that needs
 /// no setup, since the peers may be running their side of those calls already.
@@ -187,12 +77,13 @@ bool runTogether(Group& group, std::span<const Setup> setups) {
   const std::span<Queue> ready = std::span(group.queues).first(group.queues.size() - waiting.size());
   SetupBatch batch(setups);
   if (!ready.empty()) {
-    if (std::ranges::all_of(group.queues, isOnCpu)) return runSideBySide(batch, ready, waiting);
+    const bool blocks = std::ranges::any_of(group.queues, isOnCpu);
+    if (std::ranges::all_of(group.hasCallBeforeSetup && blocks ? waiting : std::span(group.queues), isOnCpu))
+      return runSideBySide(batch, ready, waiting);
     // On a GPU the order of the calls is enough, and no launch races with an init. But a kernel holds up its stream, so
     // a call that was made after a setup is launched together with the waiting queues.
     const bool mayLead = waiting.empty() || std::ranges::none_of(ready, &Queue::hasCallAfterSetup);
-    if (std::ranges::none_of(group.queues, isOnCpu) && group.beginsWithCall && mayLead)
-      return runAround(batch, ready, waiting);
+    if (!blocks && group.hasCallBeforeSetup && mayLead) return runAround(batch, ready, waiting);
   }
   return runAfter(batch, group.queues, ready);
 }
@@ -219,7 +110,17 @@ void failDroppedQueues(const Group& group, const Error& cause) {
   }
 }
 
-/// Does the work of a group that has ended. If there is a `takeCalls`, it gets the queued calls, after the setups.
+/// Whether all of a group's calls came before its setups, and need none of them.
+bool callsLead(const Group& group) {
+  const auto leads = [](const Queue& queue) {
+    return !queue.hasCallAfterSetup && queue.communicator->lifeCycle().isInitialized();
+  };
+  return group.hasCallBeforeSetup && std::ranges::all_of(group.queues, leads) &&
+         std::ranges::none_of(group.setups, &Setup::precedesCalls);
+}
+
+/// Does the work of a group that has ended. If there is a `takeCalls`, it gets the queued calls: before the setups if
+/// callsLead(), and else after them.
 bool finish(Group& group, const std::function<void(std::vector<Queue>&)>& takeCalls = {}) {
   bool inProgress = false;
   std::span<const Setup> unstarted = group.setups;
@@ -230,9 +131,11 @@ bool finish(Group& group, const std::function<void(std::vector<Queue>&)>& takeCa
       const auto late = std::ranges::stable_partition(group.setups, std::logical_not(), &Setup::followsCalls);
       const std::span<Setup> early(group.setups.begin(), late.begin());
       std::ranges::stable_partition(early, &Setup::precedesCalls);
+      const bool takesFirst = takeCalls && callsLead(group);
+      if (takesFirst) takeCalls(group.queues);
       unstarted = late;
       inProgress = takeCalls ? SetupBatch(early).finish() : runInTwoStages(group, early);
-      if (takeCalls) takeCalls(group.queues);
+      if (takeCalls && !takesFirst) takeCalls(group.queues);
     }
     if (!group.error && !unstarted.empty()) inProgress |= SetupBatch(std::exchange(unstarted, {})).finish();
   } catch (const std::exception&) {
@@ -275,7 +178,6 @@ Queue& queueOf(Group& group, Communicator& communicator) {
   if (queue == group.queues.end())
     queue = group.queues.insert(queue, {.communicator = communicator.shared_from_this()});
   queue->hasCallAfterSetup |= !group.setups.empty();
-  group.beginsWithCall |= group.setups.empty();
   return *queue;
 }
 
@@ -314,16 +216,17 @@ double endAndPredict() {
   return longest;
 }
 
-void endAndTake(const std::function<void(Communicator&, std::vector<Call>)>& take) {
+void endAndTake(const std::function<void(Communicator&, std::vector<Call>, bool setupsFollow)>& take) {
   if (current != nullptr && current->depth > 1) {
     --current->depth;
     fail(ncclInvalidUsage, "only the outermost group can end asynchronously");
   }
-  finish(*leave(), [&](std::vector<Queue>& queues) {
+  const auto group = leave();
+  finish(*group, [&](std::vector<Queue>& queues) {
     if (queues.size() > 1) fail(ncclInvalidUsage, "an asynchronous group takes the calls of one communicator");
     if (queues.empty()) return;
     if (!queues.front().oneSided.empty()) fail(ncclInvalidUsage, "an asynchronous group takes no one-sided calls");
-    take(*queues.front().communicator, std::move(queues.front().calls));
+    take(*queues.front().communicator, std::move(queues.front().calls), callsLead(*group));
     queues.front().hasRun = true;
   });
 }
@@ -369,6 +272,7 @@ void submit(Communicator& communicator, std::span<const OneSidedCall> calls) {
 
 bool submit(const Setup& setup) {
   if (current == nullptr) return SetupBatch({&setup, 1}).finish();
+  current->hasCallBeforeSetup |= !current->queues.empty() && !setup.followsCalls;
   try {
     return !current->setups.emplace_back(setup).blocks();
   } catch (const std::bad_alloc&) {

@@ -19,8 +19,9 @@ bool end();
 double endAndPredict();
 
 /// Ends the outermost group, and gives its calls, if it has any, to `take` instead of running them. That comes before
-/// the group's finalize or destroy, which then waits for them.
-void endAndTake(const std::function<void(Communicator&, std::vector<Call>)>& take);
+/// the group's finalize or destroy, which then waits for them. With `setupsFollow` it also comes before other setups,
+/// which may wait for the peers' side of the calls, and may throw.
+void endAndTake(const std::function<void(Communicator&, std::vector<Call>, bool setupsFollow)>& take);
 [[nodiscard]] bool isOpen();
 
 /// Records that a call was refused, so that the open group, if there is one, fails at its end.

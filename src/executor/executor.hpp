@@ -65,6 +65,11 @@ class StreamControl {
   virtual ~StreamControl() = default;
 
   [[nodiscard]] virtual bool isCapturing(cudaStream_t stream) const = 0;
+  /// Whether only the calling thread may put work on the stream, as under a capture or on cudaStreamPerThread.
+  [[nodiscard]] virtual bool isBoundToThread(cudaStream_t stream) const = 0;
+  /// Makes each stream wait for all that the others hold so far. Throws unless they are in the same capture, or in
+  /// none.
+  virtual void join(std::span<const cudaStream_t> streams) = 0;
   /// Calls `callback`, which must make no CUDA call, when the stream gets to this point.
   virtual void whenReached(cudaStream_t stream, const std::function<void()>& callback) = 0;
   /// Waits for all that this executor has enqueued.

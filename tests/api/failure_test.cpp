@@ -492,5 +492,39 @@ TEST(Abort, InAForkedChildItLeavesTheParentAlone) {
   });
 }
 
+TEST_P(Failure, AFailedCommunicatorDropsNoneOfAGroupsCallsOnAnother) {
+  runJob({GetParam(), 2, false, {{"BRAID_TIMEOUT", "30"}}}, [](Rank& rank) {
+    ncclComm_t healthy = rank.connect();
+    ncclComm_t failed = rank.connect();
+    const Array<float> sum(rank, 4, 1);
+    const Array<float> lost(rank, 4, 1);
+    // Only rank 1 knows of the failure as it ends its group.
+    EXPECT_OK(rank.rank == 1 ? ncclCommRevoke(failed, NCCL_REVOKE_DEFAULT) : ncclSuccess);
+    ncclGroupStart();
+    EXPECT_OK(sumFloats(rank, failed, lost, 4));
+    EXPECT_OK(sumFloats(rank, healthy, sum, 4));
+    EXPECT_NE(rank.outcome(ncclGroupEnd(), failed), ncclSuccess);
+    EXPECT_THAT(sum.values(), testing::Each(2));
+    expectWorking(rank, healthy);
+    rank.barrier();
+    for (ncclComm_t comm : {healthy, failed}) EXPECT_OK(ncclCommAbort(comm));
+  });
+}
+
+TEST_P(Failure, AFinalizeReportsTheCallThatFailedWhileItWaited) {
+  runJob({GetParam(), 2}, [](Rank& rank) {
+    ncclComm_t comm = rank.connect();
+    const Array<float> sum(rank, 4, 1);
+    rank.barrier();
+    if (rank.rank == 0) {
+      std::ignore = sumFloats(rank, comm, sum, 4);  // On a CPU the call itself waits and fails.
+      EXPECT_ERROR(ncclCommFinalize(comm), ncclRemoteError, "rank 1");
+    } else {
+      usleep(300'000);
+    }
+    EXPECT_OK(ncclCommAbort(comm));
+  });
+}
+
 }  // namespace
 }  // namespace braid::test

@@ -121,6 +121,20 @@ TEST_P(GroupOrder, ASumOfASumIsSentOn) {
   });
 }
 
+TEST_P(GroupOrder, OneOfTwoIndependentSumsIsSentOn) {
+  runConnected({GetParam(), 3}, [](Rank& rank, ncclComm_t comm) {
+    constexpr size_t kCount = 2048;
+    const Array<float> buffers(rank, 3 * kCount, 1);
+    ncclGroupStart();
+    for (const size_t at : {size_t{0}, kCount})
+      ncclAllReduce(buffers.at(at), buffers.at(at), kCount, ncclFloat, ncclSum, comm, rank.stream);
+    ncclSend(buffers.at(kCount), kCount, ncclFloat, (rank.rank + 1) % 3, comm, rank.stream);
+    ncclRecv(buffers.at(2 * kCount), kCount, ncclFloat, (rank.rank + 2) % 3, comm, rank.stream);
+    ASSERT_OK(rank.outcome(ncclGroupEnd(), comm));
+    EXPECT_THAT(buffers.values(), testing::Each(3));
+  });
+}
+
 TEST_P(GroupOrder, RanksMayDifferInWhichCallsShareMemory) {
   runJob({GetParam(), 4}, [](Rank& rank) {
     const std::vector<Environment> environments{{},

@@ -64,6 +64,16 @@ TEST_F(Limits, TheFileSizeLimitIsNamed) {
   });
 }
 
+/// Only slots in host memory lie in a file.
+TEST_F(Limits, TheFileSizeLimitIsNamedOnAGpu) {
+  requireDevice(Device::gpu);
+  if (IsSkipped()) return;
+  runJob({Device::gpu, 2, false, {{"NCCL_P2P_DISABLE", "1"}}}, [](Rank& rank) {
+    EXPECT_OK(ncclCommDestroy(rank.connect()));
+    EXPECT_FALSE(initsOrNames(rank, 1, [] { return LoweredLimit(RLIMIT_FSIZE, 65536); }, "ulimit -f"));
+  });
+}
+
 /// Raises a limit step by step until the init works, so that each of its needs fails in turn. Each step has fresh
 /// processes, since memory that an earlier init has freed would serve the next.
 void raiseUntilInitWorks(int resource, const std::function<rlim_t(int step)>& valueAt, const std::string& name) {

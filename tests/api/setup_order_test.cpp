@@ -1,6 +1,8 @@
 // Set-up calls among a group's other calls: the kinds of scenarios 39 and 46.
+#include <cmath>
 #include <random>
 
+#include "braid.h"
 #include "support/faults.hpp"
 #include "support/reserved_port.hpp"
 
@@ -264,6 +266,81 @@ TEST(SetupOrders, InitsAtOneFixedRootMeetInTheOrderOfTheCalls) {
     for (ncclComm_t& comm : comms) EXPECT_OK(ncclCommInitRank(&comm, 3, id, rank.rank));
     ASSERT_OK(ncclGroupEnd());
     for (ncclComm_t comm : comms) expectMembersAndDestroy(rank, comm, {0, 1, 2});
+  });
+}
+
+/// Rank 1 receives a message that is too large to leave by itself, and only then splits.
+void expectSendBeforeSplit(Rank& rank, ncclComm_t comm, const std::function<void()>& before,
+                           const std::function<void()>& endGroup) {
+  constexpr size_t kCount = 4'000'000;
+  const Array<int32_t> message(rank, kCount, rank.rank == 0 ? 7 : 0);
+  ncclComm_t child = nullptr;
+  if (rank.rank == 0) ncclGroupStart();
+  before();
+  EXPECT_OK(rank.rank == 0 ? ncclSend(message.data(), kCount, ncclInt32, 1, comm, rank.stream)
+                           : ncclRecv(message.data(), kCount, ncclInt32, 0, comm, rank.stream));
+  if (rank.rank == 1) rank.synchronize();
+  EXPECT_OK(ncclCommSplit(comm, 0, 0, &child, nullptr));
+  if (rank.rank == 0) endGroup();
+  EXPECT_TRUE(message.values() == std::vector<int32_t>(kCount, 7));
+  expectMembersAndDestroy(rank, child, {0, 1});
+}
+
+TEST_P(SetupOrder, ASendBetweenTwoSplitsMeetsTheSameCallsMadeOneByOne) {
+  runConnected(orderJob(GetParam(), 2), [](Rank& rank, ncclComm_t comm) {
+    ncclComm_t first = nullptr;
+    expectSendBeforeSplit(
+        rank, comm, [&] { EXPECT_OK(ncclCommSplit(comm, 0, 0, &first, nullptr)); }, [] { EXPECT_OK(ncclGroupEnd()); });
+    expectMembersAndDestroy(rank, first, {0, 1});
+  });
+}
+
+TEST_P(SetupOrder, AGroupWithCallsOnACpuTooMeetsTheSameCallsMadeOneByOne) {
+  runConnected(orderJob(GetParam(), 2), [](Rank& rank, ncclComm_t comm) {
+    rank.setEnvironment({{"BRAID_DEVICE", "cpu"}});
+    ncclComm_t onCpu = rank.connect();
+    rank.setEnvironment({{"BRAID_DEVICE", rank.onGpu ? "gpu" : "cpu"}});
+    int32_t sum = 1;
+    expectSendBeforeSplit(
+        rank, comm, [&] { EXPECT_OK(ncclAllReduce(&sum, &sum, 1, ncclInt32, ncclSum, onCpu, nullptr)); },
+        [] { EXPECT_OK(ncclGroupEnd()); });
+    EXPECT_EQ(sum, 2);
+    EXPECT_OK(ncclCommDestroy(onCpu));
+  });
+}
+
+TEST(SetupOrders, AnAsynchronousGroupsCallsDoNotWaitForItsLaterSplit) {
+  runConnected(orderJob(Device::cpu, 2), [](Rank& rank, ncclComm_t comm) {
+    expectSendBeforeSplit(
+        rank, comm, [] {},
+        [] {
+          braidRequest_t request = nullptr;
+          ASSERT_OK(braidGroupEndAsync(&request));
+          EXPECT_OK(braidRequestWait(request, INFINITY));
+          braidRequestFree(request);
+        });
+  });
+}
+
+TEST(SetupOrders, AnAsynchronousCallDoesNotOvertakeANonBlockingSplit) {
+  runJob(orderJob(Device::cpu, 2), [](Rank& rank) {
+    ncclComm_t comm = nullptr;
+    ncclConfig_t config = nonBlocking();
+    expectAccepted(ncclCommInitRankConfig(&comm, 2, rank.freshId(), rank.rank, &config));
+    ASSERT_OK(settle(comm));
+    int32_t sum = 1;
+    const auto addUp = [&] { EXPECT_OK(braidAllReduceAsync(&sum, &sum, 1, ncclInt32, ncclSum, comm, nullptr)); };
+    addUp();
+    for (int round = 0; round < 10 && !testing::Test::HasFailure(); ++round) {
+      ncclComm_t child = nullptr;
+      expectAccepted(ncclCommSplit(comm, 0, 0, &child, nullptr));
+      EXPECT_OK(rank.rank == 1 ? settle(comm) : ncclSuccess);
+      addUp();
+      EXPECT_OK(settle(comm));
+      expectMembersAndDestroy(rank, child, {0, 1});
+    }
+    EXPECT_EQ(sum, 1 << 11);
+    EXPECT_OK(ncclCommDestroy(comm));
   });
 }
 

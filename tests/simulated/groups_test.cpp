@@ -185,5 +185,39 @@ TEST_F(SimulatedGroups, AnAbortEndsKernelsThatWaitForAPeer) {
   });
 }
 
+TEST_F(SimulatedGroups, OneThreadsLongGroupOutlastsEachGpusLaunchQueue) {
+  const JobOptions job{.ranks = 1, .environment = {{"SIMULATED_CUDA_FAULTS", "short-queues"}, {"NCCL_MAX_CTAS", "1"}}};
+  runKernels("switched", job, [](Rank& rank) {
+    constexpr int kCalls = 150;
+    std::array<ncclComm_t, 2> comms{};
+    ASSERT_OK(ncclCommInitAll(comms.data(), 2, nullptr));
+    std::array<cudaStream_t, 2> streams{rank.stream};
+    simulated::setDevice(1);
+    ASSERT_EQ(cudaStreamCreateWithFlags(&streams[1], cudaStreamNonBlocking), cudaSuccess);
+    const auto enter = [&](int gpu) {
+      simulated::setDevice(gpu);
+      rank.stream = streams[gpu];
+    };
+    std::array<std::unique_ptr<Array<int>>, 2> values;
+    ncclGroupStart();
+    for (const int gpu : {0, 1}) {
+      enter(gpu);
+      values[gpu] = std::make_unique<Array<int>>(rank, 4, gpu + 1);
+      const Array<int>& own = *values[gpu];
+      // Each call reads what the one before wrote, and so has a launch of its own.
+      for (int i = 0; i < kCalls; ++i)
+        ncclBroadcast(own.data(), own.data(), 4, ncclInt, i % 2, comms[gpu], rank.stream);
+    }
+    ASSERT_OK(ncclGroupEnd());
+    EXPECT_THAT(kernelsLaunched(), testing::SizeIs(testing::Ge(2 * kCalls)));
+    for (const int gpu : {1, 0}) {
+      enter(gpu);
+      EXPECT_THAT(values[gpu]->values(), testing::Each(1));
+      values[gpu].reset();
+    }
+    for (ncclComm_t comm : comms) EXPECT_OK(ncclCommDestroy(comm));
+  });
+}
+
 }  // namespace
 }  // namespace braid::test

@@ -32,6 +32,7 @@
 //     no-multicast-objects, refuses-multicast-gpu, refuses-multicast-memory
 //                       A multicast object cannot be made, joined, or bound to.
 //     switch-skips-a-gpu  Multicast loads and stores leave out one GPU.
+//     short-queues      A launch blocks while 100 others are on its stream, as CUDA's does at some greater number.
 //     mps               CUDA says that MPS is on. Each process still has all the multiprocessors to itself.
 //
 // A process reads them at its first CUDA call.

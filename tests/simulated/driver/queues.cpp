@@ -110,6 +110,9 @@ void Queue::submit(Work work) {
   // Copies and the like on an idle stream need no other thread.
   if (isEmpty() && !work.kernel && work.mayEndInCaller && work.tryToEnd()) return;
   if (!runsKernels()) return;
+  constexpr size_t kShortQueue = 100;
+  if (work_.size() >= kShortQueue && hasFault("short-queues"))
+    lasting<Engine>().await([this] { return work_.size() < kShortQueue; });
   append(std::move(work));
   lasting<Engine>().add(this);
 }

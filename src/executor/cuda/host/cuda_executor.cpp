@@ -119,6 +119,19 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
     return static_cast<bool>(Capture::of(stream));
   }
 
+  [[nodiscard]] bool isBoundToThread(cudaStream_t stream) const override {
+    return stream == cudaStreamPerThread || isCapturing(stream);
+  }
+
+  void join(std::span<const cudaStream_t> streams) override {
+    const ContextScope scope(resources_->context());
+    const Capture capture = Capture::of(streams.front());
+    for (cudaStream_t other : streams.subspan(1)) requireCapture(other, capture);
+    const auto lock = resources_->order().lockUnless(capture);
+    for (cudaStream_t other : streams.subspan(1)) chain(other, streams.front());
+    for (cudaStream_t other : streams.subspan(1)) chain(streams.front(), other);
+  }
+
   void whenReached(cudaStream_t stream, const std::function<void()>& mark) override {
     using Mark = std::function<void()>;
     const ContextScope scope(resources_->context());
@@ -171,6 +184,11 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
     return *share;
   }
 
+  static void requireCapture(cudaStream_t stream, const Capture& capture) {
+    if (Capture::of(stream).id != capture.id)
+      fail(ncclInvalidUsage, "the streams of a group must all be captured into one graph, or none of them");
+  }
+
   /// Makes `later` wait for all that `earlier` holds so far.
   void chain(cudaStream_t earlier, cudaStream_t later) const {
     check(driver().cudaEventRecord(junction_.get(), earlier), "join the group's streams");
@@ -186,9 +204,7 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
     for (const Batch* batch : batches) {
       for (cudaStream_t other : batch->streams) {
         if (other == stream || std::ranges::count(others, other) > 0) continue;
-        if (Capture::of(other).id != capture.id) {
-          fail(ncclInvalidUsage, "the streams of a group must all be captured into one graph, or none of them");
-        }
+        requireCapture(other, capture);
         others.push_back(other);
       }
     }
