@@ -81,7 +81,7 @@ void endGroup(const braidCallOptions_t* given, braidRequest_t* handle) {
     checkSeconds(options.timeout);
     if (options.name != nullptr) nameCalls(calls, options.name);
     const auto queue = asyncQueueOf<CallQueue>(communicator);
-    owner = {queue, queue->submit(std::move(calls), handle == nullptr && !setupsFollow, Seconds(options.timeout))};
+    owner = {queue, queue->submit(std::move(calls), handle == nullptr, Seconds(options.timeout), setupsFollow)};
   };
   try {
     group::endAndTake(take);

@@ -212,7 +212,7 @@ Communicator::Remainder Communicator::revoke() {
 }
 
 void Communicator::suspend() {
-  if (AsyncQueue* queue = asyncQueue()) queue->flush();
+  if (AsyncQueue* queue = asyncQueue()) queue->flush(/*isSetup=*/false);
   const Lock lock = hold();
   lifeCycle_.requireOpen(health_.failure());
   suspender_->suspend(barrierBlock());
@@ -316,10 +316,11 @@ std::optional<Error> Communicator::tearDown() {
 }
 
 const std::shared_ptr<AsyncQueue>& Communicator::asyncQueue(std::shared_ptr<AsyncQueue> (*make)(Communicator&)) {
-  if (hasAsyncQueue_.load(std::memory_order_acquire) && !backgroundJobs_.isBusy()) return asyncQueue_;
+  const bool hasQueue = hasAsyncQueue_.load(std::memory_order_acquire);
+  if (hasQueue && !lifeCycle_.isSuspended()) return asyncQueue_;
   const auto keeper = shared_from_this();  // An abort may free the communicator while this thread waits.
-  backgroundJobs_.await();                 // A split waits for the queue's calls, so a later one must not join them.
-  if (hasAsyncQueue_.load(std::memory_order_acquire)) return asyncQueue_;
+  backgroundJobs_.await();                 // They may include a resume.
+  if (hasQueue) return asyncQueue_;
   const Lock lock = hold();
   lifeCycle_.requireOpen(health_.failure());
   const std::scoped_lock queueLock(asyncQueueMutex_);
@@ -344,7 +345,7 @@ Communicator::Lock Communicator::use() {
   // An abort may free the communicator while this thread waits for the jobs.
   const auto keeper = backgroundJobs_.isBusy() ? shared_from_this() : nullptr;
   if (keeper) backgroundJobs_.await();
-  if (AsyncQueue* queue = asyncQueue()) queue->flush();
+  if (AsyncQueue* queue = asyncQueue()) queue->flush(/*isSetup=*/false);
   Lock lock = hold();
   lifeCycle_.requireOpen(health_.failure());
   return lock;

@@ -11,7 +11,7 @@ struct Group {
   std::optional<Error> error;
   std::vector<Setup> setups;
   std::vector<Queue> queues;
-  bool hasCallBeforeSetup = false;  ///< Whether a collective or a transfer came before a setup other than a finalize.
+  bool hasCallBeforeSetup = false;  ///< Leaving aside the setups that follow all calls, such as a finalize.
   bool isPrediction = false;        ///< Whether the calls are only to be timed, so that no peer expects them.
   bool hasInit = false;             ///< A refused init leaves nothing in `setups`.
   std::vector<std::shared_ptr<Communicator>> closing;
@@ -32,8 +32,8 @@ bool runAfter(SetupBatch& batch, std::span<Queue> queues, std::span<Queue> regar
   return inProgress;
 }
 
-/// For CPU calls, which block. This thread runs the `ready` queues, and others run the setups and then the `waiting`
-/// queues. A peer may need a call of either sort to end before it makes its call of the other.
+/// For a group with CPU calls, which block. This thread runs the `ready` queues, and others run the setups and then the
+/// `waiting` queues. A peer may need a call of either sort to end before it makes its call of the other.
 bool runSideBySide(SetupBatch& batch, std::span<Queue> ready, std::span<Queue> waiting) {
   FirstError failure;
   bool inProgress = false;
@@ -80,7 +80,7 @@ bool runTogether(Group& group, std::span<const Setup> setups) {
     const bool blocks = std::ranges::any_of(group.queues, isOnCpu);
     if (std::ranges::all_of(group.hasCallBeforeSetup && blocks ? waiting : std::span(group.queues), isOnCpu))
       return runSideBySide(batch, ready, waiting);
-    // On a GPU the order of the calls is enough, and no launch races with an init. But a kernel holds up its stream, so
+    // On GPUs alone the order of the calls is enough, and needs no further thread. But a kernel holds up its stream, so
     // a call that was made after a setup is launched together with the waiting queues.
     const bool mayLead = waiting.empty() || std::ranges::none_of(ready, &Queue::hasCallAfterSetup);
     if (!blocks && group.hasCallBeforeSetup && mayLead) return runAround(batch, ready, waiting);

@@ -178,6 +178,11 @@ void runQueues(std::span<Queue> queues, const std::function<void()>& whenHeld) {
   } catch (const Error&) {
     // A peer that has yet to hear of the failure runs all its calls, and would take this rank's next ones for them.
     const std::span<Queue> healthy = std::ranges::stable_partition(queues, hasFailed);
+    // An abort in this group tells the other ranks only at its end, and one of them may be among the healthy.
+    for (const Queue& queue : queues.first(queues.size() - healthy.size())) {
+      Health& health = queue.communicator->health();
+      if (!healthy.empty() && health.ending().get() != nullptr) health.announceAbsence();
+    }
     FirstError later;
     if (!healthy.empty() && healthy.size() < queues.size())
       keepFirstError(later, [&] { runQueues(healthy, whenHeld); });

@@ -511,6 +511,23 @@ TEST_P(Failure, AFailedCommunicatorDropsNoneOfAGroupsCallsOnAnother) {
   });
 }
 
+TEST(Failures, AGroupThatAbortsOneOfItsOwnRanksEnds) {
+  runJob({.ranks = 1, .environment = {{"BRAID_TIMEOUT", "30"}}}, [](Rank& rank) {
+    const ncclUniqueId id = rank.freshId();
+    std::array<ncclComm_t, 2> comms{};
+    ncclGroupStart();
+    for (const int own : {0, 1}) EXPECT_OK(ncclCommInitRank(&comms[own], 2, id, own));
+    ASSERT_OK(ncclGroupEnd());
+    const Array<float> sum(rank, 4, 1);
+    ncclGroupStart();
+    for (ncclComm_t comm : comms) EXPECT_OK(sumFloats(rank, comm, sum, 4));
+    EXPECT_OK(ncclCommAbort(comms[0]));
+    EXPECT_ERROR(ncclGroupEnd(), ncclInvalidUsage, "aborted");
+    EXPECT_ERROR(stateOf(comms[1]), ncclRemoteError, "while rank 1 needed it");
+    EXPECT_OK(ncclCommAbort(comms[1]));
+  });
+}
+
 TEST_P(Failure, AFinalizeReportsTheCallThatFailedWhileItWaited) {
   runJob({GetParam(), 2}, [](Rank& rank) {
     ncclComm_t comm = rank.connect();

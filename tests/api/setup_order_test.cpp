@@ -322,7 +322,22 @@ TEST(SetupOrders, AnAsynchronousGroupsCallsDoNotWaitForItsLaterSplit) {
   });
 }
 
-TEST(SetupOrders, AnAsynchronousCallDoesNotOvertakeANonBlockingSplit) {
+TEST(SetupOrders, ASplitDoesNotWaitForTheEarlierCallsOfItsAsynchronousGroup) {
+  runConnected(orderJob(Device::cpu, 2), [](Rank& rank, ncclComm_t comm) {
+    int32_t message = rank.rank;
+    ncclComm_t child = nullptr;
+    if (rank.rank == 0) {
+      ncclGroupStart();
+      EXPECT_OK(ncclRecv(&message, 1, ncclInt32, 1, comm, nullptr));
+    }
+    EXPECT_OK(ncclCommSplit(comm, 0, 0, &child, nullptr));
+    EXPECT_OK(rank.rank == 0 ? braidGroupEndAsync(nullptr) : ncclSend(&message, 1, ncclInt32, 0, comm, nullptr));
+    EXPECT_EQ(message, 1);
+    expectMembersAndDestroy(rank, child, {0, 1});
+  });
+}
+
+TEST(SetupOrders, ANonBlockingSplitDoesNotWaitForALaterAsynchronousCall) {
   runJob(orderJob(Device::cpu, 2), [](Rank& rank) {
     ncclComm_t comm = nullptr;
     ncclConfig_t config = nonBlocking();

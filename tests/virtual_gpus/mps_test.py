@@ -80,7 +80,7 @@ class Mps(unittest.TestCase):
         self.assert_events()
 
     def test_the_command_knows_gpus_by_the_daemons_numbers(self):
-        for given, seen in [("3,1", "0,1"), ("GPU-12ab", "GPU-12ab"), ("2,3,-1,4", "0,1"), ("GPU-12ab,3", "GPU-12ab,1")]:
+        for given, seen in [("3,1", "0,1"), ("GPU-12ab", "GPU-12ab"), ("2,3,-1,4", "0,1"), ("GPU-1,3", "GPU-1,1")]:
             self.run_with("--mps", "--", *SHOW, CUDA_VISIBLE_DEVICES=given)
             self.assertEqual([line[2] for line in self.lines()], [given, seen, given])
         self.run_with("--mps", "--", *SHOW, CUDA_VISIBLE_DEVICES="2, 3")

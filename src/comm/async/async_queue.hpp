@@ -42,8 +42,9 @@ class AsyncQueue {
 
   virtual ~AsyncQueue() = default;
 
-  /// Returns once a blocking call may run, or throws if this kind of queue allows none.
-  virtual void flush() = 0;
+  /// Returns once a blocking call may run, or throws if this kind of queue allows none. A split or a grow `isSetup`,
+  /// and waits for no call that was submitted beside it.
+  virtual void flush(bool isSetup) = 0;
   /// Ends the work and the progress thread. On a communicator that has failed it waits for no peer. It does not throw.
   virtual void close() = 0;
   /// Waits for the request, without limit if `deadline` is empty. Returns whether the request has ended.

@@ -42,7 +42,7 @@ CallQueue::CallQueue(Communicator& communicator)
       batchBytes_(batchBytesOf(communicator)),
       delay_(communicator.settings().fusionMicroseconds) {}
 
-std::shared_ptr<Request> CallQueue::submit(std::vector<Call> calls, bool awaited, Seconds timeout) {
+std::shared_ptr<Request> CallQueue::submit(std::vector<Call> calls, bool awaited, Seconds timeout, bool setupsFollow) {
   // Only planning shows whether a rank's sends to itself pair up. If the group were refused when its turn came, the
   // calls behind it would already be queued, and would meet the peers' side of this one.
   const auto isToSelf = [&](const Call& call) {
@@ -50,9 +50,14 @@ std::shared_ptr<Request> CallQueue::submit(std::vector<Call> calls, bool awaited
   };
   if (std::ranges::any_of(calls, isToSelf)) std::ignore = communicator_.dispatcher().planner.schedule(calls);
 
+  awaited &= !setupsFollow;  // The caller waits only once they have ended.
   const uint64_t bytes = smallBytesOf(calls);
-  Entry entry{std::move(calls), std::make_shared<Request>(), awaited ? Clock::time_point{} : Clock::now(), bytes,
-              timeout};
+  Entry entry{std::move(calls),
+              std::make_shared<Request>(),
+              awaited ? Clock::time_point{} : Clock::now(),
+              bytes,
+              timeout,
+              setupsFollow || communicator_.backgroundJobs().isBusy()};
   const Lock lock(mutex_);
   requireOpen();
   const bool isFusable = entry.isFusable();
@@ -65,16 +70,17 @@ std::shared_ptr<Request> CallQueue::submit(std::vector<Call> calls, bool awaited
   return entries_.back().request;
 }
 
-void CallQueue::flush() {
+void CallQueue::flush(bool isSetup) {
   Lock lock(mutex_);
-  if (entries_.empty()) return;
-  const std::shared_ptr<Request> last = entries_.back().request;
+  const auto end = isSetup ? std::ranges::find(entries_, true, &Entry::isBesideSetup) : entries_.end();
+  if (end == entries_.begin()) return;
+  const std::shared_ptr<Request> last = std::prev(end)->request;
   lock.unlock();
   wait(*last, std::nullopt);
 }
 
 void CallQueue::close() {
-  flush();
+  flush(/*isSetup=*/false);
   stop();
   const Lock lock(mutex_);  // Another thread's call may have raced with an abort.
   end(entries_.size(), Error(ncclInvalidUsage, "the communicator ended before the call had run"));

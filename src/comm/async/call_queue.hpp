@@ -19,10 +19,10 @@ class CallQueue final : public AsyncQueue {
 
   /// Queues calls that are to run as one group. `awaited` promises that the caller goes on to wait() without a
   /// deadline, so that the progress thread need not wake. Throws, and queues nothing, if the group is not valid.
-  /// `timeout` is the calls' own, or 0.
-  std::shared_ptr<Request> submit(std::vector<Call> calls, bool awaited, Seconds timeout);
+  /// `timeout` is the calls' own, or 0. `setupsFollow` says that their group has setups still to run.
+  std::shared_ptr<Request> submit(std::vector<Call> calls, bool awaited, Seconds timeout, bool setupsFollow);
 
-  void flush() override;
+  void flush(bool isSetup) override;
   void close() override;
 
  private:
@@ -32,6 +32,8 @@ class CallQueue final : public AsyncQueue {
     Clock::time_point submitted;
     uint64_t smallBytes;  ///< The size of its only collective, if that is a small all-reduce; otherwise 0.
     Seconds timeout;
+    /// Whether it came during a setup, or in one group with it. A peer may end either before it begins the other.
+    bool isBesideSetup;
 
     [[nodiscard]] bool isFusable() const { return smallBytes > 0 && calls.size() == 1; }
   };

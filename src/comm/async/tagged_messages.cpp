@@ -26,7 +26,7 @@ std::shared_ptr<Request> TaggedMessages::submit(Operation operation, bool awaite
   return submitted_.back().request;
 }
 
-void TaggedMessages::flush() {
+void TaggedMessages::flush(bool /*isSetup*/) {
   fail(ncclInvalidUsage, "a communicator that carries tagged messages takes no other calls");
 }
 

@@ -36,7 +36,7 @@ class TaggedMessages final : public AsyncQueue {
   /// `awaited` promises that the caller goes on to wait(), so that the progress thread need not wake.
   std::shared_ptr<Request> submit(Operation operation, bool awaited);
 
-  void flush() override;
+  void flush(bool isSetup) override;
   void close() override;
 
  private:

@@ -57,7 +57,7 @@ void ChildCall::run(const std::function<void()>& work) {
     if (isShrink()) {
       reachPreviousMember();
     } else {
-      if (parent_.asyncQueue() && !wasRevoked_) parent_.asyncQueue()->flush();
+      if (parent_.asyncQueue() && !wasRevoked_) parent_.asyncQueue()->flush(/*isSetup=*/true);
       if (!wasRevoked_) health.throwIfFailed();
       parent_.lifeCycle().requireOpen(health.failure());
     }

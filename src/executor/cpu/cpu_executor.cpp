@@ -141,15 +141,18 @@ class CpuExecutor : public Executor, public P2pEngine {
     const auto hasRun = [](const Cursor& cursor) { return cursor.tasks.empty(); };
     if (std::ranges::none_of(p2pCursors_, hasRun)) return false;
     const auto backlogged = driven_ == nullptr || driven_->flush() ? std::vector<int>() : driven_->backloggedPeers();
-    return 0 < std::erase_if(p2pCursors_, [&](const Cursor& cursor) {
-             if (!hasRun(cursor)) return false;
-             const Task* task = cursor.context.task;
-             if (task == nullptr || task->shape.collective != Collective::send) return true;
-             const int peer = task->shape.root;
-             if (std::ranges::count(backlogged, peer) == 0 || peerStatus().hasDeparted(peer)) return true;
-             peerStatus().noteWait(Link{.peer = static_cast<int16_t>(peer)}, true, 0);
-             return false;
-           });
+    const size_t retired = std::erase_if(p2pCursors_, [&](const Cursor& cursor) {
+      if (!hasRun(cursor)) return false;
+      const Task* task = cursor.context.task;
+      if (task == nullptr || task->shape.collective != Collective::send) return true;
+      const int peer = task->shape.root;
+      if (std::ranges::count(backlogged, peer) == 0 || peerStatus().hasDeparted(peer)) return true;
+      const Link awaited{.sequence = retiredTransfers_, .peer = static_cast<int16_t>(peer)};
+      if (p2pIdler_.isLong()) peerStatus().noteWait(awaited, true, 0);
+      return false;
+    });
+    retiredTransfers_ += retired;
+    return retired > 0;
   }
 
   [[nodiscard]] bool isInFlight(const Task& task) const override {
@@ -384,6 +387,7 @@ class CpuExecutor : public Executor, public P2pEngine {
   // The state of the point-to-point engine.
   std::vector<Cursor> p2pCursors_;
   bool p2pGaveUp_ = false;
+  uint64_t retiredTransfers_ = 0;  ///< It tells the watchdog one wait for a backlog from the next.
   Idler p2pIdler_{doorbell_, connections_.crowded, true};
 };
 

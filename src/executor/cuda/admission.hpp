@@ -8,7 +8,8 @@
 //
 // Any other launch relies on a call's channels being independent. A rank may run them one after another on one block,
 // and no peer need know, provided that every rank goes in increasing order. The budget beyond the reserves is given
-// out as tickets. Each block first counts itself, has a ticket if the count was below their number, and then:
+// out as tickets. Each block first adds one to the process's count of blocks. It has a ticket if that count was
+// below the number of tickets. It then:
 //
 //   commits      to run its own channel, if it has a ticket, or if all peers' blocks of that channel have arrived,
 //                which is to say started, since it then needs no further multiprocessor
