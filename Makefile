@@ -11,7 +11,7 @@ all: configure
 # The library and the command, without the tests.
 program: configure
 	@echo "== Compiling the library, its GPU kernels and the braid command on $$(nproc) cores."
-	@echo "== From nothing that takes 6 to 10 CPU-minutes, and one step can take three. Without CUDA it takes up to 4."
+	@echo "== From nothing that takes 6 to 10 CPU-minutes, and one step can take two. Without CUDA it takes up to 4."
 	cmake --build --preset $(PRESET) --parallel $$(nproc) --target braid
 
 configure:
