@@ -42,8 +42,8 @@ class AsyncQueue {
 
   virtual ~AsyncQueue() = default;
 
-  /// Returns once a blocking call may run, or throws if this kind of queue allows none. A split or a grow `isSetup`,
-  /// and waits for no call that was submitted beside it.
+  /// Returns once a blocking call may run, or throws if this kind of queue allows none. A split or a grow passes
+  /// `isSetup`, and then does not wait for the calls of its own group, nor for those made after it began.
   virtual void flush(bool isSetup) = 0;
   /// Ends the work and the progress thread. On a communicator that has failed it waits for no peer. It does not throw.
   virtual void close() = 0;
