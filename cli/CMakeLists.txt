@@ -22,6 +22,12 @@ if(BRAID_HAS_CUDA)
   target_sources(braid PRIVATE bench/gpu_workspace.cpp bench/small_kernel.cu)
   target_link_libraries(braid PRIVATE CUDA::cudart_static)
   add_subdirectory(virtual_gpus)
+
+  # The library that `braid run --zero-copy` preloads.
+  add_library(braid_zero_copy SHARED zero_copy/allocator.cpp)
+  target_compile_definitions(braid_zero_copy PRIVATE BRAID_NO_CUDA_HEADERS)
+  target_link_libraries(braid_zero_copy PRIVATE nccl ${CMAKE_DL_LIBS})
+  add_dependencies(braid braid_zero_copy)
 endif()
 
 if(MPI_C_FOUND)

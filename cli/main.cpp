@@ -112,12 +112,17 @@ CLI::App* addRun(CLI::App& app, cli::RunOptions& options) {
   run->add_flag("--gloo", options.replacesGloo, "Also take Gloo's place, in a PyTorch job on CPUs");
   run->add_flag("--no-custom-all-reduce", options.disablesCustomAllReduces,
                 "Make vLLM and SGLang leave their all-reduces to Braid");
-  run->add_option("--gpus", options.gpus, "Show the command this many GPUs, made from one; starts MPS if installed")
-      ->check(CLI::Range(1, virtual_gpus::kMostGpus));
+  CLI::Option* gpus =
+      run->add_option("--gpus", options.gpus, "Show the command this many GPUs, made from one; starts MPS if installed")
+          ->check(CLI::Range(1, virtual_gpus::kMostGpus));
   CLI::Option* mps = run->add_flag_callback(
       "--mps", [&] { options.startsMps = true; }, "Run it under a private daemon of MPS, for ranks that share a GPU");
   run->add_flag_callback("--no-mps", [&] { options.startsMps = false; }, "With --gpus, start no MPS")->excludes(mps);
-  run->add_flag("--keep-nccl", options.keepsNccl, "Leave the command its own NCCL, and apply only the other options");
+  CLI::Option* keep = run->add_flag("--keep-nccl", options.keepsNccl,
+                                    "Leave the command its own NCCL, and apply only the other options");
+  run->add_flag("--zero-copy", options.registersSegments,
+                "Have PyTorch register its GPU memory, so that large calls need no copy")
+      ->excludes(gpus, keep);
   return run;
 }
 

@@ -45,6 +45,21 @@ void substituteLibrary() {
   nameLibraryToEngines(library);
 }
 
+void registerSegments() {
+  if (!BRAID_HAS_CUDA)
+    fail(ncclInvalidUsage, "--zero-copy needs a build of Braid with CUDA, and this one is for CPUs only");
+  preload(std::filesystem::path(bench::ownLibraryPath()).replace_filename("libbraid_zero_copy.so"));
+  setenv("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "1", 1);
+  for (const char* variable : {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}) {
+    std::string value(environmentValue(variable));
+    std::erase(value, ' ');
+    if (value.find("expandable_segments:True") != std::string::npos ||
+        value.find("cudaMallocAsync") != std::string::npos)
+      std::fprintf(stderr, "braid: PyTorch registers no memory under this %s, so --zero-copy gains nothing\n",
+                   variable);
+  }
+}
+
 /// The index or UUID of the first GPU that CUDA_VISIBLE_DEVICES allows.
 std::string firstVisibleGpu() {
   const char* value = std::getenv("CUDA_VISIBLE_DEVICES");
@@ -124,6 +139,7 @@ int runCommand(std::vector<std::string> command, const RunOptions& options) {
   startMpsIfWanted(mps, options);  // Before LD_PRELOAD is set, which is not for the daemon.
   if (options.gpus > 0) presentVirtualGpus(options.gpus, realGpu);
   if (!options.keepsNccl) substituteLibrary();
+  if (options.registersSegments) registerSegments();
   if (options.replacesGloo) setenv("BRAID_REPLACE_GLOO", "1", 1);
   if (options.disablesCustomAllReduces) disableCustomAllReduces(command);
   if (ranks == 0) return mps ? runProcess([&] { return execute(command); }) : execute(command);

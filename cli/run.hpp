@@ -12,6 +12,7 @@ struct RunOptions {
   int gpus = 0;                   ///< How many GPUs to make of one, or 0 to leave them as they are.
   std::optional<bool> startsMps;  ///< If empty, MPS is started for `gpus` where it is installed.
   bool keepsNccl = false;
+  bool registersSegments = false;  ///< Whether PyTorch is to register its allocator's segments for zero copy.
   bool prefixesOutput = false;
   bool replacesGloo = false;
   bool disablesCustomAllReduces = false;

@@ -21,7 +21,7 @@ set(generated ${PROJECT_BINARY_DIR}/packaging)
 install(TARGETS braid RUNTIME DESTINATION ${home}/bin)
 install(TARGETS nccl LIBRARY DESTINATION ${library_dir} NAMELINK_SKIP)
 if(TARGET braid_virtual_gpus)
-  install(TARGETS braid_virtual_gpus LIBRARY DESTINATION ${library_dir})
+  install(TARGETS braid_virtual_gpus braid_zero_copy LIBRARY DESTINATION ${library_dir})
 endif()
 install(DIRECTORY include/ DESTINATION ${include_dir})
 

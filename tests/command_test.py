@@ -48,6 +48,11 @@ class Bench(unittest.TestCase):
             [row["collective"] for row in rows], ["all_reduce", "all_gather", *["alltoall"] * 2, *["sendrecv"] * 2]
         )
 
+    def test_one_pair_sends_while_the_other_ranks_idle(self):
+        report = json.loads(bench("-n", 3, "-c", "send_recv", "--one-pair", *QUICK, "--json", "-").stdout)
+        self.assertTrue(report["one_pair"])
+        self.assertEqual([row["results"][0]["wrong"] for row in report["rows"]], [0, 0, 0])
+
     def test_idle_communicators_are_opened_for_each_library(self):
         result = bench("-n", 2, "--idle", 2, "--vs", LIBRARY, *QUICK, NCCL_DEBUG="INFO")
         self.assertEqual(result.returncode, 0, result.stderr)
@@ -163,6 +168,8 @@ class Bench(unittest.TestCase):
             (["--vs", __file__], {}, "cannot open"),
             (["--launch", "graph"], {}, "needs a GPU"),
             (["--between"], {}, "--between needs a GPU"),
+            (["--one-pair"], {}, "--one-pair needs '-c send_recv'"),
+            (["--one-pair", "-c", "send_recv", "-n", 1], {}, "two ranks or more"),
             (["--blocks", 65], {}, "--blocks"),
             (["-c", "broadcast", "-o", "max"], {}, "--op needs all_reduce"),
             ([], {"NCCL_ALGO": "Hierarchical"}, "what can: OneShot"),

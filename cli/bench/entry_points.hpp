@@ -68,6 +68,7 @@ class EntryPoints {
   BRAID_BIND(memAlloc, ncclMemAlloc, false);
   BRAID_BIND(memFree, ncclMemFree, false);
   BRAID_BIND(registerBuffer, ncclCommRegister, false);
+  BRAID_BIND(deregisterBuffer, ncclCommDeregister, false);
   BRAID_BIND(registerWindow, ncclCommWindowRegister, false);
   BRAID_BIND(suspend, ncclCommSuspend, false);
   BRAID_BIND(resume, ncclCommResume, false);

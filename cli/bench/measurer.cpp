@@ -30,6 +30,8 @@ Measurer::Measurer(const Options& options, Batching batching, Team& team, Worksp
   const size_t bytes = roundUp<size_t>(options.maxBytes, kBufferAlignment) * options.group + shift;
   for (Library* library : libraries) {
     const auto allocate = [&] {
+      if (options.registering == Registering::plain)
+        return shift + library->registered(workspace.allocate(bytes), bytes);
       return shift + (options.registering == Registering::none
                           ? workspace.allocate(bytes)
                           : library->allocateRegistered(bytes, options.registering));
@@ -91,7 +93,8 @@ void Measurer::layOut(Buffers& buffers, Collective collective, size_t count, siz
   for (int i = 0; i < options_.group; ++i) {
     buffers.calls.push_back({collective, options_.type, options_.op, count,
                              buffers.input + i * stride + (blocks.output > blocks.input ? ownBlock : 0),
-                             buffers.output + i * stride + (blocks.input > blocks.output ? ownBlock : 0)});
+                             buffers.output + i * stride + (blocks.input > blocks.output ? ownBlock : 0),
+                             options_.onePair});
   }
 }
 

@@ -81,6 +81,9 @@ class MpiLibrary : public Library {
   std::byte* allocateRegistered(size_t /*bytes*/, Registering /*how*/) override {
     fail(ncclInvalidArgument, "MPI has no counterpart of --register");
   }
+  std::byte* registered(std::byte* /*start*/, size_t bytes) override {
+    return allocateRegistered(bytes, Registering::plain);
+  }
 
  private:
   void call(const Work& work) const {
@@ -119,8 +122,9 @@ class MpiLibrary : public Library {
                     all);
         break;
       default:
-        MPI_Sendrecv(input, count, type_, (rank_ + 1) % ranks_, 0, work.output, count, type_,
-                     (rank_ + ranks_ - 1) % ranks_, 0, all, MPI_STATUS_IGNORE);
+        MPI_Sendrecv(input, count, type_, work.sends(rank_) ? (rank_ + 1) % ranks_ : MPI_PROC_NULL, 0, work.output,
+                     count, type_, work.receives(rank_) ? (rank_ + ranks_ - 1) % ranks_ : MPI_PROC_NULL, 0, all,
+                     MPI_STATUS_IGNORE);
     }
   }
 

@@ -21,6 +21,7 @@ class OpenedLibrary : public NcclLibrary {
   OpenedLibrary(const OpenedLibrary&) = delete;
   OpenedLibrary& operator=(const OpenedLibrary&) = delete;
   ~OpenedLibrary() override {
+    for (void* handle : handles_) api_.deregisterBuffer(comm_, handle);
     (std::uncaught_exceptions() > 0 ? api_.abort : api_.destroy)(comm_);
     for (void* block : blocks_) api_.memFree(block);
   }
@@ -82,6 +83,12 @@ class OpenedLibrary : public NcclLibrary {
     return static_cast<std::byte*>(block);
   }
 
+  std::byte* registered(std::byte* start, size_t bytes) override {
+    if (api_.registerBuffer == nullptr) fail(ncclInvalidUsage, "{} is too old for --register", api_.path());
+    check(api_.registerBuffer(comm_, start, bytes, &handles_.emplace_back()));
+    return start;
+  }
+
  private:
   void check(ncclResult_t result) const { api_.check(result); }
 
@@ -93,7 +100,7 @@ class OpenedLibrary : public NcclLibrary {
   }
 
   ncclResult_t call(const Work& work, cudaStream_t stream) const {
-    const auto& [collective, type, op, count, input, output] = work;
+    const auto& [collective, type, op, count, input, output, isOnePair] = work;
     switch (collective) {
       case Collective::allReduce:
         return api_.allReduce(input, output, count, type, op, comm_, stream);
@@ -117,13 +124,15 @@ class OpenedLibrary : public NcclLibrary {
                                              comm_, stream);
       }
       default:
-        check(api_.send(input, count, type, (rank_ + 1) % ranks_, comm_, stream));
+        if (work.sends(rank_)) check(api_.send(input, count, type, (rank_ + 1) % ranks_, comm_, stream));
+        if (!work.receives(rank_)) return ncclSuccess;
         return api_.receive(output, count, type, (rank_ + ranks_ - 1) % ranks_, comm_, stream);
     }
   }
 
   const EntryPoints api_;
   std::vector<void*> blocks_;
+  std::vector<void*> handles_;
   std::map<std::byte*, ncclWindow_t, std::greater<>> windows_;  ///< By their starts, highest first.
   int rank_;
   int ranks_;

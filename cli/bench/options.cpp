@@ -75,10 +75,12 @@ void addBufferOptions(CLI::App& app, Options& options) {
   app.add_option_function<std::string>(
          "-R,--register",
          [&](const std::string& how) {
-           options.registering = how == "windows" ? Registering::windows : Registering::buffers;
+           options.registering = how == "windows" ? Registering::windows
+                                 : how == "plain" ? Registering::plain
+                                                  : Registering::buffers;
          },
-         "Take the buffers from ncclMemAlloc, and register them")
-      ->check(CLI::IsMember({"buffers", "windows"}));
+         "Take the buffers from ncclMemAlloc, or with plain from cudaMalloc, and register them")
+      ->check(CLI::IsMember({"buffers", "windows", "plain"}));
   app.add_option("--hosts", options.hosts, "Make the ranks count as this many hosts, which talk over the network")
       ->check(CLI::PositiveNumber);
 }
@@ -92,6 +94,7 @@ void addConditionOptions(CLI::App& app, Options& options) {
   app.add_option("--blocks", options.blocks, "Let each library use at most this many thread blocks a rank")
       ->check(CLI::Range(1, kMaxChannels));
   app.add_flag("--between", options.between, "Run a small kernel before each call, and count its time");
+  app.add_flag("--one-pair", options.onePair, "In send_recv, only rank 0 sends, to rank 1");
 }
 
 void requireNewFile(std::string_view option, const std::string& given) {
@@ -157,6 +160,8 @@ void checkOptions(const Options& options) {
     fail(ncclInvalidArgument, "put_signal needs 'braid bench -R windows', with neither --in-place nor --offset");
   if (options.op != ncclSum && std::ranges::none_of(options.collectives, reduces))
     fail(ncclInvalidArgument, "--op needs all_reduce, reduce or reduce_scatter");
+  if (options.onePair && options.collectives != std::vector{Collective::send})
+    fail(ncclInvalidArgument, "--one-pair needs '-c send_recv', and no other collective");
   if (options.predict && runs(Collective::putSignal)) fail(ncclInvalidArgument, "--predict has no model of put_signal");
   if (options.inPlace && options.floor) fail(ncclInvalidArgument, "--floor has nothing to copy with --in-place");
   if (!options.json.empty() && options.json != "-") requireNewFile("--json", options.json);

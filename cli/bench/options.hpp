@@ -15,7 +15,7 @@ class App;
 
 namespace braid::bench {
 
-enum class Registering : uint8_t { none, buffers, windows };
+enum class Registering : uint8_t { none, buffers, windows, plain };
 
 struct Options {
   /// Collective::send means send_recv: each rank sends to the next and receives from the previous.
@@ -36,6 +36,7 @@ struct Options {
   bool floor = false;
   bool predict = false;
   bool between = false;  ///< Whether a small kernel runs before each call.
+  bool onePair = false;  ///< See Work::isOnePair.
   bool eager = true;
   bool graph = true;
   std::string json;

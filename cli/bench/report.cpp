@@ -47,10 +47,11 @@ std::string Report::title() const {
   std::vector<std::string> names;
   names.reserve(setup_.libraries.size());
   for (const auto& library : setup_.libraries) names.push_back(library.name + " " + library.version);
-  constexpr std::array kRegistering{"", ", registered", ", in windows"};
+  constexpr std::array kRegistering{"", ", registered", ", in windows", ", plain memory registered"};
   std::string conditions = options_.op != ncclSum ? text(", {}", optionName(options_.op)) : "";
   if (options_.blocks > 0) conditions += text(", at most {} block{}", options_.blocks, options_.blocks == 1 ? "" : "s");
   if (options_.between) conditions += ", between kernels";
+  if (options_.onePair) conditions += ", one pair";
   return text("{}: {} ranks on {}{}, {}, {}{}{}", join(names, " against "), setup_.ranks, setup_.device,
               options_.hosts > 1 ? text(" as {} hosts", options_.hosts) : "", kTypes[options_.type].name,
               options_.inPlace ? "in place" : "out of place", kRegistering[indexOf(options_.registering)], conditions);
@@ -115,6 +116,7 @@ std::string Report::json() const {
   Json all{{"ranks", setup_.ranks},        {"device", setup_.device},    {"type", kTypes[options_.type].name},
            {"in_place", options_.inPlace}, {"group", options_.group},    {"op", optionName(options_.op)},
            {"between", options_.between},  {"libraries", Json::array()}, {"rows", Json::array()}};
+  if (options_.onePair) all["one_pair"] = true;
   if (options_.blocks > 0) all["blocks"] = options_.blocks;
   for (const auto& library : setup_.libraries)
     all["libraries"].push_back({{"name", library.name}, {"version", library.version}});

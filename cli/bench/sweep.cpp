@@ -37,6 +37,7 @@ void exportSettings(const Options& options, const Team& team) {
     for (const char* cap : {"NCCL_MAX_CTAS", "NCCL_MAX_NCHANNELS"})
       setenv(cap, std::to_string(options.blocks).c_str(), 1);
   }
+  if (options.registering == Registering::plain) setenv("NCCL_LEGACY_CUDA_REGISTER", "1", 1);
   const int hosts = options.hosts;
   if (hosts > team.size()) fail(ncclInvalidArgument, "--hosts {} is more than the {} ranks", hosts, team.size());
   if (hosts > 1) setenv("NCCL_HOSTID", text("bench-{}", team.rank() * hosts / team.size()).c_str(), 1);
@@ -44,6 +45,7 @@ void exportSettings(const Options& options, const Team& team) {
 
 bool sweep(const Options& options, Team& team, Workspace& workspace, std::span<Library* const> libraries) {
   if (!options.eager && !workspace.isGpu()) fail(ncclInvalidArgument, "--launch graph needs a GPU");
+  if (options.onePair && team.size() < 2) fail(ncclInvalidArgument, "--one-pair needs two ranks or more");
   if (options.between && !workspace.isGpu()) fail(ncclInvalidArgument, "--between needs a GPU");
   Setup setup{team.size(), workspace.name()};
   for (const Library* library : libraries) setup.libraries.push_back({library->name(), library->version()});

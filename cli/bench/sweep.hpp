@@ -30,6 +30,10 @@ struct Work {
   size_t count;
   const std::byte* input;
   std::byte* output;
+  bool isOnePair = false;  ///< Of a send: rank 0 sends to rank 1, and the other ranks do nothing.
+
+  [[nodiscard]] bool sends(int rank) const { return !isOnePair || rank == 0; }
+  [[nodiscard]] bool receives(int rank) const { return !isOnePair || rank == 1; }
 };
 
 class Library {
@@ -43,6 +47,8 @@ class Library {
   virtual double predict(std::span<const Work> calls, cudaStream_t stream) = 0;
   /// Allocates and registers memory that lives as long as the library. All ranks must call this together.
   virtual std::byte* allocateRegistered(size_t bytes, Registering how) = 0;
+  /// Registers the workspace's memory for as long as the library lives, and returns its start.
+  virtual std::byte* registered(std::byte* start, size_t bytes) = 0;
 };
 
 /// Memory and a stream, on the host or on a GPU.
@@ -72,7 +78,7 @@ std::unique_ptr<Workspace> makeHostWorkspace();
 /// Rank r takes visible GPU r modulo their number. Returns null if there is no GPU.
 std::unique_ptr<Workspace> makeGpuWorkspace(int rank);
 
-/// Sets the variables through which later communicators, of any library, obey --hosts and --blocks.
+/// Sets the variables through which later communicators, of any library, obey --hosts, --blocks and --register.
 void exportSettings(const Options& options, const Team& team);
 
 /// The first library is Braid. Rank 0 prints. Returns whether every result was right on every rank.

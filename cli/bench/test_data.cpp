@@ -128,6 +128,7 @@ void TestData::prepare(const Work& work, size_t salt) const {
 
 uint64_t TestData::check(const Work& work, size_t salt) const {
   const Collective kind = work.collective;
+  if (!work.receives(rank_)) return 0;
   if (kind == Collective::send || kind == Collective::putSignal)
     return compare(work.output, work.count, inputs_[(rank_ + ranks_ - 1) % ranks_], salt);
   const size_t phase = salt + (blocksOf(kind, ranks_, true).input > 1 ? rank_ * work.count : 0);

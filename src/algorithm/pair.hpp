@@ -1,4 +1,5 @@
-// Send and receive: a message goes chunk by chunk over the links that two ranks keep for each other.
+// Send and receive: a message goes chunk by chunk over the links that two ranks keep for each other. Each
+// channel has one stretch of the message, so that a larger slot can take several of its rounds at once.
 #pragma once
 
 #include "algorithm/step.hpp"
@@ -17,7 +18,7 @@ struct PointToPoint : Traits {
   static BRAID_PORTABLE uint64_t steps(const Shape& shape) { return shape.rounds; }
 
   static BRAID_PORTABLE Step step(const Shape& shape, const ChannelTopology& /*topo*/, const Position& at) {
-    const uint64_t offset = roundOffset(shape, at.channel, at.index, 1);
+    const uint64_t offset = (at.channel * shape.rounds + at.index) * shape.chunk;
     const Pieces piece{.ports = onePort(kOver, shape.root), .bytes = chunkBytes(shape, offset), .offset = offset};
     return shape.collective == Collective::send ? Step{.spread = piece} : Step{.collect = piece};
   }

@@ -113,7 +113,8 @@ struct Shape {
   uint8_t rails : 4 = 1;
   uint8_t layers : 4 = 1;
   uint8_t sparesRoot : 1 = 0;
-  uint8_t widening : 7 = 1;  ///< Bytes in the scratch and in slots for each byte of the user's; see scratch.hpp.
+  uint8_t usesPool : 1 = 0;  ///< Whether a send may put several chunks in a slot; see protocol/slot_pool.hpp.
+  uint8_t widening : 6 = 1;  ///< Bytes in the scratch and in slots for each byte of the user's; see scratch.hpp.
 
   bool operator==(const Shape&) const = default;
 };

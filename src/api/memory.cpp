@@ -8,8 +8,7 @@
 namespace braid::api {
 namespace {
 
-/// The blocks that ncclMemAlloc has returned. A GPU can register only those, since peers must be able to map them.
-/// A forked child inherits them, and may free its copies.
+/// The blocks that ncclMemAlloc has returned. A forked child inherits them, and may free its copies.
 class Allocations {
  public:
   static Allocations& ofThisProcess() {

@@ -46,6 +46,7 @@ struct Settings {
   bool nvlsDisabled = false;
   bool graphMixing = false;
   bool kernelOnlyGraphs = false;
+  bool registersLegacyMemory = false;
   bool fusionDisabled = false;
   uint64_t fusionBytes = 0;
   uint64_t fusionMicroseconds = 0;

@@ -8,10 +8,11 @@ namespace braid {
 void bindWindowForNvls(Communicator& communicator, Window& window, const Deadline& deadline) {
   Dispatcher& dispatcher = communicator.dispatcher();
   const auto windows = std::dynamic_pointer_cast<MulticastWindows>(dispatcher.parts.registry.lock());
-  if (!windows || !dispatcher.planner.usesNvls()) return;
+  const Machine& machine = dispatcher.planner.machine();
+  if (!windows || !dispatcher.planner.usesNvls() || machine.network != Network::none) return;
   const int rank = communicator.rank();
   const auto bind = [&](ControlRing& ring) {
-    MulticastTeam team(ring, rank, deadline);
+    MulticastTeam team(ring, rank, machine.hostOfRank, deadline);
     std::shared_ptr<Multicast> object;
     if (team.succeeds([&] { object = windows->makeMulticast(window.handle); }) && team.connect(*object)) {
       windows->adoptMulticast(window, object);

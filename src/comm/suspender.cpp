@@ -56,8 +56,8 @@ bool Suspender::isZeroAboutToBeAFlag() const {
 }
 
 void Suspender::release(const Block& barrierBlock) {
-  if (parts_.arena != nullptr) parts_.arena->release(idle_);
   if (parts_.nvls != nullptr) parts_.nvls->release();
+  if (parts_.arena != nullptr) parts_.arena->release(idle_);
   if (buffers_ != nullptr) buffers_->release(barrierBlock);
 }
 
@@ -145,7 +145,7 @@ void Suspender::reattachPeers(const MemoryHandle& own, std::span<const ResumeFac
 /// Plans and graphs count on NVLS by now, so unlike an init a resume cannot do without it.
 void Suspender::reconnect(Multicast& multicast) {
   const Deadline deadline(Seconds::max(), &parts_.health.failureOrDeparture());
-  MulticastTeam team(parts_.ring, parts_.rank, deadline);
+  MulticastTeam team(parts_.ring, parts_.rank, machine().hostOfRank, deadline);
   if (team.connect(multicast)) return;
   if (!team.cause().empty()) fail(ncclUnhandledCudaError, "{}", team.cause());
   parts_.health.throwCauseIfOneComes();

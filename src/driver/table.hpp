@@ -35,7 +35,8 @@ namespace braid::gpu {
   X(cuMemGetHandleForAddressRange, 11070) \
   X(cuMemMap, 10020) X(cuMemRelease, 10020) X(cuMemRetainAllocationHandle, 11000) X(cuMemSetAccess, 10020) \
   X(cuMemUnmap, 10020) X(cuStreamGetCaptureInfo, 11030) X(cuStreamGetId, 12000) \
-  X(cuStreamUpdateCaptureDependencies, 11030) X(cuStreamWaitValue32, 11070)
+  X(cuStreamUpdateCaptureDependencies, 11030) X(cuStreamWaitValue32, 11070) \
+  X(cuIpcCloseMemHandle, 4010) X(cuIpcGetMemHandle, 4010) X(cuIpcOpenMemHandle, 11000) X(cuPointerGetAttributes, 7000)
 
 /// Those that came with a feature of newer drivers than Braid needs. They are null where the driver lacks them.
 #define BRAID_NEWER_DRIVER_FUNCTIONS(X) X(cuCtxGetDevResource, 12040) \

@@ -182,8 +182,7 @@ class Device {
                                                                            std::vector<DeviceFacts> peers,
                                                                            HandleKind handles) const = 0;
   /// Null if the device has no multicast.
-  [[nodiscard]] virtual std::unique_ptr<NvlsMemory> nvlsMemory(const Machine& machine, int rank,
-                                                               HandleKind handles) const = 0;
+  [[nodiscard]] virtual std::unique_ptr<NvlsMemory> nvlsMemory(const Connections& connections) const = 0;
   [[nodiscard]] virtual ExecutorParts makeExecutor(Connections connections, const Settings& settings) const = 0;
 };
 

@@ -1,5 +1,7 @@
 #include "memory/gpu_registry.hpp"
 
+#include <thread>
+
 #include "base/log.hpp"
 
 namespace braid::gpu {
@@ -23,8 +25,15 @@ Window GpuRegistry::add(const Block& block, std::span<std::byte> buffer, bool is
   Window added{.rank = owner_.rank, .team = owner_.team};
   bool hasAsked = false;
   try {
-    const std::shared_ptr<Registration> registration = create(block, buffer);
-    added = publish(*registration, request, hasAsked);
+    const std::shared_ptr<Registration> registration = create(block, buffer, isWindow);
+    if (const std::optional<ForeignMemory>& foreign = registration->foreign) {
+      mapOnPeers(*registration,
+                 {.kind = PeerService::Request::Kind::mapForeign, .rank = place_, .serial = request.serial},
+                 foreign->start(), SendMemory(std::bind_front(&ForeignMemory::sendTo, &*foreign)), {});
+      added.handle = &owner_.table[registration->entry].window;
+    } else {
+      added = publish(*registration, request, hasAsked);
+    }
     const std::scoped_lock lock(mutex_);
     byHandle_[added.handle] = registration;
     if (registration->isMappedByAll) byStart_.emplace(buffer.data(), registration);
@@ -39,10 +48,11 @@ Window GpuRegistry::add(const Block& block, std::span<std::byte> buffer, bool is
   return added;
 }
 
-std::shared_ptr<Registration> GpuRegistry::create(const Block& block, std::span<std::byte> buffer) {
-  if (!block) fail(ncclInvalidArgument, "the buffer is not within memory from ncclMemAlloc");
+std::shared_ptr<Registration> GpuRegistry::create(const Block& block, std::span<std::byte> buffer, bool isWindow) {
+  if (!block && isWindow) fail(ncclInvalidArgument, "the buffer is not within memory from ncclMemAlloc");
   auto registration = std::make_unique<Registration>(
       Registration{.block = block, .buffer = buffer, .serial = serials_, .lastCall = makeEvent()});
+  if (!block) registration->foreign.emplace(buffer, owner_.allowsLegacy);
   {
     const std::scoped_lock lock(mutex_);
     if (freeEntries_.empty()) fail(ncclInvalidUsage, "the communicator has as many registrations as it can hold");
@@ -89,19 +99,31 @@ Window GpuRegistry::publish(Registration& registration, PeerService::Request req
   }
   const Descriptor shared = memory.share();
   hasAsked = true;
-  const auto addresses = askPeers(request, shared);
+  mapOnPeers(registration, request, start, shared, row);
+  if (registration.isMappedByAll || window.own.fabric) window.own.allocationBytes = request.bytes;
+  return window;
+}
+
+template <class Memory>
+void GpuRegistry::mapOnPeers(Registration& registration, const PeerService::Request& request, const std::byte* start,
+                             const Memory& memory, RegisteredBuffer row) {
+  const auto addresses = askPeers(request, memory);
   for (const auto& [peer, address] : addresses) row.shifts[peer] = address - reinterpret_cast<uintptr_t>(start);
   registration.isMappedByAll = addresses.size() + 1 == owner_.peers.size();
-  uploadNow(onGpu, bytesOf(row));
-  if (registration.isMappedByAll || window.own.fabric) window.own.allocationBytes = request.bytes;
+  uploadNow(&owner_.table[registration.entry], bytesOf(row));
   if (registration.isMappedByAll && !addresses.empty()) {
     log::info(log::kReg, "rank {} registered {} at {}, and every peer has mapped it", owner_.rank,
               formatBytes(registration.buffer.size()), static_cast<void*>(registration.buffer.data()));
   }
-  return window;
 }
 
 std::map<int, uintptr_t> GpuRegistry::askPeers(const PeerService::Request& request, const Descriptor& memory) {
+  return askPeers(request, [&](const Socket& peer, const Deadline& deadline) {
+    peer.sendDescriptor(memory, deadline, "its service");
+  });
+}
+
+std::map<int, uintptr_t> GpuRegistry::askPeers(const PeerService::Request& request, const SendMemory& sendMemory) {
   const Deadline deadline(PeerService::kTimeout);
   std::map<int, Socket> asked;
   std::map<int, uintptr_t> addresses;
@@ -118,8 +140,8 @@ std::map<int, uintptr_t> GpuRegistry::askPeers(const PeerService::Request& reque
     if (peer == place_) continue;
     attempt(peer, [&] {
       Socket socket = PeerService::ask(owner_.peers[peer], request, deadline);
-      if (!memory) return;
-      socket.sendDescriptor(memory, deadline, "its service");
+      if (!sendMemory) return;
+      sendMemory(socket, deadline);
       asked[peer] = std::move(socket);
     });
   }
@@ -137,8 +159,18 @@ void GpuRegistry::answer(const PeerService::Request& request, const Socket& peer
   if (request.rank < 0 || request.rank >= std::ssize(owner_.peers)) fail(ncclInternalError, "no rank {}", request.rank);
   const SetupScope scope(owner_.context);
   if (request.kind == PeerService::Request::Kind::unmap) return mappings_.unmap(request.rank, request.serial);
+  if (request.kind == PeerService::Request::Kind::closeLegacy) {
+    mappings_.unmap(request.rank, request.serial);
+    std::ignore = peer.sendSome(bytesOf(uint8_t{1}));
+    return;
+  }
   try {
-    if (request.bytes > 0) {
+    if (request.kind == PeerService::Request::Kind::mapForeign) {
+      const Deadline deadline(PeerService::kTimeout);
+      const std::shared_ptr<std::byte> mapped = ForeignMemory::receiveFrom(peer, owner_.context, deadline);
+      mappings_.keep(request.rank, request.serial, mapped);
+      peer.send(bytesOf(mapped.get()), deadline, "a peer");
+    } else if (request.bytes > 0) {
       const Deadline deadline(PeerService::kTimeout);
       const auto map = [&](const Allocation& memory) {
         return request.kind == PeerService::Request::Kind::remap ? mappings_.remap(request.rank, request.serial, memory)
@@ -199,26 +231,67 @@ std::shared_ptr<Registration> GpuRegistry::findWindow(void* handle, uint64_t ser
   return found != byHandle_.end() && found->second->serial == serial ? found->second : nullptr;
 }
 
-std::shared_ptr<Registration> GpuRegistry::find(const std::byte* start, uint64_t bytes) const {
-  const std::scoped_lock lock(mutex_);
+std::shared_ptr<Registration> GpuRegistry::find(const std::byte* start, uint64_t bytes, bool isCaptured) const {
+  std::vector<std::shared_ptr<Registration>> foreign;  // Declared first, so that they are dropped after the lock.
+  std::unique_lock lock(mutex_);
   for (auto entry = byStart_.lower_bound(start); entry != byStart_.end(); ++entry) {
     // byHandle_ holds the registration too, so this reference is never the last. Dropping the last would call
     // release(), which needs the lock that is held here.
     auto registration = entry->second.lock();
     const std::span<std::byte> buffer = registration->buffer;
-    if (start + bytes <= buffer.data() + buffer.size()) return registration;
+    if (start + bytes > buffer.data() + buffer.size()) continue;
+    if (!registration->foreign) return registration;
+    if (!isCaptured) foreign.push_back(std::move(registration));
+  }
+  lock.unlock();
+  for (const auto& registration : foreign) {
+    if (registration->foreign && registration->foreign->isUnchanged(start, bytes)) return registration;
   }
   return nullptr;
 }
 
 bool GpuRegistry::remove(void* handle) {
   std::shared_ptr<Registration> removed;  // Declared first, so that it is dropped after the lock.
-  const std::scoped_lock lock(mutex_);
-  auto found = byHandle_.extract(handle);
-  if (found.empty()) return false;
-  removed = std::move(found.mapped());
+  std::unique_lock lock(mutex_);
+  const auto found = byHandle_.find(handle);
+  if (found == byHandle_.end()) return false;
+  removed = found->second;
   std::erase_if(byStart_, [&](const auto& entry) { return entry.second.lock() == removed; });
+  if (removed->foreign && removed->foreign->isLegacy()) {
+    lock.unlock();
+    closeOnPeers(*removed);
+    lock.lock();
+  }
+  byHandle_.erase(handle);
   return true;
+}
+
+void GpuRegistry::closeOnPeers(const Registration& registration) {
+  const Deadline deadline(PeerService::kTimeout);
+  const auto giveUp = [&](const std::string& cause) {
+    fail(ncclInvalidUsage, "the cudaMalloc memory at {} must not be freed yet, since {}. Deregister it again later",
+         static_cast<void*>(registration.buffer.data()), cause);
+  };
+  const SetupScope scope(owner_.context);
+  while (driver().cudaEventQuery(registration.lastCall.get()) == cudaErrorNotReady) {
+    if (deadline.expired()) giveUp("a call on it is still running");
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  const PeerService::Request request{
+      .kind = PeerService::Request::Kind::closeLegacy, .rank = place_, .serial = registration.serial};
+  for (int peer = 0; peer < std::ssize(owner_.peers); ++peer) {
+    try {
+      uint8_t isClosed = 0;
+      if (peer != place_)
+        PeerService::ask(owner_.peers[peer], request, deadline)
+            .receive(writableBytesOf(isClosed), deadline, "its service");
+    } catch (const Error& error) {
+      if (deadline.expired())
+        giveUp(text("rank {} can close it only once its kernels have ended", owner_.team.first + peer));
+      // A remote error means that the peer's communicator, or its process, has ended.
+      if (error.code() != ncclRemoteError) giveUp(text("a peer could not be asked to close it: {}", error.what()));
+    }
+  }
 }
 
 void GpuRegistry::release(Registration* registration) {
@@ -260,7 +333,7 @@ void GpuRegistry::shareAgain() {
   {
     const std::scoped_lock lock(mutex_);
     for (const Registration* registration : alive_) {
-      blocks[registration->serial] = registration->block;
+      if (registration->block) blocks[registration->serial] = registration->block;
       windows.push_back(registration->byFabric);
     }
   }

@@ -6,7 +6,7 @@
 //
 // A Registration is shared by the user's handle and by every CUDA graph that has captured a call on the buffer. When
 // the last of them lets go, the service's thread waits for the last call on the buffer to end, and then has the peers
-// unmap it.
+// unmap it. A graph could outlive the addresses of a ForeignMemory, so a captured call on one is copied.
 //
 // Only the ranks of one WindowTeam are peers here, and they name each other by their places in it. No descriptor passes
 // between the hosts of an NVLink domain. So there a window's parts carry fabric handles, each rank maps them all in
@@ -15,6 +15,7 @@
 
 #include <set>
 
+#include "memory/foreign_memory.hpp"
 #include "memory/multicast_object.hpp"
 #include "memory/peer_mappings.hpp"
 #include "memory/registered_buffer.hpp"
@@ -24,7 +25,8 @@
 namespace braid::gpu {
 
 struct Registration {
-  Registry::Block block;
+  Registry::Block block;  ///< Null for a foreign buffer.
+  std::optional<ForeignMemory> foreign;
   std::span<std::byte> buffer;
   uint64_t serial = 0;  ///< Identifies it to the peers; never reused.
   uint16_t entry = 0;   ///< Its row in the rank's table.
@@ -52,6 +54,7 @@ class GpuRegistry : public KernelRegistry, public MulticastWindows, public std::
     WindowDistances* distances;
     const Status* status;
     const uint64_t* endedPuts;  ///< The number of the last launch of puts that has ended.
+    bool allowsLegacy = false;  ///< See ForeignMemory.
   };
 
   explicit GpuRegistry(Owner owner);
@@ -67,8 +70,9 @@ class GpuRegistry : public KernelRegistry, public MulticastWindows, public std::
   void upload(void* to, std::span<const std::byte> bytes) const override;
   [[nodiscard]] const uint32_t* abortFlag() const override { return &owner_.status->abort; }
 
-  /// Returns a registration that contains these bytes and that all peers have mapped, or null.
-  [[nodiscard]] std::shared_ptr<Registration> find(const std::byte* start, uint64_t bytes) const;
+  /// Returns a registration that contains these bytes and that all peers have mapped, or null. Needs the rank's
+  /// context to be current.
+  [[nodiscard]] std::shared_ptr<Registration> find(const std::byte* start, uint64_t bytes, bool isCaptured) const;
   /// Null if that window has been deregistered.
   [[nodiscard]] std::shared_ptr<Registration> findWindow(void* handle, uint64_t serial) const;
 
@@ -89,10 +93,18 @@ class GpuRegistry : public KernelRegistry, public MulticastWindows, public std::
  private:
   /// Of the result for a plain buffer, only the handle has a meaning.
   Window add(const Block& block, std::span<std::byte> buffer, bool isWindow);
-  std::shared_ptr<Registration> create(const Block& block, std::span<std::byte> buffer);
-  /// Sends the request to every peer. With `memory`, returns by rank the address at which each has mapped it, leaving
-  /// out those that failed.
-  std::map<int, uintptr_t> askPeers(const PeerService::Request& request, const Descriptor& memory = {});
+  std::shared_ptr<Registration> create(const Block& block, std::span<std::byte> buffer, bool isWindow);
+  using SendMemory = std::function<void(const Socket&, const Deadline&)>;
+  /// Sends the request to every peer. With `sendMemory`, returns by rank the address at which each has mapped that,
+  /// leaving out those that failed.
+  std::map<int, uintptr_t> askPeers(const PeerService::Request& request, const SendMemory& sendMemory = {});
+  std::map<int, uintptr_t> askPeers(const PeerService::Request& request, const Descriptor& memory);
+  /// Has the peers map the buffer at `start`, and writes its row.
+  template <class Memory>
+  void mapOnPeers(Registration& registration, const PeerService::Request& request, const std::byte* start,
+                  const Memory& memory, RegisteredBuffer row);
+  /// Waits until the last call on a buffer in legacy memory has ended, and all peers have closed it.
+  void closeOnPeers(const Registration& registration);
   /// Has the peers map the buffer, and writes its row. `hasAsked` tells a caller that catches an
   /// error whether the peers got the request.
   Window publish(Registration& registration, PeerService::Request request, bool& hasAsked);

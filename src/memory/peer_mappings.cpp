@@ -22,6 +22,11 @@ PeerMappings::Mapped PeerMappings::map(const PeerService::Request& part, const A
   return {start, stride};
 }
 
+void PeerMappings::keep(int rank, uint64_t serial, std::shared_ptr<std::byte> foreign) {
+  const std::scoped_lock lock(mutex_);
+  foreign_[{rank, serial}] = std::move(foreign);
+}
+
 void PeerMappings::countPart(uint64_t window) {
   if (window == 0) return;
   const std::scoped_lock lock(mutex_);
@@ -44,8 +49,10 @@ void PeerMappings::awaitParts(uint64_t window, const Deadline& deadline) {
 }
 
 void PeerMappings::unmap(int rank, uint64_t serial) {
+  decltype(foreign_)::node_type dropped;  // Closing legacy memory can take long, and so follows the unlock.
   const std::scoped_lock lock(mutex_);
   held_.erase({rank, serial});
+  dropped = foreign_.extract({rank, serial});
 }
 
 void PeerMappings::unmapAll() {
@@ -70,6 +77,7 @@ void PeerMappings::clear() {
   const std::scoped_lock lock(mutex_);
   incomplete_.clear();
   held_.clear();
+  foreign_.clear();
 }
 
 }  // namespace braid::gpu

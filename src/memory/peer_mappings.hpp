@@ -26,6 +26,8 @@ class PeerMappings {
 
   /// The first part of a window to arrive sets the stride. A part too large for it is mapped on its own.
   Mapped map(const PeerService::Request& part, const Allocation& memory);
+  /// Holds the mapping of a ForeignMemory until unmap(). A suspend leaves it alone.
+  void keep(int rank, uint64_t serial, std::shared_ptr<std::byte> foreign);
   /// Counts one rank's part of a window as arrived. Call it once for each part, also if that could not be mapped. Does
   /// nothing for window 0, which stands for a plain buffer.
   void countPart(uint64_t window);
@@ -58,6 +60,7 @@ class PeerMappings {
   std::condition_variable completed_;
   std::map<uint64_t, Window> incomplete_;          ///< By number, the windows that still lack a part.
   std::map<std::pair<int, uint64_t>, Held> held_;  ///< By rank and serial.
+  std::map<std::pair<int, uint64_t>, std::shared_ptr<std::byte>> foreign_;
 };
 
 }  // namespace braid::gpu

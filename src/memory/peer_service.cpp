@@ -22,7 +22,6 @@ void PeerService::stop() {
   stopping_.store(true, std::memory_order_release);
   wake();
   if (thread_.joinable()) thread_.join();
-  listener_.reset();
 }
 
 void PeerService::serve(const Handler& handler, const Cleanup& cleanup) {

@@ -15,6 +15,8 @@ class PeerService {
       map,          ///< The sender passes its memory's descriptor, and is told the address at which that was mapped.
       unmap,        ///< The sender has deregistered a buffer. There is no reply.
       remap,        ///< As map, after a suspend: the memory goes where it was.
+      mapForeign,   ///< As map, but the sender passes a ForeignMemory.
+      closeLegacy,  ///< As unmap, with a byte for a reply once the memory is closed.
       doorbellPage  ///< The reply is the descriptor of a StreamBarrier's doorbell page.
     };
 
@@ -44,8 +46,9 @@ class PeerService {
   void start(Handler handler, Cleanup cleanup);
   /// Makes the thread run its cleanup. Never blocks.
   void wake() const { waker_.wake(); }
-  /// Ends the thread, and refuses all requests from now on.
+  /// Ends the thread. Requests then wait until refuseAll(), which must not come sooner.
   void stop();
+  void refuseAll() { listener_.reset(); }
 
  private:
   void serve(const Handler& handler, const Cleanup& cleanup);

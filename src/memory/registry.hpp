@@ -13,7 +13,7 @@ namespace braid {
 /// A rank's registered buffers. All functions are thread-safe.
 class Registry {
  public:
-  /// The ncclMemAlloc allocation that holds a buffer. It is null for any other memory, which a GPU cannot register.
+  /// The ncclMemAlloc allocation that holds a buffer. It is null for any other memory, which cannot be a GPU's window.
   using Block = std::shared_ptr<std::byte>;
 
   virtual ~Registry() = default;
@@ -25,7 +25,8 @@ class Registry {
   virtual Window addWindow(const Block& block, std::span<std::byte> buffer) = 0;
   /// Takes all ranks' parts of a window, and returns once this rank can reach them.
   virtual void completeWindow(std::span<const WindowPart> parts, const Deadline& deadline) = 0;
-  /// Returns false for an unknown handle. Waits for neither a peer nor the GPU.
+  /// Returns false for an unknown handle. Waits for neither a peer nor the GPU, except for legacy memory
+  /// (foreign_memory.hpp). It throws if that is still open after PeerService::kTimeout, and may then be called again.
   virtual bool remove(void* handle) = 0;
 };
 

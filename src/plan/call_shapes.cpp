@@ -90,6 +90,15 @@ Shape CostModel::cutIntoColumns(Collective kind, uint64_t bytes, const Choice& c
   return shape;
 }
 
+uint32_t CostModel::chunksInPooledSlot(const Shape& shape, const Choice& choice) const {
+  if (routeOf(choice.algorithm) != Route::pair || choice.protocol != Protocol::simple) return 0;
+  const Profile& round = profile(shape.collective, choice);
+  const bool leavesHost = round.rankAway > 0;
+  const uint32_t chunks = machine_.pooledSlotBytes(choice.distance, leavesHost) / shape.chunk;
+  // A grant comes with the first credit, and so only once the sender has filled the link twice.
+  return chunks > 1 && shape.rounds > 4U * (leavesHost ? round.networkSlots : round.slots) ? chunks : 0;
+}
+
 Shape CostModel::cut(Collective kind, uint64_t bytes, const Choice& choice, uint8_t widening) const {
   if (hasColumns(choice.algorithm, kind)) return cutIntoColumns(kind, bytes, choice, widening);
   const Profile& round = profile(kind, choice);
@@ -119,6 +128,7 @@ Shape CostModel::cut(Collective kind, uint64_t bytes, const Choice& choice, uint
   shape.channels = choice.channels;
   const int lag = machine_.isWired() ? round.slots / 2 : std::min(round.slots / 2, kLongestLag);
   shape.lag = static_cast<uint8_t>(std::min<uint64_t>(lag, shape.rounds));
+  shape.usesPool = chunksInPooledSlot(shape, choice) > 0 ? 1 : 0;
   shape.widening = widening;
   return shape;
 }

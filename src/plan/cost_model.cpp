@@ -5,6 +5,7 @@
 
 #include "plan/fabric_constants.hpp"
 #include "plan/kernel_choice.hpp"
+#include "plan/nvls_model.hpp"
 
 namespace braid {
 namespace {
@@ -16,9 +17,19 @@ constexpr double kBytesPerMicrosecondPerGbps = 1e3;
 constexpr double kUnsharedCost = 0.45;
 /// A shared GPU's L2 starts to write slots back to memory once those of all ranks have this many bytes.
 constexpr uint64_t kSpillingSlotBytes = 18 * kMiB;
-/// At 6 and at 8 ranks on one H200, the ring was the fastest broadcast up to 8 MiB, and no longer at 16 MiB.
-constexpr uint64_t kMostRingBroadcastBytes = 8 * kMiB;
-constexpr int kMostRingBroadcastRanks = 5;
+/// The microseconds that a step of the Collective kernel adds to its bytes' time, where a link has slots enough for the
+/// control warps to work ahead. Measured on one H200, from calls of 64 MiB on 2 blocks with slots of 128 and 256 KiB.
+constexpr double kExposedStep = 1.3;
+/// A step of the SendRecv kernels under Simple has one move and one link, and so costs this much of the Collective
+/// kernel's. Fitted on one H200, to sends of 64 MiB with delays of 2 and 10 microseconds.
+constexpr double kTransferStepShare = 0.6;
+/// The microseconds by which a header of the Ring kernel under Simple follows its step, since its fence overlaps the
+/// next one. Fitted on one H200, to all-reduces of 64 MiB with delays of 1 to 10 microseconds.
+constexpr double kRingHeaderLag = 2.3;
+/// On one H200, reads of the same few slots by all ranks added no time. They count as free only from this size and so
+/// many ranks on, since below that a chain was faster, and its estimate is too high as well.
+constexpr uint64_t kLeastSharedReadBytes = 8 * kMiB + 1;
+constexpr int kLeastSharingRanks = 6;
 
 /// Whether a broadcast over all rails but one outruns one whose root also serves a rail. Such a root sends the other
 /// rails' share of the bytes twice over within its host; see hierarchical.hpp.
@@ -96,11 +107,10 @@ double CostModel::movingInSharedMemory(const Candidate& call) const {
   const size_t protocol = indexOf(choice.protocol);
   const double sharers = double(machine_.ranks) / commSize_.hosts * choice.concurrent;
   const double size = sharers * static_cast<double>(shape.bytes) / kBytesPerMicrosecondPerGbps;
-  // A direct broadcast's receivers all read the same few slots, and on a shared GPU those reads were measured to add no
-  // time. The ring's estimate is too high as well, so where the ring is faster they still count, or it would lose.
-  const bool isPastRing = shape.bytes > kMostRingBroadcastBytes && machine_.ranks > kMostRingBroadcastRanks;
+  // A direct broadcast's receivers all read the same few slots.
   const bool sharesReads = machine_.fabric == Fabric::sharedGpu && shape.collective == Collective::broadcast &&
-                           isDirect(choice.algorithm) && choice.protocol == Protocol::simple && isPastRing;
+                           isDirect(choice.algorithm) && choice.protocol == Protocol::simple &&
+                           shape.bytes >= kLeastSharedReadBytes && machine_.ranks >= kLeastSharingRanks;
   const double traffic = touched(round.mean, choice.protocol) - (sharesReads ? round.mean.received : 0);
   const double bandwidth = fabric.memoryBandwidth[protocol];
   const double cached = bandwidth > 0 ? size * traffic / bandwidth : 0;
@@ -264,6 +274,19 @@ CostModel::Profile CostModel::withPieces(Profile round, const Shape& shape) {
   return round;
 }
 
+CostModel::Profile CostModel::throughSwitch(Profile round, Collective kind) const {
+  const bool sums = reduces(kind);
+  const bool broadcasts = kind != Collective::reduceScatter;
+  const double places = commSize_.rails;
+  // What a rank exchanges with one neighbour, for the sums or for the results.
+  const double piece = round.withinHost / (sums && broadcasts ? 2 : 1) / (places - 1);
+  if (sums) round.busiest.received -= piece * (places - 2);
+  if (broadcasts) round.busiest.stored[indexOf(Protocol::simple)] -= piece * (places - 2);
+  // As in NvlsModel::predict().
+  round.withinHost = piece * (places + (sums && broadcasts ? 1 : 0)) / nvlsEfficiency(machine_);
+  return round;
+}
+
 double CostModel::microseconds(Collective kind, uint64_t bytes, const Choice& choice) const {
   return predict(cut(kind, bytes, choice), choice).microseconds;
 }
@@ -277,8 +300,19 @@ Prediction CostModel::predict(Shape shape, const Choice& choice) const {
                              (isDirectKernel(kernel) || kernel == Kernel::ring);
   const double size = static_cast<double>(shape.bytes) / kBytesPerMicrosecondPerGbps;
   const Profile& round = profile(shape.collective, choice);
+  if (shape.usesPool != 0) {
+    const uint64_t beforeGrant = (round.rankAway > 0 ? round.networkSlots : round.slots) + 1;
+    const uint32_t chunks = chunksInPooledSlot(shape, choice);
+    shape.rounds = beforeGrant + ceilDiv<uint64_t>(shape.rounds - beforeGrant, chunks);
+    shape.chunk *= chunks;
+  }
   if (hasColumns(shape.algorithm, shape.collective))
     return asSum({withPieces(round, shape), shape, choice, kernel, isSpecialised, size});
+  if (choice.usesSwitch) {
+    Prediction time = asPipeline({throughSwitch(round, shape.collective), shape, choice, kernel, isSpecialised, size});
+    time.microseconds += kNvlsLatency;
+    return time;
+  }
   const Candidate call{round, shape, choice, kernel, isSpecialised, size};
   // A Direct kernel ends each round before it begins the next. CPUs and the Collective kernel overlap them.
   const bool takesRoundsInTurn = isDirectKernel(kernel) && (isSpecialised || shape.rounds == 1);
@@ -328,14 +362,19 @@ Prediction CostModel::asPipeline(const Candidate& call) const {
   const auto& [round, shape, choice, kernel, isSpecialised, size] = call;
   Parts parts = insideHosts(call);
   const double localHop = parts.latency / round.hops.all;
-  Pipeline pipeline{.steps = static_cast<double>(shape.rounds) * round.stepsPerRound,
-                    .slots = static_cast<double>(shape.rounds) * std::min(round.stepsPerRound, round.hops.all),
-                    .eachStep = parts.step,
-                    .moving = movingOnChannels(call),
-                    .eachHop = localHop,
-                    .lag = double(shape.lag),
-                    .networkSlots = double(round.networkSlots),
-                    .wire = {std::max(movingOverInterconnect(call), movingInSharedMemory(call)), Limit::interconnect}};
+  const bool isGpuTransfer =
+      isTransfer(shape.collective) && machine_.fabric != Fabric::cpu && choice.protocol == Protocol::simple;
+  Pipeline pipeline{
+      .steps = static_cast<double>(shape.rounds) * round.stepsPerRound,
+      .slots = static_cast<double>(shape.rounds) * std::min(round.stepsPerRound, round.hops.all),
+      .eachStep = parts.step * (isGpuTransfer ? kTransferStepShare : 1),
+      .moving = movingOnChannels(call),
+      .eachHop = localHop,
+      .lag = double(shape.lag),
+      .networkSlots = double(round.networkSlots),
+      .eachExposedStep =
+          call.kernel == Kernel::collective && shape.lag > 1 && machine_.fabric != Fabric::cpu ? kExposedStep : 0,
+      .wire = {std::max(movingOverInterconnect(call), movingInSharedMemory(call)), Limit::interconnect}};
   if (machine_.network != Network::none && round.rankAway > 0) {
     const double crossing = addNetwork(call, pipeline);
     pipeline.eachFarHop = localHop + crossing;
@@ -346,7 +385,12 @@ Prediction CostModel::asPipeline(const Candidate& call) const {
   const bool isOneWay = isTransfer(shape.collective) || patternOf(choice.algorithm) == TrafficPattern::tree ||
                         (hasRoot(shape.collective) && !isDirect(choice.algorithm));
   pipeline.eachBlockingHop = isOneWay ? localHop : pipeline.eachHop;
-  const Prediction running = pipeline.predict();
+  if (isSpecialised && kernel == Kernel::ring && choice.protocol == Protocol::simple)
+    pipeline.eachBlockingHop += kRingHeaderLag;
+  Prediction running = pipeline.predict();
+  // Ranks that share their memory wait in step, so no other rank's traffic fills a delay.
+  if (const double shared = movingInSharedMemory(call); shared > 0)
+    running.raiseTo({shared + pipeline.slots * machine_.localDelay / pipeline.lag, Limit::window});
 
   // A chain or tree is not full until the first chunk has reached its end. A direct algorithm waits for its second hop
   // too, but `running` has the time of that hop's bytes.

@@ -32,6 +32,7 @@ struct Choice {
   uint8_t concurrent = 1;              ///< How many such calls of a group are likely to share the memory's bandwidth.
   uint8_t halvings = 0;                ///< How often the largest chunk that fits a slot is halved.
   Distance distance = Distance::host;  ///< Of a send's two ranks.
+  bool usesSwitch = false;             ///< Whether the moves within a host are NVLS's (algorithm/multicast_hosts.hpp).
 };
 
 /// Whether the machine has the links that the algorithm needs, and any use for it.
@@ -120,6 +121,10 @@ class CostModel {
   [[nodiscard]] Shape cutIntoColumns(Collective kind, uint64_t bytes, const Choice& choice, uint8_t widening) const;
   /// A profile counts one piece for each exchange of a column. This adds the further pieces of a given call.
   static Profile withPieces(Profile round, const Shape& shape);
+  /// The profile of the same steps with multicast operands within each host.
+  [[nodiscard]] Profile throughSwitch(Profile round, Collective kind) const;
+  /// How many of a send's chunks fit a slot of the pool, or 0 if it is too short to gain by that.
+  [[nodiscard]] uint32_t chunksInPooledSlot(const Shape& shape, const Choice& choice) const;
   [[nodiscard]] Prediction asSum(const Candidate& call) const;
   [[nodiscard]] Prediction asPipeline(const Candidate& call) const;
   [[nodiscard]] Parts insideHosts(const Candidate& call) const;

@@ -36,6 +36,17 @@ Kernel chooseKernel(const Shape& shape, Protocol protocol, const Circumstances& 
   return isTiny ? Kernel::directTiny : Kernel::direct;
 }
 
+bool suitsSumKernel(const Task& task) {
+  const Shape& shape = task.shape;
+  const ncclDataType_t type = task.signature.dataType();
+  const uint64_t packBytes = task.protocol == Protocol::ll ? 8 : 16;
+  const uint64_t bits =
+      reinterpret_cast<uintptr_t>(task.input) | reinterpret_cast<uintptr_t>(task.output) | shape.bytes;
+  return shape.collective == Collective::allReduce && task.signature.op == Operator::sum && shape.ranks > 1 &&
+         shape.ranks <= kMaxSumRanks && (type == ncclFloat32 || type == ncclFloat16 || type == ncclBfloat16) &&
+         bits % packBytes == 0 && shape.rounds == 1 && shape.chunk <= kSumWarps * tilePayloadOf(task.protocol);
+}
+
 int directWarpRows(const Shape& shape) {
   const auto [spread, combine, collect] = firstRound(shape);
   const int widest = std::max({spread.ports.count, combine.from.count, combine.to.count, collect.ports.count});

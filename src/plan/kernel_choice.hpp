@@ -1,7 +1,7 @@
 // The one choice of the GPU kernel that runs a task, and of which tasks share a launch. The cost model prices this
 // choice and the CUDA executor obeys it. chooseKernel() decides for each call, except that the planner gives the Fused
 // kernel a whole group that fits the limits below; nextLaunch() then packs a group's tasks into launches.
-// All kernels fill the same slots, so the ranks of a call need not choose alike. Fused and Norm are the exceptions.
+// All kernels fill the same slots, so the ranks of a call need not choose alike. Fused is the exception.
 #pragma once
 
 #include <algorithm>
@@ -19,6 +19,14 @@ constexpr int kRingWarps = 16;
 constexpr uint32_t kSimpleTilePayload = 512;
 /// Half of a tile's 512 bytes are flags under LL.
 constexpr uint32_t kLlTilePayload = kSimpleTilePayload / 2;
+constexpr uint32_t tilePayloadOf(Protocol protocol) {
+  return std::array{kLlTilePayload, kSimpleTilePayload / 8 * 7, kSimpleTilePayload}[indexOf(protocol)];
+}
+
+/// The limits of the Sum and Norm kernels, in which a worker warp has one tile of each piece. With one more
+/// warp, a thread would have 80 registers and not 96.
+constexpr int kSumWarps = 19;
+constexpr int kMaxSumRanks = 8;
 
 /// The most tiles that a slot may have for those kernels. The Direct kernel shares its warps out among the ranks. A
 /// ring's Simple areas may be larger, and a call that uses more of them runs in the Collective kernel.
@@ -55,6 +63,9 @@ struct Circumstances {
 Kernel chooseKernel(const Shape& shape, Protocol protocol, const Circumstances& call);
 
 constexpr bool isDirectKernel(Kernel kernel) { return kernel == Kernel::direct || kernel == Kernel::directTiny; }
+
+/// Whether the Sum kernel can stand in for the Direct kernel in this lone task. That depends on the rank's buffers.
+bool suitsSumKernel(const Task& task);
 
 /// How many ranks, this one included, the Direct kernel gives warps to: all, or two if the rank has a single peer.
 int directWarpRows(const Shape& shape);

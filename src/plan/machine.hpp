@@ -59,6 +59,18 @@ struct RouteCapacity {
 
 using Routes = std::array<RouteCapacity, kRouteCount>;
 
+/// The buffers that a GPU rank lends to long sends; see protocol/slot_pool.hpp. Each holds all the slots of one link.
+struct SlotPool {
+  uint32_t buffers = 0;  ///< At most kMaxChannels.
+  uint32_t bufferBytes = 0;
+  uint32_t largestSlot = UINT32_MAX;
+
+  [[nodiscard]] size_t bytes() const { return size_t{buffers} * bufferBytes; }
+  [[nodiscard]] BRAID_PORTABLE uint32_t slotBytes(uint32_t slots) const {
+    return std::min(bufferBytes / slots, largestSlot);
+  }
+};
+
 /// How far apart the two ranks of a send are. A rail is the ranks that have the same place on their hosts, and so as a
 /// rule use NICs on the same switch.
 enum class Distance : uint8_t { host, rail, crossRail };
@@ -85,6 +97,8 @@ struct Machine {
   /// The count of hosts if an all-to-all that runs as sends may keep to the rails (algorithm/transfers.hpp), else 1.
   int hostsOnRails = 1;
   bool hasSingleCopy = false;  ///< Whether these are two CPU ranks of a host, and either sets BRAID_SINGLE_COPY.
+  SlotPool localPool;
+  SlotPool networkPool;  ///< A rank has two of these, for receives and for sends.
 
   /// Whether the ranks are GPUs, and a topology has told the bandwidth of the wires between them.
   [[nodiscard]] bool hasKnownWires() const { return fabric != Fabric::cpu && interconnect.ringBandwidth > 0; }
@@ -109,6 +123,11 @@ struct Machine {
   /// That of the links at one of a rank's ports.
   [[nodiscard]] const RouteCapacity& capacityAt(int rank, Route route, int port) const {
     return capacityOf(route, portsAreRanks(route) ? distanceBetween(rank, port) : Distance::host);
+  }
+  /// The size of a pair's slots in a buffer of the pool, or 0 if there is none.
+  [[nodiscard]] uint32_t pooledSlotBytes(Distance distance, bool leavesHost) const {
+    const RouteCapacity& pair = capacityOf(Route::pair, distance);
+    return leavesHost ? networkPool.slotBytes(pair.networkSlots) : localPool.slotBytes(pair.slots);
   }
   [[nodiscard]] bool has(Route route) const { return routes[indexOf(route)].channels > 0; }
   [[nodiscard]] bool allowsDirect() const {

@@ -1,5 +1,7 @@
 #include "plan/norm_plan.hpp"
 
+#include <numeric>
+
 #include "algorithm/algorithms.hpp"
 #include "base/error.hpp"
 #include "plan/enabled_algorithms.hpp"
@@ -7,11 +9,31 @@
 
 namespace braid {
 
-uint32_t normSliceBytes(const Machine& machine, Algorithm algorithm, Protocol protocol, uint32_t tilePayload) {
-  const auto payloadOf = [&](Route route) { return machine.routes[indexOf(route)].slotPayload[indexOf(protocol)]; };
-  return std::min({payloadOf(Route::fan), payloadOf(algorithm == Algorithm::twoShot ? Route::mesh : Route::fan),
-                   kNormWarps * kNormTilesPerWarp * tilePayload});
+namespace {
+
+/// How the Norm kernel would run a call.
+struct NormRounds {
+  Algorithm algorithm;
+  Protocol protocol;
+  uint64_t rows = 0;  ///< In a round; 0 if no whole rows fit the slots.
+};
+
+NormRounds fitRows(NormRounds rounds, uint64_t wanted, const RmsNorm& norm, const Machine& machine) {
+  const bool isOneShot = rounds.algorithm == Algorithm::oneShot;
+  const auto payloadOf = [&](Route route) {
+    return machine.routes[indexOf(route)].slotPayload[indexOf(rounds.protocol)];
+  };
+  const uint64_t piece = std::min({payloadOf(Route::fan), payloadOf(isOneShot ? Route::fan : Route::mesh),
+                                   kSumWarps * tilePayloadOf(rounds.protocol)});
+  const int pieces = isOneShot ? 1 : machine.ranks;
+  // Pieces are whole vectors.
+  const uint64_t multiple = pieces / std::gcd(pieces, norm.vectors());
+  const uint64_t most = std::min<uint64_t>(piece * pieces / norm.rowBytes(), kMostNormRows);
+  rounds.rows = std::min(roundUp(wanted, multiple), most / multiple * multiple);
+  return rounds;
 }
+
+}  // namespace
 
 void requireExactAlgorithm(const EnabledAlgorithms& enabled) {
   if (!enabled.exact[indexOf(Collective::allReduce)].empty()) return;
@@ -21,38 +43,42 @@ void requireExactAlgorithm(const EnabledAlgorithms& enabled) {
 }
 
 void planNorm(Task& task, const RmsNorm& norm, const Machine& machine, const EnabledAlgorithms& enabled) {
-  const std::vector<Algorithm>& algorithms = enabled.exact[indexOf(Collective::allReduce)];
   // The kernel cannot serve several ranks in one launch, wait between launches as time-sliced ranks do, or use a proxy.
   if (machine.fabric == Fabric::cpu || machine.network != Network::none || machine.launching != Launching::alone ||
-      machine.ranks == 1 || !isDirect(task.shape.algorithm)) {
+      machine.ranks == 1 || machine.ranks > kMaxSumRanks || !isDirect(task.shape.algorithm)) {
     return;
   }
   const auto has = [](const auto& list, auto value) { return std::ranges::count(list, value) > 0; };
+  const std::vector<Algorithm>& algorithms = enabled.exact[indexOf(Collective::allReduce)];
   const std::vector<Protocol>& protocols = enabled.protocols[indexOf(Collective::allReduce)];
-  // LL doubles the bytes on the wire, which costs more than a second launch once Simple beats it.
+  // Without LL128, only calls that were planned for LL are fused. Larger ones are faster under Simple, with NormRows.
   if (!has(protocols, Protocol::ll128) && task.protocol != Protocol::ll) return;
+  const Protocol protocol = has(protocols, Protocol::ll128) ? Protocol::ll128 : Protocol::ll;
 
-  // OneShot has the fewer hops, and wins while each token has a block to itself. Two ranks save no bytes by TwoShot.
   const auto channels =
       static_cast<uint64_t>(std::min({machine.maxChannels, machine.routes[indexOf(Route::fan)].channels,
                                       machine.routes[indexOf(Route::mesh)].channels}));
   const uint64_t tokens = task.signature.count / norm.hidden;
-  const bool prefersOneShot = machine.ranks == 2 || tokens <= channels;
-  const bool isOneShot =
-      has(algorithms, Algorithm::oneShot) && (prefersOneShot || !has(algorithms, Algorithm::twoShot));
-  const uint64_t pieces = isOneShot ? 1 : machine.ranks;
-  const uint64_t rows = std::min<uint64_t>(ceilDiv<uint64_t>(tokens, pieces * channels), rowsAtOnce(norm));
-  const uint64_t rounds = ceilDiv(tokens, pieces * rows);
+  const uint64_t wanted = ceilDiv(tokens, channels);
+  // OneShot has the fewer hops, and wins while a block sends no more than this. Two ranks save no bytes by TwoShot.
+  constexpr uint64_t kMostOneShotBytes = 32 * kKiB;
+  const bool prefersOneShot = machine.ranks == 2 || wanted * norm.rowBytes() * (machine.ranks - 1) <= kMostOneShotBytes;
+  NormRounds best{};
+  for (const bool isOneShot : {prefersOneShot, !prefersOneShot}) {
+    const Algorithm algorithm = isOneShot ? Algorithm::oneShot : Algorithm::twoShot;
+    if (best.rows == 0 && has(algorithms, algorithm)) best = fitRows({algorithm, protocol}, wanted, norm, machine);
+  }
+  if (best.rows == 0) return;
 
+  const uint64_t rounds = ceilDiv(tokens, best.rows);
   Shape& shape = task.shape;
-  shape.algorithm = isOneShot ? Algorithm::oneShot : Algorithm::twoShot;
-  shape.chunk = static_cast<uint32_t>(rows * norm.rowBytes());
+  shape.algorithm = best.algorithm;
+  shape.chunk =
+      static_cast<uint32_t>(best.rows * norm.rowBytes() / (best.algorithm == Algorithm::oneShot ? 1 : machine.ranks));
   shape.channels = static_cast<uint8_t>(std::min(rounds, channels));
   shape.rounds = ceilDiv<uint64_t>(rounds, shape.channels);
-  const bool fitsLl =
-      shape.rounds == 1 && shape.chunk <= normSliceBytes(machine, shape.algorithm, Protocol::ll, kLlTilePayload);
-  const bool usesLl = !has(protocols, Protocol::ll128) || (fitsLl && has(protocols, Protocol::ll));
-  task.protocol = usesLl ? Protocol::ll : Protocol::ll128;
+  shape.lag = 1;
+  task.protocol = protocol;
   task.kernel = Kernel::norm;
   task.seeksZeroCopy = false;
 }

@@ -1,11 +1,12 @@
 // The plan of a fused all-reduce and RMSNorm. It is an exact all-reduce into the output, after which each rank
-// normalises all rows for itself. Where a GPU can, the Norm kernel does both in one launch. Its pieces are whole rows,
-// so that a block needs no other block's sums:
+// normalises all rows for itself. Where it is faster, a GPU does both in one launch, of the Norm kernel. Each of its
+// rounds is whole rows, so that a block needs no other block's sums:
 //
-//   OneShot   | channel 0 | channel 1 | ...                     a round is one piece, which all ranks sum
-//   TwoShot   | channel 0: rank 0, rank 1, ... | channel 1 ...  a round has a piece for each rank to sum
+//   rows      | 0           | 1           | 2           | 3           |
+//   OneShot   | channel 0   | channel 1   | channel 2   | ...             all ranks sum a round's one piece
+//   TwoShot   | channel 0: 0 | 1 | 2      | channel 1: 0 | 1 | 2      |   a round has a piece for each of 3 ranks
 //
-// A piece may be larger than a slot, and then travels in slices. So all ranks of a call use that kernel, or none.
+// These are ordinary rounds, so a rank may also run them in the Direct kernel, and normalise afterwards.
 #pragma once
 
 #include "base/rms_norm.hpp"
@@ -15,21 +16,10 @@ namespace braid {
 
 struct EnabledAlgorithms;
 
-/// The worker warps in a block of the Norm and NormRows kernels.
-constexpr int kNormWarps = 16;
-/// Each of them moves at most so many tiles of a slice.
-constexpr int kNormTilesPerWarp = 2;
-/// A segment is the part of a row that a warp holds with one vector a thread.
-constexpr int kNormSegmentVectors = 32;
-/// How many segments a block keeps in its registers, which is all those of the longest row.
-constexpr int kNormSegmentsAtOnce = kMaxHidden / kNormVectorElements / kNormSegmentVectors;
-
-BRAID_PORTABLE int segmentsInRow(const RmsNorm& norm) { return ceilDiv(norm.vectors(), kNormSegmentVectors); }
-/// How many rows a block normalises together. A piece has no more.
-BRAID_PORTABLE int rowsAtOnce(const RmsNorm& norm) { return kNormSegmentsAtOnce / segmentsInRow(norm); }
-
-/// The most that the Norm kernel puts in a slot, for a GPU whose tiles hold `tilePayload` bytes under the protocol.
-uint32_t normSliceBytes(const Machine& machine, Algorithm algorithm, Protocol protocol, uint32_t tilePayload);
+/// The most rows that a block normalises together.
+constexpr int kMostNormRows = 64;
+/// A block of the NormRows kernel holds the longest row.
+constexpr int kNormRowsBytes = kMaxHidden / kNormVectorElements * kNormVectorBytes;
 
 /// Takes the plan of the call's all-reduce, and gives it to the Norm kernel if that can run here.
 void planNorm(Task& task, const RmsNorm& norm, const Machine& machine, const EnabledAlgorithms& enabled);

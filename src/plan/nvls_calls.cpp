@@ -3,6 +3,19 @@
 
 namespace braid {
 
+Shape Planner::cutForNvls(Collective kind, uint64_t bytes, const NvlsModel& model) const {
+  if (machine_.network == Network::none) return model.cut(kind, bytes);
+  Choice choice =
+      model_.withChannels(kind, bytes, {.algorithm = Hierarchical::kId, .usesSwitch = true}, model.mostChannels());
+  choice.channels = static_cast<uint8_t>(std::max<int>(choice.channels, model.fewestChannels()));
+  return model_.cut(kind, bytes, choice);
+}
+
+Prediction Planner::predictNvls(const Shape& shape) const {
+  if (machine_.network == Network::none) return nvls_.predict(shape);
+  return model_.predict(shape, {.algorithm = shape.algorithm, .channels = shape.channels, .usesSwitch = true});
+}
+
 uint64_t Planner::smallestForNvls(Collective kind) const {
   const NvlsUse use = enabled_.nvls[indexOf(kind)];
   if (use == NvlsUse::never) return kNeverNvls;
@@ -12,12 +25,13 @@ uint64_t Planner::smallestForNvls(Collective kind) const {
   constexpr uint64_t kLarge = uint64_t{1} << 30;
   const double ringBlocks = (machine_.ranks - 1.0) * (kind == Collective::allReduce ? 2.0 / machine_.ranks : 1);
   const double fullRing = ringBlocks * kLarge / 1e3 / machine_.interconnect.directBandwidth;
-  if (nvls_.predict(nvls_.cut(kind, kLarge)).microseconds >= fullRing) return kNeverNvls;
+  if (predictNvls(cutForNvls(kind, kLarge, nvls_)).microseconds >= fullRing) return kNeverNvls;
 
   uint64_t smallest = kNeverNvls;
   for (uint64_t bytes = kLarge; bytes >= kKiB; bytes -= bytes / 8) {
     const Signature call{.count = bytes / sizeof(float), .collective = kind, .type = ncclFloat32};
-    if (nvls_.predict(nvls_.cut(kind, bytes)).microseconds >= model_.microseconds(kind, bytes, loneChoice(call))) break;
+    if (predictNvls(cutForNvls(kind, bytes, nvls_)).microseconds >= model_.microseconds(kind, bytes, loneChoice(call)))
+      break;
     smallest = bytes;
   }
   return smallest;
@@ -35,7 +49,7 @@ bool Planner::choosesNvls(const Signature& call) const {
 }
 
 Task Planner::planForNvls(const Call& call, const NvlsModel& model) const {
-  Task task{.shape = model.cut(call.signature.collective, call.signature.bytes()),
+  Task task{.shape = cutForNvls(call.signature.collective, call.signature.bytes(), model),
             .input = call.input,
             .output = call.output,
             .reduction = {.type = call.signature.type},

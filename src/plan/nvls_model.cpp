@@ -17,8 +17,6 @@ struct NvlsConstants {
 constexpr NvlsConstants kHopperNvls{.efficiency = 0.83, .channels = 16};
 /// Both are NCCL 2.30's (src/graph/tuning.cc and src/transport/nvls.cc).
 constexpr NvlsConstants kBlackwellNvls{.efficiency = 0.74, .channels = 24};
-/// In microseconds: what NCCL 2.30's model gives its own NVLS (src/graph/tuning.cc), which also goes through slots.
-constexpr double kNvlsLatency = 25;
 
 /// A smaller round would be mostly fences.
 constexpr uint64_t kSmallestNvlsRound = 64 * kKiB;
@@ -32,10 +30,20 @@ const NvlsConstants& nvlsConstantsOf(const Machine& machine) {
 
 }  // namespace
 
+int nvlsRanksOfHost(const Machine& machine) {
+  if (!machine.has(Route::inward)) return 0;
+  std::vector<int> sizes(std::ranges::max(machine.hostOfRank) + 1);
+  for (const int host : machine.hostOfRank) ++sizes[host];
+  const bool areAlike = std::ranges::count(sizes, sizes.front()) == std::ssize(sizes);
+  return areAlike && sizes.front() <= kMaxDomainRanks ? sizes.front() : 0;
+}
+
+double nvlsEfficiency(const Machine& machine) { return nvlsConstantsOf(machine).efficiency; }
+
 bool hasNvls(const Machine& machine) {
   return machine.interconnect.multicastSm > 0 && machine.fabric == Fabric::nvlink && machine.uniform &&
-         machine.network == Network::none && machine.launching == Launching::alone && machine.ranks > 1 &&
-         machine.ranks <= kMaxNvlsRanks;
+         machine.launching == Launching::alone && machine.ranks > 1 &&
+         (machine.network == Network::none ? machine.ranks <= kMaxNvlsRanks : nvlsRanksOfHost(machine) > 0);
 }
 
 bool suitsNvls(const Signature& call) {
@@ -52,7 +60,10 @@ std::string_view algorithmNameOf(const Task& task) {
 NvlsModel::NvlsModel(const Machine& machine)
     : ranks_(machine.ranks),
       fewestChannels_(machine.minChannels),
-      mostChannels_(std::max(std::min(nvlsConstantsOf(machine).channels, machine.maxChannels), machine.minChannels)),
+      mostChannels_(
+          machine.network != Network::none
+              ? machine.routes[indexOf(Route::inward)].channels
+              : std::max(std::min(nvlsConstantsOf(machine).channels, machine.maxChannels), machine.minChannels)),
       linkBandwidth_(nvlsConstantsOf(machine).efficiency * machine.interconnect.directBandwidth),
       channelBandwidth_(withOverrides(kFabricConstants[indexOf(machine.fabric)], machine.costModel)
                             .channelBandwidth[indexOf(Protocol::simple)]) {}

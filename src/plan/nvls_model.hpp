@@ -19,6 +19,14 @@ enum class NvlsUse : uint8_t {
 /// The most ranks of one multicast object: an NVLink domain's.
 constexpr int kMaxNvlsRanks = 72;
 
+/// In a job on several hosts (algorithm/multicast_hosts.hpp), the ranks of each. It is 0 unless they suit NVLS.
+int nvlsRanksOfHost(const Machine& machine);
+
+/// The share of the links' bandwidth that multicast traffic attains.
+double nvlsEfficiency(const Machine& machine);
+/// In microseconds: what NCCL 2.30's model gives its own NVLS (src/graph/tuning.cc), which also goes through slots.
+constexpr double kNvlsLatency = 25;
+
 /// Whether the machine's hardware has NVLS. A job that then fails to set it up clears Interconnect::multicastSm.
 bool hasNvls(const Machine& machine);
 
@@ -34,10 +42,11 @@ class NvlsModel {
   /// A slot has a piece for each rank. Filling one takes several times as long as the fences of a round.
   static constexpr uint32_t kSlotBytes = 256 * kKiB;
 
-  /// The other functions may be called only if hasNvls().
+  /// The other functions may be called only if hasNvls(). Between hosts, CostModel cuts and predicts.
   explicit NvlsModel(const Machine& machine);
 
   [[nodiscard]] int mostChannels() const { return mostChannels_; }
+  [[nodiscard]] int fewestChannels() const { return fewestChannels_; }
   /// The model for a call that bounds its channels.
   [[nodiscard]] NvlsModel within(int fewest, int most) const {
     NvlsModel bounded = *this;

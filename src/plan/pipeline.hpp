@@ -44,13 +44,16 @@ struct Pipeline {
   double lag = 1;              ///< How many steps may pass meanwhile; see Shape::lag.
   double eachFarHop = 0;       ///< The latency of a hop over the network; 0 if there is none.
   double networkSlots = 1;     ///< In a network link.
-  Prediction wire;             ///< The tightest of the bounds that all channels share.
+  /// If positive, a step's fixed cost passes while the step before it moves its bytes, all but this much.
+  double eachExposedStep = 0;
+  Prediction wire;  ///< The tightest of the bounds that all channels share.
 
   /// The time from the first step's start to the last one's arrival, at one rank.
   [[nodiscard]] Prediction predict() const {
     const double work = eachStep + moving / steps;
     Prediction slowest{wire.microseconds + eachStep + eachHop, wire.limit};
-    slowest.raiseTo({steps * work + eachHop, Limit::channels});
+    const double inTurn = eachExposedStep > 0 ? std::max(eachStep, eachExposedStep + moving / steps) : work;
+    slowest.raiseTo({steps * inTurn + eachHop, Limit::channels});
     slowest.raiseTo({slots * (eachBlockingHop + work) / lag, Limit::window});
     // A round trip is the sender's step, a hop, the receiver's step and the credit's hop.
     if (eachFarHop > 0) slowest.raiseTo({slots * 2 * (eachFarHop + work) / networkSlots, Limit::window});

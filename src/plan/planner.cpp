@@ -369,6 +369,11 @@ void Planner::planTransfers(std::span<const Call> calls, Schedule& schedule) con
   }
   matchOwnTransfers(ownSends, ownReceives, schedule);
   sortIntoQueues(schedule.transfers);
+  // Where a rank both sends and receives, as a rule all do. On a shared GPU their pools together would outgrow L2.
+  std::vector<Task>& tasks = schedule.transfers;
+  if (machine_.isWired() || machine_.network != Network::none || tasks.empty()) return;
+  if (tasks.front().shape.collective == tasks.back().shape.collective) return;
+  for (Task& task : tasks) task.shape.usesPool = 0;
 }
 
 /// Each rank starts with its own neighbour, so that no rank is everyone's target at once.
@@ -385,7 +390,7 @@ void Planner::sortIntoQueues(std::vector<Task>& transfers) const {
 Prediction Planner::predict(const Task& task) const {
   const Shape& shape = task.shape;
   if (shape.rounds == 0) return {};
-  if (task.kernel == Kernel::nvls) return nvls_.predict(shape);
+  if (task.kernel == Kernel::nvls) return predictNvls(shape);
   Choice choice{shape.algorithm, task.protocol, shape.channels, task.isAlone};
   if (isTransfer(shape.collective)) choice.distance = machine_.distanceBetween(rank_, shape.root);
   return model_.predict(shape, choice);

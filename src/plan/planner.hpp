@@ -115,6 +115,8 @@ class Planner {
 
   // nvls_calls.cpp has these.
   [[nodiscard]] uint64_t smallestForNvls(Collective kind) const;
+  [[nodiscard]] Shape cutForNvls(Collective kind, uint64_t bytes, const NvlsModel& model) const;
+  [[nodiscard]] Prediction predictNvls(const Shape& shape) const;
   /// For a call that is planned as a lone one.
   [[nodiscard]] bool choosesNvls(const Signature& call) const;
   [[nodiscard]] Task planForNvls(const Call& call, const NvlsModel& model) const;

@@ -61,6 +61,7 @@ ArenaLayout::ArenaLayout(const Machine& machine)
     layout.bulk = reserve(size_t{pattern.bulkStride} * pattern.slots, capacity.channels, links,
                           capacity.storedOnce[indexOf(Protocol::simple)]);
   }
+  poolStart_ = reserve(machine.localPool.bytes(), 1, 1, false).start;
 }
 
 ArenaLayout::Region ArenaLayout::reserve(size_t bytesPerLink, int channels, int linksPerChannel, bool storedOnce) {

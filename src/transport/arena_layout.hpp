@@ -9,9 +9,11 @@
 //   lines     for each slot: the header, the LL area and the LL128 area
 //   bulk      for each slot: the Simple area
 //
-// Where a route's ports are ranks, only the ranks of one host have entries, so an arena does not grow with the job.
+// Where a route's ports are ranks, only the ranks of one host have entries, so an arena does not grow with the job. The
+// pool of buffers for long sends (protocol/slot_pool.hpp) comes last.
 #pragma once
 
+#include "algorithm/multicast_hosts.hpp"
 #include "algorithm/wiring.hpp"
 #include "plan/machine.hpp"
 #include "protocol/link.hpp"
@@ -36,6 +38,7 @@ class ArenaLayout {
   explicit ArenaLayout(const Machine& machine);
 
   [[nodiscard]] size_t bytes() const { return bytes_; }
+  [[nodiscard]] size_t poolStart() const { return poolStart_; }
   /// What one route takes of a GPU rank's arena, with `links` links in each channel.
   static size_t gpuBytesOf(const RouteCapacity& route, int links);
 
@@ -44,9 +47,16 @@ class ArenaLayout {
   [[nodiscard]] Link link(const Terminal& sender, std::byte* senderArena, const Terminal& receiver,
                           std::byte* receiverArena) const;
 
+  /// For a route whose ports are not ranks.
+  [[nodiscard]] MulticastAreas simpleAreas(Route route) const {
+    const RouteLayout& layout = routes_[indexOf(route)];
+    return {layout.bulk.start, layout.pattern.bulkStride, layout.pattern.slots,
+            static_cast<uint32_t>(layout.linksPerChannel)};
+  }
+
   /// Each route's credits.
   [[nodiscard]] std::vector<ByteRange> credits() const;
-  /// The slots of each route but that of the user's sends, in rising order.
+  /// The pool, and the slots of every route but Route::pair, in rising order.
   [[nodiscard]] std::vector<ByteRange> slotsOfCollectives() const;
 
  private:
@@ -69,6 +79,7 @@ class ArenaLayout {
   std::array<RouteLayout, kRouteCount> routes_{};
   std::vector<int32_t> placeOfRank_;  ///< Each rank's index among the ranks of its host.
   size_t bytes_;
+  size_t poolStart_ = 0;
 };
 
 }  // namespace braid

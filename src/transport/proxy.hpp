@@ -68,6 +68,10 @@ class Proxy {
   /// The executor's end of a network link.
   [[nodiscard]] virtual Link link(const Terminal& near, Direction direction) const = 0;
 
+  /// The pool (protocol/slot_pool.hpp) for the sends to a peer or for those from it. It is the same for all peers that
+  /// have one, and empty for the others.
+  [[nodiscard]] virtual std::span<std::byte> pool(int peer, Direction direction) const = 0;
+
   /// Starts the thread. Call it once, before any call runs.
   virtual void start(Hooks hooks) = 0;
   /// Makes the thread check Hooks::kernelsRun again. This takes no lock, and makes a system call only if the thread is

@@ -50,6 +50,11 @@ RouteCapacity divideBudget(const Budget& budget) {
 /// With the arena's reserved start (ArenaLayout::kReservedGpuBytes), the slots make 30 MiB.
 constexpr size_t kGpuSlotBytes = 30 * kMiB - 64 * kKiB;
 
+/// The pool for long sends comes on top of that. With few channels a slot's fixed cost counts for more, so their
+/// buffers are larger, at the mesh's expense.
+constexpr size_t kUsualPoolBytes = 4 * kMiB;
+size_t poolBytesFor(int channels) { return channels <= 8 ? 6 * kMiB : kUsualPoolBytes; }
+
 int linksOf(Route route, int peers) {
   if (portsAreRanks(route)) return peers;
   return route == Route::tree ? 3 : 1;
@@ -171,6 +176,20 @@ void obeySizeSettings(Machine& machine, const Settings& settings) {
   }
 }
 
+/// A pool for each kind of link, unless the links' own slots are nearly as large.
+void sizePools(Machine& machine, const Settings& settings) {
+  constexpr size_t kLargestBuffer = 768 * kKiB;
+  constexpr uint32_t kGranule = 8 * kKiB;
+  const RouteCapacity& pair = machine.routes[indexOf(Route::pair)];
+  const auto buffers = static_cast<uint32_t>(pair.channels);
+  uint64_t bytes = std::min(poolBytesFor(machine.maxChannels) / buffers, kLargestBuffer);
+  if (settings.linkBytes > 0) bytes = std::min(bytes, settings.linkBytes);
+  machine.localPool = {buffers, static_cast<uint32_t>(bytes / kGranule * kGranule)};
+  if (machine.network != Network::none) machine.networkPool = machine.localPool;
+  if (const uint32_t chunk = settings.network.transferChunkBytes) machine.networkPool.largestSlot = chunk;
+  dropUselessPools(machine);
+}
+
 }  // namespace
 
 Routes cpuRoutes(int ranks, int channels) {
@@ -197,16 +216,22 @@ Routes cpuRoutes(int ranks, int channels) {
   return routes;
 }
 
-Routes gpuRoutes(int ranks, int channels) {
+Routes gpuRoutes(int ranks, int channels, bool mayRunAhead) {
   const int peers = std::max(ranks - 1, 1);
   const int pairChannels = std::clamp(128 / peers, 1, channels);
   const PerProtocol<int> directTiles{mostDirectTiles(ranks), mostDirectTiles(ranks), INT_MAX};
   constexpr PerProtocol<int> kRingTiles{kMostRingTiles, kMostRingTiles, kMostRingTiles};
+  constexpr int kFewLinks = 24;
+  const int directSlots = mayRunAhead && channels <= 8 && channels * peers <= kFewLinks ? 4 : 2;
   Routes routes;
   // Only the fan's Simple areas are stored once. LL and LL128 lines are pushed to each receiver, since polling flags in
   // a peer's memory would load the interconnect.
-  routes[indexOf(Route::fan)] = divideBudget(
-      {channels, peers, 2, kibibytes(1792, 3072, ranks == 2 ? 5120 : 3072), {false, false, true}, directTiles});
+  routes[indexOf(Route::fan)] = divideBudget({channels,
+                                              peers,
+                                              directSlots,
+                                              kibibytes(1792, 3072, ranks == 2 ? 5120 : 3072),
+                                              {false, false, true},
+                                              directTiles});
   routes[indexOf(Route::ring)] = divideBudget({channels, 1, 4, kibibytes(256, 4096, 4096), {}, kRingTiles});
   // The tree gets more memory where it is likely to be chosen: with many ranks, or over a network, which uses few
   // channels.
@@ -215,9 +240,9 @@ Routes gpuRoutes(int ranks, int channels) {
       divideBudget({channels, 3, 2, needsTree ? kibibytes(256, 512, 1536) : kibibytes(256, 384, 768)});
   routes[indexOf(Route::pair)] = divideBudget({pairChannels, peers, 2, kibibytes(256, 512, 4096)});
   // The mesh's Simple areas carry the large calls, and take what is left.
-  Budget mesh{channels, peers, 2, kibibytes(768, 3072, 0), {}, directTiles};
+  Budget mesh{channels, peers, directSlots, kibibytes(768, 3072, 0), {}, directTiles};
   routes[indexOf(Route::mesh)] = divideBudget(mesh);
-  size_t used = 0;
+  size_t used = poolBytesFor(channels) - kUsualPoolBytes;
   for (size_t route = 0; route < kRouteCount; ++route)
     used += ArenaLayout::gpuBytesOf(routes[route], linksOf(static_cast<Route>(route), peers));
   mesh.bytes[indexOf(Protocol::simple)] = std::min<size_t>(kGpuSlotBytes - std::min(used, kGpuSlotBytes), 12 * kMiB);
@@ -239,7 +264,10 @@ void sizeMachine(Machine& machine, int channelLimit, const Settings& settings) {
   if (wanted > multiple && settings.maxChannels == 0) wanted -= wanted % multiple;
   machine.minChannels = std::clamp(settings.minChannels, 1, limit);
   machine.maxChannels = std::max(wanted, machine.minChannels);
-  machine.routes = (onCpu ? cpuRoutes : gpuRoutes)(machine.ranks, machine.maxChannels);
+  // Between time-sliced ranks each further step is a launch.
+  const bool mayRunAhead = machine.network == Network::none && machine.launching != Launching::timeSliced;
+  machine.routes = onCpu ? cpuRoutes(machine.ranks, machine.maxChannels)
+                         : gpuRoutes(machine.ranks, machine.maxChannels, mayRunAhead);
   addWiderRoutes(machine, settings);
   if (onCpu && machine.network != Network::none) enlargeForSockets(machine);
   for (RouteCapacity& route : machine.routes) route.networkSlots = onCpu ? kCpuNetworkSlots : route.networkSlots;
@@ -249,7 +277,9 @@ void sizeMachine(Machine& machine, int channelLimit, const Settings& settings) {
   machine.hasSingleCopy = settings.singleCopy && onCpu && machine.ranks == 2 && machine.network == Network::none;
   if (machine.hasSingleCopy) enlargeForSingleCopy(machine);
   machine.remoteRoutes = {};
+  machine.localPool = machine.networkPool = {};
   machine.hasKnownWires() ? fitWindowsToWires(machine, settings) : obeySizeSettings(machine, settings);
+  if (!onCpu && !machine.hasKnownWires()) sizePools(machine, settings);
   machine.placeOfRank.clear();
   if (!machine.hasOwnSizes(Route::pair, Distance::rail)) return;
   std::vector<int32_t> sizes(machine.ranks);

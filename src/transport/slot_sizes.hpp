@@ -10,8 +10,9 @@ namespace braid {
 
 /// The mesh, fan, ring, tree and pair routes of CPU ranks. sizeMachine() adds the others where they are needed.
 Routes cpuRoutes(int ranks, int channels);
-/// The same routes for GPU ranks. They fit an arena of 30 MiB for up to 64 ranks.
-Routes gpuRoutes(int ranks, int channels);
+/// The same routes for GPU ranks. They fit an arena of 30 MiB for up to 64 ranks. With `mayRunAhead`, few
+/// channels get slots enough to hide a step's fence and its hop behind the next step.
+Routes gpuRoutes(int ranks, int channels, bool mayRunAhead = false);
 
 /// Sets the machine's channel counts, to at most `channelLimit`, and its routes. Its other fields must be set already.
 void sizeMachine(Machine& machine, int channelLimit, const Settings& settings);

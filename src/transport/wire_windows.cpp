@@ -82,7 +82,7 @@ class MemoryUse {
 
   [[nodiscard]] size_t allBytes() const {
     size_t bytes = kBytesBesideSlots + machine_.scratchBytes() * machine_.routes[indexOf(Route::cube)].channels;
-    bytes += multicastBytes_;
+    bytes += multicastBytes_ + machine_.localPool.bytes() + 2 * machine_.networkPool.bytes();
     for (size_t route = 0; route < kRouteCount; ++route) {
       for (const Distance distance : kDistances) bytes += bytesOf(static_cast<Route>(route), distance);
     }
@@ -110,7 +110,8 @@ double localBandwidth(const Machine& machine) {
 
 int blocksFor(double bandwidth, const Machine& machine) {
   constexpr int kFewest = 4;
-  return roundUp(static_cast<int>(std::ceil(bandwidth / bandwidthOfBlock(machine.interconnect.sm))), kFewest);
+  const auto needed = static_cast<int>(std::ceil(bandwidth / bandwidthOfBlock(machine.interconnect.sm)));
+  return roundUp(std::max(needed, 1), kFewest);
 }
 
 /// Gives each route what its wire asks for, with no regard to memory.
@@ -194,7 +195,9 @@ class WireSizing {
   void sizeTransfers(Route which, int channelCount) {
     RouteCapacity& local = routeOf(which);
     local = {.channels = channelCount, .slots = 2, .slotPayload = {kKiB, 8 * gpuFormat(Protocol::ll128).payload}};
-    setSlot(local, kTransferSlotBytes);
+    setSlot(local, which == Route::pair ? kSmallTransferSlotBytes : kTransferSlotBytes);
+    if (which == Route::pair && use_.neighbours() > 0)
+      machine_.localPool = poolFor(channelCount, 4 * kTransferSlotBytes);
     if (use_.hosts() == 1) return;
     RouteCapacity remote = local;
     remote.channels = std::min(blocksFor(machine_.interconnect.nicBandwidth(), machine_), channelCount);
@@ -204,6 +207,16 @@ class WireSizing {
     setSlot(remote, kTransferSlotBytes);
     if (chunk > 0) simpleBytes(remote) = chunk;
     for (Routes& routes : machine_.remoteRoutes) routes[indexOf(which)] = remote;
+    if (which != Route::pair) return;
+    machine_.networkPool = poolFor(remote.channels, size_t{simpleBytes(remote)} * remote.slots);
+    if (chunk > 0) machine_.networkPool.largestSlot = chunk;
+  }
+
+  [[nodiscard]] SlotPool poolFor(int buffers, size_t window) const {
+    constexpr size_t kMostPoolBytes = 8 * kMiB;
+    constexpr size_t kGranule = 8 * kKiB;
+    const size_t bytes = std::min(settings_.linkBytes > 0 ? settings_.linkBytes : window, kMostPoolBytes / buffers);
+    return {static_cast<uint32_t>(buffers), static_cast<uint32_t>(bytes / kGranule * kGranule)};
   }
 
   Machine& machine_;
@@ -288,6 +301,16 @@ int channelsForWires(const Machine& machine) {
 void fitWindowsToWires(Machine& machine, const Settings& settings) {
   WireSizing(machine, settings).apply();
   fitIntoMemory(machine);
+  dropUselessPools(machine);
+}
+
+void dropUselessPools(Machine& machine) {
+  const auto gains = [&](Distance distance, bool leavesHost) {
+    const uint32_t own = machine.capacityOf(Route::pair, distance).slotPayload[indexOf(Protocol::simple)];
+    return machine.pooledSlotBytes(distance, leavesHost) >= 2 * own;
+  };
+  if (machine.ranks == 1 || !gains(Distance::host, false)) machine.localPool = {};
+  if (!gains(Distance::rail, true) && !gains(Distance::crossRail, true)) machine.networkPool = {};
 }
 
 size_t bytesHeldByRank(const Machine& machine) { return MemoryUse(machine).allBytes(); }

@@ -20,6 +20,9 @@ int channelsForWires(const Machine& machine);
 /// Resizes the routes that the machine has, which must have its final channel counts.
 void fitWindowsToWires(Machine& machine, const Settings& settings);
 
+/// Removes each pool whose slots would not hold two of any link's own.
+void dropUselessPools(Machine& machine);
+
 /// The most GPU and pinned memory that any rank holds for the communicator: slots, scratch, staging buffer and tables.
 size_t bytesHeldByRank(const Machine& machine);
 

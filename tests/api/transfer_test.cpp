@@ -1,6 +1,7 @@
 // Sends, receives and groups.
 #include <numeric>
 
+#include "support/hosts.hpp"
 #include "support/memory.hpp"
 
 namespace braid::test {
@@ -95,6 +96,46 @@ TEST_P(Transfers, ExchangesEndWhetherOrNotTheirLinksAreFull) {
       EXPECT_EQ(in.values(), expected) << early << " early messages";
     }
   });
+}
+
+/// Rank 0 receives from all others at once, which are more than its pool has buffers, and then sends to each in turn.
+void exchangeLongMessages(Rank& rank, ncclComm_t comm) {
+  constexpr size_t kCount = 1'500'003;
+  const auto messageOf = [](int sender, int turn) { return countingFrom((sender << 24) + turn, kCount - turn); };
+  for (int turn = 0; turn < 2; ++turn) {
+    if (rank.rank != 0) {
+      const Array<int32_t> out(rank, messageOf(rank.rank, turn));
+      const Array<int32_t> in(rank, kCount - turn, -1);
+      ASSERT_OK(ncclSend(out.data(), kCount - turn, ncclInt32, 0, comm, rank.stream));
+      ASSERT_OK(rank.outcome(ncclRecv(in.data(), kCount - turn, ncclInt32, 0, comm, rank.stream), comm));
+      EXPECT_TRUE(in.values() == messageOf(rank.rank, turn));
+      continue;
+    }
+    const Array<int32_t> all(rank, rank.size * kCount, -1);
+    ASSERT_OK(ncclGroupStart());
+    for (int peer = 1; peer < rank.size; ++peer)
+      ASSERT_OK(ncclRecv(all.at(peer * kCount), kCount - turn, ncclInt32, peer, comm, rank.stream));
+    ASSERT_OK(ncclGroupEnd());
+    for (int peer = 1; peer < rank.size; ++peer)
+      ASSERT_OK(rank.outcome(ncclSend(all.at(peer * kCount), kCount - turn, ncclInt32, peer, comm, rank.stream), comm));
+  }
+}
+
+TEST_P(Transfers, LongOnesShareTheReceiversPool) {
+  runJob({GetParam(), 4}, [](Rank& rank) {
+    runWith(rank, {{"NCCL_MAX_CTAS", "2"}}, [&](ncclComm_t comm) { exchangeLongMessages(rank, comm); });
+  });
+}
+
+TEST_P(Transfers, LongOnesShareThePoolsBetweenHosts) {
+  for (const char* network : {"Socket", "plugin", "UCX"}) {
+    if (network == std::string_view("UCX") && !hasUcx()) continue;
+    runJob({GetParam(), 4}, [&](Rank& rank) {
+      // The links' own slots would otherwise be as large as the pool's.
+      const Environment narrow{{"NCCL_NET", network}, {"NCCL_MAX_CTAS", "2"}};
+      runWith(rank, onHost(rank, "aabc", narrow), [&](ncclComm_t comm) { exchangeLongMessages(rank, comm); });
+    });
+  }
 }
 
 TEST_P(Transfers, AGroupWaitsForASenderThatIsSecondsLate) {

@@ -24,8 +24,9 @@ TEST_F(GpuDirectOnHost, TheTrialPassesWhereTheReceiverReadsTheMemory) {
   std::vector<std::string> steps;
   gpu->onCopy = [&](std::span<std::byte> copied) { steps.push_back(formatBytes(copied.size())); };
   gpu->onFlush = [&] { steps.emplace_back("flush"); };
-  Ucx(over("tcp,cma")).proveGpuDirect(30);
-  EXPECT_THAT(steps, testing::ElementsAre("128 B", "flush", "128 B", "256 KiB", "flush", "256 KiB"));
+  // Over TCP a write needs the receiver's help, so only the reads are proved.
+  EXPECT_FALSE(Ucx(over("tcp,cma")).proveGpuDirect(1));
+  EXPECT_THAT(steps, testing::ElementsAre("128 B", "flush", "128 B", "256 KiB", "flush", "256 KiB", "16 KiB"));
 }
 
 TEST_F(GpuDirectOnHost, TheTrialFailsWhereUcxWouldCopy) {
@@ -34,7 +35,7 @@ TEST_F(GpuDirectOnHost, TheTrialFailsWhereUcxWouldCopy) {
 
 TEST_F(GpuDirectOnHost, TheTrialTellsAnRdmaReadFromSendsOverTheSamePort) {
   if (!hasSoftRoce()) GTEST_SKIP() << "needs scripts/softroce-check";
-  Ucx({.rdmaPorts = {"rxe0:1"}, .gpu = gpu}).proveGpuDirect(30);
+  EXPECT_TRUE(Ucx({.rdmaPorts = {"rxe0:1"}, .gpu = gpu}).proveGpuDirect(30));
   const Ucx sending({.rdmaPorts = {"rxe0:1"}, .overrides = {{"RNDV_SCHEME", "am"}}, .gpu = gpu});
   EXPECT_THAT([&] { sending.proveGpuDirect(1); }, ThrowsMessage<Error>(HasSubstr("through the host")));
 }
@@ -67,10 +68,10 @@ class MixedSlots : public GpuDirectOnHost {
     Ucx::Request request = hasSoftRoce() ? Ucx::Request{.rdmaPorts = {"rxe0:1"}, .gpu = gpu} : over("tcp,cma");
     first = std::make_unique<WiredRank>(0, request,
                                         std::vector<PeerPath>{{}, {.kind = kUcx, .usesDeviceSlots = true}, {kUcx}});
+    third = std::make_unique<WiredRank>(2, request, std::vector<PeerPath>{{kUcx}, {}, {}});
     request.gpu = nullptr;
     second =
         std::make_unique<WiredRank>(1, request, std::vector<PeerPath>{{.kind = kUcx, .hasDeviceSlots = true}, {}, {}});
-    third = std::make_unique<WiredRank>(2, request, std::vector<PeerPath>{{kUcx}, {}, {}});
     first->connectWith(*second);
     first->connectWith(*third);
     const std::vector<std::byte> greeting = patternOf(8);
@@ -104,6 +105,35 @@ TEST_F(MixedSlots, OnlyTheLinksWithOnePeerLieOnTheGpuAndAreFlushedBeforeTheyArri
     }
     EXPECT_EQ(flushes, ++sequence);
   }
+}
+
+// After a rendezvous, the pass that brings the payload would publish the header too.
+TEST_F(MixedSlots, ALargePayloadIsWrittenBeforeItsFlagIsSent) {
+  const std::vector<std::byte> payload = patternOf(WiredRank::kSlotBytes);
+  ASSERT_TRUE(third->send(*first, 0, payload) == payload);
+  const Link out = third->link(0, Direction::out, 1);
+  const Link in = first->link(2, Direction::in, 1);
+  std::ranges::copy(payload, out.area(Protocol::simple));
+  *out.filling() = fillingWord(Protocol::simple, payload.size());
+  *out.header() = headerWord(1, 0);
+  std::vector<OutgoingFrame> frames;
+  third->parts.links->collectFilled(frames);
+  EXPECT_EQ(frames.at(0).target, reinterpret_cast<uintptr_t>(in.area(Protocol::simple)));
+  third->wire->send(frames, nullptr);
+  const auto isWritten = [&] {
+    return std::ranges::equal(payload, std::span(in.area(Protocol::simple), payload.size()));
+  };
+  for (const Deadline limit(Seconds(60)); !isWritten() && !limit.expired();) {
+    third->wire->progress();
+    if (!isWritten()) first->wire->progress();
+  }
+  EXPECT_TRUE(isWritten());
+  EXPECT_FALSE(hasArrived(*in.header(), 1));
+  for (const Deadline limit(Seconds(60)); !hasArrived(*in.header(), 1) && !limit.expired();) {
+    third->wire->progress();
+    first->wire->progress();
+  }
+  EXPECT_TRUE(hasArrived(*in.header(), 1));
 }
 
 TEST_F(MixedSlots, AShortPayloadIsPaddedOnlyIfItTouchesGpuMemory) {

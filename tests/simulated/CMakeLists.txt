@@ -60,7 +60,8 @@ add_executable(simulated_api_tests $<TARGET_OBJECTS:api_tests>)
 target_link_libraries(simulated_api_tests PRIVATE simulated_runtime GTest::gtest_main GTest::gmock)
 set_target_properties(simulated_api_tests PROPERTIES LINKER_LANGUAGE CXX)
 # Those that are quick there. Few multiprocessors keep the grids small.
-set(quick ContextGpu.* ReplayFailureGpu.* StreamsGpu.ACall* StreamsGpu.AGroup* StreamsGpu.KernelsNumber* StreamsGpu.Ranks*
+set(quick ContextGpu.* ForeignMemoryGpu.Virtual* Transfers.LongOnes*/Gpu
+          ReplayFailureGpu.* StreamsGpu.ACall* StreamsGpu.AGroup* StreamsGpu.KernelsNumber* StreamsGpu.Ranks*
           RegistrationGpu.ABuffer* RegistrationGpu.AW* RegistrationGpu.OneThread* RegistrationGpu.Unequal*
           Failure.Abort*/Gpu Failure.APeer*/Gpu Failure.Unequal*/Gpu
           GroupOrder.ASum*/Gpu GroupOrder.Fused*/Gpu Numbers.Any*/Gpu Numbers.Each*/Gpu Operations.EveryType*/Gpu

@@ -156,8 +156,8 @@ TEST_F(SimulatedGroups, CrowdedGpusAdmitBlocks) {
       }
     }
     expectLaunched({"DirectAdmitted_LL", "DirectAdmitted_LL128", "DirectGroupAdmitted_LL", "DirectGroupAdmitted_LL128",
-                    "RingAdmitted_LL", "RingAdmitted_LL128", "RingAdmitted_Simple", "CollectiveAdmitted_LL",
-                    "CollectiveAdmitted_LL128", "CollectiveAdmitted_Simple", "FusedAdmitted_LL", "SendRecvAdmitted"});
+                    "RingAdmitted_LL", "RingAdmitted_LL128", "RingAdmitted_Simple", "Collective_LL", "Collective_LL128",
+                    "CollectiveAdmitted_Simple", "FusedAdmitted_LL", "SendRecvAdmitted"});
   });
 }
 

@@ -71,6 +71,54 @@ TEST_F(SimulatedNvls, GivesRightResultsAtAnySizeAndAlignment) {
   EXPECT_THAT(linesWith("WARN"), IsEmpty());
 }
 
+JobOptions onTwoHosts() {
+  return {.ranks = 4, .environmentOf = [](int rank) {
+            return Environment{{"NCCL_HOSTID", std::to_string(rank / 2)}, {"NCCL_BUFFSIZE", "32768"}};
+          }};
+}
+
+// A broadcast between the calls leaves a host's links at unlike slots, and uses the same memory.
+TEST_F(SimulatedNvls, IsTheStepInsideEachHostOfSeveral) {
+  runForced(onTwoHosts(), [](Rank& rank, ncclComm_t comm) {
+    uint64_t calls = 0;
+    for (const Kind kind : kThroughSwitch) {
+      for (const auto& [type, count] :
+           {std::pair{ncclFloat32, size_t{100'001}}, {ncclBfloat16, 1003}, {ncclFloat16, 1}}) {
+        ++calls;
+        runAndCheck(rank, comm,
+                    {.kind = kind,
+                     .type = type,
+                     .count = count,
+                     .inPlace = calls % 2 == 0,
+                     .aligned = calls % 4 < 2,
+                     .seed = calls});
+        const Operation broadcast(rank,
+                                  {.kind = Kind::broadcast, .count = 50'000 * (calls % 3), .root = int(calls % 4)});
+        ASSERT_OK(rank.outcome(broadcast.enqueue(comm, rank.stream), comm));
+        broadcast.check();
+      }
+    }
+    EXPECT_THAT(kernelsLaunched(), Contains("NvlsHosts").Times(calls));
+    ASSERT_OK(ncclCommSuspend(comm, NCCL_SUSPEND_MEM));
+    ASSERT_OK(ncclCommResume(comm));
+    runEachKind(rank, comm);
+  });
+  EXPECT_THAT(linesWith(kProved), SizeIs(4));
+}
+
+TEST_F(SimulatedNvls, BetweenHostsAMismatchOrADepartureEndsIt) {
+  runForced(onTwoHosts(), [](Rank& rank, ncclComm_t comm) {
+    const Operation unlike(rank, {.count = rank.rank == 1 ? 6000U : 5000U});
+    EXPECT_NE(rank.outcome(unlike.enqueue(comm, rank.stream), comm), ncclSuccess);
+    ncclComm_t second = rank.connect();
+    const Operation operation(rank, {.count = 5000});
+    if (rank.rank != 1) {
+      EXPECT_EQ(rank.outcome(operation.enqueue(second, rank.stream), second), ncclRemoteError);
+    }
+    EXPECT_OK(ncclCommAbort(second));
+  });
+}
+
 TEST_F(SimulatedNvls, MixesWithOtherCallsBetweenThreads) {
   runForced({.ranks = 4, .asThreads = true}, [](Rank& rank, ncclComm_t comm) {
     runEachKind(rank, comm);

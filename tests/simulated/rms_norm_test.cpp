@@ -11,6 +11,9 @@ namespace {
 using SimulatedRmsNorm = OnSimulatedGpus;
 using testing::ElementsAre;
 
+const Environment kOneSharedGpu{
+    {"CUDA_VISIBLE_DEVICES", "0"}, {"SIMULATED_CUDA_FAULTS", "mps"}, {"SIMULATED_CUDA_SHARES", "1"}};
+
 /// Checks the call, and returns the kernels that it launched.
 std::vector<std::string> kernelsOfNormedSum(const Rank& rank, ncclComm_t comm, const NormRecipe& recipe) {
   const auto before = std::ssize(kernelsLaunched());
@@ -19,23 +22,28 @@ std::vector<std::string> kernelsOfNormedSum(const Rank& rank, ncclComm_t comm, c
   return {all.begin() + before, all.end()};
 }
 
-TEST_F(SimulatedRmsNorm, AnyShapeTakesOneLaunch) {
-  runKernels("switched", {.ranks = 3, .environment = {{"NCCL_MAX_CTAS", "2"}}}, [](Rank& rank) {
-    ncclComm_t comm = rank.connect();
-    for (const auto& [recipe, kernel] : {std::pair{NormRecipe{1, 8}, "Norm_LL"},
-                                         {{2, 2040, ncclFloat16, ncclFloat8e5m2, true}, "Norm_LL"},
-                                         {{1, 16384}, "Norm_LL128"},
-                                         {{4, 264, ncclBfloat16, ncclFloat8e4m3}, "Norm_LL"},
-                                         {{901, 24, ncclFloat16}, "Norm_LL128"},
-                                         {{37, 2880, ncclFloat16, ncclFloat8e4m3, true}, "Norm_LL128"},
-                                         {{7, 8200}, "Norm_LL128"}}) {
-      EXPECT_THAT(kernelsOfNormedSum(rank, comm, recipe), ElementsAre(kernel)) << recipe.hidden;
-      expectWorking(rank, comm);  // The other kernels must find the links and the digest as they expect them.
-    }
-    EXPECT_OK(ncclCommDestroy(comm));
-  });
-  EXPECT_THAT(linesWith("rows of 16384: OneShot"), testing::SizeIs(3));
-  EXPECT_THAT(linesWith("rows of 2880: TwoShot"), testing::SizeIs(3));
+TEST_F(SimulatedRmsNorm, AnyTokenCountTakesOneLaunch) {
+  for (const int ranks : {4, 5}) {
+    Environment environment{{"NCCL_MAX_CTAS", "2"}};
+    if (ranks > 4) environment.insert(kOneSharedGpu.begin(), kOneSharedGpu.end());
+    runKernels("switched", {.ranks = ranks, .environment = environment}, [](Rank& rank) {
+      ncclComm_t comm = rank.connect();
+      for (const NormRecipe& recipe : {NormRecipe{1, 8},
+                                       {2, 2040, ncclFloat16, ncclFloat8e5m2, true},
+                                       {1, rank.size == 4 ? 16384U : 16360U},
+                                       {4, 264, ncclBfloat16, ncclFloat8e4m3},
+                                       {901, 24, ncclFloat16},
+                                       {37, 2880, ncclFloat16, ncclFloat8e4m3, true}}) {
+        EXPECT_THAT(kernelsOfNormedSum(rank, comm, recipe), ElementsAre("Norm_LL128")) << recipe.hidden;
+        expectWorking(rank, comm);  // The other kernels must find the links and the digest as they expect them.
+      }
+      // No number of these rows that fits a round divides among the ranks in whole vectors.
+      EXPECT_EQ(kernelsOfNormedSum(rank, comm, {7, 8216}).back(), "NormRows");
+      EXPECT_OK(ncclCommDestroy(comm));
+    });
+  }
+  EXPECT_THAT(linesWith("rows of 2040: OneShot"), testing::Not(testing::IsEmpty()));
+  EXPECT_THAT(linesWith("rows of 2880: TwoShot"), testing::Not(testing::IsEmpty()));
 }
 
 TEST_F(SimulatedRmsNorm, EachAlgorithmAndProtocolAcrossTheWrapOfTheFlags) {
@@ -47,7 +55,7 @@ TEST_F(SimulatedRmsNorm, EachAlgorithmAndProtocolAcrossTheWrapOfTheFlags) {
         rank.setEnvironment({{"NCCL_ALGO", algorithm}, {"NCCL_PROTO", protocol}});
         ncclComm_t comm = rank.connect();
         for (const size_t tokens : {1, 83})
-          EXPECT_THAT(kernelsOfNormedSum(rank, comm, {tokens, 3080}), ElementsAre("Norm_" + protocol)) << algorithm;
+          EXPECT_THAT(kernelsOfNormedSum(rank, comm, {tokens, 2040}), ElementsAre("Norm_" + protocol)) << algorithm;
         EXPECT_OK(ncclCommDestroy(comm));
       }
     }
@@ -58,20 +66,7 @@ TEST_F(SimulatedRmsNorm, TheSwitchNeverSumsForIt) {
   const Environment forced{{"NCCL_ALGO", "NVLS"}, {"NCCL_MAX_CTAS", "2"}};
   runKernels("switched", {.ranks = 3, .environment = forced}, [](Rank& rank) {
     ncclComm_t comm = rank.connect();
-    EXPECT_THAT(kernelsOfNormedSum(rank, comm, {1, 512}), ElementsAre("Norm_LL"));
-    EXPECT_OK(ncclCommDestroy(comm));
-  });
-}
-
-TEST_F(SimulatedRmsNorm, MoreRanksThanFitTheRegistersShareAGpu) {
-  const Environment shared{{"CUDA_VISIBLE_DEVICES", "0"},
-                           {"SIMULATED_CUDA_FAULTS", "mps"},
-                           {"SIMULATED_CUDA_SHARES", "1"},
-                           {"NCCL_MAX_CTAS", "1"}};
-  runKernels("switched", {.ranks = 11, .environment = shared}, [](Rank& rank) {
-    ncclComm_t comm = rank.connect();
-    EXPECT_THAT(kernelsOfNormedSum(rank, comm, {1, 520}), ElementsAre("Norm_LL"));
-    EXPECT_THAT(kernelsOfNormedSum(rank, comm, {25, 1032, ncclFloat16}), ElementsAre("Norm_LL128"));
+    EXPECT_THAT(kernelsOfNormedSum(rank, comm, {1, 512}), ElementsAre("Norm_LL128"));
     EXPECT_OK(ncclCommDestroy(comm));
   });
 }
@@ -88,6 +83,7 @@ TEST_F(SimulatedRmsNorm, ElsewhereItIsUnfused) {
     return more;
   };
   runKernels("switched", {.ranks = 1, .environment = small({})}, expectUnfused);
+  runKernels("switched", {.ranks = 9, .environment = small(kOneSharedGpu)}, expectUnfused);
   runKernels("pcie", {.ranks = 3, .environment = small({})}, expectUnfused);
   runKernels("switched", {.ranks = 2, .environment = small({{"CUDA_VISIBLE_DEVICES", "0"}})}, expectUnfused);
   runKernels("switched", {.ranks = 3, .environment = small({})}, [&](Rank& rank) {
@@ -119,7 +115,7 @@ TEST_F(SimulatedRmsNorm, AGraphOfAGroupReplays) {
 }
 
 /// The ranks take the communicators in opposite orders, so without admission they would run no blocks in common.
-TEST_F(SimulatedRmsNorm, CrowdedGpusAdmitItsBlocks) {
+TEST_F(SimulatedRmsNorm, OnCrowdedGpusItTakesTwoLaunchesOfWhichTheFirstIsAdmitted) {
   const Environment small{{"SIMULATED_CUDA_MULTIPROCESSORS", "12"}, {"NCCL_MAX_CTAS", "4"}};
   runKernels("switched", {.ranks = 2, .environment = small}, [](Rank& rank) {
     constexpr int kCommunicators = 6;
@@ -138,7 +134,7 @@ TEST_F(SimulatedRmsNorm, CrowdedGpusAdmitItsBlocks) {
     ASSERT_CUDA(cudaDeviceSynchronize());
     for (const NormedSum& sum : sums) sum.check();
     for (ncclComm_t comm : comms) EXPECT_OK(ncclCommDestroy(comm));
-    EXPECT_THAT(kernelsLaunched(), testing::IsSupersetOf({"NormAdmitted_LL", "NormAdmitted_LL128"}));
+    EXPECT_THAT(kernelsLaunched(), testing::IsSupersetOf({"DirectAdmitted_LL128", "NormRows"}));
   });
 }
 

@@ -35,16 +35,51 @@ class ProxiedLinks {
 
   NetworkLinks links;
 
- private:
   static NetworkLinks linksOf(const Machine& machine) {
     std::vector<bool> remote(machine.ranks, true);
     remote[0] = false;
     return {machine, Wiring(Wiring::hostsOf(machine.hostOfRank), false), 0, remote, true};
   }
 
+ private:
   std::vector<std::byte> lines_;
   std::vector<std::byte> bulk_;
 };
+
+TEST(NetworkLinks, APooledSlotLandsOnlyInTheBufferThatWasLent) {
+  constexpr int kHosts = 64;
+  constexpr uint32_t kBuffer = 1;
+  const Machine machine = modelMachine(Fabric::sharedGpu, kHosts, 1, {}, 1, {});
+  NetworkLinks links = ProxiedLinks::linksOf(machine);
+  std::vector<std::byte> lines(links.lineBytes());
+  std::vector<std::byte> bulk(links.bulkBytes());
+  std::vector<std::byte> pools(2 * machine.networkPool.bytes());
+  links.place(lines.data(), bulk.data(), 0);
+  links.placePools(pools.data());
+  const Link in = links.link({0, 0, Route::pair, 1}, Direction::in);
+  const uint32_t slot = machine.networkPool.slotBytes(in.slots);
+  ASSERT_GT(slot, in.bulkStride);
+  const auto frame = [](uint32_t sequence, uint32_t bytes, uint64_t mark) {
+    return Frame{.protocol = uint8_t(Protocol::simple),
+                 .route = uint8_t(Route::pair),
+                 .port = 1,
+                 .sequence = sequence,
+                 .bytes = bytes,
+                 .header = headerWord(sequence, kMiB) | mark};
+  };
+  EXPECT_THROW(links.reserve(1, frame(0, 16, kPooledHeaderBit)), Error);
+  links.reserve(1, frame(0, 16, 0));
+
+  Grant::wordOf(in) = Grant::of(0, kBuffer + 1).word;
+  *in.credit = 1;
+  std::vector<OutgoingFrame> credits;
+  links.collectCredits(1, credits);
+  EXPECT_EQ(credits.at(0).frame.header, Grant::wordOf(in));
+  EXPECT_THROW(links.reserve(1, frame(1, slot, 0)), Error);
+  EXPECT_THROW(links.reserve(1, frame(1, slot + 1, kPooledHeaderBit)), Error);
+  EXPECT_EQ(links.reserve(1, frame(1, slot, kPooledHeaderBit)).data(),
+            links.pool(Direction::in).data() + size_t{kBuffer} * machine.networkPool.bufferBytes + slot);
+}
 
 TEST(NetworkLinks, APassLooksAtActiveLinksAndAtTheOthersInTurn) {
   constexpr int kLastPeer = 511;

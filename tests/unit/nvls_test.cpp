@@ -63,6 +63,59 @@ TEST(Multicast, NeedsEveryWait) {
   }
 }
 
+constexpr int kPlacesAHost = 3;
+
+Wiring hostsOfThree(int hosts) {
+  std::vector<int32_t> hostOfRank(size_t(hosts) * kPlacesAHost);
+  for (size_t rank = 0; rank < hostOfRank.size(); ++rank) hostOfRank[rank] = static_cast<int32_t>(rank / kPlacesAHost);
+  return {Wiring::hostsOf(hostOfRank), false};
+}
+
+/// NVLS calls, each between two broadcasts, which use the same areas through their links.
+std::vector<SymbolicCall> callsBetweenHosts(int hosts, int lag) {
+  const auto call = [&](Collective kind, Form form, uint64_t rounds, int root) {
+    constexpr uint32_t kChunk = 2;
+    const CommSize size = hostsOfThree(hosts).commSize();
+    const Shape shape{.bytes = rounds * kChunk * partsPerRound(Hierarchical::kId, kind, size) - 1,
+                      .rounds = rounds,
+                      .chunk = kChunk,
+                      .ranks = size.ranks,
+                      .root = root,
+                      .channels = 1,
+                      .lag = static_cast<uint8_t>(std::min<uint64_t>(lag, rounds)),
+                      .collective = kind,
+                      .algorithm = Hierarchical::kId,
+                      .domains = static_cast<uint16_t>(hosts),
+                      .rails = kPlacesAHost};
+    return SymbolicCall{.shape = shape, .inPlace = rounds % 2 == 0, .forms = {form}};
+  };
+  std::vector<SymbolicCall> calls;
+  for (int turn = 0; turn < 9; ++turn) {
+    calls.push_back(call(Collective::broadcast, Form::steps, 1 + turn % 4, turn % (hosts * kPlacesAHost)));
+    calls.push_back(call(kNvlsKinds[turn % 3], Form::multicastInHosts, 1 + turn * 2 % 7, 0));
+  }
+  return calls;
+}
+
+TEST(Multicast, IsProvedInsideEachHostOfSeveral) {
+  for (const auto& [hosts, lag] : {std::pair(2, 1), {2, 2}, {3, 2}}) {
+    for (uint64_t seed = 0; seed < 20; ++seed)
+      EXPECT_NO_THROW(
+          verify(hostsOfThree(hosts), callsBetweenHosts(hosts, lag), {.slotsPerLink = 2 * lag, .seed = seed}));
+  }
+}
+
+TEST(Multicast, BetweenHostsNeedsBothWaitsForEmptyLinks) {
+  for (const bool isAtStart : {true, false}) {
+    const auto tryAllSeeds = [&] {
+      for (uint64_t seed = 0; seed < 200; ++seed)
+        verify(hostsOfThree(2), callsBetweenHosts(2, 1),
+               {.seed = seed, .drainsAtStart = !isAtStart, .drainsAtEnd = isAtStart});
+    };
+    EXPECT_THROW(tryAllSeeds(), Error) << isAtStart;
+  }
+}
+
 Machine switchedMachine(int ranks, const Settings& settings = {}, int hosts = 1) {
   constexpr double kHopperLinks = 370.8;
   return modelMachine(Fabric::nvlink, hosts, ranks,
@@ -115,7 +168,8 @@ TEST(NvlsPlan, TakesOnlyWhatTheSwitchHasAndTheSettingsAllow) {
   for (const int ranks : {2, 4, 5}) EXPECT_EQ(Planner(switchedMachine(ranks), {}, 0).usesNvls(), ranks == 5) << ranks;
   const Settings narrow{.maxChannels = 2};
   EXPECT_FALSE(Planner(switchedMachine(2, narrow), narrow, 0).usesNvls());
-  EXPECT_FALSE(Planner(switchedMachine(8, {}, 2), only, 0).usesNvls());
+  EXPECT_EQ(Planner(switchedMachine(8, {}, 2), only, 0).plan(floatSum(kKiB)).shape.algorithm, Algorithm::hierarchical);
+  EXPECT_FALSE(Planner(switchedMachine(kMaxDomainRanks + 1, {}, 2), only, 0).usesNvls());
 }
 
 TEST(NvlsPlan, LeavesExactSumsAloneUnlessItIsNamed) {

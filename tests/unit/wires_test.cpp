@@ -71,12 +71,22 @@ size_t slotBytesOf(const Machine& machine, const Wiring& wiring, int rank) {
   std::vector<bool> remote(machine.ranks);
   for (int peer = 0; peer < machine.ranks; ++peer) remote[peer] = machine.hostOfRank[peer] != machine.hostOfRank[rank];
   const NetworkLinks links(machine, wiring, rank, remote, true);
-  return ArenaLayout(machine).bytes() + links.lineBytes() + links.bulkBytes() +
+  return ArenaLayout(machine).bytes() + links.lineBytes() + links.bulkBytes() + 2 * machine.networkPool.bytes() +
          machine.scratchBytes() * machine.routes[indexOf(Route::cube)].channels;
 }
 
 uint64_t windowOf(const RouteCapacity& route, int slots) {
   return uint64_t{route.slotPayload[indexOf(Protocol::simple)]} * slots * route.channels;
+}
+
+/// What a long send from rank 0 keeps in flight.
+uint64_t windowOfSend(const Machine& machine, int peer) {
+  const Shape shape = Planner(machine, {}, 0).plan(floatCall(Collective::send, 1024 * kMiB, 1, peer)).shape;
+  const bool leavesHost = machine.hostOfRank[peer] != 0;
+  const RouteCapacity& pair = machine.capacityAt(0, Route::pair, peer);
+  const uint32_t slot =
+      shape.usesPool != 0 ? machine.pooledSlotBytes(machine.distanceBetween(0, peer), leavesHost) : shape.chunk;
+  return uint64_t{slot} * shape.channels * (leavesHost ? pair.networkSlots : pair.slots);
 }
 
 TEST(Wires, ARankHoldsNoMoreThanItsLimitAndThanThePlanSays) {
@@ -117,14 +127,14 @@ TEST(Wires, SmallAllReducesAreFusedOnceTheyOutnumberTheirRoutesChannels) {
 
 TEST(Wires, APairsWindowDoesNotShrinkAsTheJobGrows) {
   // 371 GB/s inside a host and 45 between hosts, over round trips of 5 and 26 microseconds.
-  for (const int ranks : {2, 8}) {
-    const RouteCapacity pair = oneHost(kHopper, ranks).routes[indexOf(Route::pair)];
-    EXPECT_GE(windowOf(pair, pair.slots), 371 * 5'000) << ranks;
-  }
+  for (const int ranks : {2, 8, 72}) EXPECT_GE(windowOfSend(oneHost(kHopper, ranks), 1), 371 * 5'000) << ranks;
   for (const int hosts : {2, 16, 128}) {
-    const RouteCapacity pair = hopperHosts(hosts).routes[indexOf(Route::pair)];
-    EXPECT_GE(windowOf(pair, pair.slots), 371 * 2'500) << hosts;
+    EXPECT_GE(windowOfSend(hopperHosts(hosts), 1), 371 * 5'000) << hosts;
+    for (const int peer : {8, 9})
+      EXPECT_GE(windowOfSend(hopperHosts(hosts), peer), 45 * 23'000) << hosts << " " << peer;
   }
+  const auto shared = [](int ranks) { return modelMachine(Fabric::sharedGpu, 1, ranks, {}, 1, {.maxChannels = 8}); };
+  for (const int ranks : {8, 16}) EXPECT_EQ(windowOfSend(shared(ranks), 1), windowOfSend(shared(2), 1)) << ranks;
   const Machine oneGpuEach =
       modelMachine(Fabric::sharedGpu, 16, 1,
                    {.ringBandwidth = 45, .treeBandwidth = 45, .networkBandwidth = 45, .exitGpus = 1, .sm = 90}, 1, {});

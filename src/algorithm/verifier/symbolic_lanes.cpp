@@ -23,8 +23,9 @@ Moves movesOfColumn(const Combine& copy, const Shape& shape) {
   return moves;
 }
 
-/// `shift` is added to every offset in the rank's buffers.
-Moves movesOf(const Step& step, const Shape& shape, uint64_t shift = 0) {
+}  // namespace
+
+Moves movesOf(const Step& step, const Shape& shape, uint64_t shift) {
   const auto& [spread, combine, collect] = step;
   if (copiesColumn(combine.scratchCopy)) return movesOfColumn(combine, shape);
   const int rank = shape.rank;
@@ -56,9 +57,11 @@ Moves movesOf(const Step& step, const Shape& shape, uint64_t shift = 0) {
   return moves;
 }
 
+namespace {
+
 /// A round of a SlotRound is three steps: the first shot's sends; its receives, with the reduction and the second
 /// shot's sends; and the second shot's receives. `index` is as in SlotRound::offsetOf().
-Moves movesOf(const SlotRound& round, const Shape& shape, uint64_t index, int step) {
+Moves movesOfRound(const SlotRound& round, const Shape& shape, uint64_t index, int step) {
   const int own = shape.rank;
   const int left = round.bytesLeftAt(index);
   const auto input = [&](int rank) {
@@ -172,6 +175,7 @@ std::vector<Lane> lanesOf(Form form, const Site& site, const VerifierOptions& op
   if (form == Form::transfers) return transferLanes(site, options);
   if (form == Form::multicastSlots || form == Form::multicastBuffers)
     return multicastLanes(form == Form::multicastBuffers, site, options);
+  if (form == Form::multicastInHosts) return {multicastHostLane(site, options)};
   if (form == Form::peerBuffers) {
     return {{shape.rank == 0 && site.channel == 0 ? 1U : 0U, [&](uint64_t) { return movesOfAllRanks(shape); }}};
   }
@@ -188,7 +192,7 @@ std::vector<Lane> lanesOf(Form form, const Site& site, const VerifierOptions& op
     const uint64_t rounds = site.shape.rounds;
     const auto [number, step] =
         form == Form::slotRounds ? std::pair(index / 3, index % 3) : std::pair(index % rounds, index / rounds);
-    return movesOf(round, site.shape, number * site.shape.channels + site.channel, static_cast<int>(step));
+    return movesOfRound(round, site.shape, number * site.shape.channels + site.channel, static_cast<int>(step));
   };
   return {{3 * shape.rounds, movesAt}};
 }

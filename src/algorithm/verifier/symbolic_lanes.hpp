@@ -4,13 +4,14 @@
 
 #include <optional>
 
+#include "algorithm/multicast_hosts.hpp"
 #include "algorithm/verifier/verifier.hpp"
 
 namespace braid::symbolic {
 
 struct Operand {
-  /// `multicast` is one rank's copy of the channel's multicast slots.
-  enum class Kind : uint8_t { input, output, scratch, slot, multicast };
+  /// `multicast` is one rank's copy of the channel's multicast slots, and `arena` a Simple area in its arena.
+  enum class Kind : uint8_t { input, output, scratch, slot, multicast, arena };
 
   Kind kind;
   int rank;
@@ -35,6 +36,7 @@ struct Lane {
   int follows = -1;  ///< The lane that must have run each step before this one may run its step of the same number.
   std::optional<MulticastWait> wait;  ///< Only the lanes of a multicast round have one.
   int exchange = 0;  ///< It begins once the lanes of earlier exchanges have ended, on all of the rank's channels.
+  std::vector<uint64_t> drainsAt;  ///< The steps that wait until the rank's links to its own host are empty.
 };
 
 /// One channel of one rank, in one call.
@@ -44,6 +46,14 @@ struct Site {
   int channel;
   int64_t distance;  ///< From the rank's input to its output.
 };
+
+/// `shift` is added to every offset in the rank's buffers. The combine comes first.
+Moves movesOf(const Step& step, const Shape& shape, uint64_t shift = 0);
+
+constexpr uint32_t kSymbolicAreaBytes = 1024;
+/// The layout of an Operand::Kind::arena, for the inward and outward routes.
+MulticastAreas symbolicAreas(Route route, int slots);
+Lane multicastHostLane(const Site& site, const VerifierOptions& options);
 
 /// The lanes refer to `site.shape` and `options`.
 std::vector<Lane> lanesOf(Form form, const Site& site, const VerifierOptions& options);

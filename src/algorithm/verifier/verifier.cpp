@@ -106,6 +106,7 @@ class Simulation {
     for (size_t call = 0; call < calls.size(); ++call) {
       channels = std::max<int>(channels, calls[call].shape.channels);
       multicastBytes_ = std::max(multicastBytes_, size_t{kMulticastSlots} * wiring.ranks() * calls[call].shape.chunk);
+      usesArenas_ |= calls[call].forms.front() == Form::multicastInHosts;
       for (int rank = 0; rank < wiring.ranks(); ++rank) memory_[call].push_back(prepare(calls[call], rank));
     }
     for (int i = 0; i < wiring.ranks() * channels; ++i) workers_.push_back(workerAt(i / channels, i % channels, 0));
@@ -144,6 +145,7 @@ class Simulation {
 
   struct Fifo {
     std::list<std::pair<size_t, Symbols>> slots;  ///< Each with the call that filled it.
+    uint64_t freed = 0;
     /// For each direction: the call and the lane that used the link last, and the count of steps at that time.
     std::array<std::tuple<size_t, size_t, uint64_t>, 2> lastUse{{{SIZE_MAX, 0, 0}, {SIZE_MAX, 0, 0}}};
   };
@@ -187,6 +189,7 @@ class Simulation {
       if (!moves) moves = lane.movesAt(next);
       if ((lane.follows >= 0 && worker.cursors[lane.follows].next <= next) || !isReady(worker, *moves)) continue;
       if (next == 0 && !mayBegin(worker, lane.exchange)) continue;
+      if (std::ranges::count(lane.drainsAt, next) > 0 && !hasDrained(worker)) continue;
       if (lane.wait) {
         const symbolic::HappensBefore::StepId step{worker.call, worker.rank, worker.channel,
                                                    static_cast<int>(worker.lane), next};
@@ -212,6 +215,31 @@ class Simulation {
                     (other.call < worker.call ||
                      (other.call == worker.call && std::ranges::any_of(other.cursors, isEarlier)));
            });
+  }
+
+  bool hasDrained(const Worker& worker) {
+    const ChannelTopology topo = wiring_.topo(worker.rank, worker.channel);
+    for (int place = 0; place < calls_[worker.call].shape.rails; ++place) {
+      for (const Route route : {Route::inward, Route::outward}) {
+        const Operand slot{Operand::Kind::slot, worker.rank, static_cast<uint64_t>(place), route};
+        if (place != topo.place && !linkOf(worker, slot, Direction::out).slots.empty()) return false;
+      }
+    }
+    return true;
+  }
+
+  /// In a job with Form::multicastInHosts, the payloads of those routes' links lie in the receiver's arena, so that the
+  /// two forms' use of an area can collide. Empty for any other link.
+  std::span<Symbol> areaOfSlot(const Worker& worker, const Operand& slot, Direction direction, uint64_t sequence) {
+    if (!usesArenas_ || (slot.route != Route::inward && slot.route != Route::outward)) return {};
+    const Terminal near{worker.rank, worker.channel, slot.route, static_cast<int>(slot.offset)};
+    const Terminal receiver = direction == Direction::in ? near : wiring_.farEnd(near, direction).value_or(near);
+    const MulticastAreas areas = symbolic::symbolicAreas(slot.route, options_.slotsPerLink);
+    return arenaAt(receiver.rank, areas.offsetOf(worker.channel, receiver.port, static_cast<int64_t>(sequence)));
+  }
+
+  std::span<Symbol> arenaAt(int rank, uint64_t offset) {
+    return arenas_.try_emplace({rank, offset}, multicastBytes_).first->second;
   }
 
   Fifo& linkOf(const Worker& worker, const Operand& slot, Direction direction) {
@@ -247,7 +275,10 @@ class Simulation {
           continue;
         }
         if (result.size() > calls_[worker.call].shape.chunk) flaw(worker, "a slot overflows");
-        use(worker, to, Direction::out).slots.emplace_back(worker.call, result);
+        Fifo& link = use(worker, to, Direction::out);
+        if (const auto area = areaOfSlot(worker, to, Direction::out, link.freed + link.slots.size()); !area.empty())
+          std::ranges::copy(result, area.begin());
+        link.slots.emplace_back(worker.call, result);
         if (to.route == Route::fan) fanned.push_back(result);
       }
     }
@@ -297,9 +328,12 @@ class Simulation {
       const std::span<Symbol> cells = access(worker, move, from, false);
       return {cells.begin(), cells.end()};
     }
-    auto& slots = use(worker, from, Direction::in).slots;
-    auto [call, symbols] = std::move(slots.front());
-    slots.pop_front();
+    Fifo& link = use(worker, from, Direction::in);
+    auto [call, symbols] = std::move(link.slots.front());
+    link.slots.pop_front();
+    const std::span<Symbol> area = areaOfSlot(worker, from, Direction::in, link.freed++);
+    if (!area.empty() && !std::ranges::equal(symbols, area.first(symbols.size())))
+      flaw(worker, "a slot is overwritten");
     if (call != worker.call) flaw(worker, "a slot of another call arrives");
     if (symbols.size() < move.bytes) flaw(worker, "a move reads more than was sent");
     symbols.resize(move.bytes);
@@ -319,6 +353,7 @@ class Simulation {
   /// The cells of a buffer that a move reads or writes.
   std::span<Symbol> access(const Worker& worker, const symbolic::Move& move, const Operand& operand, bool writes) {
     if (move.bytes == 0) return {};
+    if (operand.kind == Operand::Kind::arena) return arenaAt(operand.rank, operand.offset).first(move.bytes);
     const std::span<Symbol> cells = operand.kind == Operand::Kind::multicast ? inMulticastSlots(worker, move, operand)
                                                                              : inBuffers(worker, move, operand, writes);
     const auto isOrdered = [&](const Symbol& cell) { return order_.access(&cell, writes); };
@@ -371,6 +406,8 @@ class Simulation {
   symbolic::HappensBefore order_;
   size_t multicastBytes_ = 0;
   std::map<std::pair<int, int>, Symbols> multicastCopies_;  ///< By rank and channel. They outlast calls.
+  bool usesArenas_ = false;
+  std::map<std::pair<int, uint64_t>, Symbols> arenas_;  ///< The areas, by rank and offset.
   std::vector<Worker> workers_;
   std::unordered_map<uint64_t, Fifo> links_;
   uint64_t steps_ = 0;            ///< How many steps have run, on all workers together.

@@ -20,6 +20,7 @@ enum class Form : uint8_t {
   peerBuffers,       ///< resolveToPeerBuffers().
   multicastSlots,    ///< resolveToMulticast(), through the slots.
   multicastBuffers,  ///< The same, straight between the users' buffers.
+  multicastInHosts,  ///< Hierarchical's steps as multicast_hosts.hpp has them. All ranks must take this form.
   transfers          ///< resolveToTransfers(). Each transfer has the shape's chunk and channels.
 };
 
@@ -40,6 +41,8 @@ struct VerifierOptions {
   std::function<SlotRound(const Shape&, int64_t)> resolveToSlots = braid::resolveToSlots;
   std::function<std::vector<Exchange>(const Shape&, int64_t)> resolveToTransfers = braid::resolveToTransfers;
   std::function<MulticastWait(MulticastMove)> waitOf = braid::waitOf;
+  bool drainsAtStart = true;  ///< This and the next are Form::multicastInHosts's waits for empty links.
+  bool drainsAtEnd = true;
 };
 
 /// Runs the calls one after another with no barrier between them, a symbol to a byte. Throws an Error that names the
@@ -47,7 +50,8 @@ struct VerifierOptions {
 /// another, an exact algorithm's sum is the pairwise tree, nothing deadlocks, and all links end empty.
 ///
 /// Each link has one writing and one reading lane, which is checked, so one interleaving that ends shows that all do.
-/// The multicast forms have no links, and happens_before.hpp checks their order instead.
+/// The multicast forms of one host have no links, and happens_before.hpp checks their order instead. In that of several
+/// hosts, a payload that is overwritten shows only in the interleavings that are tried.
 void verify(const Wiring& wiring, const std::vector<SymbolicCall>& calls, const VerifierOptions& options);
 
 }  // namespace braid

@@ -24,7 +24,7 @@ bool MulticastTeam::connect(Multicast& multicast) {
   const uint64_t mostBytes = std::ranges::max(ring_.allGather(uint64_t{multicast.bytes()}, deadline_));
   MemoryHandle object;
   const auto create = [&] {
-    if (rank_ == 0) object = multicast.create(mostBytes);
+    if (rank_ == first_) object = multicast.create(mostBytes);
   };
   if (!succeeds(create)) return false;
   object = broadcast(std::move(object));
@@ -45,13 +45,14 @@ MemoryHandle MulticastTeam::broadcast(MemoryHandle own) {
     source.address = listener.emplace(Address::freshLocal(), sizeof rank_, source.secret).address();
   }
   const std::vector<Source> sources = ring_.allGather(source, deadline_);
-  const Source& first = sources.front();
+  const Source& first = sources[first_];
+  const std::string name = text("rank {}", first_);
   if (first.fabric) return {.fabric = first.fabric};
   if (!listener) {
-    const Socket socket = connectToListener(first.address, first.secret, bytesOf(rank_), deadline_, "rank 0");
-    return {.file = socket.receiveDescriptor(deadline_, "rank 0")};
+    const Socket socket = connectToListener(first.address, first.secret, bytesOf(rank_), deadline_, name);
+    return {.file = socket.receiveDescriptor(deadline_, name)};
   }
-  for (size_t served = 1; served < sources.size(); ++served)
+  for (ptrdiff_t served = 0; served < neighbours_; ++served)
     listener->await(deadline_, "the other ranks to ask for a multicast object")
         .socket.sendDescriptor(own.file, deadline_, "a rank");
   return own;

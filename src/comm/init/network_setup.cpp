@@ -99,6 +99,10 @@ std::shared_ptr<Proxy> NetworkSetup::makeProxy(const Connections& connections, c
   const Machine& machine = connections.machine;
   const int threads = std::clamp(std::ranges::min(facts_, {}, &NetworkFacts::threads).threads, 1, machine.maxChannels);
   const bool takesLl = machine.fabric != Fabric::cpu || settings.network.alwaysProxies;
+  const bool isPoolOnDevice = std::ranges::count(onDevice, true) > 0;
+  const size_t poolBytes = 2 * machine.networkPool.bytes();
+  const auto pools =
+      poolBytes > 0 ? allocate(poolBytes, isPoolOnDevice ? SlotMemory::device : SlotMemory::host) : nullptr;
   std::vector<std::shared_ptr<Proxy>> pool;
   for (int thread = 0; thread < threads; ++thread) {
     std::vector<AddressList> addressLists(remote.size());
@@ -108,6 +112,8 @@ std::shared_ptr<Proxy> NetworkSetup::makeProxy(const Connections& connections, c
     dialers_[thread]->learn(std::move(addressLists));
     ProxyParts parts{.links = std::make_unique<NetworkLinks>(machine, connections.wiring, setup_.rank, remote, takesLl,
                                                              NetworkLinks::ChannelSubset{thread, threads}, onDevice),
+                     .pools = pools,
+                     .isPoolOnDevice = isPoolOnDevice,
                      .paths = paths,
                      .dialer = std::move(dialers_[thread]),
                      .ucx = ucx_.release(),
@@ -125,20 +131,22 @@ std::shared_ptr<Proxy> NetworkSetup::makeProxy(const Connections& connections, c
   return makeProxyPool(std::move(pool));
 }
 
+std::shared_ptr<std::byte> NetworkSetup::allocate(size_t bytes, SlotMemory kind) const {
+  // A thread may have no link at all, and an allocation needs at least one byte.
+  auto memory = setup_.device.slotMemory(std::max<size_t>(bytes, 1), kind);
+  if (!memory) fail(ncclInternalError, "the device has no memory for the network's slots");
+  return memory;
+}
+
 /// Allocates the slots of one proxy thread's links: the flagged lines in host memory, and the Simple areas in GPU
 /// memory for the peers that GPUDirect RDMA serves.
 void NetworkSetup::placeSlots(ProxyParts& parts) const {
   NetworkLinks& links = *parts.links;
-  const auto allocate = [&](size_t bytes, SlotMemory kind) {
-    // A thread may have no link at all, and an allocation needs at least one byte.
-    auto memory = setup_.device.slotMemory(std::max<size_t>(bytes, 1), kind);
-    if (!memory) fail(ncclInternalError, "the device has no memory for the network's slots");
-    return memory;
-  };
   parts.lines = allocate(links.lineBytes(), SlotMemory::host);
   parts.bulk = allocate(links.bulkBytes(), SlotMemory::host);
   if (links.deviceBytes() > 0) parts.deviceBulk = allocate(links.deviceBytes(), SlotMemory::device);
   links.place(parts.lines.get(), parts.bulk.get(), setup_.settings.firstSequence, parts.deviceBulk.get());
+  links.placePools(parts.pools.get());
   log::info(log::kAlloc, "rank {} has {} of slots for a proxy thread", parts.rank,
             formatBytes(links.lineBytes() + links.bulkBytes() + links.deviceBytes()));
 }

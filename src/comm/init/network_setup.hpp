@@ -32,6 +32,7 @@ class NetworkSetup {
 
   [[nodiscard]] PeerPath pathTo(int peer) const;
   [[nodiscard]] int threadsWanted() const;
+  [[nodiscard]] std::shared_ptr<std::byte> allocate(size_t bytes, SlotMemory kind) const;
   void placeSlots(ProxyParts& parts) const;
   void logPaths(const ProxyParts& parts) const;
 

@@ -8,14 +8,15 @@ namespace braid {
 namespace {
 
 /// Null on all ranks, or on none.
-std::unique_ptr<NvlsMemory> provenNvlsMemory(const TransportSetup& setup, HandleKind handles, const Machine& machine) {
+std::unique_ptr<NvlsMemory> provenNvlsMemory(const TransportSetup& setup, const Connections& connections) {
+  const Machine& machine = connections.machine;
   // A switch has room for only so many multicast objects, so none is made that no call would use.
   const bool isWanted = Planner(machine, setup.settings, setup.rank).usesNvls();
-  std::unique_ptr<NvlsMemory> memory = isWanted ? setup.device.nvlsMemory(machine, setup.rank, handles) : nullptr;
+  std::unique_ptr<NvlsMemory> memory = isWanted ? setup.device.nvlsMemory(connections) : nullptr;
   if (isWanted && !memory) log::info(log::kInit | log::kNvls, "rank {} has a GPU without multicast", setup.rank);
   if (std::ranges::count(setup.ring.allGather(uint8_t{memory != nullptr}, setup.deadline), 0) > 0) return nullptr;
 
-  MulticastTeam team(setup.ring, setup.rank, setup.deadline);
+  MulticastTeam team(setup.ring, setup.rank, machine.hostOfRank, setup.deadline);
   Multicast* object = nullptr;
   if (team.succeeds([&] { object = &memory->allocate(); }) && team.connect(*object) &&
       team.succeeds([&] { memory->runTrial(); }) && team.succeeds([&] { memory->checkTrial(); })) {
@@ -33,10 +34,10 @@ std::unique_ptr<NvlsMemory> provenNvlsMemory(const TransportSetup& setup, Handle
 
 }  // namespace
 
-void setUpNvls(const TransportSetup& setup, const JobHosts& hosts, Connections& connections) {
+void setUpNvls(const TransportSetup& setup, Connections& connections) {
   Machine& machine = connections.machine;
-  if (hasNvls(machine) && eachHasOwnShareableGpu(setup.ranks))
-    connections.nvls = provenNvlsMemory(setup, hosts.handleKindOf(setup.rank), machine);
+  if (hasNvls(machine) && !connections.hasNetworkInHosts && eachHasOwnShareableGpu(setup.ranks))
+    connections.nvls = provenNvlsMemory(setup, connections);
   if (!connections.nvls) machine.interconnect.multicastSm = 0;
 }
 

@@ -8,6 +8,6 @@ namespace braid {
 /// All ranks must call it, once their transports are connected. Unless the memory passes its trial on all of them, it
 /// takes NVLS out of the machine. Where the topology shows no NVSwitch, or ranks share a GPU, it calls neither CUDA nor
 /// a peer.
-void setUpNvls(const TransportSetup& setup, const JobHosts& hosts, Connections& connections);
+void setUpNvls(const TransportSetup& setup, Connections& connections);
 
 }  // namespace braid

@@ -168,11 +168,14 @@ Routing chooseRouting(const TransportSetup& setup, const JobHosts& job) {
           {ordersOfRanks(found.rings, found, hosts[host]), ordersOfRanks(found.chains, found, hosts[host])});
       if (!found.isPlanned) continue;
       takeWorse(routing.interconnect, found.interconnect);
-      if (hosts.size() == 1) routing.interconnect.multicastSm = found.interconnect.multicastSm;
       const int multiple = std::lcm(routing.channelMultiple, std::min(found.channelMultiple, kMaxChannels));
       if (multiple <= kMaxChannels) routing.channelMultiple = multiple;
       routing.networkInsideHosts |= usesNetworkInside(found);
     }
+    const auto multicastSmOf = [](const HostRoutes& host) {
+      return host.isPlanned ? host.interconnect.multicastSm : 0;
+    };
+    routing.interconnect.multicastSm = multicastSmOf(*std::ranges::min_element(routes, {}, multicastSmOf));
     for (const int host : hostOfRank)
       routing.media.push_back(host == ownHost ? topology::Medium::peerMemory : topology::Medium::network);
   }

@@ -273,7 +273,7 @@ std::variant<Connections, RefusedMapping> planAndConnect(const TransportSetup& s
                           *refused == rank ? neighbours.refusal() : ""};
   result.hasNetworkInHosts = !neighbours.isComplete();
   if (!network && result.hasNetworkInHosts) openNetwork();
-  setUpNvls(setup, hosts, result);
+  setUpNvls(setup, result);
   if (enabledAlgorithms(result.machine, settings).needsOneTree) result.wiring.keepOneTree();
   if (network) {
     std::vector<bool> remote(count);

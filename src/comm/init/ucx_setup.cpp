@@ -72,12 +72,13 @@ Ucx::Request UcxSetup::requestFor(std::vector<std::string> ports) const {
 }
 
 /// A process makes each trial once: its outcome does not change, and later communicators may be made in mid-job.
-bool UcxSetup::provesGpuDirect(Ucx::Request request) const {
-  request.gpu = setup_.device.gpuDirect();
-  if (!request.gpu || !request.asksForRdma()) return false;
+Ucx::Request UcxSetup::withProvenGpu(Ucx::Request request) const {
+  if (request.asksForRdma()) request.gpu = setup_.device.gpuDirect();
+  if (!request.gpu) return request;
   struct Trial {
     std::once_flag once;
     bool hasPassed = false;
+    bool writes = false;
   };
   struct Trials {
     std::mutex mutex;
@@ -90,19 +91,21 @@ bool UcxSetup::provesGpuDirect(Ucx::Request request) const {
   std::call_once(trial.once, [&] {
     try {
       const Ucx ucx(request);
-      if (ucx.usesRdma()) ucx.proveGpuDirect(kTrialPatience);
+      trial.writes = ucx.usesRdma() && ucx.proveGpuDirect(kTrialPatience);
       trial.hasPassed = ucx.usesRdma();
     } catch (const Error& error) {
       log::notice("rank {} has no GPUDirect RDMA on {}, so it stages its traffic in host memory: {}", setup_.rank,
                   join(request.rdmaPorts, ", "), error.what());
     }
   });
-  return trial.hasPassed;
+  if (!trial.hasPassed) request.gpu = nullptr;
+  request.writesGpuMemory = trial.writes;
+  return request;
 }
 
 bool UcxSetup::hasGpuDirect() const {
   try {
-    return isWanted() && provesGpuDirect(requestFor(rdmaPorts(setup_.settings, {})));
+    return isWanted() && withProvenGpu(requestFor(rdmaPorts(setup_.settings, {}))).gpu != nullptr;
   } catch (const Error&) {
     return false;  // open() meets the same fault in the settings, and reports it.
   }
@@ -127,7 +130,7 @@ UcxFacts UcxSetup::open(const Routing& routing, const AddressList& own) {
     Ucx::Request request = requestFor(ports);
     const auto sharers = std::ranges::count(setup_.ranks, setup_.ranks[setup_.rank].network, &RankFacts::network);
     request.interface = bestInterface(own, sharers == std::ssize(setup_.ranks));
-    if (routing.gpuDirect && provesGpuDirect(request)) request.gpu = setup_.device.gpuDirect();
+    if (routing.gpuDirect) request = withProvenGpu(request);
     ucx_ = std::make_unique<Ucx>(request);
     facts = {.isOpen = true, .hasRdma = ucx_->usesRdma(), .hasGpuDirect = request.gpu != nullptr};
     if (!ports.empty() && !facts.hasRdma) {

@@ -40,7 +40,8 @@ class UcxSetup {
  private:
   [[nodiscard]] bool isWanted() const;
   [[nodiscard]] Ucx::Request requestFor(std::vector<std::string> ports) const;
-  [[nodiscard]] bool provesGpuDirect(Ucx::Request request) const;
+  /// Returns the request with the rank's GPU, if the trial of GPUDirect RDMA passes, and else without.
+  [[nodiscard]] Ucx::Request withProvenGpu(Ucx::Request request) const;
 
   const TransportSetup& setup_;
   std::unique_ptr<Ucx> ucx_;

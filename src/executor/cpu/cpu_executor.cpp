@@ -423,8 +423,7 @@ class Cpu : public Device {
     return all;
   }
 
-  [[nodiscard]] std::unique_ptr<NvlsMemory> nvlsMemory(const Machine& /*machine*/, int /*rank*/,
-                                                       HandleKind /*handles*/) const override {
+  [[nodiscard]] std::unique_ptr<NvlsMemory> nvlsMemory(const Connections& /*connections*/) const override {
     return nullptr;
   }
 

@@ -14,8 +14,7 @@ constexpr int kWarp = 32;
 constexpr int kWorkerWarps = 16;
 constexpr int kBlockThreads = (kWorkerWarps + 2) * kWarp;
 constexpr int kFusedThreads = (kWorkerWarps + 1) * kWarp;
-constexpr int kNormThreads = (kNormWarps + 1) * kWarp;
-constexpr int kNormRowsThreads = kNormWarps * kWarp;
+constexpr int kNormRowsThreads = kWorkerWarps * kWarp;
 constexpr int kZeroCopyThreads = kWorkerWarps * kWarp;
 /// When one thread drives several ranks of a communicator on one GPU, they are the members of one launch, each with a
 /// row of the grid. Separate launches could wait behind each other in a hardware queue for ever.
@@ -85,6 +84,7 @@ struct RingArguments {
   int runTiles;
   CompletionCounters completion;
   ZeroCopyMode zeroCopy;
+  bool crossesPcie;  ///< Whether its credits may lie in host memory.
   Admission admission;
 };
 
@@ -100,20 +100,28 @@ struct FusedArguments : ResolvedCall {
   std::array<FusedCall, kMaxFusedCalls> calls;
 };
 
-struct NormArguments : ResolvedCall {
+struct SumArguments : ResolvedCall {
   const std::byte* input;
   std::byte* output;
+  ZeroCopyMode zeroCopy;  ///< Never ZeroCopyMode::hasOffered.
+};
+
+struct NormedRows {
   RmsNorm norm;
-  int sliceBytes;  ///< The most of a piece that goes into one slot.
+  uint64_t inverseRowBytes;  ///< 2^32 / RmsNorm::rowBytes(), rounded up, which spares a division.
+  uint8_t type;
+};
+
+struct NormArguments : SumArguments {
+  NormedRows rows;
 };
 
 struct NormRowsArguments {
   RankState rank;
   std::byte* output;  ///< It holds the sums at first.
-  RmsNorm norm;
-  uint64_t rows;
-  int rowsEach;  ///< How many a block takes at a time; at most rowsAtOnce().
-  uint8_t type;
+  NormedRows rows;
+  uint64_t bytes;
+  uint32_t bytesEach;  ///< The whole rows that a block takes at a time.
   CompletionCounters completion;
 };
 
@@ -197,6 +205,7 @@ struct Transfer {
   uint8_t channels;
   Protocol protocol;
   bool isSwap;
+  bool usesPool;
 };
 
 /// The transfers with one peer in one direction, in order.
@@ -236,6 +245,7 @@ struct alignas(16) TransferArguments {
   uint32_t smallCopies = 0;  ///< They come first among the copies.
   Sending sending = Sending::always;
   bool continuesCall = false;  ///< Whether the transfers are those of a lowered collective; see Task::continuesCall.
+  bool joinsHalves = false;    ///< Whether each block has one link at most, which all its workers then serve.
   const std::byte* uploadedList = nullptr;  ///< The list in GPU memory, if it does not follow these.
   Admission admission;
   SuspendedBlocks* suspendedBlocks = nullptr;

@@ -12,8 +12,6 @@
   X(Collective_LL, CollectiveArguments, 0)                              \
   X(Collective_LL128, CollectiveArguments, 0)                           \
   X(Collective_Simple, CollectiveArguments, 0)                          \
-  X(CollectiveAdmitted_LL, CollectiveArguments, 0)                      \
-  X(CollectiveAdmitted_LL128, CollectiveArguments, 0)                   \
   X(CollectiveAdmitted_Simple, CollectiveArguments, 0)                  \
   X(Direct_LL, DirectArguments, kMostOperandBytes)                      \
   X(Direct_LL128, DirectArguments, kMostOperandBytes)                   \
@@ -35,16 +33,18 @@
   X(FusedAdmitted_LL, FusedArguments, 0)                                \
   X(Norm_LL, NormArguments, 0)                                          \
   X(Norm_LL128, NormArguments, 0)                                       \
-  X(NormAdmitted_LL, NormArguments, 0)                                  \
-  X(NormAdmitted_LL128, NormArguments, 0)                               \
+  X(Sum_LL, SumArguments, 0)                                            \
+  X(Sum_LL128, SumArguments, 0)                                         \
   X(NormRows, NormRowsArguments, 0)                                     \
   X(Stage, StagingArguments, 0)                                         \
   X(Unstage, StagingArguments, 0)                                       \
   X(ZeroCopy, ZeroCopyArguments, 0)                                     \
   X(Nvls, NvlsArguments, 0)                                             \
+  X(NvlsHosts, NvlsHostsArguments, 0)                                   \
   X(NvlsTrial, NvlsTrialArguments, 0)                                   \
   X(SendRecv, ShortTransferList, 0)                                     \
   X(SendRecvLong, LongTransferList, 0)                                  \
+  X(SendRecvPooled, LongTransferList, 0)                                \
   X(SendRecvAdmitted, LongTransferList, 0)                              \
   X(SendRecvUpload, UploadArguments, 0)                                 \
   X(Put, PutArguments, 0)                                               \

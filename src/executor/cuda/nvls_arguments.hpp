@@ -1,6 +1,7 @@
-// The layout of a communicator's multicast memory, and the arguments of the two NVLS kernels.
+// The layout of a communicator's multicast memory, and the arguments of the NVLS kernels.
 #pragma once
 
+#include "algorithm/multicast_hosts.hpp"
 #include "executor/cuda/state.hpp"
 #include "plan/nvls_model.hpp"
 
@@ -33,7 +34,7 @@ struct NvlsChannel {
   alignas(4096) std::array<std::byte, size_t{kMulticastSlots} * NvlsModel::kSlotBytes> slots;
 };
 
-/// It follows the channels.
+/// It follows the channels. In a job on several hosts it lies in the Simple areas of the outward route.
 struct NvlsTrialMemory {
   static constexpr std::array kTypes{ncclFloat32, ncclFloat16, ncclBfloat16};
   /// 16 bytes of each type.
@@ -64,6 +65,18 @@ struct NvlsArguments {
   CompletionCounters completion;
   Admission admission;
   Offer offer;
+};
+
+struct NvlsHostsArguments {
+  RankState rank;
+  Task task;
+  std::byte* own;  ///< The rank's arena.
+  std::byte* all;  ///< Its multicast address.
+  MulticastAreas inward;
+  MulticastAreas outward;
+  int ports;  ///< As in CollectiveArguments.
+  CompletionCounters completion;
+  Admission admission;
 };
 
 struct NvlsTrialArguments {

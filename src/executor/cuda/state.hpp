@@ -101,6 +101,30 @@ struct LargeTables {
 /// The most links of one rank that a launch of the SendRecv kernel serves.
 constexpr uint32_t kMostLinksOfRank = 2048;
 
+/// One of a rank's pools; see protocol/slot_pool.hpp.
+struct PoolState {
+  /// A network sender's buffer is free once that link's credit has reached the sequence number.
+  struct LastUse {
+    const uint64_t* credit = nullptr;
+    uint64_t sequence = 0;
+  };
+
+  /// A sender within a host takes no buffer, and reads only the size.
+  static BRAID_PORTABLE size_t indexFor(bool isNetwork, bool sends) { return isNetwork ? (sends ? 2 : 1) : 0; }
+
+  SlotPool size;
+  std::byte* memory = nullptr;
+  uint64_t taken = 0;  ///< A bit for each buffer.
+  std::array<LastUse, kMaxChannels> lastUses{};
+};
+
+/// What one end of a send has of a pool.
+struct PoolLoan {
+  std::byte* memory = nullptr;  ///< The buffer.
+  uint32_t chunks = 0;          ///< How many fit a slot there; 0 while the send uses its link's own areas.
+  int32_t buffer = -1;          ///< Its number, if it is this rank's.
+};
+
 constexpr uint32_t kDelayTickNanoseconds = 32;
 
 struct DeviceState {
@@ -127,6 +151,8 @@ struct DeviceState {
   std::array<uint64_t, kMaxChannels> committedCalls{};  ///< See noteCommitted().
   SuspendedBlocks suspendedBlocks;
   std::array<TransferProgress, kMostLinksOfRank> progress{};  ///< For each of the rank's links in a launch of SendRecv.
+  std::array<PoolLoan, kMostLinksOfRank> loans{};             ///< Likewise.
+  std::array<PoolState, 3> pools;
   LargeTables large;
 
   // For one-sided calls; see one_sided_kernels.cu. The first two are by place in the team and signal.

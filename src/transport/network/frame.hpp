@@ -21,7 +21,7 @@ struct Frame {
 
   uint32_t sequence = 0;  ///< The low bits of the slot's sequence number, or of the count of freed slots.
   uint32_t bytes = 0;     ///< The size of the payload.
-  uint64_t header = 0;    ///< The slot's header word; see headerWord().
+  uint64_t header = 0;    ///< The slot's header word (see headerWord()), or with credits the link's last Grant.
 
   /// What the frame adds to DeliveryState's counts. Credits add nothing, since a rank that leaves owes none.
   [[nodiscard]] uint64_t slotBytes() const { return kind == Kind::slot ? sizeof(Frame) + bytes : 0; }
@@ -34,6 +34,7 @@ struct OutgoingFrame {
   Frame frame;
   std::span<std::byte> payload;  ///< Lies in the slot, so it stays unchanged until the peer returns the slot's credit.
   const Link* link = nullptr;    ///< The sender's end.
+  uint64_t target = 0;           ///< The payload's place in the peer's memory, if NetworkLinks::aimAt() has told it.
 };
 
 }  // namespace braid

@@ -1,6 +1,7 @@
 #include "transport/network/network_links.hpp"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "base/error.hpp"
@@ -58,7 +59,8 @@ NetworkLinks::NetworkLinks(const Machine& machine, const Wiring& wiring, int ran
                            bool takesLl, ChannelSubset channels, const std::vector<bool>& onDevice)
     : creditsStreams_(machine.hasKnownWires() || machine.networkDelay > 0),
       delay_(std::chrono::duration_cast<Clock::duration>(Seconds(machine.networkDelay / 1e6))),
-      owed_(machine.ranks) {
+      owed_(machine.ranks),
+      poolSize_(machine.networkPool) {
   size_t mostLinks = 0;
   for (size_t index = 0; index < kRouteCount; ++index) {
     const auto route = static_cast<Route>(index);
@@ -108,6 +110,42 @@ void NetworkLinks::place(std::byte* lines, std::byte* bulk, uint64_t firstSequen
   lines_ = lines;
 }
 
+std::span<std::byte> NetworkLinks::pool(Direction direction) const {
+  if (pools_ == nullptr) return {};
+  return {pools_ + indexOf(direction) * poolSize_.bytes(), poolSize_.bytes()};
+}
+
+std::optional<size_t> NetworkLinks::offsetInPool(const Link& link, uint64_t buffer, const Frame& frame) const {
+  if (pools_ == nullptr || buffer >= poolSize_.buffers || frame.protocol != indexOf(Protocol::simple) ||
+      frame.bytes > poolSize_.slotBytes(link.slots)) {
+    return std::nullopt;
+  }
+  return pooledArea(pools_ + buffer * poolSize_.bufferBytes, poolSize_, link) - pools_;
+}
+
+std::vector<uint64_t> NetworkLinks::targetsFor(int peer) const {
+  std::vector<uint64_t> targets{reinterpret_cast<uintptr_t>(pool(Direction::in).data())};
+  for (uint32_t index = 0; index < states_.size(); ++index) {
+    if (states_[index].far.rank == peer && !std::ranges::binary_search(outbound_, index))
+      targets.push_back(reinterpret_cast<uintptr_t>(states_[index].link.bulk));
+  }
+  return targets;
+}
+
+void NetworkLinks::aimAt(int peer, std::span<const uint64_t> targets) {
+  std::vector<LinkState*> links;
+  for (const uint32_t index : outbound_) {
+    if (states_[index].far.rank == peer) links.push_back(&states_[index]);
+  }
+  if (targets.size() != 1 + links.size()) refuse(peer, "addresses for other links than it has");
+  // The peer has listed them in the order of its own ends.
+  std::ranges::sort(links, {}, [](const LinkState* state) {
+    return std::tuple(state->far.route, state->far.port, state->far.channel);
+  });
+  poolTargets_[peer] = targets.front();
+  for (size_t i = 0; i < links.size(); ++i) links[i]->target = targets[1 + i];
+}
+
 uint32_t NetworkLinks::find(size_t route, int channel, uint32_t port, Direction direction) const {
   if (route >= kRouteCount || port >= firstOfPort_[route].size() - 1) return kNone;
   const size_t at = firstOfPort_[route][port] + 2 * size_t(channel) + indexOf(direction);
@@ -129,6 +167,11 @@ OutgoingFrame NetworkLinks::frameFor(const LinkState& state, Frame::Kind kind, u
           .link = &state.link};
 }
 
+void NetworkLinks::useOwnArea(const LinkState& state, const Link& link, OutgoingFrame& outgoing) {
+  outgoing.payload = {link.area(Protocol::simple), outgoing.frame.bytes};
+  if (state.target != 0) outgoing.target = state.target + (outgoing.payload.data() - link.bulk);
+}
+
 bool NetworkLinks::collectSlots(LinkState& state, std::vector<OutgoingFrame>& frames) {
   Link& link = state.link;
   const uint64_t first = link.sequence;
@@ -138,17 +181,27 @@ bool NetworkLinks::collectSlots(LinkState& state, std::vector<OutgoingFrame>& fr
     if (!hasArrived(header, link.sequence)) return link.sequence != first;
     const uint64_t filling = loadRelaxed(*link.filling());
     const auto bytes = static_cast<uint32_t>(filling);
-    const uint64_t protocol = filling >> 32;
-    if (protocol >= kProtocolCount || bytes > state.capacity[protocol]) {
-      fail(ncclInternalError, "a slot for rank {} claims {} bytes under protocol {}", link.peer, bytes, protocol);
-    }
-    const bool isLl = protocol == indexOf(Protocol::ll);
-    if (isLl && !packLl(link, bytes)) break;
-    OutgoingFrame& outgoing = frames.emplace_back(frameFor(state, Frame::Kind::slot, link.sequence));
-    outgoing.frame.protocol = static_cast<uint8_t>(protocol);
+    const auto protocol = static_cast<uint8_t>(filling >> 32);
+    OutgoingFrame outgoing = frameFor(state, Frame::Kind::slot, link.sequence);
+    outgoing.frame.protocol = protocol;
     outgoing.frame.bytes = bytes;
     outgoing.frame.header = header;
-    outgoing.payload = {isLl ? packedArea(link) : link.area(Protocol::simple), bytes};
+    const auto inPool =
+        isPooled(outgoing.frame) ? offsetInPool(link, filling >> kFillingBufferShift, outgoing.frame) : std::nullopt;
+    if (!inPool && (protocol >= kProtocolCount || bytes > state.capacity[protocol])) {
+      fail(ncclInternalError, "a slot for rank {} claims {} bytes under protocol {}", link.peer, bytes, protocol);
+    }
+    if (inPool) {
+      outgoing.payload = pool(Direction::out).subspan(*inPool, bytes);
+      const auto there = offsetInPool(link, state.grant.place() - 1, outgoing.frame);
+      if (state.target != 0 && there) outgoing.target = poolTargets_[link.peer] + *there;
+    } else if (protocol == indexOf(Protocol::ll)) {
+      if (!packLl(link, bytes)) break;
+      outgoing.payload = {packedArea(link), bytes};
+    } else {
+      useOwnArea(state, link, outgoing);
+    }
+    frames.push_back(outgoing);
   }
   return true;
 }
@@ -182,7 +235,7 @@ OutgoingFrame NetworkLinks::frameForCaller(const Link& link, uint64_t header, ui
   outgoing.frame.protocol = static_cast<uint8_t>(Protocol::simple);
   outgoing.frame.bytes = bytes;
   outgoing.frame.header = header;
-  outgoing.payload = {link.area(Protocol::simple), bytes};
+  useOwnArea(state, link, outgoing);
   return outgoing;
 }
 
@@ -194,7 +247,9 @@ void NetworkLinks::collectCredit(LinkState& state, std::vector<OutgoingFrame>& f
   for (int left = link.slots; left > 0 && link.creditSeen != freed; --left) {
     state.occupied &= ~(1U << (link.creditSeen++ % link.slots));
   }
-  frames.push_back(frameFor(state, Frame::Kind::credit, link.creditSeen));
+  state.pooled &= state.occupied;
+  state.grant = {loadRelaxed(Grant::wordOf(link))};
+  frames.emplace_back(frameFor(state, Frame::Kind::credit, link.creditSeen)).frame.header = state.grant.word;
 }
 
 void NetworkLinks::collectCredits(int peer, std::vector<OutgoingFrame>& frames) {
@@ -207,7 +262,9 @@ void NetworkLinks::collectCredits(int peer, std::vector<OutgoingFrame>& frames) 
 
 void NetworkLinks::collectUrgentCredits(std::vector<OutgoingFrame>& frames) {
   const auto cannotWait = [](const LinkState& state) {
-    return state.link.sequence - state.link.creditSeen > (state.isStreaming ? 0 : state.link.slots / 2U);
+    // The sender cannot use its own buffer again until those slots' credits have come.
+    const bool isAwaited = state.isStreaming || state.pooled != 0;
+    return state.link.sequence - state.link.creditSeen > (isAwaited ? 0 : state.link.slots / 2U);
   };
   std::erase_if(urgent_, [&](LinkState* state) {
     if (cannotWait(*state)) collectCredit(*state, frames);
@@ -236,11 +293,14 @@ std::span<std::byte> NetworkLinks::reserve(int peer, const Frame& frame) {
     return {};
   }
   const bool isLl = frame.protocol == indexOf(Protocol::ll);
-  if ((!isLl && frame.protocol != indexOf(Protocol::simple)) || frame.bytes > state.capacity[frame.protocol]) {
-    refuse(peer, text("{} bytes under protocol {}, which no slot holds", frame.bytes, frame.protocol));
-  }
   // Slots may arrive out of order, since large frames are spread over several sockets.
   const Link link = atSlot(state.link, frame);
+  const auto inPool = isPooled(frame) ? offsetInPool(link, state.grant.place() - 1, frame) : std::nullopt;
+  if (isPooled(frame) && !inPool) refuse(peer, "a slot for a buffer that it was not lent");
+  if (!inPool &&
+      ((!isLl && frame.protocol != indexOf(Protocol::simple)) || frame.bytes > state.capacity[frame.protocol])) {
+    refuse(peer, text("{} bytes under protocol {}, which no slot holds", frame.bytes, frame.protocol));
+  }
   if (!link.hasRoom() || (state.occupied >> link.slot() & 1) != 0) refuse(peer, "a slot without a credit");
   state.occupied |= 1U << link.slot();
   // Empty slots keep pace with the full ones of other links, as on a rail that Hierarchical spares.
@@ -248,7 +308,9 @@ std::span<std::byte> NetworkLinks::reserve(int peer, const Frame& frame) {
   ++state.link.sequence;
   if (!std::exchange(state.isOwed, true)) owed_[peer].push_back(&state);
   if (!std::exchange(state.isUrgent, true)) urgent_.push_back(&state);
-  return {isLl ? packedArea(link) : link.area(Protocol::simple), frame.bytes};
+  if (!inPool) return {isLl ? packedArea(link) : link.area(Protocol::simple), frame.bytes};
+  state.pooled |= 1U << link.slot();
+  return pool(Direction::in).subspan(*inPool, frame.bytes);
 }
 
 void NetworkLinks::deliver(const Frame& frame) {
@@ -266,6 +328,8 @@ void NetworkLinks::publish(const Frame& frame) {
   if (frame.kind == Frame::Kind::credit) {
     if (link.sequence - link.creditSeen > state.link.sequence - link.creditSeen) return;
     state.link.creditSeen = link.sequence;
+    state.grant = {frame.header};
+    storeRelaxed(Grant::wordOf(link), frame.header);
     storeRelease(*link.credit, link.sequence);
     return;
   }

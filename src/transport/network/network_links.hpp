@@ -6,15 +6,23 @@
 #pragma once
 
 #include <deque>
+#include <map>
+#include <optional>
 #include <span>
 
 #include "algorithm/wiring.hpp"
 #include "base/deadline.hpp"
 #include "plan/machine.hpp"
-#include "protocol/link.hpp"
+#include "protocol/slot_pool.hpp"
 #include "transport/network/frame.hpp"
 
 namespace braid {
+
+/// Whether the frame's payload lies in a buffer of a pool, at both ends.
+inline bool isPooled(const Frame& frame) {
+  return frame.kind == Frame::Kind::slot && frame.route == indexOf(Route::pair) &&
+         (frame.header & kPooledHeaderBit) != 0;
+}
 
 class NetworkLinks {
  public:
@@ -36,6 +44,15 @@ class NetworkLinks {
   [[nodiscard]] size_t deviceBytes() const { return deviceBytes_; }
   /// Gives the links zeroed memory of those three sizes. Call it once, before any function below.
   void place(std::byte* lines, std::byte* bulk, uint64_t firstSequence, std::byte* deviceBulk = nullptr);
+
+  /// Gives the memory of the machine's two network pools, which all of a rank's proxy threads share.
+  void placePools(std::byte* pools) { pools_ = pools; }
+  [[nodiscard]] std::span<std::byte> pool(Direction direction) const;
+
+  /// For one-sided writes: the addresses of the pool for receives, and of the Simple areas of each link from the peer.
+  [[nodiscard]] std::vector<uint64_t> targetsFor(int peer) const;
+  /// Takes the peer's targetsFor() this rank. Throws if they do not match the links.
+  void aimAt(int peer, std::span<const uint64_t> targets);
 
   /// The executor's end of a link. Its peer is -1 if there is no such link.
   [[nodiscard]] Link link(const Terminal& near, Direction direction) const;
@@ -74,6 +91,9 @@ class NetworkLinks {
     PerProtocol<uint32_t> capacity{};
     bool isOnDevice = false;   ///< Whether `bulkOffset` is into GPU memory.
     uint32_t occupied = 0;     ///< A bit for each slot that is reserved and not yet credited.
+    uint32_t pooled = 0;       ///< Likewise, for those that lie in a pool.
+    Grant grant;               ///< The last that was passed to the sender.
+    uint64_t target = 0;       ///< The address of the Simple areas at the receiver, or 0.
     bool isOwed = false;       ///< Whether the link is in `owed_`.
     bool isUrgent = false;     ///< Whether the link is in `urgent_`.
     bool isStreaming = false;  ///< Whether its last slot suggests that the sender will need each credit.
@@ -84,8 +104,12 @@ class NetworkLinks {
   LinkState* stateOf(const Frame& frame);
   void publish(const Frame& frame);
   static OutgoingFrame frameFor(const LinkState& state, Frame::Kind kind, uint64_t sequence);
+  /// Points the frame at the Simple area of `link`'s slot, at both ends.
+  static void useOwnArea(const LinkState& state, const Link& link, OutgoingFrame& outgoing);
   /// Returns whether the link had a filled slot, or has no room and so will have one soon.
-  static bool collectSlots(LinkState& state, std::vector<OutgoingFrame>& frames);
+  bool collectSlots(LinkState& state, std::vector<OutgoingFrame>& frames);
+  /// The place of the link's slot within a pool. Empty unless there is such a buffer, and the payload fits.
+  [[nodiscard]] std::optional<size_t> offsetInPool(const Link& link, uint64_t buffer, const Frame& frame) const;
   static void collectCredit(LinkState& state, std::vector<OutgoingFrame>& frames);
 
   static constexpr uint32_t kNone = UINT32_MAX;
@@ -104,6 +128,9 @@ class NetworkLinks {
   std::vector<uint32_t> outbound_;                           ///< The indices of the links on which this rank sends.
   std::vector<std::vector<LinkState*>> owed_;  ///< By peer, the links with slots that are not yet credited.
   std::vector<LinkState*> urgent_;             ///< The links that collectUrgentCredits() has to look at.
+  SlotPool poolSize_;
+  std::byte* pools_ = nullptr;
+  std::map<int, uint64_t> poolTargets_;  ///< By peer, the address of its pool for receives.
   std::byte* lines_ = nullptr;
   size_t lineBytes_ = 0;
   size_t bulkBytes_ = 0;

@@ -58,6 +58,11 @@ class NetworkProxy : public Proxy, private Wire::Owner {
     return parts_.links->link(near, direction);
   }
 
+  [[nodiscard]] std::span<std::byte> pool(int peer, Direction direction) const override {
+    const bool isAlike = parts_.paths[peer].usesDeviceSlots == parts_.isPoolOnDevice;
+    return carries(peer) && isAlike ? parts_.links->pool(direction) : std::span<std::byte>();
+  }
+
   void start(Hooks hooks) override {
     hooks_ = std::move(hooks);
     thread_ = startThread("braid-proxy", [this] { serve(); });

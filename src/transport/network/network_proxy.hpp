@@ -26,6 +26,8 @@ struct ProxyParts {
   std::shared_ptr<std::byte> lines;  ///< With the next two, the memory that NetworkLinks::place() was given.
   std::shared_ptr<std::byte> bulk;
   std::shared_ptr<std::byte> deviceBulk;  ///< Null unless some link has its Simple areas in GPU memory.
+  std::shared_ptr<std::byte> pools;       ///< What NetworkLinks::placePools() was given, if anything.
+  bool isPoolOnDevice = false;            ///< The pools serve the peers whose slots lie in the same kind of memory.
   std::vector<PeerPath> paths;            ///< By rank.
   std::unique_ptr<Dialer> dialer;
   std::unique_ptr<Ucx> ucx;            ///< Needed if any path uses UCX.

@@ -9,7 +9,7 @@ namespace {
 }  // namespace
 
 Ucx::Ucx(const Request& /*request*/) { refuse(); }
-void Ucx::proveGpuDirect(double /*patience*/) const { refuse(); }
+bool Ucx::proveGpuDirect(double /*patience*/) const { refuse(); }
 
 std::unique_ptr<Wire> makeUcxWire(Wire::Owner& /*owner*/, const ProxyParts& /*parts*/) { refuse(); }
 

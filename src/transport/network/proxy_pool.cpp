@@ -14,6 +14,10 @@ class ProxyPool : public Proxy {
     return members_[near.channel % members_.size()]->link(near, direction);
   }
 
+  [[nodiscard]] std::span<std::byte> pool(int peer, Direction direction) const override {
+    return members_.front()->pool(peer, direction);
+  }
+
   void start(Hooks hooks) override {
     for (const auto& member : members_) member->start(hooks);
   }

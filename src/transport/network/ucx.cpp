@@ -119,20 +119,16 @@ std::shared_ptr<Ucx::Context> openOrShare(const Ucx::Request& request) {
   const std::scoped_lock lock(mutex);
   std::weak_ptr<Ucx::Context>& known = byRequest[request.key()];
   if (auto open = known.lock()) return open;
-  unsigned major = 0;
-  unsigned minor = 0;
-  unsigned patch = 0;
-  api.ucp_get_version(&major, &minor, &patch);
-  const UcxOptions options = ucxOptionsFor(request, static_cast<int>(minor));
+  const UcxOptions options = ucxOptionsFor(request, api.minorVersion());
   requireModules(api, request);
-  auto made = std::make_shared<Ucx::Context>(api, options, request.gpu);
+  auto made = std::make_shared<Ucx::Context>(api, options, request);
   known = made;
   return made;
 }
 
 }  // namespace
 
-Ucx::Ucx(const Request& request) : context_(openOrShare(request)) {
+Ucx::Ucx(const Request& request) : context_(openOrShare(request)), writesGpuMemory_(request.writesGpuMemory) {
   std::vector<std::string> devices;
   for (const std::string& resource : resourcesOf(*context_)) {
     const size_t slash = resource.find('/');
@@ -145,9 +141,8 @@ Ucx::Ucx(const Request& request) : context_(openOrShare(request)) {
   name_ = text("UCX {} on {}", context_->api.ucp_get_version_string(), join(devices, ","));
 }
 
-Ucx::Context::Context(const UcxFunctions& functions, const UcxOptions& options,
-                      std::shared_ptr<const GpuDirect> gpuDirect)
-    : api(functions), gpu(std::move(gpuDirect)) {
+Ucx::Context::Context(const UcxFunctions& functions, const UcxOptions& options, const Request& request)
+    : api(functions), hasWrites(request.wantsWrites()), gpu(request.gpu) {
   ucp_config_t* read = nullptr;
   api.check(api.ucp_config_read(nullptr, nullptr, &read), "read its settings");
   const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> config(read, api.ucp_config_release);
@@ -157,9 +152,10 @@ Ucx::Context::Context(const UcxFunctions& functions, const UcxOptions& options,
     api.check(api.ucp_config_modify(read, name.c_str(), value.c_str()), "set " + listed.back());
   }
   log::info(log::kInit | log::kNet, "opening UCX with {}", join(listed, " "));
-  const ucp_params_t wanted{.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
-                            .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
-                            .mt_workers_shared = 1};
+  const ucp_params_t wanted{
+      .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+      .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP | (hasWrites ? uint64_t{UCP_FEATURE_RMA} : 0),
+      .mt_workers_shared = 1};
   const auto scope = enterGpu();
   callThreadStarter([&] {
     api.check(api.ucp_init_version(UCP_API_MAJOR, UCP_API_MINOR, &wanted, read, &handle),
@@ -223,6 +219,21 @@ Ucx::Context::Registration Ucx::Context::registered(std::byte* start, size_t byt
   api.check(api.ucp_mem_map(handle, &wanted, &made),
             text("register {} {}", formatBytes(bytes), isOnGpu ? "of GPU memory" : "(see ulimit -l)"));
   return {made, [this](ucp_mem_h mapped) { api.ucp_mem_unmap(handle, mapped); }};
+}
+
+std::vector<std::byte> Ucx::Context::remoteKeyOf(const Registration& memory) const {
+  if (!memory) return {};
+  void* packed = nullptr;
+  size_t length = 0;
+  api.check(api.ucp_rkey_pack(handle, memory.get(), &packed, &length), "make a remote key");
+  const std::unique_ptr<void, void (*)(void*)> owner(packed, api.ucp_rkey_buffer_release);
+  return {static_cast<std::byte*>(packed), static_cast<std::byte*>(packed) + length};
+}
+
+Ucx::Context::RemoteKey Ucx::Context::unpackKey(ucp_ep_h endpoint, std::span<const std::byte> key) const {
+  ucp_rkey_h unpacked = nullptr;
+  if (api.ucp_ep_rkey_unpack(endpoint, key.data(), &unpacked) != UCS_OK) return nullptr;
+  return {unpacked, api.ucp_rkey_destroy};
 }
 
 }  // namespace braid

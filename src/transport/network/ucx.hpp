@@ -31,9 +31,13 @@ class Ucx {
     UcxOptions overrides;                  ///< The user's, which win over Braid's choices.
     bool mayUseTcp = true;                 ///< False if TCP must be encrypted, which UCX's own is not.
     std::shared_ptr<const GpuDirect> gpu;  ///< Null unless slots are to lie in this GPU's memory.
+    bool writesGpuMemory = false;          ///< Whether proveGpuDirect() has allowed one-sided writes of those slots.
 
     /// Whether there is a port, and the overrides let UCX use it.
     [[nodiscard]] bool asksForRdma() const;
+    /// Over TCP, UCX emulates one-sided writes. It then lets whoever connects write to memory, and ends the process if
+    /// it cannot acknowledge a write. So they are used only with RDMA, or where a test stands in for a GPU.
+    [[nodiscard]] bool wantsWrites() const { return asksForRdma() || gpu != nullptr; }
     /// Equal for requests that one context can serve.
     [[nodiscard]] std::string key() const;
   };
@@ -51,13 +55,16 @@ class Ucx {
   [[nodiscard]] Context& context() const { return *context_; }
 
   /// Sends data from the request's GPU to itself, as slots travel. Throws, with the cause, unless the NIC moves it
-  /// without a copy by the host within `patience` seconds, and it arrives intact.
-  void proveGpuDirect(double patience) const;
+  /// without a copy by the host within `patience` seconds, and it arrives intact. Returns whether that holds for
+  /// one-sided writes too, and not only for reads.
+  bool proveGpuDirect(double patience) const;  // NOLINT(modernize-use-nodiscard)
+  [[nodiscard]] bool writesGpuMemory() const { return writesGpuMemory_; }
 
  private:
   std::shared_ptr<Context> context_;
   std::string name_;
   bool usesRdma_ = false;
+  bool writesGpuMemory_ = false;
 };
 
 /// The options for a context of UCX 1.`minor`, by the names that its ucp_config_modify() takes. Throws if the request

@@ -2,7 +2,8 @@
 // transports have no RDMA read, UCX silently copies through CUDA instead.
 //
 // So one worker sends to another as the wire would, and stops being progressed once its message is announced. A copy
-// needs the sender's help. If the data arrives all the same, the receiver's NIC has read it from GPU memory.
+// needs the sender's help. If the data arrives all the same, the receiver's NIC has read it from GPU memory. For a
+// one-sided write it is the receiver that is not progressed.
 #include <cstring>
 #include <random>
 #include <thread>
@@ -48,17 +49,11 @@ class GpuDirectTrial {
     for (const End* end : {&sender_, &receiver_}) finish(keep(api_.ucp_ep_flush_nbx(end->endpoint, &plain)));
   }
 
-  void transfer(size_t bytes, Seconds patience) {
-    const GpuDirect& gpu = *context_.gpu;
+  void read(size_t bytes, Seconds patience) {
     std::byte* const source = memory_.get();
     std::byte* const target = source + kMostBytes;
-    std::vector<std::byte> sent(bytes);
-    std::ranges::generate(sent, [random = std::minstd_rand(bytes)]() mutable { return std::byte(random()); });
-    gpu.copy(source, sent.data(), bytes);
-
-    const ucp_request_param_t receiving{.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH,
-                                        .memory_type = context_.memoryType(true),
-                                        .memh = registration_.get()};
+    fillSource(bytes);
+    const ucp_request_param_t receiving = describeMemory();
     ucp_request_param_t sending = receiving;
     sending.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
     sending.flags = UCP_AM_SEND_FLAG_RNDV;
@@ -78,14 +73,25 @@ class GpuDirectTrial {
       fail(ncclSystemError, "UCX would copy GPU memory through the host; {}",
            "load nvidia-peermem, or use NVIDIA's open driver, which offers DMA-BUF");
     }
+    checkTarget();
+  }
 
-    gpu.flush();
-    std::vector<std::byte> arrived(bytes);
-    gpu.copy(arrived.data(), target, bytes);
-    if (arrived != sent) {
-      fail(ncclSystemError, "{} that the NIC moved in GPU memory arrived changed; check the IOMMU and PCIe ACS",
-           formatBytes(bytes));
-    }
+  /// Returns false if UCX needs the receiver's help.
+  bool write(size_t bytes, Seconds patience) {
+    const auto key = context_.unpackKey(sender_.endpoint, context_.remoteKeyOf(registration_));
+    if (!key) return false;
+    fillSource(bytes);
+    const ucp_request_param_t memory = describeMemory();
+    const ucp_request_param_t plain{};
+    const auto target = reinterpret_cast<uintptr_t>(memory_.get() + kMostBytes);
+    void* put = keep(api_.ucp_put_nbx(sender_.endpoint, memory_.get(), bytes, target, key.get(), &memory));
+    if (UCS_PTR_IS_ERR(put)) return false;
+    void* flush = keep(api_.ucp_ep_flush_nbx(sender_.endpoint, &plain));
+    const bool isDirect = progress({&sender_}, patience, [&] { return statusOf(flush) != UCS_INPROGRESS; });
+    finish(flush);
+    if (!isDirect || statusOf(put) != UCS_OK) return false;
+    checkTarget();
+    return true;
   }
 
  private:
@@ -96,6 +102,28 @@ class GpuDirectTrial {
     Ucx::Context::Worker worker;
     ucp_ep_h endpoint = nullptr;
   };
+
+  [[nodiscard]] ucp_request_param_t describeMemory() const {
+    return {.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH,
+            .memory_type = context_.memoryType(true),
+            .memh = registration_.get()};
+  }
+
+  void fillSource(size_t bytes) {
+    sent_.resize(bytes);
+    std::ranges::generate(sent_, [&] { return std::byte(random_()); });
+    context_.gpu->copy(memory_.get(), sent_.data(), bytes);
+  }
+
+  void checkTarget() const {
+    context_.gpu->flush();
+    std::vector<std::byte> arrived(sent_.size());
+    context_.gpu->copy(arrived.data(), memory_.get() + kMostBytes, arrived.size());
+    if (arrived != sent_) {
+      fail(ncclSystemError, "{} that the NIC moved in GPU memory arrived changed; check the IOMMU and PCIe ACS",
+           formatBytes(arrived.size()));
+    }
+  }
 
   static ucs_status_t onAnnouncement(void* self, const void* /*header*/, size_t /*headerBytes*/, void* data,
                                      size_t /*bytes*/, const ucp_am_recv_param_t* how) {
@@ -140,6 +168,8 @@ class GpuDirectTrial {
   std::shared_ptr<void> scope_;
   std::shared_ptr<std::byte> memory_;  ///< The source, and then the target.
   Ucx::Context::Registration registration_;
+  std::minstd_rand random_;  // NOLINT(*-msc32-c,*-msc51-cpp,*-random-generator-seed): any bytes will do.
+  std::vector<std::byte> sent_;
   ucs_status_t failure_ = UCS_OK;
   void* announced_ = nullptr;  ///< UCX's descriptor of a message whose data has yet to be fetched.
   std::vector<void*> requests_;
@@ -149,12 +179,21 @@ class GpuDirectTrial {
 
 }  // namespace
 
-void Ucx::proveGpuDirect(double patience) const {
+bool Ucx::proveGpuDirect(double patience) const {
   GpuDirectTrial trial(*context_);
   trial.connect();
   // UCX chooses a protocol by size.
   for (const size_t bytes : {Context::kLeastDirectBytes, GpuDirectTrial::kMostBytes}) {
-    trial.transfer(bytes, Seconds(patience));
+    trial.read(bytes, Seconds(patience));
+  }
+  // Before 1.16 UCX takes the source of any put for host memory.
+  const bool mayWrite = context_->gpu->kind() == SlotMemory::host || context_->api.minorVersion() >= 16;
+  try {
+    return mayWrite && trial.write(Context::kLeastWrittenBytes, Seconds(patience)) &&
+           trial.write(GpuDirectTrial::kMostBytes, Seconds(patience));
+  } catch (const Error& error) {
+    log::info(log::kNet, "GPU memory is read by RDMA and not written: {}", error.what());
+    return false;
   }
 }
 

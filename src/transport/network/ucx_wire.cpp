@@ -1,23 +1,27 @@
-// The UCX wire. Each frame is an active message, with the frame in its header. UCX sends a small payload eagerly, and a
-// large one by its rendezvous protocol, straight from slot to slot.
+// The UCX wire. Each frame is an active message, with the frame in its header. A small payload goes in the message.
+// Over RDMA a large one is written one-sided, straight from slot to slot, and its message then serves as the flag that
+// says so. UCX orders neither puts nor messages, so one flush of the endpoint stands between a batch of puts and their
+// flags. A payload that cannot be written, or is too small for that and touches GPU memory, goes by UCX's rendezvous
+// protocol.
 //
-// The two ranks exchange their UCX worker addresses over a side channel, a TCP connection. It then stays open,
-// so that each rank notices when the other has gone. It also carries receipts, since a send that UCX has completed may
-// still be lost. A rank sends one when it falls idle or leaves, and for each slot once its peer has asked for them.
+// The two ranks exchange their UCX worker addresses, and where to write (ucx_targets.hpp), over a side channel, a TCP
+// connection. It then stays open, so that each rank notices when the other has gone. It also carries receipts, since a
+// send that UCX has completed may still be lost. A rank sends one when it falls idle or leaves, and for each slot once
+// its peer has asked for them.
 #include <cstring>
 #include <thread>
 
 #include "bootstrap/interfaces.hpp"
 #include "transport/network/network_proxy.hpp"
-#include "transport/network/side_channel.hpp"
-#include "transport/network/ucx_context.hpp"
+#include "transport/network/ucx_targets.hpp"
 
 namespace braid {
 namespace {
 
 struct MessageHeader {
   uint64_t jobKey;  ///< A hash of the job's secret. UCX lets anyone connect, so every message must carry it.
-  int64_t sender;
+  int32_t sender;
+  uint32_t isWritten;  ///< Whether the payload is in its slot already.
   Frame frame;
 };
 
@@ -44,10 +48,11 @@ class UcxWire : public Wire {
     // All slots are registered once, here. UCX's registration cache cannot be relied on, since UCX was loaded without
     // the memory hooks that invalidate it.
     const auto scope = context_.enterGpu();
-    if (parts.ucx->usesRdma()) {
-      lines_ = context_.registered(parts.lines.get(), parts.links->lineBytes(), false);
-      bulk_ = context_.registered(parts.bulk.get(), parts.links->bulkBytes(), false);
-    }
+    if (parts.ucx->usesRdma()) lines_ = context_.registered(parts.lines.get(), parts.links->lineBytes(), false);
+    bulk_ = context_.registered(parts.bulk.get(), parts.links->bulkBytes(), false);
+    if (context_.gpu || !parts.isPoolOnDevice)
+      pools_ =
+          context_.registered(parts.pools.get(), 2 * parts.links->pool(Direction::in).size(), parts.isPoolOnDevice);
     if (context_.gpu) deviceBulk_ = context_.registered(parts.deviceBulk.get(), parts.links->deviceBytes(), true);
     worker_ = context_.makeWorker(onMessage, this);
     api_.check(api_.ucp_worker_get_efd(worker_.get(), &events_), "give its event descriptor");
@@ -68,9 +73,11 @@ class UcxWire : public Wire {
     for (Peer& peer : peers_) closeEndpoint(peer);
     finishOperations(Seconds(0.1));
     for (const Operation& operation : operations_) api_.ucp_request_free(operation.request);
+    for (Peer& peer : peers_) peer.targets.reset();
     const auto scope = context_.enterGpu();
     worker_.reset();
     deviceBulk_.reset();
+    pools_.reset();
   }
 
   void adopt(int rank, int /*stripe*/, Socket socket) override {
@@ -80,6 +87,10 @@ class UcxWire : public Wire {
     }
     peers_[rank].channel = {rank, std::move(socket)};
     peers_[rank].channel.send(address);
+    const Ucx::Context::Registration none;
+    const Ucx::Context::Registration& areas = parts_.paths[rank].usesDeviceSlots ? deviceBulk_ : bulk_;
+    UcxTargets::offer(peers_[rank].channel, context_, parts_.links->targetsFor(rank), mayWrite(rank) ? areas : none,
+                      mayWrite(rank) ? pools_ : none);
     open_.push_back(rank);
   }
 
@@ -90,10 +101,7 @@ class UcxWire : public Wire {
     if (peer.isAbandoned) return;
     if (source != nullptr && source != last.payload.data())
       std::copy_n(source, last.payload.size(), last.payload.data());
-    if (peer.endpoint != nullptr) {
-      for (const OutgoingFrame& outgoing : frames) post(outgoing);
-      return;
-    }
+    if (peer.endpoint != nullptr) return postAll(frames);
     if (peer.waiting.empty()) owner_.connect(last.peer, 0);
     peer.waiting.insert(peer.waiting.end(), frames.begin(), frames.end());
     waiting_ += frames.size();
@@ -114,7 +122,8 @@ class UcxWire : public Wire {
   }
 
   [[nodiscard]] bool isFlushed() const override {
-    return waiting_ == 0 && std::ranges::none_of(operations_, [&](const Operation& each) { return isSending(each); });
+    return waiting_ == 0 && flagsDue_.empty() &&
+           std::ranges::none_of(operations_, [&](const Operation& each) { return isSending(each); });
   }
 
   [[nodiscard]] bool hasBacklog(int peer) const override {
@@ -153,6 +162,7 @@ class UcxWire : public Wire {
   struct Peer {
     SideChannel channel;
     ucp_ep_h endpoint = nullptr;
+    UcxTargets targets;
     std::vector<OutgoingFrame> waiting;  ///< Frames queued until the endpoint exists.
     ucs_status_t status = UCS_OK;
     // Sums of Frame::slotBytes(), for the slots to the peer and then for those from it.
@@ -169,16 +179,17 @@ class UcxWire : public Wire {
   };
 
   struct Operation {
-    enum class Kind : uint8_t { send, receive, other };
+    enum class Kind : uint8_t { send, flush, receive, other };
 
     Kind kind;
     int peer;
     std::unique_ptr<MessageHeader> header;  ///< UCX may read it until the send has ended.
+    std::vector<Frame> written;             ///< The frames whose flags wait for a flush.
     void* request = nullptr;
   };
 
   [[nodiscard]] bool isSending(const Operation& operation) const {
-    return operation.kind == Operation::Kind::send && !peers_[operation.peer].isAbandoned;
+    return operation.kind <= Operation::Kind::flush && !peers_[operation.peer].isAbandoned;
   }
 
   static bool isBulk(const Frame& frame) { return frame.bytes > 0 && frame.protocol == indexOf(Protocol::simple); }
@@ -194,27 +205,63 @@ class UcxWire : public Wire {
     return std::max<size_t>(frame.bytes, mustGoDirect(peer, frame) ? Ucx::Context::kLeastDirectBytes : 0);
   }
 
+  /// Whether this rank's slots for the peer are fit for one-sided writes, from them and to them.
+  [[nodiscard]] bool mayWrite(int peer) const {
+    return context_.hasWrites && (!parts_.paths[peer].usesDeviceSlots || parts_.ucx->writesGpuMemory());
+  }
+
   /// With the memory's type and registration given, UCX has no reason to ask CUDA about the address.
   [[nodiscard]] ucp_request_param_t describeSlot(int peer, const Frame& frame) const {
     const bool isOnDevice = liesOnDevice(peer, frame);
     ucp_request_param_t slot{.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE,
                              .memory_type = context_.memoryType(isOnDevice),
                              .memh = isOnDevice ? deviceBulk_.get() : (isBulk(frame) ? bulk_ : lines_).get()};
+    if (isPooled(frame)) slot.memh = pools_.get();
     if (slot.memh != nullptr && frame.bytes > 0) slot.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
     return slot;
   }
 
-  void post(const OutgoingFrame& outgoing) {
-    const auto& [peer, frame, payload, link] = outgoing;
+  /// The frames must all be for one peer.
+  void postAll(std::span<const OutgoingFrame> frames) {
+    const int rank = frames.front().peer;
+    const Peer& peer = peers_[rank];
+    std::vector<Frame> written;
+    for (const OutgoingFrame& outgoing : frames) {
+      const auto& [to, frame, payload, link, target] = outgoing;
+      const ucp_rkey_h key = frame.bytes >= Ucx::Context::kLeastWrittenBytes ? peer.targets.keyFor(outgoing) : nullptr;
+      if (key == nullptr) {
+        post(rank, frame, payload.data());
+        continue;
+      }
+      const ucp_request_param_t slot = describeSlot(rank, frame);
+      track(api_.ucp_put_nbx(peer.endpoint, payload.data(), frame.bytes, target, key, &slot),
+            {.kind = Operation::Kind::other, .peer = rank});
+      written.push_back(frame);
+    }
+    if (written.empty()) return;
+    const ucp_request_param_t plain{};
+    track(api_.ucp_ep_flush_nbx(peer.endpoint, &plain), {Operation::Kind::flush, rank, nullptr, std::move(written)});
+    postFlags();
+  }
+
+  /// Sends the frames whose payloads a flush has shown to have arrived.
+  void postFlags() {
+    for (const auto& [peer, frame] : std::exchange(flagsDue_, {})) {
+      if (peers_[peer].endpoint != nullptr && peers_[peer].status == UCS_OK) post(peer, frame, nullptr, true);
+    }
+  }
+
+  void post(int peer, const Frame& frame, const std::byte* payload, bool isWritten = false) {
     auto header = spareHeader_ ? std::move(spareHeader_) : std::make_unique<MessageHeader>();
-    *header = {jobKey_, parts_.rank, frame};
-    ucp_request_param_t slot = describeSlot(peer, frame);
-    if (mustGoDirect(peer, frame)) {
+    *header = {jobKey_, parts_.rank, isWritten ? 1U : 0U, frame};
+    ucp_request_param_t slot = describeSlot(peer, isWritten ? Frame{} : frame);
+    if (!isWritten && mustGoDirect(peer, frame)) {
       slot.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
       slot.flags = UCP_AM_SEND_FLAG_RNDV;
     }
-    void* request = api_.ucp_am_send_nbx(peers_[peer].endpoint, Ucx::Context::kMessageId, header.get(),
-                                         sizeof(MessageHeader), payload.data(), messageBytes(peer, frame), &slot);
+    void* request =
+        api_.ucp_am_send_nbx(peers_[peer].endpoint, Ucx::Context::kMessageId, header.get(), sizeof(MessageHeader),
+                             payload, isWritten ? 0 : messageBytes(peer, frame), &slot);
     track(request, {Operation::Kind::send, peer, std::move(header)});
   }
 
@@ -233,14 +280,19 @@ class UcxWire : public Wire {
     } else if (operation.kind == Operation::Kind::send) {
       peers_[operation.peer].completed += operation.header->frame.slotBytes();
     } else if (operation.kind == Operation::Kind::receive) {
-      const Frame& frame = operation.header->frame;
-      if (liesOnDevice(operation.peer, frame)) {
-        unflushed_.emplace_back(operation.peer, frame);
-      } else {
-        deliver(operation.peer, frame);
-      }
+      noteArrival(operation.peer, operation.header->frame);
+    } else {
+      for (const Frame& frame : operation.written) flagsDue_.emplace_back(operation.peer, frame);
     }
     if (operation.header) spareHeader_ = std::move(operation.header);
+  }
+
+  void noteArrival(int peer, const Frame& frame) {
+    if (liesOnDevice(peer, frame)) {
+      unflushed_.emplace_back(peer, frame);
+    } else {
+      deliver(peer, frame);
+    }
   }
 
   /// One flush serves all the slots that have reached GPU memory in this pass. A failure is kept for progress() to
@@ -284,6 +336,7 @@ class UcxWire : public Wire {
       complete(operation, status);
       return true;
     });
+    postFlags();
     return flushDevice() || ended > 0;
   }
 
@@ -303,12 +356,19 @@ class UcxWire : public Wire {
 
   ucs_status_t receive(const MessageHeader& header, void* data, size_t bytes, bool isRendezvous) {
     const Frame& frame = header.frame;
-    const auto sender = static_cast<int>(header.sender);
-    if (header.sender < 0 || header.sender >= std::ssize(peers_) || bytes != messageBytes(sender, frame) ||
-        (mustGoDirect(sender, frame) && !isRendezvous)) {
+    const int sender = header.sender;
+    const auto hasPayload = [&] {
+      return bytes == messageBytes(sender, frame) && (isRendezvous || !mustGoDirect(sender, frame));
+    };
+    if (sender < 0 || sender >= std::ssize(peers_) ||
+        !(header.isWritten != 0 ? bytes == 0 && isBulk(frame) && !isRendezvous : hasPayload())) {
       fail(ncclRemoteError, "a malformed message came through UCX");
     }
     const std::span<std::byte> payloadSpace = parts_.links->reserve(sender, frame);
+    if (header.isWritten != 0) {
+      noteArrival(sender, frame);
+      return UCS_OK;
+    }
     if (!isRendezvous) {
       std::copy_n(static_cast<const std::byte*>(data), bytes, payloadSpace.data());
       deliver(sender, frame);
@@ -340,11 +400,13 @@ class UcxWire : public Wire {
     return moved;
   }
 
-  /// The first message on a side channel is the peer's worker address, and receipts follow.
+  /// The first message on a side channel is the peer's worker address. Its targets follow, and then receipts.
   void readChannel(int rank) {
     Peer& peer = peers_[rank];
     const auto ended = peer.channel.receive([&](std::span<const std::byte> message) {
-      if (std::exchange(peer.hasAddress, true)) return takeReceipt(rank, peer.channel.decode<Receipt>(message));
+      if (peer.targets.isComplete()) return takeReceipt(rank, peer.channel.decode<Receipt>(message));
+      if (std::exchange(peer.hasAddress, true))
+        return peer.targets.take(message, rank, *parts_.links, context_, mayWrite(rank) ? peer.endpoint : nullptr);
       if (message.empty()) fail(ncclRemoteError, "rank {} sent a malformed address for UCX", rank);
       if (peer.status == UCS_OK) openEndpoint(rank, message.data());
     });
@@ -372,7 +434,7 @@ class UcxWire : public Wire {
       return;
     }
     waiting_ -= peer.waiting.size();
-    for (const OutgoingFrame& outgoing : std::exchange(peer.waiting, {})) post(outgoing);
+    if (!peer.waiting.empty()) postAll(std::exchange(peer.waiting, {}));
   }
 
   void closeEndpoint(Peer& peer) {
@@ -403,6 +465,7 @@ class UcxWire : public Wire {
   std::vector<pollfd> polled_;
   std::vector<Operation> operations_;
   std::vector<std::pair<int, Frame>> unflushed_;  ///< Received into GPU memory, each with its sender.
+  std::vector<std::pair<int, Frame>> flagsDue_;   ///< Written and flushed, each with its receiver.
   std::unique_ptr<MessageHeader> spareHeader_;
   size_t waiting_ = 0;  ///< The count of frames for peers that have no endpoint yet.
   uint32_t passes_ = 0;
@@ -411,6 +474,7 @@ class UcxWire : public Wire {
   Ucx::Context::Registration lines_;
   Ucx::Context::Registration bulk_;
   Ucx::Context::Registration deviceBulk_;
+  Ucx::Context::Registration pools_;
   int events_ = -1;
   Ucx::Context::Worker worker_{nullptr, nullptr};  ///< Last, to be destroyed first.
 };

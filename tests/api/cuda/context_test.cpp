@@ -11,13 +11,6 @@ namespace {
 using ContextGpu = OnGpu;
 
 /// The test program must start on machines with no driver, so it does not link one.
-template <class Function>
-Function* driverFunction(const char* name) {
-  void* function = nullptr;
-  EXPECT_EQ(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), cudaSuccess);
-  return reinterpret_cast<Function*>(function);
-}
-
 TEST_F(ContextGpu, AThreadWithNoContextIsLeftWithNone) {
   runJob({Device::gpu, 2}, [](Rank& rank) {
     // A thread with no context gets a communicator on the first GPU.
@@ -96,6 +89,24 @@ TEST_F(ContextGpu, ACommunicatorCanBeDestroyedAfterCudaHasShutDown) {
     rank.barrier();
     std::exit(1);  // The handler ends the process with the test's result.
   });
+}
+
+/// CUDA drops the graph's share of the communicator on a thread of its own, here while the process exits.
+TEST_F(ContextGpu, AProcessCanExitRightAfterItsLastGraphIsDestroyed) {
+  for (int pause = 0; pause <= 4; pause += 2) {
+    runJob({Device::gpu, 2}, [pause](Rank& rank) {
+      ncclComm_t comm = rank.connect();
+      const Operation operation(rank, {.count = 8});
+      auto replay = capture(rank.stream, [&] { EXPECT_OK(operation.enqueue(comm, rank.stream)); });
+      ASSERT_CUDA(cudaGraphLaunch(replay.get(), rank.stream));
+      operation.check();
+      EXPECT_OK(ncclCommDestroy(comm));
+      rank.barrier();
+      replay.reset();
+      std::this_thread::sleep_for(std::chrono::milliseconds(pause));
+      std::exit(HasFailure() ? 1 : 0);
+    });
+  }
 }
 
 }  // namespace

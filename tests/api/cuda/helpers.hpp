@@ -14,6 +14,13 @@ class OnGpu : public testing::Test {
   void SetUp() override { requireDevice(Device::gpu); }
 };
 
+template <class Function>
+Function* driverFunction(const char* name) {
+  void* function = nullptr;
+  EXPECT_EQ(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault), cudaSuccess);
+  return reinterpret_cast<Function*>(function);
+}
+
 /// Sets the flag. Under lazy loading, the launch may wait for all running kernels.
 cudaError_t launchUnloadedKernel(int* flag, cudaStream_t stream);
 

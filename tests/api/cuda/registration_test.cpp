@@ -1,10 +1,7 @@
-// Registered buffers and windows. The log's count of zero-copy calls shows whether a call used zero copy.
-#include <sys/mman.h>
-
-#include <fstream>
+// Registered buffers and windows.
 #include <list>
 
-#include "api/cuda/helpers.hpp"
+#include "api/cuda/zero_copies.hpp"
 
 namespace braid::test {
 namespace {
@@ -43,35 +40,6 @@ class Heap {
   size_t bytes_;
   void* start_ = nullptr;
 };
-
-/// Gives `body` a communicator, and returns how many calls on it used zero copy.
-int countZeroCopies(Rank& rank, Environment environment, const std::function<void(ncclComm_t)>& body) {
-  const std::string log = "/proc/self/fd/" + std::to_string(memfd_create("log", 0));
-  environment.insert({{"NCCL_DEBUG", "INFO"}, {"NCCL_DEBUG_SUBSYS", "INIT,REG"}, {"NCCL_DEBUG_FILE", log}});
-  rank.setEnvironment(environment);
-  ncclComm_t comm = rank.connect();
-  body(comm);
-  EXPECT_OK(ncclCommDestroy(comm));
-  const std::string lines = (std::ostringstream() << std::ifstream(log).rdbuf()).str();
-  const size_t end = lines.find(" calls with zero copy");
-  EXPECT_NE(end, std::string::npos) << lines;
-  return std::stoi(lines.substr(lines.rfind(' ', end - 1)));
-}
-
-Environment simple() { return {{"NCCL_PROTO", "Simple"}, {"NCCL_ALGO", "OneShot,TwoShot"}}; }
-
-void run(const Rank& rank, ncclComm_t comm, const Recipe& recipe, const Placer& place) {
-  const Operation operation(rank, recipe, place);
-  ASSERT_OK(operation.enqueue(comm, rank.stream));
-  operation.check();
-}
-
-/// Zero copy needs the ranks' kernels to run side by side, so without MPS these tests check only the results.
-void expectZeroCopies(int found, int expected) {
-  if (getenv("CUDA_MPS_PIPE_DIRECTORY") != nullptr) {
-    EXPECT_EQ(found, expected);
-  }
-}
 
 TEST_F(RegistrationGpu, EveryCollectiveGoesWithoutCopies) {
   for (const int ranks : {2, 5, 9}) {

@@ -24,6 +24,7 @@ struct Region {
   std::shared_ptr<Physical> memory;  ///< Null for pinned host memory.
   const Context* owner;              ///< Null for a mapping of virtual memory management, which outlives contexts.
   std::set<int> ordinals;            ///< The GPUs that have access.
+  uint64_t id = 0;
 };
 
 /// Both maps are by descending address, so that lower_bound() finds the entry that starts at or before a pointer.
@@ -32,6 +33,7 @@ struct AddressSpace {
   std::map<std::byte*, size_t, std::greater<>> reserved;
   std::map<Handle, std::shared_ptr<Physical>> handles;
   Handle lastHandle = 0;
+  uint64_t lastRegion = 0;
   bool isFull = false;
 };
 
@@ -60,6 +62,7 @@ Region& wholeMapping(CUdeviceptr address, size_t bytes) {
 void addRegion(std::byte* start, Region region) {
   const auto before = space().regions.lower_bound(start + region.bytes - 1);
   require(before == space().regions.end() || before->first + before->second.bytes <= start, "the range is in use");
+  region.id = ++space().lastRegion;
   space().regions.emplace(start, std::move(region));
 }
 
@@ -213,6 +216,21 @@ void addVmmFunctions(gpu::Driver& table) {
     backend().release({range->first, bytes});
     space().reserved.erase(range);
   });
+  SIMULATE(cuPointerGetAttributes, [](unsigned count, CUpointer_attribute* names, void** values, CUdeviceptr address) {
+    const auto* found = regionAt(addressOf(address));
+    for (unsigned i = 0; i < count && found != nullptr; ++i) {
+      const Region& region = found->second;
+      if (names[i] == CU_POINTER_ATTRIBUTE_BUFFER_ID) {
+        *static_cast<unsigned long long*>(values[i]) = region.id;
+      } else if (names[i] == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
+        *static_cast<unsigned*>(values[i]) = region.memory ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;
+      } else {
+        require(names[i] == CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, "it is not simulated",
+                CUDA_ERROR_NOT_SUPPORTED);
+        *static_cast<unsigned*>(values[i]) = region.memory && region.owner != nullptr ? 1 : 0;
+      }
+    }
+  });
   SIMULATE(cuMemGetAddressRange, [](CUdeviceptr* start, size_t* bytes, CUdeviceptr address) {
     currentContext();
     const auto& [first, region] = mappingAt(addressOf(address));
@@ -226,7 +244,13 @@ void addVmmFunctions(gpu::Driver& table) {
 void requireReachable(const void* address, size_t bytes) {
   require(canAccess(currentContext().ordinal, address), "the GPU has no access there", CUDA_ERROR_ILLEGAL_ADDRESS);
   const auto& [start, region] = *regionAt(addressOf(address));
-  require(addressOf(address) + bytes <= start + region.bytes, "the range passes the end of its block");
+  const std::byte* end = start + region.bytes;
+  if (addressOf(address) + bytes <= end) return;
+  // Adjacent mappings of one reserved range are one stretch of memory.
+  const auto range = space().reserved.lower_bound(start);
+  require(range != space().reserved.end() && end < range->first + range->second,
+          "the range passes the end of its block");
+  requireReachable(end, addressOf(address) + bytes - end);
 }
 
 std::span<const std::byte> allocationAt(int ordinal, const void* address) {

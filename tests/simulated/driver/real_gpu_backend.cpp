@@ -236,7 +236,7 @@ class RealGpuBackend final : public Backend {
 
  private:
   void load(const std::string& name, int sharedBytes) {
-    const void* symbol = name.starts_with("Nvls") ? nvlsStandIn(name == "NvlsTrial") : symbolOf(name);
+    const void* symbol = name.starts_with("Nvls") ? nvlsStandIn(name) : symbolOf(name);
     cudaFuncAttributes attributes{};
     must(cuda().cudaFuncGetAttributes(&attributes, symbol), "load a kernel");
     if (sharedBytes > 0) {

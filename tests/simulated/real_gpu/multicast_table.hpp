@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <string_view>
 
 namespace braid::simulated {
 
@@ -25,6 +26,6 @@ struct MulticastTable {
 /// Where the table lies in the real GPU's memory.
 MulticastTable* findMulticastTable();
 /// The kernel that stands in for the library's Nvls or NvlsTrial.
-const void* nvlsStandIn(bool isTrial);
+const void* nvlsStandIn(std::string_view name);
 
 }  // namespace braid::simulated

@@ -3,6 +3,8 @@
 // bugprone-suspicious-include)
 #define ncclDevKernel_Braid_Nvls ncclDevKernel_Braid_NvlsByLoops
 #define ncclDevKernel_Braid_NvlsTrial ncclDevKernel_Braid_NvlsTrialByLoops
+#define ncclDevKernel_Braid_NvlsHosts ncclDevKernel_Braid_NvlsHostsByLoops
+#include "executor/cuda/kernels/nvls_hosts_kernel.cu"
 #include "executor/cuda/kernels/nvls_kernel.cu"
 // NOLINTEND(readability-identifier-naming, bugprone-suspicious-include)
 
@@ -14,9 +16,10 @@ MulticastTable* findMulticastTable() {
   return static_cast<MulticastTable*>(table);
 }
 
-const void* nvlsStandIn(bool isTrial) {
-  return isTrial ? reinterpret_cast<const void*>(gpu::ncclDevKernel_Braid_NvlsTrial)
-                 : reinterpret_cast<const void*>(gpu::ncclDevKernel_Braid_Nvls);
+const void* nvlsStandIn(std::string_view name) {
+  if (name == "NvlsHosts") return reinterpret_cast<const void*>(gpu::ncclDevKernel_Braid_NvlsHosts);
+  return name == "NvlsTrial" ? reinterpret_cast<const void*>(gpu::ncclDevKernel_Braid_NvlsTrial)
+                             : reinterpret_cast<const void*>(gpu::ncclDevKernel_Braid_Nvls);
 }
 
 }  // namespace braid::simulated

@@ -59,8 +59,7 @@ struct AbortCheck {
   BRAID_DEVICE bool hasStopped() { return InBlock<uint32_t>(stopped).load(cuda::memory_order_relaxed) != 0; }
   BRAID_DEVICE void stop() { InBlock<uint32_t>(stopped).store(1, cuda::memory_order_relaxed); }
 
-  /// For a worker warp, which has no registers to spare for raiseFault(). The control warp finds lostPeer() and calls
-  /// it.
+  /// See reportLostPeer().
   BRAID_DEVICE void stopForLossOf(int peer) { InBlock<uint32_t>(stopped).store(2 + peer, cuda::memory_order_relaxed); }
   /// Negative if no peer was lost.
   BRAID_DEVICE int lostPeer() {
@@ -70,31 +69,41 @@ struct AbortCheck {
 
 /// The abort check of a worker warp that polls a slot's flags.
 ///
-/// As a rule the control warp notices a peer that has left, because the slot's header never comes. In the Direct kernel
-/// a header can arrive before the slot's payload, so there the worker must watch the `sender` itself.
+/// As a rule the control warp notices a peer that has left, because the slot's header never comes. In the Direct and
+/// Sum kernels a header can arrive before the slot's payload, so there the worker must watch the sender itself.
 class FlagWait {
  public:
   static constexpr int kAnySender = -1;
+  /// For a poll of several slots, of which number i is from rank i.
+  static constexpr int kSourcesAreRanks = -2;
 
-  BRAID_DEVICE FlagWait(AbortCheck& abortCheck, int sender) : abortCheck_(abortCheck), sender_(sender) {}
+  BRAID_DEVICE explicit FlagWait(AbortCheck& abortCheck) : abortCheck_(abortCheck) {}
 
-  /// Call it after each poll that found a flag missing.
-  BRAID_DEVICE bool givesUp() {
+  /// Call it after each poll that found a flag missing. `senderOf()` gives a rank whose flag that is, or kAnySender.
+  template <class SenderOf>
+  BRAID_DEVICE bool givesUp(SenderOf senderOf) {
     if (isRare(interval_.isDue())) {
       const RankState& rank = abortCheck_.rank;
+      const int sender = senderOf();
       // The sender may have left after storing the payload. Only a poll made after the news shows that it did not.
-      if (hasLeft_) abortCheck_.stopForLossOf(sender_);
+      if (sender != kAnySender && sender == departed_) abortCheck_.stopForLossOf(sender);
       if (mustStop(rank)) abortCheck_.stop();
-      hasLeft_ = sender_ != kAnySender && rank.status->hasDeparted(sender_);
+      departed_ = sender != kAnySender && rank.status->hasDeparted(sender) ? sender : kAnySender;
     }
     return abortCheck_.hasStopped();
   }
 
  private:
   AbortCheck& abortCheck_;
-  int sender_;
   WorkerPollInterval interval_;
-  bool hasLeft_ = false;
+  int departed_ = kAnySender;
 };
+
+/// A worker that finds its peer gone has no registers to spare for raising the fault. It leaves that to the control
+/// warp, which calls this once the block has stopped.
+BRAID_DEVICE void reportLostPeer(AbortCheck& abortCheck, uint64_t call) {
+  if (const int lost = abortCheck.lostPeer(); lost >= 0 && threadInWarp() == 0)
+    raiseFault(abortCheck.rank, {call, 0, 0, lost, FaultKind::peerLeft});
+}
 
 }  // namespace braid::gpu

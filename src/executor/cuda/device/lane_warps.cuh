@@ -35,12 +35,31 @@ struct BlockMemory {
   std::array<std::array<PreparedStep, 2>, kMaxLanes> steps;
 };
 
+/// Any algorithm's steps, with their payloads in the links' slots. nvls_hosts_kernel.cu has the one alternative.
+struct SlotOperands {
+  static BRAID_DEVICE uint64_t steps(const Shape& shape) { return stepCount(shape); }
+  static BRAID_DEVICE Step step(const Shape& shape, const ChannelTopology& topo, const Position& at) {
+    return stepAt(shape, topo, at);
+  }
+  static BRAID_DEVICE bool hasScratch(const Shape& shape) { return usesScratch(shape.algorithm); }
+  /// What must lie between the workers' accesses and a header or credit, beside the protocol's own ordering.
+  static BRAID_DEVICE void fence() {}
+  static BRAID_DEVICE void redirect(const Step& /*step*/, const ChannelTopology& /*topo*/,
+                                    StepAddresses& /*addresses*/) {}
+  template <Protocol kProtocol>
+  static BRAID_DEVICE void combine(const Mover<kProtocol>& mover, const StepAddresses& addresses,
+                                   WorkerWarps /*workers*/) {
+    mover.combine(addresses.combine);
+  }
+};
+
 /// The warps that run one lane of one task, with a function for each role.
-template <Protocol kProtocol>
+template <Protocol kProtocol, class Form = SlotOperands>
 class LaneWarps {
  public:
-  BRAID_DEVICE LaneWarps(BlockMemory& memory, const Task& task, int lane, int warps)
-      : memory_(memory),
+  BRAID_DEVICE LaneWarps(BlockMemory& memory, const Task& task, int lane, int warps, Form form = {})
+      : form_(form),
+        memory_(memory),
         task_(task),
         lane_(lane),
         ready_{1 + 2 * lane, warps * kWarp},
@@ -48,18 +67,20 @@ class LaneWarps {
 
   BRAID_DEVICE void wait(int channel, const CallDigest& call, const StepRange& range) const {
     AbortCheck& abortCheck = memory_.abortCheck;
+    Form form = form_;
     const AnyTables tables{task_.shape.ranks > kFixedTableRanks};
 
-    const uint64_t steps = std::min(stepCount(task_.shape), range.end) - range.first;
+    const uint64_t steps = std::min(Form::steps(task_.shape), range.end) - range.first;
     for (uint64_t index = 0;; ++index) {
       PreparedStep& prepared = preparedAt(index);
       if (index == steps || __any_sync(kFullMask, abortCheck.hasStopped())) return end(prepared);
 
       const Step step =
-          stepAt(task_.shape, memory_.channel.topo, {channel - task_.firstChannel, lane_, range.first + index});
+          Form::step(task_.shape, memory_.channel.topo, {channel - task_.firstChannel, lane_, range.first + index});
 
       StepLinks links(step, memory_.channel);
       links.resolve<kProtocol>(step, task_, buffersFor(step.combine.scratchCopy), prepared.addresses);
+      form.redirect(step, memory_.channel.topo, prepared.addresses);
       prepared.signals[0][threadInWarp()] = links.early.signal(call, kProtocol);
       prepared.signals[1][threadInWarp()] = links.late.signal(call, kProtocol);
       const auto awaitLinks = [&] {
@@ -69,6 +90,7 @@ class LaneWarps {
       // Under LL and LL128 the workers poll the payload's own flags, and the headers are checked meanwhile.
       const bool waitsFirst = kProtocol == Protocol::simple || ControlThread::sends();
       if (waitsFirst) awaitLinks();
+      Form::fence();
       links.early.advance();
       links.late.advance();
       links.early.countBytes(*abortCheck.rank.device, tables);
@@ -94,12 +116,25 @@ class LaneWarps {
       const PreparedStep& prepared = preparedAt(index);
       ready_.wait();
       const bool isEnd = prepared.isEnd;
-      if (const CombineAddresses& move = prepared.addresses.combine; !isEnd && move.scratchCopy != ScratchCopy::none) {
+      if (const CombineAddresses& move = prepared.addresses.combine;
+          std::is_same_v<Form, SlotOperands> && !isEnd && move.scratchCopy != ScratchCopy::none) {
         copyScratch(move.scratchCopy, whole, Column::of(task_.shape, move.bytes), move.input, move.output, move.bytes,
                     workers.warp * kWarp + threadInWarp(), workers.warps * kWarp);
+      } else if (!isEnd && kProtocol == Protocol::simple) {
+        // A multiprocessor's loads and stores have separate limits. A spread is bound by its stores and a sum by its
+        // loads, so every other four warps (one on each scheduler) take the spread last. Where a link has only two
+        // slots
+        // (`lag` is 1), that order measured slower.
+        const int first = task_.shape.lag > 1 ? workers.warp / 4 % 2 : 0;
+#pragma unroll 1
+        for (int turn = first; turn < first + 3; ++turn) {
+          if (turn % 3 == 0) mover.spread(prepared.addresses.spread);
+          if (turn == 1) form_.combine(mover, prepared.addresses, workers);
+          if (turn == 2) mover.collect(prepared.addresses.collect);
+        }
       } else if (!isEnd) {
         mover.spread(prepared.addresses.spread);
-        mover.combine(prepared.addresses.combine);
+        form_.combine(mover, prepared.addresses, workers);
         mover.collect(prepared.addresses.collect);
       }
       __syncwarp();
@@ -118,6 +153,7 @@ class LaneWarps {
       const Signal late = prepared.signals[1][threadInWarp()];
       const bool stopped = memory_.abortCheck.hasStopped();
       ready_.arrive();
+      Form::fence();
       // Credits go first, so that they do not wait for the headers' fence.
       if (!ControlThread::sends() && !stopped) {
         early.post();
@@ -137,7 +173,7 @@ class LaneWarps {
  private:
   [[nodiscard]] BRAID_DEVICE Buffers buffersFor(ScratchCopy copy) const {
     const Buffers user{const_cast<std::byte*>(task_.input), task_.output};
-    if (!usesScratch(task_.shape.algorithm)) return user;
+    if (!Form::hasScratch(task_.shape)) return user;
     std::byte* scratch = memory_.channel.scratch;
     return {isLoad(copy) ? user.input : scratch, isStore(copy) ? user.output : scratch};
   }
@@ -150,6 +186,7 @@ class LaneWarps {
 
   [[nodiscard]] BRAID_DEVICE PreparedStep& preparedAt(uint64_t index) const { return memory_.steps[lane_][index % 2]; }
 
+  Form form_;
   BlockMemory& memory_;
   const Task& task_;
   int lane_;

@@ -98,8 +98,8 @@ struct LinkEnd {
   [[nodiscard]] BRAID_DEVICE bool exists() const { return link.peer >= 0; }
 
   /// Looks once for a credit or for the header. With `checksHost` it also tells the host of the wait, and raises a
-  /// fault if the peer has left.
-  template <bool kAcquire, class Tables = FixedTables>
+  /// fault if the peer has left. A header may have any of `kOptionalBits`.
+  template <bool kAcquire, uint64_t kOptionalBits = 0, class Tables = FixedTables>
   BRAID_DEVICE Poll poll(const RankState& rank, const CallDigest& call, bool checksHost, Tables tables = {}) {
     if (sends && link.hasRoom()) return Poll::ready;
     // This is read first, since all that a peer sent is visible once its departure is.
@@ -115,7 +115,7 @@ struct LinkEnd {
       link.creditSeen = seen;
       timeCreditWait(*rank.device, checksHost, tables);
     }
-    if (sends ? link.hasRoom() : seen == expected) return Poll::ready;
+    if (sends ? link.hasRoom() : (seen | kOptionalBits) == (expected | kOptionalBits)) return Poll::ready;
     const bool differs = !sends && hasArrived(seen, link.sequence);
     if (!differs && !left) {
       if (checksHost) tables.peers(rank).noteWait(link, sends, call.calls);

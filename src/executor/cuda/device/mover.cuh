@@ -40,6 +40,52 @@ struct WorkerWarps {
   int warps;
 };
 
+/// A plain float sum of aligned buffers under Simple, which is what large calls mostly are. With few blocks such a sum
+/// is bound by the workers' instructions, so this one is unrolled for its count of sources, and tests little.
+template <int kSources>
+BRAID_DEVICE void sumAlignedOf(const CombineAddresses& move, const Reduction& how, WorkerWarps workers) {
+  constexpr int kTiles = kSources == 2 ? 4 : 16 / kSources;
+  constexpr int kTileBytes = SlotFormat<Protocol::simple>::kTileBytes;
+  const int inputPlace = move.inputPlace;
+  const int count = move.from.count;
+  const Pack filler = negativeZeros(how);
+  const int bytes = move.bytes;
+#pragma unroll 1
+  for (int first = workers.warp * kTiles * kTileBytes; first < bytes; first += workers.warps * kTiles * kTileBytes) {
+    const auto at = static_cast<unsigned>(first + threadInWarp() * int{sizeof(Pack)});
+    const int left = bytes - static_cast<int>(at);
+    Operands<kSources, kTiles> packs;
+#pragma unroll
+    for (int source = 0; source < kSources; ++source) {
+      const bool isInput = source == inputPlace;
+      const auto* from =
+          reinterpret_cast<const Pack*>((isInput ? move.input : move.from.pieces[source].slot.area) + at);
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        packs[tile][source] = filler;
+        if (source < count && left > tile * kTileBytes)
+          packs[tile][source] = isInput ? __ldcs(from + tile * kWarp) : __ldcg(from + tile * kWarp);
+      }
+    }
+    const Run<kTiles> sums = sumFloats<Protocol::simple>(packs, kSources, how);
+    const auto storeAll = [&](std::byte* to, auto store) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        if (left > tile * kTileBytes) store(reinterpret_cast<Pack*>(to + at) + tile * kWarp, sums[tile]);
+      }
+    };
+#pragma unroll 1
+    for (int i = 0; i < move.to.count; ++i)
+      storeAll(move.to.pieces[i].slot.area, [](Pack* to, Pack sum) { __stcg(to, sum); });
+    if (move.output != nullptr) storeAll(move.output, [](Pack* to, Pack sum) { __stcs(to, sum); });
+  }
+}
+
+BRAID_DEVICE void sumAligned(const CombineAddresses& move, const Reduction& how, WorkerWarps workers) {
+  if (move.from.count == 2) return sumAlignedOf<2>(move, how, workers);
+  move.from.count <= 4 ? sumAlignedOf<4>(move, how, workers) : sumAlignedOf<kMostSourcesAtOnce>(move, how, workers);
+}
+
 template <Protocol kProtocol>
 class Mover {
  public:
@@ -69,6 +115,12 @@ class Mover {
     const int sources = move.from.count;
     if (sources == 0) return;
     if (sources == 1) return forward(move);
+    if constexpr (kProtocol == Protocol::simple) {
+      if (isFloatSum(how_) && how_.factor == Factor::none && how_.divisor == 1 && sources <= kMostSourcesAtOnce &&
+          isAligned<sizeof(Pack)>(move.input, move.bytes) && isAligned<sizeof(Pack)>(move.output, 0)) {
+        return sumAligned(move, how_, workers_);
+      }
+    }
     if (!isFloatSum(how_) || sources > 4) return reduceTileByTile(move);
     sources == 2 ? sumFew<2>(move) : sumFew<4>(move);
   }

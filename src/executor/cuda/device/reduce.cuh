@@ -20,6 +20,12 @@ BRAID_DEVICE bool isFloatSum(const Reduction& how) {
   return how.fold == Fold::sum && (kTypes >> how.type & 1) != 0;
 }
 
+/// Adding -0 changes no number, so padding a float sum's terms with these makes their count a constant.
+BRAID_DEVICE Pack negativeZeros(const Reduction& how) {
+  const uint32_t word = how.type == ncclFloat32 ? 0x80000000 : 0x80008000;
+  return {word, word, word, word};
+}
+
 /// How a float sum becomes an average; see Arithmetic::headroom(). By default it stays a sum.
 struct Averaging {
   float headroom = 1;

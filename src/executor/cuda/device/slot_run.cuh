@@ -48,9 +48,17 @@ BRAID_DEVICE bool receiveRuns(SlotOf slotOf, IsWanted isWanted, int firstTile, i
   // Vectors that are not loaded pass for arrived. A check with branches would make each load wait for the one before.
   forEachVector([&](uint4& vector, int source, int) { vector = Format::flagsOnly(slotOf(source).sequence); });
   if constexpr (kProtocol == Protocol::ll128) __syncwarp();
+  const auto missingSender = [&] {
+    if (sender != FlagWait::kSourcesAreRanks) return sender;
+    int missing = FlagWait::kAnySender;
+    forEachVector([&](const uint4& vector, int source, int) {
+      if (Format::checksFlag() && Format::wrongFlagBits(vector, slotOf(source).sequence) != 0) missing = source;
+    });
+    return missing;
+  };
   const auto poll = [&] {
-    for (FlagWait wait(abortCheck, sender); !__all_sync(kFullMask, haveArrived());) {
-      if (__any_sync(kFullMask, wait.givesUp())) return false;
+    for (FlagWait wait(abortCheck); !__all_sync(kFullMask, haveArrived());) {
+      if (__any_sync(kFullMask, wait.givesUp(missingSender))) return false;
     }
     return true;
   };

@@ -11,6 +11,13 @@ struct StepAddresses {
   PieceList<kMaxDirectGpuRanks> spread;
   CombineAddresses combine;
   PieceList<kMaxDirectGpuRanks> collect;
+  /// The NvlsHosts kernel's operands for the combine, in place of its slots. What a step does not use is null.
+  struct {
+    std::byte* sum;
+    std::byte* copies;
+    std::byte* fromRail;
+    std::byte* toRail;
+  } multicast;
 };
 
 /// What a step's offsets count from: the user's buffers, or the scratch.

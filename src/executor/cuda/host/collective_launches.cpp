@@ -47,8 +47,10 @@ void launchCollectiveKernel(std::span<const Participant> ranks, CollectiveArgume
   for (const auto& [task, whole] : std::span(arguments.tasks).first(arguments.tasksEach))
     grid.blocks = std::max(grid.blocks, task.firstChannel + task.shape.channels);
   arguments.admission = ranks.front().resources->admission(grid.blocks);
-  const KernelId kernel = arguments.admission.isExempt ? KernelId::Collective_LL : KernelId::CollectiveAdmitted_LL;
-  launchFor(ranks, under(arguments.tasks.front().task.protocol, kernel), grid, &arguments, stream);
+  KernelId kernel = under(arguments.tasks.front().task.protocol, KernelId::Collective_LL);
+  if (kernel == KernelId::Collective_Simple && !arguments.admission.isExempt)
+    kernel = KernelId::CollectiveAdmitted_Simple;
+  launchFor(ranks, kernel, grid, &arguments, stream);
 }
 
 void launchByStep(const Participant& rank, CollectiveArguments arguments, cudaStream_t stream) {

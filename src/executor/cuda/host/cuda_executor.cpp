@@ -170,6 +170,7 @@ class CudaExecutor : public Executor, public StreamControl, public OneSidedEngin
   Participant enter(cudaStream_t stream, const Capture& capture) {
     GraphShare* graph = capture ? &shareOf(capture) : nullptr;
     const bool isNetwork = resources_->connections().proxy != nullptr;
+    if (graph != nullptr) graph->noteOtherWork(!resources_->order().isLastIn(capture));
     const bool counts = resources_->order().enter(stream, capture, graph != nullptr && graph->holdsOnlyKernels());
     return {resources_.get(), {.onDevice = counts, .onHost = isNetwork}, graph};
   }

@@ -132,10 +132,13 @@ class Gpu : public Device {
     return all;
   }
 
-  [[nodiscard]] std::unique_ptr<NvlsMemory> nvlsMemory(const Machine& machine, int rank,
-                                                       HandleKind handles) const override {
+  [[nodiscard]] std::unique_ptr<NvlsMemory> nvlsMemory(const Connections& connections) const override {
     if (!MulticastObject::isSupported(context_)) return nullptr;
-    return std::make_unique<GpuNvlsMemory>(context_, machine, rank, handles);
+    const Machine& machine = connections.machine;
+    if (machine.network == Network::none)
+      return std::make_unique<GpuNvlsMemory>(context_, machine, connections.rank, connections.handles);
+    return std::make_unique<ArenaNvlsMemory>(context_, machine, connections.rank, connections.handles,
+                                             connections.transports.front()->arena());
   }
 
   [[nodiscard]] ExecutorParts makeExecutor(Connections connections, const Settings& settings) const override {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <set>
+#include <utility>
 
 #include "executor/cuda/host/resources.hpp"
 
@@ -21,12 +22,16 @@ class GraphShare {
   [[nodiscard]] bool holdsOnlyKernels() const { return holdsOnlyKernels_; }
   /// Dropping it must need no CUDA call.
   void keep(std::shared_ptr<void> used) { kept_.insert(std::move(used)); }
+  /// Says whether the next captured launch follows other work than the communicator's own.
+  void noteOtherWork(bool isBefore) { followsOtherWork_ = isBefore; }
+  [[nodiscard]] bool takeOtherWork() { return std::exchange(followsOtherWork_, false); }
   /// Adds a captured launch's blocks to the number that each replay passes to Resources::tellProxy().
   void expect(int blocks) { blocks_.fetch_add(blocks, std::memory_order_relaxed); }
 
  private:
   std::shared_ptr<Resources> resources_;
   bool holdsOnlyKernels_;
+  bool followsOtherWork_ = false;
   std::set<std::shared_ptr<void>> kept_;
   std::atomic<uint32_t> blocks_{0};
 };

@@ -30,6 +30,8 @@ inline void launchFor(std::span<const Participant> ranks, KernelId kernel, Grid 
     rank.graph != nullptr ? rank.graph->expect(grid.blocks) : rank.resources->tellProxy(grid.blocks);
   }
   const Participant& first = ranks.front();
+  // After a kernel that does not let the next one start early, PDL was measured to cost a small call 0.5 microseconds.
+  if (first.graph != nullptr && first.graph->takeOtherWork()) grid.usesPdl = false;
   grid.writesRemotely = first.resources->connections().machine.isWired();
   first.resources->runtime().launch(
       kernel, grid, arguments, stream,

@@ -1,4 +1,4 @@
-// The arguments and the grid of the Nvls kernel.
+// The arguments and the grid of the Nvls and NvlsHosts kernels.
 #include "algorithm/buffers.hpp"
 #include "executor/cuda/host/nvls_memory.hpp"
 #include "executor/cuda/host/zero_copy_launch.hpp"
@@ -17,15 +17,31 @@ InWindow findInWindows(const Resources& resources, const std::byte* start, int b
   const GpuRegistry* registry = resources.registryForCalls();
   // The switch moves whole, aligned vectors.
   if (registry == nullptr || (reinterpret_cast<uintptr_t>(start) | blockBytes) % 16 != 0) return {};
-  auto window = registry->find(start, blocks * blockBytes);
+  auto window = registry->find(start, blocks * blockBytes, /*isCaptured=*/true);
   if (!window || !window->multicast) return {};
   const auto offset = static_cast<uint64_t>(start - window->block.get());
   return {window, window->multicast->all() + offset, window->multicastKey + offset};
 }
 
+void launchBetweenHosts(const Participant& rank, const Task& task, cudaStream_t stream) {
+  const Resources& resources = *rank.resources;
+  const auto& memory = static_cast<const ArenaNvlsMemory&>(*resources.connections().nvls);
+  const NvlsHostsArguments arguments{resources.state(),
+                                     task,
+                                     memory.own(),
+                                     memory.all(),
+                                     memory.inward(),
+                                     memory.outward(),
+                                     resources.ports(),
+                                     rank.completion,
+                                     resources.admission(task.shape.channels)};
+  launchFor({&rank, 1}, KernelId::NvlsHosts, {.blocks = task.shape.channels}, &arguments, stream);
+}
+
 }  // namespace
 
 void launchNvls(const Participant& rank, const Task& task, cudaStream_t stream) {
+  if (task.shape.domains > 1) return launchBetweenHosts(rank, task, stream);
   const Resources& resources = *rank.resources;
   const Shape& shape = task.shape;
   const MulticastRound round = resolveToMulticast(shape);

@@ -4,6 +4,7 @@
 
 #include "base/log.hpp"
 #include "executor/cuda/host/runtime.hpp"
+#include "transport/arena_layout.hpp"
 
 namespace braid::gpu {
 namespace {
@@ -26,6 +27,29 @@ NvlsTrialMemory::Vectors trialSum(int first, int end) {
   return vectors;
 }
 
+// These three need a SetupScope. A rank here counts among those of the multicast object.
+
+void prepareTrial(NvlsTrialMemory* own, int rank) {
+  const NvlsTrialMemory::Vectors terms = trialSum(rank, rank + 1);
+  copyNow(&own->terms, &terms, sizeof terms);
+}
+
+void launchTrial(const Context& context, const NvlsTrialArguments& arguments) {
+  const Stream stream = makeStream();
+  Runtime::of(context).launch(KernelId::NvlsTrial, {.threads = NvlsTrialMemory::kTypes.size(), .usesPdl = false},
+                              &arguments, stream.get());
+  check(driver().cudaStreamSynchronize(stream.get()), "run a trial sum through the switch");
+}
+
+void checkTrialSums(const NvlsTrialMemory* own, int ranks) {
+  NvlsTrialMemory found{};
+  copyNow(&found, own, offsetof(NvlsTrialMemory, sums) + ranks * sizeof found.sums[0]);
+  const NvlsTrialMemory::Vectors expected = trialSum(0, ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    if (found.sums[rank] != expected) fail(ncclSystemError, "got a wrong trial sum, or none, from rank {}", rank);
+  }
+}
+
 }  // namespace
 
 GpuNvlsMemory::GpuNvlsMemory(const Context& context, const Machine& machine, int rank, HandleKind handles)
@@ -41,29 +65,19 @@ Multicast& GpuNvlsMemory::allocate() {
   const size_t bytes = channels_ * sizeof(NvlsChannel) + sizeof(NvlsTrialMemory);
   object_ = std::make_unique<MulticastObject>(context_, allocateShareable(context_, bytes, handles_), ranks_, handles_);
   clearNow(own(), object_->bytes());
-  const NvlsTrialMemory::Vectors terms = trialSum(rank_, rank_ + 1);
-  copyNow(&trialAfter(own())->terms, &terms, sizeof terms);
+  prepareTrial(trialAfter(own()), rank_);
   log::info(log::kAlloc | log::kNvls, "rank {} has {} of multicast memory", rank_, formatBytes(object_->bytes()));
   return *object_;
 }
 
 void GpuNvlsMemory::runTrial() {
   const SetupScope scope(context_);
-  const Stream stream = makeStream();
-  const NvlsTrialArguments arguments{trialAfter(all()), rank_};
-  Runtime::of(context_).launch(KernelId::NvlsTrial, {.threads = NvlsTrialMemory::kTypes.size(), .usesPdl = false},
-                               &arguments, stream.get());
-  check(driver().cudaStreamSynchronize(stream.get()), "run a trial sum through the switch");
+  launchTrial(context_, {trialAfter(all()), rank_});
 }
 
 void GpuNvlsMemory::checkTrial() const {
   const SetupScope scope(context_);
-  NvlsTrialMemory found{};
-  copyNow(&found, trialAfter(own()), sizeof found);
-  const NvlsTrialMemory::Vectors expected = trialSum(0, ranks_);
-  for (int rank = 0; rank < ranks_; ++rank) {
-    if (found.sums[rank] != expected) fail(ncclSystemError, "got a wrong trial sum, or none, from rank {}", rank);
-  }
+  checkTrialSums(trialAfter(own()), ranks_);
 }
 
 void GpuNvlsMemory::release() {
@@ -82,6 +96,40 @@ Multicast& GpuNvlsMemory::restore() {
     copyNow(&own()[channel].flags, &savedFlags_[channel], sizeof savedFlags_[channel]);
   savedFlags_.clear();
   return *object_;
+}
+
+ArenaNvlsMemory::ArenaNvlsMemory(const Context& context, const Machine& machine, int rank, HandleKind handles,
+                                 std::byte* arena)
+    : context_(context),
+      place_(static_cast<int>(std::ranges::count(std::span(machine.hostOfRank).first(rank), machine.hostOfRank[rank]))),
+      places_(nvlsRanksOfHost(machine)),
+      handles_(handles),
+      arena_(arena),
+      inward_(ArenaLayout(machine).simpleAreas(Route::inward)),
+      outward_(ArenaLayout(machine).simpleAreas(Route::outward)) {}
+
+Multicast& ArenaNvlsMemory::allocate() {
+  const SetupScope scope(context_);
+  Runtime::of(context_).loadNvlsKernels();
+  const std::shared_ptr<std::byte> unowned(std::shared_ptr<void>(), arena_);
+  object_ = std::make_unique<MulticastObject>(context_, unowned, places_, handles_);
+  prepareTrial(trialIn(own()), place_);
+  return *object_;
+}
+
+void ArenaNvlsMemory::runTrial() {
+  const SetupScope scope(context_);
+  launchTrial(context_, {trialIn(all()), place_});
+}
+
+void ArenaNvlsMemory::checkTrial() const {
+  const SetupScope scope(context_);
+  checkTrialSums(trialIn(own()), places_);
+}
+
+void ArenaNvlsMemory::release() {
+  const SetupScope scope(context_);
+  object_->release();
 }
 
 }  // namespace braid::gpu

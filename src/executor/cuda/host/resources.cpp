@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <shared_mutex>
 
+#include "base/fork.hpp"
 #include "base/log.hpp"
 #include "base/system.hpp"
 #include "transport/cuda/gpu_transports.hpp"
@@ -15,11 +17,34 @@ namespace {
 /// a second.
 constexpr std::chrono::milliseconds kTimeToFree{400};
 
+/// CUDA drops a destroyed graph's share of a communicator on a thread of its own, at any time. Freeing must not overlap
+/// CUDA's exit handlers, which can crash it.
+struct ExitGate {
+  std::shared_timed_mutex freeing;             ///< Each thread that frees holds it shared.
+  std::atomic<std::thread::id> exitingThread;  ///< Relaxed: `freeing` orders it wherever that matters.
+  std::once_flag handler;
+
+  /// Call it once CUDA has started, so that this exit handler runs before CUDA's.
+  static void install() {
+    std::call_once(processLocal<ExitGate>().handler, [] { std::ignore = std::atexit(close); });
+  }
+  static void close() {
+    auto& gate = processLocal<ExitGate>();
+    gate.exitingThread.store(std::this_thread::get_id(), std::memory_order_relaxed);
+    const std::unique_lock lock(gate.freeing, std::chrono::system_clock::now() + kTimeToFree);
+  }
+  [[nodiscard]] bool isClosedBy(std::thread::id thread) const {
+    return exitingThread.load(std::memory_order_relaxed) == thread;
+  }
+  [[nodiscard]] bool isOpen() const { return isClosedBy({}); }
+};
+
 }  // namespace
 
 std::shared_ptr<Resources> Resources::make(const Context& context, Connections connections,
                                            std::shared_ptr<PeerService> service, const Settings& settings) {
   const SetupScope scope(context);
+  ExitGate::install();
   std::shared_ptr<Resources> made(new Resources(context, std::move(connections), settings), freeInBackground);
   made->startPeerService(std::move(service), settings);
   made->claimBlocks();
@@ -44,6 +69,8 @@ Resources::~Resources() {
   if (service_) service_->stop();
   if (remoteWindows_) remoteWindows_->close();
   if (registry_) registry_->close();
+  // Peers take a refusal to mean that this rank has closed its mappings of their memory.
+  if (service_) service_->refuseAll();
 }
 
 void Resources::startPeerService(std::shared_ptr<PeerService> service, const Settings& settings) {
@@ -84,9 +111,9 @@ void Resources::makeRegistry(const Settings& settings) {
   std::vector<ServiceAddress> services;
   for (int place = 0; place < team_.size && handles == HandleKind::descriptor; ++place)
     services.push_back(connections_.devices[team_.first + place].service);
-  registry_ = std::make_shared<GpuRegistry>(
-      GpuRegistry::Owner{context_, rank, team_, handles, std::move(services), service_, tables()->registered.data(),
-                         &tables()->distances, state().status, &state().status->endedPuts});
+  registry_ = std::make_shared<GpuRegistry>(GpuRegistry::Owner{
+      context_, rank, team_, handles, std::move(services), service_, tables()->registered.data(), &tables()->distances,
+      state().status, &state().status->endedPuts, settings.registersLegacyMemory});
   if (team_.size < machine.ranks)
     remoteWindows_ =
         std::make_shared<RemoteWindows>(registry_, context_, connections_, settings, *state().status, peerStatus_);
@@ -181,6 +208,7 @@ void Resources::upload(uint64_t firstSequence) {
   }
   const std::vector<int32_t> rings = placeRings(*image);
   placePeerTables(*image);
+  placePools(*image);
   // The fixed tables lie inside the image, so it goes first.
   uploadNow(state().device, bytesOf(*image));
   uploadNow(rings_, std::as_bytes(std::span(rings)));
@@ -217,6 +245,28 @@ void Resources::placePeerTables(DeviceState& image) {
   traffic_.attach(sent_, allocateTable<SentToPeer>(ranks, true));
 }
 
+void Resources::placePools(DeviceState& image) {
+  const Machine& machine = connections_.machine;
+  PoolState& local = image.pools[PoolState::indexFor(false, false)];
+  local.size = machine.localPool;
+  const size_t start = ArenaLayout(machine).poolStart();
+  pooledSlotBytes_.resize(machine.ranks);
+  for (int peer = 0; peer < machine.ranks; ++peer) {
+    const Distance distance = machine.distanceBetween(connections_.rank, peer);
+    if (std::byte* arena = connections_.arenas[peer].own) {
+      // A rank that reaches its neighbours by several transports has an arena for each, and lends from the first's.
+      if (local.memory == nullptr) local.memory = arena + start;
+      if (local.memory == arena + start) pooledSlotBytes_[peer] = machine.pooledSlotBytes(distance, false);
+    } else if (connections_.proxy && !connections_.proxy->pool(peer, Direction::in).empty()) {
+      pooledSlotBytes_[peer] = machine.pooledSlotBytes(distance, true);
+      for (const Direction direction : {Direction::out, Direction::in}) {
+        image.pools[PoolState::indexFor(true, direction == Direction::out)] = {
+            machine.networkPool, connections_.proxy->pool(peer, direction).data()};
+      }
+    }
+  }
+}
+
 Resources::TransferTable Resources::uploadTransferTable(Route route, const LinkMaker& links,
                                                         std::array<Link, 2 * kFixedTableRanks>& fixed) {
   const Machine& machine = connections_.machine;
@@ -249,9 +299,13 @@ void Resources::copyLinks(int channel, const LinkMaker& links, DeviceState& imag
 }
 
 void Resources::freeInBackground(Resources* resources) {
-  const auto free = [resources] {
+  // A static destructor's call is awaited by release(), and so overlaps no exit handler.
+  const bool isPartOfExit = processLocal<ExitGate>().isClosedBy(std::this_thread::get_id());
+  const auto free = [resources, isPartOfExit] {
     std::promise<void> freed = std::move(resources->freed_);
     try {
+      const std::shared_lock lock(processLocal<ExitGate>().freeing);
+      if (!processLocal<ExitGate>().isOpen() && !isPartOfExit) return freed.set_value();
       // A context that has ended runs no kernels, but the threads, descriptors and shareable memory have outlived it.
       std::optional<SetupScope> scope;
       if (resources->context_.isAlive()) {

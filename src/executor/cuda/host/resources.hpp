@@ -76,6 +76,8 @@ class Resources {
     const TransferTable& table = route == Route::pair ? pairLinks_ : meshLinks_;
     return table.links + table.starts[2 * size_t(peer) + indexOf(direction)];
   }
+  /// The size of the slots that sends to and from the peer can borrow from this rank's pools; 0 if there are none.
+  [[nodiscard]] uint32_t pooledSlotBytes(int peer) const { return pooledSlotBytes_[peer]; }
   /// The staging buffer of fused all-reduces. It is allocated when first needed and never moves, as graphs hold its
   /// address.
   std::byte* staging();
@@ -124,6 +126,7 @@ class Resources {
   /// Points the channels at their rings' tables, and returns those for `rings_`.
   std::vector<int32_t> placeRings(DeviceState& image);
   void placePeerTables(DeviceState& image);
+  void placePools(DeviceState& image);
   /// GPU memory for `count` entries: `fixed` if they fit there, and otherwise a new allocation.
   template <class T, size_t kRoom>
   T* roomFor(size_t count, std::array<T, kRoom>& fixed);
@@ -143,6 +146,7 @@ class Resources {
   int32_t* rings_ = nullptr;  ///< In GPU memory.
   TransferTable pairLinks_;
   TransferTable meshLinks_;
+  std::vector<uint32_t> pooledSlotBytes_;
   PeerStatus peerStatus_;
   SentToPeer* sent_ = nullptr;
   StreamOrder order_;

@@ -28,7 +28,9 @@ CUfunction load(const void* symbol, int sharedBytes) {
   return function;
 }
 
-constexpr bool needsMulticast(KernelId kernel) { return kernel == KernelId::Nvls || kernel == KernelId::NvlsTrial; }
+constexpr bool needsMulticast(KernelId kernel) {
+  return kernel == KernelId::Nvls || kernel == KernelId::NvlsHosts || kernel == KernelId::NvlsTrial;
+}
 
 }  // namespace
 
@@ -72,6 +74,7 @@ void Runtime::loadNvlsKernels() {
   const std::scoped_lock lock(mutex_);
   if (kernels_[indexOf(KernelId::Nvls)] != nullptr) return;
   kernels_[indexOf(KernelId::NvlsTrial)] = load(reinterpret_cast<const void*>(ncclDevKernel_Braid_NvlsTrial), 0);
+  kernels_[indexOf(KernelId::NvlsHosts)] = load(reinterpret_cast<const void*>(ncclDevKernel_Braid_NvlsHosts), 0);
   kernels_[indexOf(KernelId::Nvls)] = load(reinterpret_cast<const void*>(ncclDevKernel_Braid_Nvls), 0);
 }
 

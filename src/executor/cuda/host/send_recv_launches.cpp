@@ -47,6 +47,8 @@ class WorkListBuilder {
     return static_cast<int>(std::clamp<uint64_t>(links_ + ceilDiv(copyBytes_, kCopyBytesPerBlock), 1, limit));
   }
 
+  [[nodiscard]] bool usesPool() const { return std::ranges::any_of(transfers_, &Transfer::usesPool); }
+
   /// The size of the list. Throws if a rank has no room for it.
   [[nodiscard]] size_t checkedBytes() const {
     size_t bytes = 0;
@@ -104,8 +106,8 @@ class WorkListBuilder {
     for (const Task& task : tasks) {
       const Shape& shape = task.shape;
       std::byte* buffer = sends ? const_cast<std::byte*>(task.input) : task.output;
-      transfers_.push_back(
-          {buffer, shape.bytes, shape.rounds, shape.chunk, shape.channels, task.protocol, task.isSwap});
+      transfers_.push_back({buffer, shape.bytes, shape.rounds, shape.chunk, shape.channels, task.protocol, task.isSwap,
+                            shape.usesPool != 0 && rank.pooledSlotBytes(shape.root) > shape.chunk});
     }
     links_ += linksOf(tasks);
   }
@@ -147,10 +149,13 @@ void launchList(const WorkListBuilder& list, std::span<const Participant> ranks,
     arguments.admission = std::ranges::find_if(ranks, hasPeers)->resources->admission(ceilDiv(blocks, withPeers));
   arguments.suspendedBlocks = &host.state().device->suspendedBlocks;
   const bool isShort = list.place(whole, host, stream) <= sizeof(ShortTransferList::list);
+  arguments.joinsHalves = list.usesPool() && arguments.links <= static_cast<uint32_t>(blocks) && arguments.copies == 0;
   // Only SendRecvAdmitted has the code for lowered collectives and large communicators, which would slow small sends.
   const auto isLarge = [](const Participant& rank) { return rank.resources->isLarge(); };
   const bool isPlain = arguments.admission.isExempt && !arguments.continuesCall && std::ranges::none_of(ranks, isLarge);
-  const KernelId plain = isShort ? KernelId::SendRecv : KernelId::SendRecvLong;
+  const KernelId plain = list.usesPool() ? KernelId::SendRecvPooled
+                         : isShort       ? KernelId::SendRecv
+                                         : KernelId::SendRecvLong;
   launchFor(ranks, isPlain ? plain : KernelId::SendRecvAdmitted, {.blocks = blocks}, &whole, stream);
 }
 

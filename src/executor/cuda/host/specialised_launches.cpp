@@ -1,4 +1,4 @@
-// The arguments and grids of the Direct, Fused, Norm and Ring kernels.
+// The arguments and grids of the Direct, Sum, Norm, Fused and Ring kernels.
 #include <bit>
 
 #include "algorithm/ring.hpp"
@@ -79,11 +79,23 @@ Grid describeDirect(const Participant& rank, const Task& task, ZeroCopyMode zero
   return last.grid;
 }
 
+Grid gridOfSum(const Task& task) { return {.blocks = task.shape.channels, .threads = kWarp * (1 + tilesOf(task))}; }
+
+NormedRows rowsOf(const Participant& rank, const Task& task) {
+  const RmsNorm& norm = *rank.schedule->normOf(task);
+  return {norm, ceilDiv<uint64_t>(uint64_t{1} << 32, norm.rowBytes()), task.signature.type};
+}
+
 }  // namespace
 
 void launchDirect(const Participant& rank, const Task& task, ZeroCopyMode zeroCopy, cudaStream_t stream) {
   DirectArguments call;
   const Grid grid = describeDirect(rank, task, zeroCopy, call);
+  if (call.admission.isExempt && !call.hasNetworkLinks && zeroCopy != ZeroCopyMode::hasOffered &&
+      suitsSumKernel(task)) {
+    const SumArguments sum{call, task.input, task.output, zeroCopy};  // NOLINT(*-slicing)
+    return launchFor({&rank, 1}, under(task.protocol, KernelId::Sum_LL), gridOfSum(task), &sum, stream);
+  }
   KernelId kernel = under(task.protocol, KernelId::DirectAdmitted_LL);
   const bool isPlain = !call.round.hasSecondShot && zeroCopy == ZeroCopyMode::none;
   const KernelId tiny = isPlain ? KernelId::DirectTiny_LL : KernelId::DirectTinyGeneral_LL;
@@ -138,24 +150,29 @@ void launchFused(const Participant& rank, const Task& task, cudaStream_t stream)
 }
 
 void launchNorm(const Participant& rank, const Task& task, cudaStream_t stream) {
-  const uint32_t sliceBytes = normSliceBytes(rank.resources->connections().machine, task.shape.algorithm, task.protocol,
-                                             gpuFormat(task.protocol).payload);
-  const NormArguments call{resolveCall(rank, task), task.input, task.output, *rank.schedule->normOf(task),
-                           static_cast<int>(sliceBytes)};
-  launchFor({&rank, 1}, under(task.protocol, call.admission.isExempt ? KernelId::Norm_LL : KernelId::NormAdmitted_LL),
-            {.blocks = task.shape.channels, .threads = kNormThreads}, &call, stream);
+  if (!rank.resources->admission(task.shape.channels).isExempt) {
+    launchDirect(rank, task, ZeroCopyMode::none, stream);
+    return launchNormRows(rank, task, stream);
+  }
+  const NormArguments call{{resolveCall(rank, task), task.input, task.output, ZeroCopyMode::none}, rowsOf(rank, task)};
+  launchFor({&rank, 1}, under(task.protocol, KernelId::Norm_LL), gridOfSum(task), &call, stream);
 }
 
 void launchNormRows(const Participant& rank, const Task& task, cudaStream_t stream) {
   // Its blocks wait for no peer, so they need no admission and may fill the GPU.
   const Connections& connections = rank.resources->connections();
   const auto mostBlocks = static_cast<uint64_t>(connections.devices[connections.rank].multiprocessors);
-  const RmsNorm& norm = *rank.schedule->normOf(task);
-  const uint64_t rows = task.signature.count / norm.hidden;
-  const uint64_t rowsEach = std::min<uint64_t>(ceilDiv(rows, mostBlocks), rowsAtOnce(norm));
-  const NormRowsArguments call{rank.resources->state(),    task.output,         norm,           rows,
-                               static_cast<int>(rowsEach), task.signature.type, rank.completion};
-  const auto blocks = static_cast<int>(std::min(ceilDiv(rows, rowsEach), mostBlocks));
+  const NormedRows rows = rowsOf(rank, task);
+  const uint64_t tokens = task.signature.count / rows.norm.hidden;
+  const uint64_t each =
+      std::min<uint64_t>(ceilDiv(tokens, mostBlocks), std::min(kNormRowsBytes / rows.norm.rowBytes(), kMostNormRows));
+  const NormRowsArguments call{rank.resources->state(),
+                               task.output,
+                               rows,
+                               task.signature.bytes(),
+                               static_cast<uint32_t>(each * rows.norm.rowBytes()),
+                               rank.completion};
+  const auto blocks = static_cast<int>(std::min(ceilDiv(tokens, each), mostBlocks));
   launchFor({&rank, 1}, KernelId::NormRows, {.blocks = blocks, .threads = kNormRowsThreads, .usesPdl = false}, &call,
             stream);
 }
@@ -172,6 +189,7 @@ void launchRing(const Participant& rank, const Task& task, ZeroCopyMode zeroCopy
                            runs.tilesEach,
                            rank.completion,
                            zeroCopy,
+                           rank.completion.onHost || rank.resources->connections().machine.fabric == Fabric::pcie,
                            rank.resources->admission(task.shape.channels)};
   launchFor({&rank, 1}, under(task.protocol, call.admission.isExempt ? KernelId::Ring_LL : KernelId::RingAdmitted_LL),
             {.blocks = task.shape.channels, .threads = kWarp * (1 + runs.count)}, &call, stream);

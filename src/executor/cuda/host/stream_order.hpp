@@ -44,6 +44,11 @@ class StreamOrder {
   /// Makes the stream wait for the communicator's earlier kernels. Returns whether the kernels that follow must add to
   /// the completion counter.
   bool enter(cudaStream_t stream, const Capture& capture, bool holdsOnlyKernels);
+  /// Whether the captured stream's last node is that of the communicator's last call.
+  [[nodiscard]] bool isLastIn(const Capture& capture) {
+    const Graph* graph = find(capture);
+    return graph != nullptr && graph->last == capture.last;
+  }
   /// Call it after each launch whose blocks add to the completion counter.
   void expect(int blocks) { expectedBlocks_ += blocks; }
   /// Call it after the last launch that follows an enter().

@@ -39,8 +39,8 @@ void ZeroCopyLaunch::add(std::span<const Participant> ranks, const Participant& 
   if (!suitsZeroCopy(task)) return;
   const Shape& shape = task.shape;
   const Blocks blocks = blocksOf(shape.collective, shape.ranks, shape.rank == shape.root);
-  const auto input = registry->find(task.input, blocks.input * shape.bytes);
-  const auto output = registry->find(task.output, blocks.output * shape.bytes);
+  const auto input = registry->find(task.input, blocks.input * shape.bytes, rank.graph != nullptr);
+  const auto output = registry->find(task.output, blocks.output * shape.bytes, rank.graph != nullptr);
   if ((blocks.input > 0 && !input) || (blocks.output > 0 && !output)) return;
 
   mode_ = ZeroCopyMode::hasOffered;

@@ -120,7 +120,8 @@ BRAID_DEVICE void runAdmitted(const CollectiveArguments& arguments, bool isRunne
   } while (isRare(assignment.isRunner) && assignRunner(arguments, assignment));
 }
 
-/// runChannels() says why there are two forms.
+/// runChannels() says why there are two forms. Each is a tenth of the library's compile time, so only Simple has both.
+/// Under LL and LL128 this kernel is left with calls of many hops, beside which the admitted form's cost is small.
 template <Protocol kProtocol, bool kIsAdmitted>
 BRAID_DEVICE void run(const CollectiveArguments& arguments) {
   const RankState& rank = arguments.members[blockIdx.y];
@@ -141,11 +142,9 @@ BRAID_DEVICE void run(const CollectiveArguments& arguments) {
 
 }  // namespace collective
 
-BRAID_KERNEL(Collective_LL, kBlockThreads) { collective::run<Protocol::ll, false>(arguments); }
-BRAID_KERNEL(Collective_LL128, kBlockThreads) { collective::run<Protocol::ll128, false>(arguments); }
+BRAID_KERNEL(Collective_LL, kBlockThreads) { collective::run<Protocol::ll, true>(arguments); }
+BRAID_KERNEL(Collective_LL128, kBlockThreads) { collective::run<Protocol::ll128, true>(arguments); }
 BRAID_KERNEL(Collective_Simple, kBlockThreads) { collective::run<Protocol::simple, false>(arguments); }
-BRAID_KERNEL(CollectiveAdmitted_LL, kBlockThreads) { collective::run<Protocol::ll, true>(arguments); }
-BRAID_KERNEL(CollectiveAdmitted_LL128, kBlockThreads) { collective::run<Protocol::ll128, true>(arguments); }
 BRAID_KERNEL(CollectiveAdmitted_Simple, kBlockThreads) { collective::run<Protocol::simple, true>(arguments); }
 
 }  // namespace braid::gpu

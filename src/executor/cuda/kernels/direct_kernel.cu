@@ -123,7 +123,7 @@ class ControlWarp {
       const bool hasRoom = awaitRoom(ends, round == 0, hasFailed);
       if (!barrierOf(grid_).waitForAny(hasRoom)) return;
       if (!shoot<0>(ends[0], round) || (hasSecondShot<Grid>(call_.round) && !shoot<1>(ends[1], round)))
-        return reportLoss();
+        return reportLostPeer(memory_.abortCheck, digest_.calls);
       ends[0].advance();
       ends[1].advance();
       if (isLast(round++)) return;
@@ -157,12 +157,6 @@ class ControlWarp {
     }
     __syncwarp();
     return !__any_sync(kFullMask, memory_.abortCheck.hasStopped());
-  }
-
-  /// A worker that finds its peer gone has no registers to spare for raising the fault, and leaves that to this warp.
-  BRAID_DEVICE void reportLoss() const {
-    if (const int lost = memory_.abortCheck.lostPeer(); lost >= 0 && threadInWarp() == 0)
-      raiseFault(call_.rank, {digest_.calls, 0, 0, lost, FaultKind::peerLeft});
   }
 
   BRAID_DEVICE void log(bool hasFailed) const {
@@ -262,8 +256,7 @@ template <Protocol kProtocol>
 BRAID_DEVICE Pack reduceOperands(std::byte* first, uint32_t stride, int count, const Reduction& how) {
   constexpr int kPackBytes = SlotFormat<kProtocol>::kPackBytes;
   const auto sum = [&](auto width) {
-    // Adding -0 changes no number, so padding with it makes the count a constant.
-    const uint32_t zeros = how.type == ncclFloat32 ? 0x80000000 : 0x80008000;
+    const uint32_t zeros = negativeZeros(how).x;
     // An average over a power of two needs no division: multiplying each term by 1 / width is exact, subnormals aside.
     const Averaging averaging{.headroom = how.divisor > 1 ? 1.0F / width() : 1};
     const Operands<width(), 1> packs{loadOperands<kPackBytes, width()>(first, stride, count, zeros)};

@@ -141,7 +141,12 @@ class ControlWarp {
     for (ControlPollInterval interval; freed < steps;) {
       // A step uses at most one slot, so only the next `slots` steps are worth polling for their headers.
       const bool isNear = step < freed + in_.link.slots;
-      uint64_t credit = loadRelaxed(*out_.link.credit);
+      // In host memory each read crosses PCIe. So with room for all steps the credit is read only until the first has
+      // run, which spares the next call from waiting for it. All threads must decide alike, or noteCredit() would take
+      // the credit for one from the future.
+      uint64_t credit = out_.link.creditSeen;
+      if (!call_.crossesPcie || posted == 0 || __any_sync(kFullMask, !hasRoom_))
+        credit = loadRelaxed(*out_.link.credit);
       uint64_t header = 0;
       if (!hasHeader_ && isNear)
         header = kIsFlagged ? loadRelaxed(*in_.link.header()) : loadAcquire(*in_.link.header());

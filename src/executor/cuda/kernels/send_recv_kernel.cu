@@ -7,10 +7,12 @@
 //   worker warps   move one slot for each thread whose link is ready (mover.cuh); before that, the local copies
 //
 // A control thread never waits for its link, and whichever links are ready move together. So no order of sends and
-// receives can block another.
+// receives can block another. A launch of long sends with no more links than blocks joins the halves, under the first
+// control warp.
 #include "algorithm/pair.hpp"
 #include "executor/cuda/device/link_end.cuh"
 #include "executor/cuda/device/local_copy.cuh"
+#include "executor/cuda/device/pool_loan.cuh"
 #include "executor/cuda/device/suspension.cuh"
 
 namespace braid::gpu {
@@ -42,7 +44,9 @@ struct PreparedStep {
   Protocol protocol;
 };
 
-/// A control thread's progress through one queue, on one channel's link.
+/// A control thread's progress through one queue, on one channel's link. The code for long sends, which `kBorrows`
+/// adds, would cost a short one a microsecond even where it is skipped.
+template <bool kBorrows>
 class QueueCursor {
  public:
   /// `index` counts the links of all queues. A thread whose index lies beyond them is done from the start.
@@ -73,7 +77,7 @@ class QueueCursor {
 
   BRAID_DEVICE bool isReady(bool checksHost) {
     if (isDone()) return false;
-    const Poll state = end_.poll<true>(rank_, digest(), checksHost, tables_);
+    const Poll state = end_.template poll<true, kBorrows ? kPooledHeaderBit : 0>(rank_, digest(), checksHost, tables_);
 
     if (state == Poll::faulted || (checksHost && mustStop(rank_))) abandon();
     if (state != Poll::ready || isDone()) return false;
@@ -84,18 +88,41 @@ class QueueCursor {
   BRAID_DEVICE SlotPiece beginStep() {
     if (sends()) end_.link.cleanIfDue();
     const Shape shape{.bytes = transfer_.bytes,
+                      .rounds = transfer_.rounds,
                       .chunk = transfer_.chunk,
                       .channels = transfer_.channels,
                       .collective = Collective::send};
     // A receive has the same pieces as its send.
     const Pieces piece = Pair::step(shape, {}, {channel_, 0, round_}).spread;
-    end_.bytes = piece.bytes;
-    return {end_.slot(protocol()), transfer_.buffer + piece.offset, piece.bytes};
+    SlotPiece moved{end_.slot(protocol()), transfer_.buffer + piece.offset, piece.bytes};
+    if (kBorrows && transfer_.usesPool) {
+      if (loan_.chunks == 0) borrower().negotiate(round_, transfer_);
+      if (loan_.chunks > 0) {
+        moved.slot.area = borrower().area();
+        moved.bytes = bytesBefore(transfer_.bytes, piece.offset, roundsInStep() * transfer_.chunk);
+      }
+    }
+    end_.bytes = moved.bytes;
+    return moved;
   }
 
   BRAID_DEVICE void finishStep() {
-    const Signal signal = end_.signal(digest(), protocol());
-    sends() ? signal.postHeader(protocol()) : signal.post();
+    Signal signal = end_.signal(digest(), protocol());
+    if (kBorrows && loan_.chunks > 0 && sends()) {
+      signal.value |= kPooledHeaderBit;
+      signal.filling |= uint64_t{static_cast<uint8_t>(loan_.buffer)} << kFillingBufferShift;
+    }
+    const uint32_t rounds = roundsInStep();
+    const bool hasRoomForNext = kBorrows && end_.link.sequence + 1 - end_.link.creditSeen < end_.link.slots;
+    if (!sends()) {
+      signal.post();
+    } else if (protocol() == Protocol::simple && doorbell_ == nullptr && round_ + rounds < transfer_.rounds &&
+               hasRoomForNext) {
+      (void)signal.prepareHeader(Protocol::simple);
+      deferred_ = signal.value;
+    } else {
+      signal.postHeader(protocol());
+    }
     if (doorbell_ != nullptr && round_ == 0) {
       // This pairs with the fence in the BarrierCheckSender kernel, which says why.
       cuda::atomic_thread_fence(cuda::memory_order_seq_cst, cuda::thread_scope_system);
@@ -106,16 +133,29 @@ class QueueCursor {
     end_.advance();
     end_.countBytes(*rank_.device, tables_);
     ++end_.link.sequence;
-    if (++round_ < transfer_.rounds) return;
+    if ((round_ += rounds) < transfer_.rounds) return;
+    if (kBorrows && loan_.memory != nullptr) borrower().giveBack();
     round_ = 0;
     ++current_;
     skipUnused();
   }
 
+  /// A Simple header needs a fence. So if the next slot is known to be free, finishStep() leaves the header until
+  /// the workers have been started on that.
+  BRAID_DEVICE void postDeferredHeader() {
+    if (!kBorrows || deferred_ == 0) return;
+    Link before = end_.link;
+    --before.sequence;
+    fenceData();
+    Signal{.word = before.header(), .value = std::exchange(deferred_, 0), .isNetwork = before.isNetwork}.post();
+  }
+
   BRAID_DEVICE void abandon() { current_ = last_; }
 
   BRAID_DEVICE void suspend() const {
-    if (end_.home != nullptr) progress() = {round_, static_cast<uint32_t>(last_ - current_)};
+    if (end_.home == nullptr) return;
+    progress() = {round_, static_cast<uint32_t>(last_ - current_)};
+    rank_.device->loans[progressIndex_] = loan_;
   }
 
   /// Goes on from where suspend() was called, on a new cursor.
@@ -123,6 +163,7 @@ class QueueCursor {
     if (isDone()) return;
     round_ = progress().round;
     current_ = last_ - progress().transfersLeft;
+    loan_ = rank_.device->loans[progressIndex_];
     skipUnused();
   }
 
@@ -133,6 +174,12 @@ class QueueCursor {
   }
 
   [[nodiscard]] BRAID_DEVICE TransferProgress& progress() const { return rank_.device->progress[progressIndex_]; }
+
+  [[nodiscard]] BRAID_DEVICE Borrower borrower() { return {*rank_.device, end_.link, sends(), loan_}; }
+  [[nodiscard]] BRAID_DEVICE uint32_t roundsInStep() const {
+    if constexpr (!kBorrows) return 1;
+    return static_cast<uint32_t>(std::min<uint64_t>(max(loan_.chunks, 1U), transfer_.rounds - round_));
+  }
 
   /// Passes over the transfers that are too small to use this channel.
   BRAID_DEVICE void skipUnused() {
@@ -147,6 +194,8 @@ class QueueCursor {
   const Transfer* current_ = nullptr;
   const Transfer* last_ = nullptr;  ///< One past the queue's last transfer.
   Transfer transfer_{};
+  PoolLoan loan_;
+  uint64_t deferred_ = 0;  ///< The header of the slot before this one, if that has yet to be posted.
   uint64_t round_ = 0;
   int channel_ = 0;
   uint32_t progressIndex_ = 0;
@@ -166,12 +215,13 @@ BRAID_DEVICE void fillList(PieceList<kWarp>& list, bool included, const SlotPiec
 
 /// The barrier is passed twice in a step: to start the workers, with a flag that says whether there is a step, and to
 /// wait for them.
-template <class Watch>
-BRAID_DEVICE void control(QueueCursor& cursor, Watch watch, PreparedStep& step, Barrier barrier) {
+template <bool kBorrows, class Watch>
+BRAID_DEVICE void control(QueueCursor<kBorrows>& cursor, Watch watch, PreparedStep& step, Barrier barrier) {
   while (__any_sync(kFullMask, !cursor.isDone())) {
     const bool checksHost = watch.checksHost();
     const bool ready = cursor.isReady(checksHost);
     const unsigned readyMask = __ballot_sync(kFullMask, ready);
+    if (readyMask == 0) cursor.postDeferredHeader();
     if (readyMask == 0 && watch.suspends(checksHost)) break;
     if (readyMask == 0) continue;
     watch.noteProgress();
@@ -189,6 +239,8 @@ BRAID_DEVICE void control(QueueCursor& cursor, Watch watch, PreparedStep& step, 
     }
     __syncwarp();
     (void)barrier.waitForAny(true);
+    cursor.postDeferredHeader();
+    if constexpr (kBorrows) __syncwarp();
     barrier.wait();
     if (moves) step.abortCheck.hasStopped() ? cursor.abandon() : cursor.finishStep();
     __syncwarp();
@@ -237,34 +289,37 @@ struct BlockMemory {
 };
 
 /// Does the work of one of the launch's blocks. Returns false if it is suspended with some left.
-template <bool kMaySuspend>
+template <bool kMaySuspend, bool kBorrows = true>
 BRAID_DEVICE bool serve(const TransferArguments& arguments, int block, bool isResumed) {
   auto& memory = sharedMemory<BlockMemory>();
   const int halfInBlock = warpIndex() / kWarpsInHalf;
   const int role = warpIndex() % kWarpsInHalf;
-  const Barrier barrier{1 + halfInBlock, kWarpsInHalf * kWarp};
+  constexpr int kWorkers = kWarpsInHalf - 1;
+  const bool isJoined = kBorrows && arguments.joinsHalves;
+  const int team = isJoined ? 0 : halfInBlock;
+  const WorkerWarps workers{role + (halfInBlock - team) * kWorkers, isJoined ? kHalves * kWorkers : kWorkers};
+  const Barrier barrier{1 + team, (workers.warps + 1) * kWarp};
   const auto halves = static_cast<int>(kHalves * gridDim.x);
   const auto half = static_cast<int>(halfInBlock * gridDim.x + block);
-
-  constexpr int kWorkers = kWarpsInHalf - 1;
   const WorkList list(arguments);
 
   pdlWaitForPrevious();
+  if (role == kWorkers && team != halfInBlock) return !kMaySuspend || !blockBarrier().waitForAny(false);
   if (role == kWorkers) {
-    QueueCursor cursor(arguments, half + threadInWarp() * halves, kMaySuspend);
+    QueueCursor<kBorrows> cursor(arguments, half + threadInWarp() * halves, kMaySuspend);
     if constexpr (!kMaySuspend) {
-      control(cursor, NeverSuspends(), memory.steps[halfInBlock], barrier);
+      control(cursor, NeverSuspends(), memory.steps[team], barrier);
       return true;
     }
     if (isResumed) cursor.resume();
-    control(cursor, IdleWatch(arguments.admission, memory.suspends, isResumed), memory.steps[halfInBlock], barrier);
+    control(cursor, IdleWatch(arguments.admission, memory.suspends, isResumed), memory.steps[team], barrier);
     if (!blockBarrier().waitForAny(!cursor.isDone())) return true;
     cursor.suspend();
     return false;
   }
   // Copies are dealt from the last half down, as that is the least likely to have a link waiting for its workers.
   if (!isResumed) copyAll(arguments, list.copies, {(halves - 1 - half) * kWorkers + role, halves * kWorkers});
-  work(memory.steps[halfInBlock], {role, kWorkers}, barrier);
+  work(memory.steps[team], workers, barrier);
   return !kMaySuspend || !blockBarrier().waitForAny(false);
 }
 
@@ -299,15 +354,17 @@ BRAID_DEVICE void countCompletions(const TransferArguments& arguments) {
   }
 }
 
+template <bool kBorrows>
 BRAID_DEVICE void runExempt(const TransferArguments& arguments) {
-  serve<false>(arguments, static_cast<int>(blockIdx.x), false);
+  serve<false, kBorrows>(arguments, static_cast<int>(blockIdx.x), false);
   countCompletions(arguments);
 }
 
 }  // namespace sendrecv
 
-BRAID_KERNEL(SendRecv, kBlockThreads) { sendrecv::runExempt(arguments.head); }
-BRAID_KERNEL(SendRecvLong, kBlockThreads) { sendrecv::runExempt(arguments.head); }
+BRAID_KERNEL(SendRecv, kBlockThreads) { sendrecv::runExempt<false>(arguments.head); }
+BRAID_KERNEL(SendRecvLong, kBlockThreads) { sendrecv::runExempt<false>(arguments.head); }
+BRAID_KERNEL(SendRecvPooled, kBlockThreads) { sendrecv::runExempt<true>(arguments.head); }
 
 BRAID_KERNEL(SendRecvAdmitted, kBlockThreads) {
   sendrecv::serveOrSuspend(arguments.head);

@@ -18,6 +18,11 @@ bool areIdle(const auto& streams) { return std::ranges::all_of(streams | std::vi
 
 }  // namespace
 
+bool PluginPeer::Streams::isIdle(Direction direction) const {
+  const std::optional<PoolStream>& pool = pools[indexOf(direction)];
+  return (!pool || pool->isIdle()) && (direction == Direction::out ? areIdle(slotsOut) : areIdle(slotsIn));
+}
+
 PluginPeer::PluginPeer(const PluginAccess& access, NetworkLinks& links, int rank, SlotMemory ownSlots,
                        SlotMemory peerSlots)
     : access_(access),
@@ -38,6 +43,11 @@ void PluginPeer::send(const OutgoingFrame& outgoing) {
   }
   ++framesSent_;
   if (std::exchange(isPeerAsleep_, false)) tell(Notice::Kind::wake);
+  if (isPooled(frame) && frame.bytes > 0) {
+    addToPoolStream(Direction::out, frame, outgoing.payload);
+    frame.protocol |= kPayloadApart;
+    return streams_->framesOut.enqueue(frame, {});
+  }
   // Once a link has a slot stream, receives are posted on its Simple areas, and no other payload may be put there.
   const StreamKey key = keyOf(frame);
   if (!hasSimplePayload(frame) ||
@@ -58,11 +68,15 @@ std::optional<std::span<std::byte>> PluginPeer::begin(const Frame& given) {
   const std::span<std::byte> space = links_.reserve(rank_, frame);
   const StreamKey key = keyOf(frame);
   const bool mustBeApart =
-      hasSimplePayload(frame) && (ownSlots_ != SlotMemory::host || streams_->slotsIn.contains(key));
+      hasSimplePayload(frame) && (ownSlots_ != SlotMemory::host || isPooled(frame) || streams_->slotsIn.contains(key));
   if (isApart ? !hasSimplePayload(frame) : mustBeApart) {
     fail(ncclRemoteError, "rank {} sent a payload on the wrong connection", rank_);
   }
   if (!isApart) return space;
+  if (isPooled(frame)) {
+    addToPoolStream(Direction::in, frame, space);
+    return std::nullopt;
+  }
   const Link link = links_.link(
       {.channel = frame.channel, .route = static_cast<Route>(frame.route), .port = static_cast<int>(frame.port)},
       Direction::in);
@@ -70,6 +84,15 @@ std::optional<std::span<std::byte>> PluginPeer::begin(const Frame& given) {
   if (isNew) unopened_.push_back({&entry->second.connection(), key, Direction::in});
   entry->second.add(frame);
   return std::nullopt;
+}
+
+void PluginPeer::addToPoolStream(Direction direction, const Frame& frame, std::span<std::byte> payload) {
+  std::optional<PoolStream>& stream = streams_->pools[indexOf(direction)];
+  if (!stream) {
+    stream.emplace(access_, direction, links_.pool(direction), ownSlots_, frame);
+    unopened_.push_back({&stream->connection(), kPoolStream, direction});
+  }
+  stream->add(frame, payload);
 }
 
 void PluginPeer::finish(const Frame& frame) {
@@ -113,6 +136,12 @@ bool PluginPeer::advanceInbound(bool mayPost) {
   }
   for (auto& [key, stream] : streams_->slotsIn)
     moved |= stream.advance(mayPost, [&](const Frame& frame) { finish(frame); });
+  if (auto& pool = streams_->pools[indexOf(Direction::in)]) {
+    moved |= pool->advance(mayPost, [&](const Frame& frame, size_t bytes) {
+      requireAnnouncedSize(rank_, frame, bytes);
+      finish(frame);
+    });
+  }
   return moved;
 }
 
@@ -120,9 +149,11 @@ bool PluginPeer::advance() {
   return guarded([&] {
     bool moved = streams_->framesOut.advance();
     for (auto& [key, stream] : streams_->slotsOut) moved |= !stream.isIdle() && stream.advance();
+    if (auto& pool = streams_->pools[indexOf(Direction::out)])
+      moved |= pool->advance(true, [](const Frame&, size_t) {});
     moved |= advanceInbound(true);
     if (peerWantsReceipts_) acknowledge();
-    if (isClosing_ && areSendsOver() && streams_->framesIn.isDrained() && areIdle(streams_->slotsIn)) {
+    if (isClosing_ && areSendsOver() && streams_->framesIn.isDrained() && streams_->isIdle(Direction::in)) {
       // A plugin may need both ends of a connection to finish either's requests, so neither closes before the other is
       // done.
       if (!std::exchange(isDrained_, true)) tell(Notice::Kind::drained);
@@ -219,17 +250,21 @@ size_t PluginPeer::openRequests() const {
   size_t count = streams_->framesOut.connection().openRequests() + streams_->framesIn.connection().openRequests();
   for (const auto& [key, stream] : streams_->slotsOut) count += stream.openRequests();
   for (const auto& [key, stream] : streams_->slotsIn) count += stream.openRequests();
+  for (const auto& pool : streams_->pools) count += pool ? pool->openRequests() : 0;
   return count;
 }
 
-bool PluginPeer::areSendsOver() const { return streams_->framesOut.isIdle() && areIdle(streams_->slotsOut); }
+bool PluginPeer::areSendsOver() const { return streams_->framesOut.isIdle() && streams_->isIdle(Direction::out); }
 
-bool PluginPeer::hasSentAllSlots() const { return streams_->framesOut.hasSentSlots() && areIdle(streams_->slotsOut); }
+bool PluginPeer::hasSentAllSlots() const {
+  return streams_->framesOut.hasSentSlots() && streams_->isIdle(Direction::out);
+}
 
 bool PluginPeer::isFlushed() const { return isAbandoned_ || (streams_->framesOut.hasPostedAll() && hasSentAllSlots()); }
 
 bool PluginPeer::isBusy() const {
-  return channel_ && (failure_ || isClosing_ || !unopened_.empty() || !areSendsOver() || !areIdle(streams_->slotsIn));
+  return channel_ &&
+         (failure_ || isClosing_ || !unopened_.empty() || !areSendsOver() || !streams_->isIdle(Direction::in));
 }
 
 std::optional<Clock::time_point> PluginPeer::connectingSince() const {

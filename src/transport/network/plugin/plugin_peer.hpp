@@ -1,6 +1,6 @@
 // All that a rank has with one peer over a network plugin: a frame stream each way, a slot stream for each link that
-// has carried a Simple payload that is large or in GPU memory, and a TCP side channel. The side channel does four
-// things that a plugin cannot:
+// has carried a Simple payload that is large or in GPU memory, a pool stream each way once a send has borrowed a
+// buffer, and a TCP side channel. The side channel does four things that a plugin cannot:
 //
 //   Set-up     It passes the handle of each listening end to the peer.
 //   Waking     A plugin has no descriptor to sleep on. A rank says when it stops polling, and how many frames it has
@@ -12,6 +12,7 @@
 #include <map>
 
 #include "transport/network/plugin/frame_stream.hpp"
+#include "transport/network/plugin/pool_stream.hpp"
 #include "transport/network/plugin/slot_stream.hpp"
 #include "transport/network/side_channel.hpp"
 
@@ -62,9 +63,10 @@ class PluginPeer : private FrameReceiver::Sink {
   [[nodiscard]] std::optional<Clock::time_point> connectingSince() const;
 
  private:
-  /// A link, by its end at the receiver, or else the frame stream.
+  /// A link, by its end at the receiver, or else one of these two.
   using StreamKey = uint64_t;
   static constexpr StreamKey kFrameStream = UINT64_MAX;
+  static constexpr StreamKey kPoolStream = UINT64_MAX - 1;
 
   struct Notice {
     enum class Kind : uint64_t {  // NOLINT(performance-enum-size): no padding.
@@ -91,6 +93,9 @@ class PluginPeer : private FrameReceiver::Sink {
     FrameReceiver framesIn;
     std::map<StreamKey, SlotSender> slotsOut;
     std::map<StreamKey, SlotReceiver> slotsIn;
+    std::array<std::optional<PoolStream>, 2> pools;  ///< By Direction.
+
+    [[nodiscard]] bool isIdle(Direction direction) const;
   };
 
   struct Unopened {
@@ -108,6 +113,7 @@ class PluginPeer : private FrameReceiver::Sink {
   [[nodiscard]] bool hasSentAllSlots() const;
   template <class Work>
   bool guarded(Work work);
+  void addToPoolStream(Direction direction, const Frame& frame, std::span<std::byte> payload);
   bool advanceInbound(bool mayPost);
   void tell(Notice::Kind kind, StreamKey stream = 0, const net_abi::Handle& handle = {});
   void take(const Notice& notice);

@@ -21,6 +21,11 @@
 
 namespace braid {
 
+inline void requireAnnouncedSize(int peer, const Frame& frame, size_t bytes) {
+  if (bytes != frame.bytes)
+    fail(ncclRemoteError, "rank {} announced {} bytes, and the network plugin brought {}", peer, frame.bytes, bytes);
+}
+
 /// What both ends have: a link's Simple areas, its connection, and the messages that the frames have called for.
 class SlotStream {
  public:
@@ -97,10 +102,7 @@ class SlotReceiver : public SlotStream {
       if (!bytes) break;
       const Frame frame = messages_.front();
       messages_.pop_front();
-      if (*bytes != frame.bytes) {
-        fail(ncclRemoteError, "rank {} announced {} bytes, and the network plugin brought {}", link_.peer, frame.bytes,
-             *bytes);
-      }
+      requireAnnouncedSize(link_.peer, frame, *bytes);
       if (frame.bytes > 0) deliver(frame);
       moved = true;
     }
