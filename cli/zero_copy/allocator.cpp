@@ -46,7 +46,8 @@ int callRuntime(const char* name, Arguments... arguments) {
   static void* const kLibrary = [] {
     std::string path;
     const auto find = [](dl_phdr_info* object, size_t, void* found) {
-      if (std::strstr(object->dlpi_name, "libcudart") == nullptr || std::strstr(object->dlpi_name, "_stub") != nullptr) return 0;
+      if (std::strstr(object->dlpi_name, "libcudart") == nullptr || std::strstr(object->dlpi_name, "_stub") != nullptr)
+        return 0;
       *static_cast<std::string*>(found) = object->dlpi_name;
       return 1;
     };
@@ -60,7 +61,8 @@ bool allocateSegment(void** start, size_t bytes) {
   if (ncclMemAlloc(start, bytes) != ncclSuccess) return false;
   // Under BRAID_DEVICE=cpu it is host memory. The type is the first field of cudaPointerAttributes.
   std::array<int, 64> attributes{};
-  if (callRuntime("cudaPointerGetAttributes", attributes.data(), *start) != kSuccess || attributes[0] != kDeviceMemory) {
+  if (callRuntime("cudaPointerGetAttributes", attributes.data(), *start) != kSuccess ||
+      attributes[0] != kDeviceMemory) {
     ncclMemFree(*start);
     return false;
   }

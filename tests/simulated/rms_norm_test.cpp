@@ -11,8 +11,9 @@ namespace {
 using SimulatedRmsNorm = OnSimulatedGpus;
 using testing::ElementsAre;
 
-const Environment kOneSharedGpu{
-    {"CUDA_VISIBLE_DEVICES", "0"}, {"SIMULATED_CUDA_FAULTS", "mps"}, {"SIMULATED_CUDA_SHARES", "1"}};
+Environment oneSharedGpu() {
+  return {{"CUDA_VISIBLE_DEVICES", "0"}, {"SIMULATED_CUDA_FAULTS", "mps"}, {"SIMULATED_CUDA_SHARES", "1"}};
+}
 
 /// Checks the call, and returns the kernels that it launched.
 std::vector<std::string> kernelsOfNormedSum(const Rank& rank, ncclComm_t comm, const NormRecipe& recipe) {
@@ -25,7 +26,7 @@ std::vector<std::string> kernelsOfNormedSum(const Rank& rank, ncclComm_t comm, c
 TEST_F(SimulatedRmsNorm, AnyTokenCountTakesOneLaunch) {
   for (const int ranks : {4, 5}) {
     Environment environment{{"NCCL_MAX_CTAS", "2"}};
-    if (ranks > 4) environment.insert(kOneSharedGpu.begin(), kOneSharedGpu.end());
+    if (ranks > 4) environment.merge(oneSharedGpu());
     runKernels("switched", {.ranks = ranks, .environment = environment}, [](Rank& rank) {
       ncclComm_t comm = rank.connect();
       for (const NormRecipe& recipe : {NormRecipe{1, 8},
@@ -83,7 +84,7 @@ TEST_F(SimulatedRmsNorm, ElsewhereItIsUnfused) {
     return more;
   };
   runKernels("switched", {.ranks = 1, .environment = small({})}, expectUnfused);
-  runKernels("switched", {.ranks = 9, .environment = small(kOneSharedGpu)}, expectUnfused);
+  runKernels("switched", {.ranks = 9, .environment = small(oneSharedGpu())}, expectUnfused);
   runKernels("pcie", {.ranks = 3, .environment = small({})}, expectUnfused);
   runKernels("switched", {.ranks = 2, .environment = small({{"CUDA_VISIBLE_DEVICES", "0"}})}, expectUnfused);
   runKernels("switched", {.ranks = 3, .environment = small({})}, [&](Rank& rank) {

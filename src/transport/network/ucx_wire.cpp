@@ -228,7 +228,7 @@ class UcxWire : public Wire {
     std::vector<Frame> written;
     for (const OutgoingFrame& outgoing : frames) {
       const auto& [to, frame, payload, link, target] = outgoing;
-      const ucp_rkey_h key = frame.bytes >= Ucx::Context::kLeastWrittenBytes ? peer.targets.keyFor(outgoing) : nullptr;
+      ucp_rkey_h key = frame.bytes >= Ucx::Context::kLeastWrittenBytes ? peer.targets.keyFor(outgoing) : nullptr;
       if (key == nullptr) {
         post(rank, frame, payload.data());
         continue;

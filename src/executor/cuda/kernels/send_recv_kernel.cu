@@ -133,7 +133,8 @@ class QueueCursor {
     end_.advance();
     end_.countBytes(*rank_.device, tables_);
     ++end_.link.sequence;
-    if ((round_ += rounds) < transfer_.rounds) return;
+    round_ += rounds;
+    if (round_ < transfer_.rounds) return;
     if (kBorrows && loan_.memory != nullptr) borrower().giveBack();
     round_ = 0;
     ++current_;
