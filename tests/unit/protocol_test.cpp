@@ -71,6 +71,8 @@ TEST(Arena, StaysWithinItsBudgetOnAGpu) {
     for (const int channels : {1, 2, 8, 16, 32}) {
       const Machine machine{.fabric = Fabric::sharedGpu, .ranks = ranks, .routes = gpuRoutes(ranks, channels)};
       EXPECT_LE(ArenaLayout(machine).bytes(), 30 * kMiB) << ranks << " ranks, " << channels << " channels";
+      const Machine withPool = modelMachine(Fabric::sharedGpu, 1, ranks, {}, 1, {.maxChannels = channels});
+      EXPECT_LE(ArenaLayout(withPool).bytes(), 34 * kMiB) << ranks << " ranks, " << channels << " channels";
     }
   }
 }
