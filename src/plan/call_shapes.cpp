@@ -95,7 +95,8 @@ uint32_t CostModel::chunksInPooledSlot(const Shape& shape, const Choice& choice)
   const Profile& round = profile(shape.collective, choice);
   const bool leavesHost = round.rankAway > 0;
   const uint32_t chunks = machine_.pooledSlotBytes(choice.distance, leavesHost) / shape.chunk;
-  // A grant comes with the first credit, and so only once the sender has filled the link twice.
+  // A grant comes with the first credit, so up to two fillings of the link go by in its own slots. A send borrows only
+  // if more than as much again is left after those.
   return chunks > 1 && shape.rounds > 4U * (leavesHost ? round.networkSlots : round.slots) ? chunks : 0;
 }
 

@@ -369,7 +369,8 @@ void Planner::planTransfers(std::span<const Call> calls, Schedule& schedule) con
   }
   matchOwnTransfers(ownSends, ownReceives, schedule);
   sortIntoQueues(schedule.transfers);
-  // Where a rank both sends and receives, as a rule all do. On a shared GPU their pools together would outgrow L2.
+  // If this rank both sends and receives, the others usually do too. On a shared GPU all their pools together would
+  // outgrow L2, so such a group does without.
   std::vector<Task>& tasks = schedule.transfers;
   if (machine_.isWired() || machine_.network != Network::none || tasks.empty()) return;
   if (tasks.front().shape.collective == tasks.back().shape.collective) return;
